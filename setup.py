@@ -21,7 +21,7 @@ setup(
     package_dir={BUILTIN_RECIPES: "recipes"},
     package_data={
         "": ["*.json", "*.html"],
-        "ai_quant": ["py.typed", "display/templates/*"],
+        "ai_quant": ["py.typed", "report/templates/*", "targets/costs/*"],
         "ai_quant.example": ["*.tflite", "*.npz"],
     },
     ext_modules=[KERNELS],

@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from ai_quant.api import calibrate, explain, quantize
+    from ai_quant.api.compare import compare
+    from ai_quant.api.quantize import calibrate, explain, quantize
+    from ai_quant.api.tune import tune
     from ai_quant.batch.run import run_batch
-    from ai_quant.calibration.sources.array_folder import ArrayFolder
-    from ai_quant.calibration.sources.images import ImageFolder
-    from ai_quant.calibration.sources.table import CsvFile
     from ai_quant.calibration.statistics import Statistics
+    from ai_quant.data.sources.array_folder import ArrayFolder
+    from ai_quant.data.sources.images import ImageFolder
+    from ai_quant.data.sources.table import CsvFile
     from ai_quant.errors import AiQuantError, QuantizationWarning
-    from ai_quant.evaluation.compare import compare
-    from ai_quant.evaluation.inspection import inspect
     from ai_quant.quantizer import Quantizer
     from ai_quant.recipes.custom_ops import CustomOps
-    from ai_quant.result import QuantizationResult
+    from ai_quant.report.inspection import inspect
+    from ai_quant.report.result import QuantizationResult
     from ai_quant.runtime.kernels import custom_kernels
-    from ai_quant.tuning.run import tune
 
 __all__ = [
     "AiQuantError",
@@ -43,20 +43,20 @@ __all__ = [
 
 # Imported on first use, which keeps the start of the command and of the check's child process short.
 _HOMES = {
-    **dict.fromkeys(("calibrate", "explain", "quantize"), "api"),
+    **dict.fromkeys(("calibrate", "explain", "quantize"), "api.quantize"),
     **dict.fromkeys(("AiQuantError", "QuantizationWarning"), "errors"),
     "CustomOps": "recipes.custom_ops",
     "custom_kernels": "runtime.kernels",
-    "ArrayFolder": "calibration.sources.array_folder",
-    "CsvFile": "calibration.sources.table",
-    "ImageFolder": "calibration.sources.images",
-    "QuantizationResult": "result",
+    "ArrayFolder": "data.sources.array_folder",
+    "CsvFile": "data.sources.table",
+    "ImageFolder": "data.sources.images",
+    "QuantizationResult": "report.result",
     "Quantizer": "quantizer",
     "Statistics": "calibration.statistics",
-    "compare": "evaluation.compare",
-    "inspect": "evaluation.inspection",
+    "compare": "api.compare",
+    "inspect": "report.inspection",
     "run_batch": "batch.run",
-    "tune": "tuning.run",
+    "tune": "api.tune",
 }
 _MODULES = (
     *("algorithm_manager", "calibrator", "errors", "model_validator", "params_generator"),

@@ -6,7 +6,7 @@ from ai_quant.algorithms import registry
 from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.errors import RecipeError, suggest
 from ai_quant.ops.table import OPS
-from ai_quant.peer.functions import Function, as_plugin, builtin_materialize, min_max_calibrate
+from ai_quant.params.plugins import Function, as_plugin, builtin_materialize, min_max_calibrate
 from ai_quant.qtyping import OpQuantizationConfig, QuantizeMode, TFLOperationName
 from ai_quant.recipes.parsing import parse_operation
 from ai_quant.recipes.support import operation_name, why_unsupported

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from ai_quant.base.files import PathLike, check_destination
+from ai_quant.base.input_files import paths_among
 from ai_quant.calibration.observe import Observer
-from ai_quant.calibration.samples import DataLike, Samples
 from ai_quant.calibration.statistics import Statistics, StatisticsLike
+from ai_quant.data.samples import DataLike, Samples
 from ai_quant.errors import DataError
-from ai_quant.files import PathLike, check_destination
 from ai_quant.job import Job
 from ai_quant.model.source import ModelLike, ModelSource
-from ai_quant.peer.inputs import paths_among
 from ai_quant.recipe_manager import RecipeManager
 from ai_quant.recipes.rules import Recipe
 from ai_quant.runtime.ports import Feed

@@ -7,25 +7,25 @@ from functools import cached_property
 from typing import TypeVar
 
 from ai_quant.algorithms.registry import PLUGINS
-from ai_quant.calibration.distributions import Distributions
-from ai_quant.calibration.held_out import SamplesWithHeldOut
-from ai_quant.calibration.moments import collect_moments, wanted_moments
+from ai_quant.base.progress import track
+from ai_quant.calibration.channel_statistics import Sketcher, Sketches
+from ai_quant.calibration.histograms import Distributions
+from ai_quant.calibration.layer_inputs import collect_moments, wanted_moments
 from ai_quant.calibration.observe import Gauge, Observer
-from ai_quant.calibration.samples import DataLike, Samples, StatePairs
-from ai_quant.calibration.sketches import Sketcher, Sketches
 from ai_quant.calibration.statistics import Statistics, StatisticsLike
-from ai_quant.calibration.subset import spread_subset
+from ai_quant.data.held_out import SamplesWithHeldOut
+from ai_quant.data.samples import DataLike, Samples, StatePairs
+from ai_quant.data.subset import spread_subset
 from ai_quant.errors import InterpreterError, PlanError
 from ai_quant.model.graph import Graph
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelSource
 from ai_quant.ops.soundness import refuse_unsound_ops
 from ai_quant.ops.state import state_pairs
+from ai_quant.params.generator import refuse_unless_pristine
+from ai_quant.params.given_ranges import given_ranges, has_own_ranges
 from ai_quant.passes import expand, masks
 from ai_quant.passes.trained_ranges import unify_ranges
-from ai_quant.planning.given import given_ranges, has_own_ranges
-from ai_quant.planning.planner import refuse_unless_pristine
-from ai_quant.progress import track
 from ai_quant.recipes.config import Mode, RangeMethod
 from ai_quant.recipes.rules import Recipe
 from ai_quant.runtime.forked import Crash, in_child, run_seconds

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ai_quant.calibration.samples import DataLike, Samples, made_up_samples
+from ai_quant.base.fields import member
+from ai_quant.base.files import PathLike, write_json
+from ai_quant.data.samples import DataLike, Samples, made_up_samples
 from ai_quant.errors import DataError, suggest
 from ai_quant.evaluation.tensors import Pair, TensorPairs
-from ai_quant.files import PathLike, write_json
 from ai_quant.model.graph import Graph, Signature
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.ops.state import state_pairs
-from ai_quant.recipes.fields import member
 
 DEFAULT_SIGNATURE_KEY = "serving_default"
 _EPSILON = 1e-8

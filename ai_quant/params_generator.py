@@ -9,9 +9,9 @@ from ai_quant.model.graph import Op
 from ai_quant.model.reader import graph_from_tables, unpack_tables
 from ai_quant.model.source import ModelSource
 from ai_quant.ops.state import state_pairs
-from ai_quant.peer.functions import Tables
-from ai_quant.peer.params import Codes, tensor_params
-from ai_quant.planning.planner import make_plan, refuse_unless_pristine, refuse_unrelated_statistics
+from ai_quant.params.generator import make_plan, refuse_unless_pristine, refuse_unrelated_statistics
+from ai_quant.params.plugins import Tables
+from ai_quant.params.tensor_params import Codes, tensor_params
 from ai_quant.qtyping import TensorTransformationParams, TFLOperationName
 from ai_quant.recipe_manager import RecipeManager
 from ai_quant.recipes.parsing import OPERATIONS

@@ -5,21 +5,21 @@ from pathlib import Path
 
 from absl import logging
 
-from ai_quant import text
+from ai_quant.base import text
 from ai_quant.calibration.statistics import Statistics
 from ai_quant.errors import NothingToQuantizeError, RecipeError, TargetError, listing
 from ai_quant.evaluation.check import UNVERIFIED, Verdict, check
-from ai_quant.evaluation.explanation import Explanation, explain_plan
-from ai_quant.evaluation.inspection import port_infos
-from ai_quant.evaluation.report import Report
 from ai_quant.job import Job
-from ai_quant.lowering.conformance import violations
+from ai_quant.lowering import tidy
 from ai_quant.lowering.export_forms import export_forms
 from ai_quant.model.graph import Graph, Op
 from ai_quant.model.writer import save_model
-from ai_quant.passes import tidy
-from ai_quant.planning import advice
+from ai_quant.report import advice
+from ai_quant.report.explanation import Explanation, explain_plan
+from ai_quant.report.inspection import port_infos
+from ai_quant.report.report import Report
 from ai_quant.stages import Planned, lower_plan, plan_recipe
+from ai_quant.targets.conformance import violations
 
 _MOST_NAMED = 20  # ops per reason in one message
 

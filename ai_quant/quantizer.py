@@ -4,22 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ai_quant import api, model_validator
+from ai_quant import model_validator
 from ai_quant.algorithms.registry import AlgorithmName
-from ai_quant.calibration.samples import DataLike
+from ai_quant.api.quantize import calibrate, quantize
+from ai_quant.base.files import PathLike, check_destination
+from ai_quant.base.input_files import paths_among
 from ai_quant.calibration.statistics import Statistics, StatisticsLike
 from ai_quant.calibrator import CalibrationMode
+from ai_quant.data.samples import DataLike
 from ai_quant.errors import ModelError
-from ai_quant.files import PathLike, check_destination
 from ai_quant.model.reader import unpack_tables
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.model_validator import ComparisonResult, ValidationErrorMetric
-from ai_quant.peer.inputs import paths_among
 from ai_quant.recipe_manager import RecipeManager
 from ai_quant.recipes.library import DEFAULT_SECTION, RecipeLike, load_sections
 from ai_quant.recipes.parsing import load_policy
 from ai_quant.recipes.rules import Recipe
-from ai_quant.result import QuantizationResult
+from ai_quant.report.result import QuantizationResult
 
 __all__ = ["AlgorithmName", "QuantizationResult", "Quantizer", "ValidationErrorMetric"]
 
@@ -87,7 +88,7 @@ class Quantizer:
             return {}
         self._inputs += paths_among(calibration_data, previous_calibration_result)
         earlier = Statistics.load(previous_calibration_result or {})
-        return dict(earlier.merge(api.calibrate(self._model, calibration_data, recipe)))
+        return dict(earlier.merge(calibrate(self._model, calibration_data, recipe)))
 
     def quantize(
         self,
@@ -102,7 +103,7 @@ class Quantizer:
             recipe = {**self._sections, DEFAULT_SECTION: default if default.rules or default.is_auto else None}
         if serialize_to_path is not None:
             check_destination(serialize_to_path, True, self._inputs)
-        self._result = api.quantize(self._model, recipe, stats=stats, output=serialize_to_path, overwrite=True)
+        self._result = quantize(self._model, recipe, stats=stats, output=serialize_to_path, overwrite=True)
         self._result.inputs += self._inputs
         if enable_progress_report:
             print(self._result.report)

@@ -3,31 +3,31 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from ai_quant.base.frozen import frozen
 from ai_quant.calibration.statistics import Statistics
-from ai_quant.frozen import frozen
 from ai_quant.job import Job
+from ai_quant.lowering.conv_sizes import adjust_convolutions
 from ai_quant.lowering.fused import lower
 from ai_quant.lowering.qdq import lower_qdq
 from ai_quant.lowering.rewrites import can_rewrite, mark_rewrites
 from ai_quant.model.graph import Graph, Op
 from ai_quant.numerics import dtypes
-from ai_quant.passes import expand, fuse, masks
-from ai_quant.passes.dead_ops import drop_dead_ops
-from ai_quant.passes.fold_constants import fold_constants
-from ai_quant.passes.sink_constants import sink_constants
-from ai_quant.planning.conv_sizes import adjust_convolutions
-from ai_quant.planning.equalize import apply_transforms
-from ai_quant.planning.plan import Plan
-from ai_quant.planning.planner import (
+from ai_quant.params.apply_transforms import apply_transforms
+from ai_quant.params.generator import (
     Choices,
     make_plan,
     refuse_unrelated_statistics,
 )
+from ai_quant.params.plan import Plan
+from ai_quant.passes import expand, fuse, masks
+from ai_quant.passes.dead_ops import drop_dead_ops
+from ai_quant.passes.fold_constants import fold_constants
+from ai_quant.passes.sink_constants import sink_constants
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.library import with_io
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import BEST, Settings
-from ai_quant.refining.layerwise import fit_layer_by_layer
+from ai_quant.reconstruction.layerwise import fit_layer_by_layer
 
 
 @frozen(eq=False)
@@ -52,7 +52,7 @@ def plan_recipe(job: Job, recipe: Recipe) -> Planned:
 
         bounded = apply_range_methods(graph, choices, statistics, bounded)
     if settings.recovery:
-        from ai_quant.recovery.steps import before_planning
+        from ai_quant.recovery_steps import before_planning
 
         graph, bounded = before_planning(job, graph, choices, bounded, settings)
     plan = make_plan(graph, choices, bounded.with_extras(job.moments), job.state, job.strict, settings, can_rewrite)
@@ -68,14 +68,14 @@ def refine(job: Job, planned: Planned) -> Planned:
         return planned
     plan = fit_layer_by_layer(planned.plan, job.samples, job.state, job.recipe.settings.memory)
     if steps := planned.recipe.settings.recovery:
-        from ai_quant.recovery.steps import after_planning
+        from ai_quant.recovery_steps import after_planning
 
         plan = after_planning(job, plan, steps)
     return replace(planned, plan=plan, is_refined=True)
 
 
 def _plan_best(job: Job, recipe: Recipe) -> Planned:
-    from ai_quant.recovery.choose import best_steps
+    from ai_quant.search.best_recovery import best_steps
 
     def attempt(steps: tuple[str, ...]) -> tuple[Planned, Graph]:
         planned = refine(job, plan_recipe(job, replace(recipe, settings=replace(recipe.settings, recovery=steps))))

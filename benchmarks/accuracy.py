@@ -12,7 +12,7 @@ import warnings
 from pathlib import Path
 
 import ai_quant
-from ai_quant import text
+from ai_quant.base import text
 from ai_quant.runtime.session import quiet
 from benchmarks.outside import BUILTINS, SHARED, tool
 from benchmarks.peer import PeerJob, run_peer

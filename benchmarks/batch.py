@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ai_quant.parallel import THREADS_VARIABLE
+from ai_quant.base.parallel import THREADS_VARIABLE
 from benchmarks.clusters import cluster, kill_after, outputs_of
 from benchmarks.outside import BUILTINS, PROJECT, SHARED, tool
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 import ai_quant
-from ai_quant import text
-from ai_quant.calibration.samples import Samples
+from ai_quant.base import text
+from ai_quant.data.samples import Samples
 from ai_quant.errors import ModelError, NothingToQuantizeError
 from ai_quant.model.reader import read_model
 from ai_quant.runtime.isolated import Trial, sandbox

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 import ai_quant.recipe
-from ai_quant import text
+from ai_quant.base import text
 from ai_quant.runtime.session import make_interpreter, quiet
 from benchmarks.environments import python_of
 from benchmarks.outside import SHARED, tool

@@ -1,7 +1,7 @@
 """The latency model beside real timings.
 
     python -m benchmarks.latency [--models NAME ...]    # check it on the published models
-    python -m benchmarks.latency --fit [KIND ...]       # time single ops, and rewrite planning/rates.json
+    python -m benchmarks.latency --fit [KIND ...]       # time single ops, and rewrite targets/costs/rates.json
 
 Fit on an x86 CPU without VNNI. The check exits with 1 if a result that takes over 1.35 times the float model's time
 gets no warning, or if one under 0.9 times gets one.
@@ -23,21 +23,21 @@ from typing import Any
 import numpy as np
 
 import ai_quant
-from ai_quant import text
-from ai_quant.api import make_job
-from ai_quant.calibration.samples import Samples, made_up_samples
+from ai_quant.api.quantize import make_job
+from ai_quant.base import text
+from ai_quant.data.samples import Samples, made_up_samples
 from ai_quant.model.builder import Builder
 from ai_quant.model.graph import Graph
 from ai_quant.model.reader import read_model
 from ai_quant.model.schema import schema
 from ai_quant.model.writer import model_bytes
-from ai_quant.planning import latency
 from ai_quant.recipes.config import dynamic_config, static_config, weight_only_config
 from ai_quant.recipes.rules import Recipe, Rule
 from ai_quant.recipes.support import operation_name
 from ai_quant.runtime.ports import entries_of
 from ai_quant.runtime.session import Session
 from ai_quant.stages import lower_plan, plan_recipe
+from ai_quant.targets import latency
 from benchmarks.outside import SHARED, tool
 
 RECIPES = ("static_wi8_ai8", "static_wi8_ai16", "dynamic_wi8_afp32", "dynamic_wi4_afp32", "weight_only_wi4_afp32")

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import ai_quant
-from ai_quant import text
+from ai_quant.base import text
 from ai_quant.runtime.session import quiet
 from benchmarks.environments import python_of
 from benchmarks.outside import SHARED, tool

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ai_quant
-from ai_quant import text
+from ai_quant.base import text
 from ai_quant.runtime.session import quiet
 from benchmarks.outside import SHARED, tool
 from benchmarks.peer import PeerJob, run_peer

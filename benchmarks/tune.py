@@ -22,9 +22,9 @@ from pathlib import Path
 from typing import Any
 
 import ai_quant
-from ai_quant import text
-from ai_quant.api import make_job
-from ai_quant.calibration.samples import Samples
+from ai_quant.api.quantize import make_job
+from ai_quant.base import text
+from ai_quant.data.samples import Samples
 from ai_quant.model.reader import read_model
 from ai_quant.model.writer import model_bytes
 from ai_quant.recipes.config import weight_only_config

@@ -7,7 +7,7 @@ from ai_quant.ops.roles import Fixed, OpSpec, Shared, Weight
 from ai_quant.ops.table import OPS
 from ai_quant.recipes.library import load_recipe
 from ai_quant.recipes.support import kernel_bits
-from ai_quant.recipes.targets import builtin_targets
+from ai_quant.targets.target import builtin_targets
 from generators.markdown import page, table
 
 _STATIC = ("int8", "int16")

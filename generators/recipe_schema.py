@@ -6,12 +6,13 @@ from typing import Any
 
 from ai_quant.algorithms.registry import ALGORITHMS, AlgorithmName
 from ai_quant.model.schema import OP_NAMES
-from ai_quant.numerics import grids
+from ai_quant.numerics import quantized_types
 from ai_quant.ops.table import OPS
-from ai_quant.recipes import config, forms, qdq, settings, targets
+from ai_quant.recipes import config, qdq, quant_spec, settings
 from ai_quant.recipes.overrides import SCALES_FORMAT, SCALES_VERSION
 from ai_quant.recipes.parsing import MAX_RULES, OPERATIONS, RULE_KEYS
 from ai_quant.recipes.support import operation_name
+from ai_quant.targets import target
 
 Schema = dict[str, Any]
 TEXT, FLAG, NUMBER, WHOLE = ({"type": name} for name in ("string", "boolean", "number", "integer"))
@@ -55,9 +56,9 @@ def _object_form() -> Schema:
     described = {
         "masks": (_enum(settings.MASK_MODES), "Where huge negative constants are bounded."),
         "mask_floor": ({**NUMBER, "minimum": -1e9, "exclusiveMaximum": 0}, "The value that replaces them."),
-        "rewrites": (_enum(targets.REWRITE_MODES), "Which slow int8 ops give way to equivalents."),
+        "rewrites": (_enum(target.REWRITE_MODES), "Which slow int8 ops give way to equivalents."),
         "state": (_map(TEXT), "From an input to the output that feeds it in the next call."),
-        "target": ({"anyOf": [TEXT, _ref("target")]}, f"{', '.join(targets.builtin_targets())}, a path, or a target."),
+        "target": ({"anyOf": [TEXT, _ref("target")]}, f"{', '.join(target.builtin_targets())}, a path, or a target."),
         "cpu": (_enum(settings.CPUS), "The kind of CPU whose latency auto, tune and the warnings go by."),
         "hold_out": (FLAG, "Calibration skips a quarter of the samples, on which tune checks its result."),
         "adjust_convolutions": (FLAG, "Cut off the rows and columns that strided windows never reach."),
@@ -148,7 +149,7 @@ def _qdq() -> Schema:
 
 def _form(**others: Schema) -> Schema:
     keys = {
-        "type": _enum((*grids.TYPES, *forms.BIAS_TYPES)),
+        "type": _enum((*quantized_types.TYPES, *quant_spec.BIAS_TYPES)),
         "scale": _one_or_list({**NUMBER, "exclusiveMinimum": 0}),
         "zero_point": _one_or_list(WHOLE),
         "min": _one_or_list(NUMBER),
@@ -159,7 +160,7 @@ def _form(**others: Schema) -> Schema:
         "axis": WHOLE,
         "block_size": {"enum": [0, *config.BLOCK_SIZES]},
     }
-    return {**_object(_exactly(forms.FORM_KEYS, keys) | others), "dependentRequired": {"zero_point": ["scale"]}}
+    return {**_object(_exactly(quant_spec.FORM_KEYS, keys) | others), "dependentRequired": {"zero_point": ["scale"]}}
 
 
 def _operand() -> Schema:
@@ -170,26 +171,26 @@ def _operand() -> Schema:
 
 def _target() -> Schema:
     limits = {
-        "types": _one_or_list(_enum(targets.KERNELS)),
-        "weights": _one_or_list(_enum(targets.WEIGHT_TYPES)),
-        "granularities": _one_or_list(_enum(targets.GRANULARITIES)),
+        "types": _one_or_list(_enum(target.KERNELS)),
+        "weights": _one_or_list(_enum(target.WEIGHT_TYPES)),
+        "granularities": _one_or_list(_enum(target.GRANULARITIES)),
         "max_version": WHOLE,
         "max_rank": WHOLE,
         "max_options": _map(NUMBER),
         "resize_factors": _list(WHOLE),
     }
-    ops = _map({"anyOf": [FLAG, _list(_enum(targets.KERNELS)), _object(_fields_of(targets.Limits, limits))]})
+    ops = _map({"anyOf": [FLAG, _list(_enum(target.KERNELS)), _object(_fields_of(target.Limits, limits))]})
     keys = {
         **dict.fromkeys(("$schema", "name", "description"), TEXT),
-        "version": {"const": targets.FORMAT_VERSION},
-        "extends": _enum(targets.builtin_targets()),
-        "rewrites": _enum(targets.REWRITE_MODES),
+        "version": {"const": target.FORMAT_VERSION},
+        "extends": _enum(target.builtin_targets()),
+        "rewrites": _enum(target.REWRITE_MODES),
         "ops": {**ops, "propertyNames": _ref("op_name")},
         "custom_ops": ops,
-        **dict.fromkeys(targets.FLAGS, FLAG),
+        **dict.fromkeys(target.FLAGS, FLAG),
         **limits,
     }
-    return _object(_exactly(targets.KEYS, keys), "version", "name")
+    return _object(_exactly(target.KEYS, keys), "version", "name")
 
 
 def _fields_of(parsed: type, described: Mapping[str, Schema]) -> dict[str, Schema]:

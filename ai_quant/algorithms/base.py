@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ai_quant.algorithms.transforms import Transform
-from ai_quant.frozen import frozen
+from ai_quant.base.frozen import frozen
 from ai_quant.model.constants import Constant
-from ai_quant.model.quantization import Quantization
+from ai_quant.model.qparams import Quantization
 from ai_quant.numerics import dtypes
 
 HESSIAN, MU2 = "hessian", "mu2"  # the keys of an input's moments in the statistics

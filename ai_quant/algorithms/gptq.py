@@ -11,11 +11,11 @@ import numpy as np
 
 from ai_quant.algorithms import min_max, mse
 from ai_quant.algorithms.base import Encoding, Moments, WeightRequest
-from ai_quant.algorithms.feedback import Feedback
+from ai_quant.algorithms.gptq_solver import Feedback
 from ai_quant.algorithms.groups import block_steps, choose_grid
 from ai_quant.algorithms.products import reproducible
 from ai_quant.model.constants import Constant
-from ai_quant.model.quantization import Quantization
+from ai_quant.model.qparams import Quantization
 from ai_quant.model.spill import SideBySide, Spilled
 
 PARAMETERS = {"damping": float}

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ai_quant.algorithms.base import Encoding, WeightFormat, WeightRequest
+from ai_quant.base.parallel import for_each
 from ai_quant.model.constants import Constant, Mapped
-from ai_quant.model.quantization import Encoded, Quantization
+from ai_quant.model.qparams import Encoded, Quantization
 from ai_quant.model.spill import Spilled
 from ai_quant.numerics import affine
-from ai_quant.parallel import for_each
 
 # From one group in each row, and how much each of its values counts (None: all alike), to the step of each.
 Chooser = Callable[[np.ndarray, np.ndarray | None, WeightFormat], np.ndarray]

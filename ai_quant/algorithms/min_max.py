@@ -8,7 +8,7 @@ from ai_quant.algorithms.base import Encoding, WeightFormat, WeightRequest
 from ai_quant.errors import ModelError
 from ai_quant.model.constants import Constant
 from ai_quant.model.one_pass import OnePass, pending_grid
-from ai_quant.model.quantization import Decoded, Encoded, Quantization
+from ai_quant.model.qparams import Decoded, Encoded, Quantization
 from ai_quant.numerics import affine
 
 ONE_PASS_FROM_ELEMENTS = 1 << 16

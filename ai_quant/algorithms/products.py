@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ai_quant.parallel import for_each
+from ai_quant.base.parallel import for_each
 
 _STRIP = 192  # rows of a result
 

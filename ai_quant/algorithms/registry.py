@@ -6,9 +6,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import field
 from typing import Any
 
-from ai_quant.algorithms import float_casting, gptq, hadamard, layerwise, min_max, mse, octav, oscar, weight_recovery
+from ai_quant.algorithms import (
+    dequantized_recovery,
+    float_casting,
+    gptq,
+    hadamard,
+    layerwise,
+    min_max,
+    mse,
+    octav,
+    oscar,
+)
 from ai_quant.algorithms.base import HESSIAN, MU2, Algorithm, Encoding
-from ai_quant.frozen import frozen
+from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph, Op
 from ai_quant.ops.roles import Slot
 
@@ -53,7 +63,9 @@ ALGORITHMS: dict[str, Algorithm] = {
         Algorithm(AlgorithmName.FLOAT_CASTING, float_casting.encode),
         Algorithm(AlgorithmName.OCTAV, octav.encode, symmetric_only=True),
         Algorithm(AlgorithmName.MSE, mse.encode, _FILTERS, symmetric_only=True),
-        Algorithm(AlgorithmName.DEQUANTIZED_WEIGHT_RECOVERY, weight_recovery.encode, _FILTERS[:3], symmetric_only=True),
+        Algorithm(
+            AlgorithmName.DEQUANTIZED_WEIGHT_RECOVERY, dequantized_recovery.encode, _FILTERS[:3], symmetric_only=True
+        ),
         Algorithm(AlgorithmName.GPTQ, gptq.encode, _MATRICES, HESSIAN, parameters=gptq.PARAMETERS),
         _transforming(AlgorithmName.OSCAR, oscar.encode, reads=MU2),
         _transforming(AlgorithmName.HADAMARD_ROTATION, hadamard.encode, parameters=hadamard.PARAMETERS),

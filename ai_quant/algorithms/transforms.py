@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from ai_quant.algorithms.products import reproducible
-from ai_quant.frozen import frozen
+from ai_quant.base.frozen import frozen
 from ai_quant.model.constants import Constant, Mapped
 
 # A larger rotation is the Kronecker product of two, which takes far less room and time than its own matrix.

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ai_quant.base.fields import Fields, resembles, shown
+from ai_quant.base.files import PathLike
+from ai_quant.base.jsonc import read_json
 from ai_quant.errors import RecipeError
-from ai_quant.files import PathLike
-from ai_quant.recipes.fields import Fields, resembles, shown
-from ai_quant.recipes.jsonc import read_json
 from ai_quant.recipes.library import IO_TYPES, builtin_names
 from ai_quant.recipes.settings import FORMAT_VERSION as RECIPE_VERSION
 from ai_quant.recipes.settings import Settings
@@ -128,7 +128,7 @@ def _files(parent: Fields, key: str, folder: Path, depth: int = 0) -> dict[str, 
     value = parent.values[key]
     if not isinstance(value, Mapping):
         return {} if value is None else {"path": _located(value, parent.where(key), folder)}
-    from ai_quant.calibration.sources.choice import OPTIONS
+    from ai_quant.data.sources.choice import OPTIONS
 
     fields, known = parent.child(key), ("path", *OPTIONS)
     is_one_source = any(name in known or resembles(name, ["path"]) for name in value)

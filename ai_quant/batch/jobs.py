@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ai_quant.base.files import PathLike
 from ai_quant.batch.job_file import Entry, Options, read_entries, with_paths
-from ai_quant.batch.ledger import is_recorded
+from ai_quant.batch.manifest import is_recorded
 from ai_quant.errors import ModelError, OutputError, RecipeError
-from ai_quant.files import PathLike
 from ai_quant.model import foreign
 from ai_quant.recipes.library import AUTO
 

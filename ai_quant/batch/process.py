@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ai_quant.base.parallel import THREADS_VARIABLE
 from ai_quant.errors import one_line
-from ai_quant.parallel import THREADS_VARIABLE
 
 _LAST_WORDS_BYTES = 2000
 

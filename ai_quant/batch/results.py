@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ai_quant import text
+from ai_quant.base import text
 
 FORMAT, FORMAT_VERSION = "ai_quant.batch_results", 1
 DONE, UNCHANGED, FAILED = "done", "unchanged", "failed"

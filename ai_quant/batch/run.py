@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.algorithms.registry import PLUGINS
+from ai_quant.base.files import PathLike, check_destination
+from ai_quant.base.progress import track
+from ai_quant.base.sizes import parse_size
 from ai_quant.batch.job_file import given_options
 from ai_quant.batch.jobs import Job, JobsLike, list_jobs
-from ai_quant.batch.ledger import Ledger, is_recorded, open_ledger
+from ai_quant.batch.manifest import Ledger, is_recorded, open_ledger
 from ai_quant.batch.results import DONE, FAILED, UNCHANGED, BatchResult, JobResult
 from ai_quant.batch.steps import Planner, Step, sections_of
 from ai_quant.errors import OutputError, RecipeError
-from ai_quant.files import PathLike, check_destination
-from ai_quant.progress import track
-from ai_quant.recipes.sizes import parse_size
 
 RESULT_FILES = ("results.json", "results.csv")
 _MIN_BUDGET = 10**6  # less is a size that lacks its unit

@@ -9,7 +9,7 @@ from typing import Any
 from absl import logging
 
 import ai_quant
-from ai_quant.batch.ledger import Ledger
+from ai_quant.batch.manifest import Ledger
 from ai_quant.batch.pools import Pool, Reply
 from ai_quant.batch.steps import Step, kernel_variables
 

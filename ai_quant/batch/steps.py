@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import ai_quant
+from ai_quant.base.files import files_under
 from ai_quant.batch.job_file import with_paths
 from ai_quant.batch.jobs import Job
-from ai_quant.batch.ledger import Ledger, key_of
+from ai_quant.batch.manifest import Ledger, key_of
 from ai_quant.calibration import hessians
 from ai_quant.errors import RecipeError
-from ai_quant.files import files_under
 from ai_quant.model import foreign
 from ai_quant.recipes.config import Mode, RangeMethod
 from ai_quant.recipes.library import load_sections

@@ -29,7 +29,7 @@ def main() -> None:
 
 
 def perform(request: Mapping[str, Any]) -> dict[str, Any]:
-    from ai_quant.batch.ledger import file_digest
+    from ai_quant.batch.manifest import file_digest
 
     if request["version"] != ai_quant.__version__:
         return {"error": f"a worker has ai_quant {ai_quant.__version__}; install {request['version']} on all of them"}
@@ -94,7 +94,7 @@ def _opened(files: Mapping[str, Any] | None) -> Any:
     path = Path(files["path"])
     if not (options := {key: value for key, value in files.items() if key != "path"}):
         return path
-    from ai_quant.calibration.sources.choice import source_of
+    from ai_quant.data.sources.choice import source_of
 
     return source_of(path, options) or path
 

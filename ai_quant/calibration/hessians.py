@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ai_quant.algorithms.base import HESSIAN, MU2, Moments
+from ai_quant.base.files import PathLike, replacing
 from ai_quant.errors import DataError, one_line
-from ai_quant.files import PathLike, replacing
 from ai_quant.model.spill import copied, mapped_arrays
 
 COUNT = "num_samples"

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from ai_quant.algorithms.registry import Plugin
+from ai_quant.base.parallel import for_each, thread_count
 from ai_quant.calibration.probes import READ, RESET, add_probes, float_activations
-from ai_quant.calibration.samples import StatePairs
 from ai_quant.calibration.statistics import Statistics, finite_range
+from ai_quant.data.samples import StatePairs
 from ai_quant.errors import InterpreterError
 from ai_quant.model.graph import Graph, Op
 from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import save_model
 from ai_quant.numerics import kernels
 from ai_quant.ops.effects import is_pure
-from ai_quant.parallel import for_each, thread_count
 from ai_quant.runtime.ports import Feed, entries_of
 from ai_quant.runtime.session import Session
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ai_quant.frozen import frozen
+from ai_quant.base.frozen import frozen
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op, Signature, Subgraph
 from ai_quant.model.schema import schema

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ai_quant.calibration.clipping import narrowed
-from ai_quant.calibration.distributions import Distribution
+from ai_quant.calibration.histograms import Distribution
 from ai_quant.calibration.statistics import Range, Statistics
 from ai_quant.errors import DataError
 from ai_quant.model.graph import Graph, Op

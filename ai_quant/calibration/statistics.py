@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ai_quant.base.files import PathLike, parse_json, read_text, write_json
+from ai_quant.base.frozen import frozen
 from ai_quant.calibration import hessians
-from ai_quant.calibration.distributions import merged_entries
+from ai_quant.calibration.histograms import merged_entries
 from ai_quant.errors import DataError
-from ai_quant.files import PathLike, parse_json, read_text, write_json
-from ai_quant.frozen import frozen
 from ai_quant.numerics.affine import FLOAT_MAX
 
 FORMAT, FORMAT_VERSION = "ai_quant.statistics", 1
@@ -46,7 +46,7 @@ class Statistics(Mapping[str, dict[str, Any]]):
         return isinstance(other, Statistics) and self.ranges == other.ranges
 
     def _repr_html_(self) -> str:
-        from ai_quant.display.ranges import ranges_html
+        from ai_quant.report.ranges import ranges_html
 
         return ranges_html(self.ranges, self.sample_count)
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from ai_quant.frozen import frozen
+from ai_quant.base.frozen import frozen
 
 
 class Printable(Protocol):

@@ -3,11 +3,11 @@
 from argparse import ArgumentParser, Namespace
 
 import ai_quant
-from ai_quant import text
+from ai_quant.base import text
+from ai_quant.base.files import check_destination
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.data import add_data, data_of
 from ai_quant.cli.options import add_model, add_output, add_recipe, settings_of
-from ai_quant.files import check_destination
 
 SUMMARY = "save the ranges of a model's activations"
 

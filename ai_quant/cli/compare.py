@@ -5,12 +5,12 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 import ai_quant
-from ai_quant import text
+from ai_quant.base import text
+from ai_quant.base.files import check_destination
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.data import add_data, data_of
 from ai_quant.cli.options import add_model
 from ai_quant.errors import OutputError
-from ai_quant.files import check_destination
 
 SUMMARY = "compare two models: size, latency, outputs, and where the error arises"
 

@@ -43,7 +43,7 @@ def data_of(arguments: argparse.Namespace, path: str | None) -> Any:
         return path
     if path is None:
         raise DataError(f"--{next(iter(options)).replace('_', '-')} says how to read samples; name them with -d")
-    from ai_quant.calibration.sources.choice import source_of
+    from ai_quant.data.sources.choice import source_of
 
     return source_of(path, options) or path
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 import ai_quant
-from ai_quant import example, text
+from ai_quant import example
+from ai_quant.base import text
+from ai_quant.base.files import check_destination, replacing
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.options import add_output
-from ai_quant.files import check_destination, replacing
 from ai_quant.model.reader import read_model
 from ai_quant.runtime.ports import entries_of
 from ai_quant.runtime.session import Session

@@ -9,10 +9,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from ai_quant.base.text import printable
 from ai_quant.cli.arguments import UsageError, parse
 from ai_quant.errors import AiQuantError, CheckError, QuantizationWarning
 from ai_quant.runtime.kernels import custom_kernels
-from ai_quant.text import printable
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 _OBJECTS_PER_COLLECTION = 100_000

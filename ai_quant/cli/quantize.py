@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import ai_quant
-from ai_quant import text
+from ai_quant.base import text
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.options import add_model, add_output, add_planning, planning_of
 from ai_quant.cli.report import add_report, check_report, with_report

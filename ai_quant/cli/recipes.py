@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ai_quant import text
+from ai_quant.base import text
 from ai_quant.cli.answer import Answer
 
 SUMMARY = "list the built-in recipes, or print one"
@@ -17,8 +17,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> Answer:
+    from ai_quant.base.fields import pick
     from ai_quant.recipes import library
-    from ai_quant.recipes.fields import pick
 
     if arguments.schema:
         schema = Path(library.__file__).with_name("recipe.schema.json").read_text("utf-8")

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import ai_quant
-from ai_quant import text
+from ai_quant.base import text
+from ai_quant.base.files import PathLike, check_destination
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.data import data_of
 from ai_quant.errors import InterpreterError, ModelError, OutputError
-from ai_quant.files import PathLike, check_destination
 
 if TYPE_CHECKING:
-    from ai_quant.result import QuantizationResult
+    from ai_quant.report.result import QuantizationResult
 
 
 def add_report(parser: ArgumentParser) -> None:

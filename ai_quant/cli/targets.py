@@ -3,7 +3,7 @@
 import json
 from argparse import ArgumentParser, Namespace
 
-from ai_quant import text
+from ai_quant.base import text
 from ai_quant.cli.answer import Answer
 
 SUMMARY = "list the built-in targets, or print one"
@@ -14,8 +14,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> Answer:
-    from ai_quant.recipes.fields import pick
-    from ai_quant.recipes.targets import builtin_target_json, builtin_targets
+    from ai_quant.base.fields import pick
+    from ai_quant.targets.target import builtin_target_json, builtin_targets
 
     if arguments.name is None:
         descriptions = {name: builtin_target_json(name)["description"] for name in builtin_targets()}

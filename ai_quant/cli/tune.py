@@ -4,12 +4,12 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import ai_quant
-from ai_quant import text
+from ai_quant.base import text
+from ai_quant.base.files import check_destination
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.data import add_data, data_of
 from ai_quant.cli.options import add_model, add_output, add_recovery, add_settings, add_target, settings_of
 from ai_quant.errors import OutputError
-from ai_quant.files import check_destination
 
 SUMMARY = "choose a precision for each op, within a size limit, an SNR floor or a drop in accuracy"
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ai_quant import text
-from ai_quant.calibration.arrays import open_arrays
-from ai_quant.calibration.labels import split_labels
+from ai_quant.base import text
+from ai_quant.base.files import read_text
+from ai_quant.data.arrays import open_arrays
+from ai_quant.data.labels import split_labels
 from ai_quant.errors import DataError, listing
-from ai_quant.files import read_text
 from ai_quant.runtime.ports import Feed
 
 Metric = Callable[[Any, Any], float]

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ai_quant.calibration.samples import StatePairs, made_up_samples
+from ai_quant.base.frozen import frozen
 from ai_quant.calibration.statistics import Range
+from ai_quant.data.samples import StatePairs, made_up_samples
 from ai_quant.errors import CheckError, InterpreterError
 from ai_quant.evaluation.metrics import closeness
-from ai_quant.frozen import frozen
 from ai_quant.model.graph import Graph
 from ai_quant.model.source import ModelSource
 from ai_quant.runtime.isolated import Outcome, Sample, Trial, sandbox

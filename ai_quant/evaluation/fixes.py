@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from ai_quant.algorithms.registry import AlgorithmName
+from ai_quant.evaluation.matching import weights_of
 from ai_quant.evaluation.pairing import Pairing
-from ai_quant.evaluation.twins import weights_of
 from ai_quant.model.graph import OUTPUT, Op
 from ai_quant.numerics import dtypes
 from ai_quant.ops.table import OPS

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ai_quant.errors import InterpreterError
-from ai_quant.evaluation import excerpts
 from ai_quant.evaluation.check import LARGE_MODEL_BYTES
 from ai_quant.evaluation.layer_meter import Grid, LayerMeter, Rescaling
 from ai_quant.evaluation.metrics import Closeness
@@ -16,6 +15,7 @@ from ai_quant.evaluation.pairing import Pairing
 from ai_quant.evaluation.tensors import real_values
 from ai_quant.model.graph import Graph, Tensor
 from ai_quant.model.reader import read_model
+from ai_quant.runtime import submodels
 from ai_quant.runtime.ports import Feed, aligned_entries, entries_of
 from ai_quant.runtime.session import Session
 
@@ -56,7 +56,7 @@ class LayerProbe:
         self._meters = {i: LayerMeter(Grid.of(pairing.twins[i]), i in pairing.masked) for i in pairing.layers}
         self._rescalings = {i: Rescaling() for i in pairing.layers if pairing.is_equalized(i)}
         self._fits: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self._parts: dict[str, list[excerpts.Excerpt]] = {}
+        self._parts: dict[str, list[submodels.Excerpt]] = {}
         self._reach: dict[int, float] = {}
         self._warnings: dict[str, None] = {}
 
@@ -91,12 +91,12 @@ class LayerProbe:
         """Put the worst layers' own errors into the float model, one at a time, and see what reaches the outputs."""
         graph, subgraph = self._pairing.graph, self._subgraphs[key]
         own = {i: db for i in self._layers[key] if (db := self._meters[i].own_snr_db) is not None and db < _CLEAN_DB}
-        passes = _TRACING_BYTES // max(excerpts.bytes_touched(graph, subgraph.ops), len(subgraph.ops) << 14, 1)
+        passes = _TRACING_BYTES // max(submodels.bytes_touched(graph, subgraph.ops), len(subgraph.ops) << 14, 1)
         count = min(max(passes // 2, _TRACED_LAYERS[0]), _TRACED_LAYERS[1])
         worst = sorted((i for i in own if graph.tensors[i].is_float), key=own.__getitem__)[:count]
-        if self._is_large or not worst or not excerpts.can_run_apart(graph, subgraph.ops):
+        if self._is_large or not worst or not submodels.can_run_apart(graph, subgraph.ops):
             return
-        model, targets = excerpts.with_noise(graph, subgraph, set(worst))
+        model, targets = submodels.with_noise(graph, subgraph, set(worst))
         results: dict[int, dict[int, Closeness]] = {tensor: {} for tensor in worst}
         for feed in [] if model.has_state else feeds[: max(passes // len(worst), 2)]:
             self._run(key, feed)
@@ -140,7 +140,7 @@ class LayerProbe:
 
     def _local_results(self, key: str) -> Iterator[tuple[int, np.ndarray]]:
         if key not in self._parts:
-            self._parts[key] = list(excerpts.layers_apart(self._pairing.graph, self._layers[key], self._pairing.twins))
+            self._parts[key] = list(submodels.layers_apart(self._pairing.graph, self._layers[key], self._pairing.twins))
         for part in list(self._parts[key]):
             try:
                 yield from part.run(self._inherited).items()

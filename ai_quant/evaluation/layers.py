@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ai_quant.calibration.samples import StatePairs
+from ai_quant.base.progress import track
+from ai_quant.data.samples import StatePairs
 from ai_quant.errors import InterpreterError
 from ai_quant.evaluation.fixes import Fix, Fixer
 from ai_quant.evaluation.layer_meter import Grid
@@ -15,7 +16,6 @@ from ai_quant.evaluation.outputs import LostChannels
 from ai_quant.evaluation.pairing import Pairing
 from ai_quant.model.graph import INPUT
 from ai_quant.ops.table import OPS
-from ai_quant.progress import track
 from ai_quant.runtime.forked import run_seconds
 from ai_quant.runtime.isolated import Sample
 from ai_quant.runtime.worker import worker

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ai_quant import text
+from ai_quant.base import text
 from ai_quant.errors import DataError, listing, suggest
 from ai_quant.evaluation.logits import LOGITS, Divergence, kind_of_scores, token_input
 from ai_quant.evaluation.metrics import Closeness

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from ai_quant.evaluation.matching import EQUALIZED, find_twins, source_of, weights_of
 from ai_quant.evaluation.metrics import Closeness
 from ai_quant.evaluation.tensors import real_values
-from ai_quant.evaluation.twins import EQUALIZED, find_twins, source_of, weights_of
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
 from ai_quant.passes.expand import expand_constants
 

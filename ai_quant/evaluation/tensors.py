@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ai_quant.calibration.samples import StatePairs
+from ai_quant.data.samples import StatePairs
 from ai_quant.model.graph import Graph, Tensor
 from ai_quant.model.source import ModelSource
 from ai_quant.numerics import affine, dtypes

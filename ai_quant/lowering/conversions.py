@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op, Tensor
-from ai_quant.model.quantization import Quantization
+from ai_quant.model.qparams import Quantization
 from ai_quant.passes.dead_ops import drop_dead_ops
 
 # The pairs of integer types that one QUANTIZE converts between.

@@ -8,7 +8,7 @@ from ai_quant.algorithms.base import Encoding
 from ai_quant.model.graph import Graph, Op, Tensor
 from ai_quant.numerics import dtypes
 from ai_quant.ops.roles import Act, Bias, Fixed, Weight
-from ai_quant.planning.plan import OpPlan, Plan
+from ai_quant.params.plan import OpPlan, Plan
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.settings import Settings
 from ai_quant.recipes.support import kernel_bits

@@ -12,10 +12,10 @@ from ai_quant.lowering.kernels import for_kernel
 from ai_quant.lowering.rewrites import rewrite
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import ABSENT, Graph, Op, Subgraph
-from ai_quant.model.quantization import Quantization
+from ai_quant.model.qparams import Quantization
 from ai_quant.model.schema import schema
 from ai_quant.ops.roles import Slot
-from ai_quant.planning.plan import OpPlan, Plan
+from ai_quant.params.plan import OpPlan, Plan
 from ai_quant.recipes.config import Mode
 
 

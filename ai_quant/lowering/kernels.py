@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ai_quant.model.graph import Op
-from ai_quant.planning.plan import OpPlan
+from ai_quant.params.plan import OpPlan
 
 
 def for_kernel(plan: OpPlan, op: Op) -> Op:

@@ -8,10 +8,10 @@ from ai_quant.lowering.fused import SubgraphLowering
 from ai_quant.lowering.kernels import for_kernel
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import ABSENT, Graph, Op, Subgraph
-from ai_quant.model.quantization import Decoded
-from ai_quant.numerics import grids
+from ai_quant.model.qparams import Decoded
+from ai_quant.numerics import quantized_types
 from ai_quant.ops.roles import Bias, Slot
-from ai_quant.planning.plan import OpPlan, Plan
+from ai_quant.params.plan import OpPlan, Plan
 from ai_quant.recipes.qdq import QdqOptions
 
 _CLIPS = {"RELU": (0, None), "RELU_N1_TO_1": (-1, 1), "RELU6": (0, 6), "RELU_0_TO_1": (0, 1)}
@@ -122,5 +122,5 @@ def _clips_as(encoding: Encoding, kind: str) -> bool:
     if kind not in _CLIPS or grid is None or grid.per_channel:
         return False
     step, (low, high) = float(grid.scale[0]), _CLIPS[kind]
-    bottom, top = ((code - int(grid.zero_point[0])) * step for code in grids.code_range(encoding.dtype))
+    bottom, top = ((code - int(grid.zero_point[0])) * step for code in quantized_types.code_range(encoding.dtype))
     return bottom > low - step / 2 and (high is None or top < high + step / 2)

@@ -15,13 +15,13 @@ import numpy as np
 from ai_quant.model.constants import InMemory, Shape
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op, Tensor
-from ai_quant.model.quantization import Encoded, Quantization
+from ai_quant.model.qparams import Encoded, Quantization
 from ai_quant.model.schema import schema
 from ai_quant.numerics import affine
 from ai_quant.ops import limits
 from ai_quant.ops.roles import Slot
 from ai_quant.ops.table import OPS
-from ai_quant.planning.plan import OpPlan, Plan
+from ai_quant.params.plan import OpPlan, Plan
 from ai_quant.recipes.settings import Settings
 
 # Under "large", a kind of op is rewritten if a run puts this many values through ops of that kind.

@@ -8,8 +8,8 @@ import zipfile
 import zlib
 from typing import BinaryIO
 
+from ai_quant.base.frozen import frozen
 from ai_quant.errors import ModelError
-from ai_quant.frozen import frozen
 from ai_quant.model.source import ModelSource
 
 MAX_UNPACKED_BYTES = 1 << 30

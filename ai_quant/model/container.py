@@ -8,8 +8,8 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO
 
+from ai_quant.base.frozen import frozen
 from ai_quant.errors import ModelError
-from ai_quant.frozen import frozen
 from ai_quant.model.flat.layout import Field, Kind, Layout
 from ai_quant.model.flat.reader import Damage, FlatReader
 

@@ -8,9 +8,9 @@ from dataclasses import field, replace
 from functools import cached_property
 from typing import Any
 
-from ai_quant.frozen import frozen
+from ai_quant.base.frozen import frozen
 from ai_quant.model.constants import Constant, Shape
-from ai_quant.model.quantization import Quantization
+from ai_quant.model.qparams import Quantization
 
 ABSENT = -1  # an optional operand that is left out
 INPUT, OUTPUT = "INPUT", "OUTPUT"

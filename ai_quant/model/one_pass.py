@@ -7,7 +7,7 @@ import numpy as np
 
 from ai_quant.errors import ModelError
 from ai_quant.model.constants import Constant, Mapped
-from ai_quant.model.quantization import Quantization
+from ai_quant.model.qparams import Quantization
 from ai_quant.numerics import kernels, packing
 
 

@@ -14,7 +14,7 @@ from ai_quant.model.constants import Shape, Stored
 from ai_quant.model.flat.layout import layout_of
 from ai_quant.model.flat.reader import Damage, FlatReader, Unknown
 from ai_quant.model.graph import ABSENT, Graph, Op, Signature, Subgraph, Tensor
-from ai_quant.model.quantization import Quantization
+from ai_quant.model.qparams import Quantization
 from ai_quant.model.schema import DTYPE_NAMES, FILE_IDENTIFIER, decode, op_name
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.model.validation import check_graph, check_unions

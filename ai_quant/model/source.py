@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from ai_quant.base.files import PathLike, open_for_writing
+from ai_quant.base.frozen import frozen
+from ai_quant.base.progress import track
 from ai_quant.errors import ModelError, listing
-from ai_quant.files import PathLike, open_for_writing
-from ai_quant.frozen import frozen
 from ai_quant.model import foreign
 from ai_quant.model.constants import COPY_BYTES, Stored, release_pages
 from ai_quant.model.container import MAGIC, Container, Section, read_container
-from ai_quant.progress import track
 
 ModelLike = PathLike | bytes | bytearray | memoryview | foreign.KerasModel
 _FINGERPRINT_PIECES, _PIECE_BYTES = 256, 1 << 14

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ai_quant.frozen import frozen
+from ai_quant.base.frozen import frozen
 from ai_quant.model.constants import Constant
 from ai_quant.model.flat.builder import FlatBuilder
 from ai_quant.model.graph import ABSENT, Graph, Op, Signature, Subgraph, Tensor

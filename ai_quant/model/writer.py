@@ -15,14 +15,14 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from ai_quant.base.files import PathLike, open_for_writing, reserve
+from ai_quant.base.parallel import for_each
+from ai_quant.base.progress import track
 from ai_quant.errors import ModelError
-from ai_quant.files import PathLike, open_for_writing, reserve
 from ai_quant.model.constants import Constant
 from ai_quant.model.graph import Graph
 from ai_quant.model.one_pass import OnePass
 from ai_quant.model.tables import Payload, Reference, build_tables
-from ai_quant.parallel import for_each
-from ai_quant.progress import track
 
 MAX_INLINE_BYTES = 2**31 - 1
 ALIGNMENT = 16

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 
-from ai_quant.disjoint import DisjointSets
+from ai_quant.base.disjoint import DisjointSets
 from ai_quant.model.graph import ABSENT, Graph, Op
 from ai_quant.ops.roles import Slot
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import field
 from typing import Any, NamedTuple
 
-from ai_quant.frozen import frozen
+from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import ABSENT, Graph, Op
 
 

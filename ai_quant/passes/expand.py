@@ -7,7 +7,7 @@ from ai_quant.errors import ModelError
 from ai_quant.model.constants import Cast, Constant
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
-from ai_quant.model.quantization import Decoded
+from ai_quant.model.qparams import Decoded
 from ai_quant.model.sparse import Densified
 from ai_quant.ops.roles import Weight
 from ai_quant.ops.soundness import refuse_unsound_ops

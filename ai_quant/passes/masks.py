@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from ai_quant.base.frozen import frozen
 from ai_quant.calibration.statistics import Range, Statistics
-from ai_quant.frozen import frozen
 from ai_quant.model.constants import Constant, Mapped
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import ABSENT, INPUT, Graph, Op

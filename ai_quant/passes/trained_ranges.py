@@ -8,7 +8,7 @@ import numpy as np
 from ai_quant.errors import ModelError
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op
-from ai_quant.model.quantization import Encoded, Quantization
+from ai_quant.model.qparams import Encoded, Quantization
 from ai_quant.model.reader import damaged
 from ai_quant.numerics import dtypes
 

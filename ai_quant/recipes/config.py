@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ai_quant.base.fields import Fields, member, resembles
 from ai_quant.errors import RecipeError
-from ai_quant.recipes.fields import Fields, member, resembles
 
 BLOCK_SIZES = (32, 64, 128, 256)
 BIT_WIDTHS = (2, 4, 8, 16, 32)

@@ -5,11 +5,11 @@ from dataclasses import field
 from pathlib import Path
 from typing import Any
 
+from ai_quant.base.fields import Fields, shown
+from ai_quant.base.frozen import frozen
 from ai_quant.errors import RecipeError
-from ai_quant.frozen import frozen
-from ai_quant.recipes.fields import Fields, shown
-from ai_quant.recipes.forms import Form, parse_form
 from ai_quant.recipes.overrides import plain
+from ai_quant.recipes.quant_spec import Form, parse_form
 
 SIDES = ("inputs", "outputs")
 Place = tuple[bool, int]  # whether it is an output, and its index

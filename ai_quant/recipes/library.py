@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.algorithms.registry import AlgorithmName
+from ai_quant.base.fields import Fields, pick, resembles
+from ai_quant.base.files import PathLike
+from ai_quant.base.jsonc import read_json
 from ai_quant.errors import RecipeError, suggest
-from ai_quant.files import PathLike
 from ai_quant.model.graph import INPUT, OUTPUT
 from ai_quant.recipes.config import BLOCK_SIZES, TensorDataType, TensorQuantizationConfig, dynamic_config, static_config
-from ai_quant.recipes.fields import Fields, pick, resembles
-from ai_quant.recipes.jsonc import read_json
 from ai_quant.recipes.parsing import RULE_KEYS, parse_rules
 from ai_quant.recipes.rules import ALL_OPS, Policy, Recipe, Rule
 from ai_quant.recipes.settings import FORMAT_VERSION, Settings

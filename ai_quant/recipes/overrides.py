@@ -6,11 +6,11 @@ from dataclasses import field
 from pathlib import Path
 from typing import Any
 
+from ai_quant.base.fields import Fields, shown
+from ai_quant.base.frozen import frozen
+from ai_quant.base.jsonc import read_json
 from ai_quant.errors import RecipeError
-from ai_quant.frozen import frozen
-from ai_quant.recipes.fields import Fields, shown
-from ai_quant.recipes.forms import Form, parse_form
-from ai_quant.recipes.jsonc import read_json
+from ai_quant.recipes.quant_spec import Form, parse_form
 
 SCALES_FORMAT, SCALES_VERSION = "ai_quant.scales", 1
 MAX_SCALES_BYTES = 1 << 30

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from ai_quant.algorithms.registry import AlgorithmName, algorithm_keys
+from ai_quant.base.fields import REQUIRED, Fields, pick, shown
+from ai_quant.base.files import PathLike
+from ai_quant.base.jsonc import read_json as read_json
 from ai_quant.errors import RecipeError
-from ai_quant.files import PathLike
 from ai_quant.model.graph import INPUT, OUTPUT
 from ai_quant.model.schema import OP_NAMES
 from ai_quant.recipes.config import OpQuantizationConfig, parse_op_config
-from ai_quant.recipes.fields import REQUIRED, Fields, pick, shown
-from ai_quant.recipes.jsonc import read_json as read_json
 from ai_quant.recipes.patterns import Pattern
 from ai_quant.recipes.rules import ALL_OPS, Policy, Recipe, Rule
 from ai_quant.recipes.settings import Settings

@@ -5,8 +5,8 @@ import re
 import time
 from typing import Any
 
+from ai_quant.base.fields import shown
 from ai_quant.errors import RecipeError
-from ai_quant.recipes.fields import shown
 
 SEARCH_SECONDS, TOTAL_SECONDS = 1.0, 10.0  # of CPU time, for one op and for all
 MAX_REPEATS = 100_000  # the product of all counts such as {3}

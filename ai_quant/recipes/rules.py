@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ai_quant.algorithms.registry import ALGORITHMS, PLUGINS, AlgorithmName, Plugin
+from ai_quant.base.frozen import frozen
 from ai_quant.errors import RecipeError, suggest
-from ai_quant.frozen import frozen
 from ai_quant.model.graph import ABSENT, Graph, Op
 from ai_quant.ops.links import ops_after
 from ai_quant.ops.table import OPS

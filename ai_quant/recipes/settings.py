@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.algorithms.base import DEFAULT_MEMORY
+from ai_quant.base.fields import Fields, pick
+from ai_quant.base.frozen import frozen
+from ai_quant.base.sizes import parse_size
 from ai_quant.errors import RecipeError
-from ai_quant.frozen import frozen
 from ai_quant.recipes.custom_ops import CustomOp, parse_custom_ops
-from ai_quant.recipes.fields import Fields, pick
 from ai_quant.recipes.overrides import Override, parse_overrides, plain
 from ai_quant.recipes.qdq import QdqOptions, parse_qdq
-from ai_quant.recipes.sizes import parse_size
-from ai_quant.recipes.targets import REWRITE_MODES, Target, parse_target
+from ai_quant.targets.target import REWRITE_MODES, Target, parse_target
 
 FORMAT_VERSION = 1
 MASK_MODES = ("softmax", "everywhere", "off")

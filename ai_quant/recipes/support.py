@@ -5,7 +5,7 @@ from dataclasses import replace
 from ai_quant.algorithms.registry import ALGORITHMS, CONFIG_CHECKS, PLUGINS, AlgorithmName, why_declined
 from ai_quant.errors import one_line
 from ai_quant.model.graph import INPUT, OUTPUT
-from ai_quant.numerics import grids
+from ai_quant.numerics import quantized_types
 from ai_quant.ops.roles import OpSpec, Weight
 from ai_quant.ops.table import OPS
 from ai_quant.recipes.config import Mode, OpQuantizationConfig, QuantGranularity, TensorDataType
@@ -83,9 +83,9 @@ def why_invalid(algorithm: str, config: OpQuantizationConfig, any_type: bool = F
         return "quantized activations need compute_precision INTEGER"
     if (algorithm == AlgorithmName.FLOAT_CASTING) != (mode is Mode.FLOAT16):
         return "float_casting goes with FLOAT weights and compute_precision FLOAT, and only with them"
-    if config.weights.storage not in (("float16",) if mode is Mode.FLOAT16 else grids.TYPES):
+    if config.weights.storage not in (("float16",) if mode is Mode.FLOAT16 else quantized_types.TYPES):
         return f"LiteRT has no kernels for {config.weights.storage} weights"
-    if activations and activations.storage not in grids.TYPES[1:]:
+    if activations and activations.storage not in quantized_types.TYPES[1:]:
         return f"LiteRT has no kernels for {activations.storage} activations"
     if config.weights.storage not in FUSED_WEIGHTS and config.weights.block:
         return "blockwise weights are signed integers of up to 8 bits"

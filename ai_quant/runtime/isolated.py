@@ -13,8 +13,8 @@ from typing import Protocol
 
 import numpy as np
 
-from ai_quant.frozen import frozen
-from ai_quant.parallel import thread_count
+from ai_quant.base.frozen import frozen
+from ai_quant.base.parallel import thread_count
 from ai_quant.runtime import child
 from ai_quant.runtime.forked import CAN_FORK, Fork, cause_of_death, run_seconds
 from ai_quant.runtime.ports import Entry, Feed

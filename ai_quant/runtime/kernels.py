@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from ai_quant.base.files import PathLike
 from ai_quant.errors import InterpreterError, one_line
-from ai_quant.files import PathLike
 
 DELEGATES, REGISTERERS = "AI_QUANT_DELEGATES", "AI_QUANT_REGISTERERS"
 _SYMBOL_MARK = "="

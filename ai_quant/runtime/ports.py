@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ai_quant.base.frozen import frozen
 from ai_quant.errors import InterpreterError, ModelError
-from ai_quant.frozen import frozen
 from ai_quant.numerics import affine
 
 if TYPE_CHECKING:

@@ -5,13 +5,13 @@ import contextlib
 from ai_quant.errors import InterpreterError
 from ai_quant.evaluation.check import LARGE_MODEL_BYTES
 from ai_quant.job import Job
-from ai_quant.planning.given import has_own_ranges
-from ai_quant.planning.latency import cpu_of
+from ai_quant.params.given_ranges import has_own_ranges
+from ai_quant.recipes.precisions import DYNAMIC_8, WEIGHTS_8, exact_rules, without_data
 from ai_quant.recipes.rules import ALL_OPS, Recipe
-from ai_quant.search.precisions import DYNAMIC_8, WEIGHTS_8, exact_rules, without_data
+from ai_quant.search.op_groups import has_weights
 from ai_quant.search.recipes import RecipeWriter
-from ai_quant.search.units import has_weights
 from ai_quant.stages import Planned, normalize, plan_recipe
+from ai_quant.targets.latency import cpu_of
 
 TITLE = "auto"
 
@@ -23,7 +23,7 @@ def plan_auto(job: Job) -> Planned:
     # Whoever trained a model for int8, or gave it scales or kernels, wants it static.
     if not job.is_calibrated or has_own_ranges(job.expanded) or settings.overrides or settings.custom_ops:
         return plan_recipe(job, writer.all_int8)
-    from ai_quant.search.promotion import Promotion
+    from ai_quant.search.mixed_precision import Promotion
     from ai_quant.search.space import steps_of
 
     if job.samples is None or job.source.size > LARGE_MODEL_BYTES:

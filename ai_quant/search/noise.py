@@ -8,15 +8,15 @@ import numpy as np
 from absl import logging
 
 from ai_quant.errors import InterpreterError
-from ai_quant.planning import latency
 from ai_quant.recipes.config import Mode
+from ai_quant.recipes.precisions import DYNAMIC_8, Precision
 from ai_quant.runtime.isolated import Sample
 from ai_quant.search import sensitivity
-from ai_quant.search.precisions import DYNAMIC_8, Precision
+from ai_quant.search.op_groups import has_weights, results_of
 from ai_quant.search.problem import NOISE, Junction, Problem
 from ai_quant.search.sensitivity import Output, Probe
 from ai_quant.search.space import Space
-from ai_quant.search.units import has_weights, results_of
+from ai_quant.targets import latency
 
 Change = tuple[int, Precision | None]  # of a unit: its weights get a precision, or else its activations are rounded
 

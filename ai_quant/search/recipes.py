@@ -6,13 +6,13 @@ from functools import cached_property
 
 from ai_quant.job import Job
 from ai_quant.model.graph import INPUT, OUTPUT, Graph, Op
-from ai_quant.planning.hazards import find_hazards
-from ai_quant.planning.latency import cpu_of
-from ai_quant.planning.planner import decide_ops
-from ai_quant.planning.requests import make_requests
+from ai_quant.params.generator import decide_ops
+from ai_quant.params.requests import make_requests
+from ai_quant.params.sensitive_ops import find_hazards
+from ai_quant.recipes.precisions import FLOAT32, STATIC_8, WEIGHTS_4, Precision, exact_rules, without_data
 from ai_quant.recipes.rules import ALL_OPS, Recipe, Rule
-from ai_quant.search.precisions import FLOAT32, STATIC_8, WEIGHTS_4, Precision, exact_rules, without_data
 from ai_quant.stages import prepare, statistics_for
+from ai_quant.targets.latency import cpu_of
 
 Wishes = Mapping[Op, tuple[Precision, str]]  # each with its reason, if that is worth telling
 

@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ai_quant.evaluation.excerpts import Excerpt, can_run_apart
 from ai_quant.evaluation.metrics import power
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op
-from ai_quant.model.quantization import Decoded
+from ai_quant.model.qparams import Decoded
 from ai_quant.ops.roles import Slot
-from ai_quant.planning.plan import Plan
+from ai_quant.params.plan import Plan
 from ai_quant.runtime.isolated import Sample
 from ai_quant.runtime.ports import entries_of
-from ai_quant.search.units import Unit, results_of
+from ai_quant.runtime.submodels import Excerpt, can_run_apart
+from ai_quant.search.op_groups import Unit, results_of
 
 Values = dict[int, np.ndarray]  # by tensor
 Output = tuple[str, str]  # the key of a signature, and the name of one of its outputs

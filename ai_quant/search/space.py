@@ -9,22 +9,22 @@ import numpy as np
 from ai_quant.calibration.statistics import Range, Statistics
 from ai_quant.errors import PlanError, RecipeError
 from ai_quant.job import Job
-from ai_quant.lowering.conformance import violations
 from ai_quant.lowering.fused import lower
 from ai_quant.lowering.rewrites import can_rewrite, mark_rewrites
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
-from ai_quant.planning import latency
-from ai_quant.planning.plan import Plan
-from ai_quant.planning.planner import make_plan
+from ai_quant.params.generator import make_plan
+from ai_quant.params.plan import Plan
 from ai_quant.recipes.config import Mode
+from ai_quant.recipes.precisions import DYNAMIC_8, STATIC_8, STATIC_16, WEIGHTS_8, Precision
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import RECOVERY_STEPS, Settings
-from ai_quant.recipes.targets import Target
-from ai_quant.search.precisions import DYNAMIC_8, STATIC_8, STATIC_16, WEIGHTS_8, Precision
+from ai_quant.search.op_groups import Unit, cut_into_units, has_weights, results_of
 from ai_quant.search.problem import NOISE, Assignment, Junction, Problem
 from ai_quant.search.recipes import RecipeWriter
-from ai_quant.search.units import Unit, cut_into_units, has_weights, results_of
 from ai_quant.stages import plan_recipe
+from ai_quant.targets import latency
+from ai_quant.targets.conformance import violations
+from ai_quant.targets.target import Target
 
 ROUNDING_SHARE = 0.3  # of the noise of weights, about what data-aware rounding leaves
 _DYNAMIC_SLOWDOWN = 1.1  # past which a dynamic op has nothing to offer over a weight-only one

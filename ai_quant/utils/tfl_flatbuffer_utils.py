@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ai_quant.files import PathLike, replacing
+from ai_quant.base.files import PathLike, replacing
 from ai_quant.model.graph import ABSENT, INPUT, OUTPUT
 from ai_quant.model.reader import graph_from_tables, unpack_tables
 from ai_quant.model.schema import DTYPE_NAMES, OP_NAMES, decode

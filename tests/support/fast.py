@@ -1,6 +1,6 @@
 """Quantize without the check's child process, for tests that run the result themselves."""
 
-from ai_quant.api import make_job
+from ai_quant.api.quantize import make_job
 from ai_quant.model.writer import model_bytes
 from ai_quant.pipeline import plan_job
 from ai_quant.stages import lower_plan

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ai_quant.calibration.samples import made_up_samples
+from ai_quant.data.samples import made_up_samples
 from ai_quant.model.reader import read_model
 from ai_quant.model.writer import model_bytes
 from benchmarks.outside import PROJECT, SHARED

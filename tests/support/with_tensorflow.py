@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 import ai_quant
-from ai_quant.calibration.samples import Samples
+from ai_quant.data.samples import Samples
 from ai_quant.model import converter
 from ai_quant.model.reader import read_model
 

@@ -1,0 +1,105 @@
+"""`ai_quant.tune`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ai_quant.api.quantize import deliver, files_among, make_job
+from ai_quant.base import text
+from ai_quant.base.files import PathLike, check_destination
+from ai_quant.data.samples import DataLike
+from ai_quant.errors import BudgetError, DataError
+from ai_quant.evaluation.accuracy import Metric
+from ai_quant.evaluation.blame import blaming_damage
+from ai_quant.evaluation.metrics import decibels
+from ai_quant.job import Job
+from ai_quant.model.source import ModelLike
+from ai_quant.pipeline import write_checked
+from ai_quant.recipes.precisions import WEIGHTS_4, WEIGHTS_8
+from ai_quant.report.report import Report
+from ai_quant.report.tuning import Candidate, LayerChoice, Tuning, TuningResult
+from ai_quant.search.budget import Budget, exact_size
+from ai_quant.search.grading import graders
+from ai_quant.search.op_groups import has_weights
+from ai_quant.search.problem import NOISE
+from ai_quant.search.tune import TITLE, Outcome, Search, Trial
+
+
+def tune(
+    model: ModelLike,
+    data: DataLike,
+    *,
+    max_size: int | str | None = None,
+    min_snr: float | str | None = None,
+    max_drop: float | str | None = None,
+    labels: Any = None,
+    metric: Metric | None = None,
+    io: str | None = None,
+    output: PathLike | None = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> TuningResult:
+    """Choose a precision for each op, to get the best model within one budget. Raises `BudgetError` if none is.
+
+    `max_size` is bytes, or text such as "2MB". `min_snr` is decibels, at every output. `max_drop` is percentage points
+    of accuracy on `labels` or on those of the data, or else units of `metric(outputs, labels)`, where more is better.
+    A quarter of the samples is held out, to check the result. `settings` are those of `quantize`, such as `target`.
+    """
+    budget = Budget.of(max_size, min_snr, max_drop)
+    if data is None:
+        raise DataError("tune needs samples; pass them (-d, data=)")
+    job = make_job(model, None, data, None, io, False, {**settings, "hold_out": True})
+    job = replace(job, recipe=replace(job.recipe, name=TITLE))
+    inputs = files_among(job.source.origin, data, labels, settings=settings)
+    target = None if output is None else check_destination(output, overwrite, inputs).absolute()
+    with blaming_damage(job.source):
+        grader, checker = graders(job, labels, metric, budget.max_drop is not None)
+        search = Search(job, grader, checker)
+        outcome = search.run(budget)
+    if not outcome.is_met:
+        raise BudgetError(_unreachable(job, budget, outcome))
+    chosen = outcome.trial
+    candidates = (Candidate(trial.bytes, trial.grade, trial.steps, trial is chosen) for trial in search.trials)
+    tuning = Tuning(budget, outcome.held_out, outcome.checks, tuple(candidates), tuple(_layers(search, chosen)))
+
+    def write(path: Path) -> tuple[Any, Report]:
+        report = write_checked(job, chosen.planned, path)
+        warnings = (*report.warnings, *grader.warnings, *_doubts(budget, outcome))
+        return chosen.planned.recipe.to_json(), replace(report, warnings=warnings)
+
+    return deliver(write, target, ".tflite", inputs, partial(TuningResult, tuning))
+
+
+def _unreachable(job: Job, budget: Budget, outcome: Outcome) -> str:
+    nearest = outcome.trial
+    return (
+        f"{job.source.name}: no result has {budget}, so nothing was written; the nearest has "
+        f"{exact_size(nearest.bytes)}, with {nearest.grade} in the search "
+        f"and {outcome.held_out} on the held-out samples, so allow that much"
+    )
+
+
+def _doubts(budget: Budget, outcome: Outcome) -> Iterator[str]:
+    score = outcome.held_out.score
+    if budget.max_drop and score and score.count and 100 / score.count > budget.max_drop:
+        yield (
+            f"each of the {text.counted(score.count, 'held-out label')} counts {100 / score.count:.2g} points, "
+            f"so they cannot confirm {budget}; give more samples"
+        )
+
+
+def _layers(search: Search, chosen: Trial) -> Iterator[LayerChoice]:
+    space, problem = search.space, search.problem
+    for index, unit in enumerate(space.units):
+        if layers := list(filter(has_weights, unit.members)):
+            snrs = {
+                f"int{precision.config.weights.num_bits}": decibels(1, problem.costs[index, number, NOISE].max())
+                for number, precision in enumerate(space.precisions)
+                if problem.is_allowed[index, number]
+                and {WEIGHTS_8, WEIGHTS_4} & {precision, *(precision.noise_like if precision.is_static else ())}
+            }
+            for op in layers:
+                precision = space.precision_of(op, chosen.assignment[index])
+                yield LayerChoice(op.title, space.name_of(op), precision.name, snrs)

@@ -1,0 +1,106 @@
+"""Typed access to a JSON object that a person wrote, with errors that say where and what."""
+
+import difflib
+import enum
+import json
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeVar
+
+from ai_quant.base.text import printable
+from ai_quant.errors import RecipeError, one_line, suggest
+
+Member = TypeVar("Member", bound=enum.Enum)
+REQUIRED: Any = object()
+_ACCEPTED: dict[type, Any] = {dict: Mapping, list: list | tuple}
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    dict: "an object",
+    list: "a list",
+}
+_QUOTED = re.compile(r"\s*(-?[0-9][0-9.]*|true|false)\s*", re.IGNORECASE)
+_NOTE = re.compile(
+    r"//.*|[_$]?(comments?|notes?|remarks?|description)[0-9]*", re.IGNORECASE
+)  # keys that stand for a comment
+
+
+def shown(value: Any) -> str:
+    return one_line(printable(json.dumps(value, default=str, ensure_ascii=False)), 60)
+
+
+def pick(value: Any, choices: Iterable[str], where: str) -> str:
+    """The choice that `value` names, in any letter case."""
+    known = list(choices)
+    text = unicodedata.normalize("NFKC", str(value.value if isinstance(value, enum.Enum) else value)).strip()
+    for choice in [text] if text in known else known:
+        if choice.lower() == text.lower():
+            return choice
+    raise RecipeError(f"{where}: {shown(value)} is unknown; {suggest(text, known)}")
+
+
+def resembles(key: Any, known: Iterable[str]) -> bool:
+    return bool(difflib.get_close_matches(str(key)[:200].lower(), known, n=1, cutoff=0.65))
+
+
+def member(enumeration: type[Member], value: Any, where: str) -> Member:
+    return enumeration(pick(value, (item.value for item in enumeration), where))
+
+
+class Fields:
+    def __init__(self, value: Any, place: str, path: str = "") -> None:
+        self.place, self._path = place, path
+        if not isinstance(value, Mapping):
+            raise RecipeError(f"{self.where()}: {shown(value)} is not an object; write it as {{...}}")
+        self.values: Mapping[str, Any] = value
+
+    def where(self, key: str = "") -> str:
+        return ", ".join(filter(None, (self.place, ".".join(filter(None, (self._path, key))))))
+
+    def get(self, key: str, kind: type = object, default: Any = REQUIRED) -> Any:
+        value = self.values.get(key)
+        if value is None and default is REQUIRED:
+            near = difflib.get_close_matches(key, [str(k) for k in self.values if k != key], n=1, cutoff=0.7)
+            fix = f'is "{near[0]}" a misspelling of it?' if near else "add it"
+            raise RecipeError(f'{self.where()}: "{key}" is missing; {fix}')
+        if value is None:
+            return default
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if is_number and abs(value) < 1e300 and (kind is float or (kind is int and value == int(value))):
+            return kind(value)
+        if kind in (int, float) or not isinstance(value, _ACCEPTED.get(kind, kind)):
+            hint = ", without quotes" if isinstance(value, str) and _QUOTED.fullmatch(value) else ""
+            raise RecipeError(f"{self.where(key)}: {shown(value)} is not valid; give {_KINDS[kind]}{hint}")
+        return value
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        """A list of texts, or one without its list."""
+        value = self.get(key, default=())
+        items = value if isinstance(value, list | tuple) else (value,)
+        if wrong := [item for item in items if not isinstance(item, str)]:
+            raise RecipeError(f"{self.where(key)}: {shown(wrong[0])} is not valid; give text, or a list of texts")
+        return tuple(items)
+
+    def choice(self, key: str, choices: Iterable[str], default: Any = REQUIRED) -> Any:
+        value = self.get(key, default=default)
+        return value if value is default else pick(value, choices, self.where(key))
+
+    def member(self, key: str, default: Member) -> Member:
+        return member(type(default), self.get(key, default=default), self.where(key))
+
+    def child(self, key: str, default: Any = REQUIRED) -> "Fields":
+        return Fields(self.get(key, default=default), self.place, ".".join(filter(None, (self._path, key))))
+
+    def check_version(self, known: int) -> None:
+        if (version := self.get("version", int)) != known:
+            raise RecipeError(f"{self.where('version')}: {version} is unknown; write {known}, or upgrade ai_quant")
+
+    def allow_only(self, known: Collection[str], suggested: Collection[str] = ()) -> None:
+        for key in self.values:
+            if key not in known and not _NOTE.fullmatch(str(key)):
+                raise RecipeError(
+                    f"{self.where()}: the key {shown(key)} is unknown; {suggest(key, suggested or known)}"
+                )

@@ -1,0 +1,1 @@
+"""Turn a user's data into samples."""

@@ -1,0 +1,32 @@
+"""Keep a quarter of the samples out of calibration, so that they can test its result."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from ai_quant.data.samples import Samples
+from ai_quant.runtime.isolated import Sample
+
+ONE_IN = 4
+
+
+class SamplesWithHeldOut(Samples):
+    """It streams only the samples that are not held out. `labels` still has those of all."""
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (sample for sample, is_held_out in self.marked() if not is_held_out)
+
+    def head(self) -> list[Sample]:
+        return [sample for sample, is_held_out in _marked(super().head()) if not is_held_out]
+
+    def marked(self) -> Iterator[tuple[Sample, bool]]:
+        """All samples, each with whether it is held out."""
+        return _marked(super().__iter__())
+
+
+def _marked(samples: Iterable[Sample]) -> Iterator[tuple[Sample, bool]]:
+    counts: Counter[str] = Counter()
+    for sample in samples:
+        group, place = divmod(counts[sample[0]], ONE_IN)
+        counts[sample[0]] += 1
+        # The golden ratio moves the place from group to group, so that it keeps step with no order of classes.
+        yield sample, place == ONE_IN - 1 - int(group * 0.618034 % 1 * ONE_IN)

@@ -1,0 +1,68 @@
+"""What Python's iterables, datasets and loaders yield. No framework is imported to tell them apart."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ai_quant.data.labels import LABEL
+from ai_quant.errors import DataError
+from ai_quant.model.graph import Graph, Signature
+
+_ENDLESS = -1  # as the cardinality of a tf.data.Dataset
+
+
+def items_of(data: Any, name: str) -> Iterable[Any]:
+    if callable(getattr(data, "input_gen", None)):  # a tf.lite.RepresentativeDataset
+        data = data.input_gen()
+    if callable(getattr(data, "cardinality", None)) and int(data.cardinality()) == _ENDLESS:
+        raise DataError(f"{name}: the dataset repeats without end; limit it, as with dataset.take(200)")
+    if isinstance(data, Iterable) and not isinstance(data, str | bytes):
+        return data
+    if not isinstance(data, Iterable) and hasattr(data, "__getitem__") and hasattr(data, "__len__"):  # as in PyTorch
+        return (data[index] for index in range(len(data)))
+    raise DataError(f"{name}: a {type(data).__name__} holds no samples; give arrays, a path or an iterable")
+
+
+def is_path(item: Any, graph: Graph) -> bool:
+    """Text is a sample for a model that takes text, and otherwise names a file."""
+    inputs = (graph.tensors[tensor] for entry in graph.entries for tensor in entry.inputs.values())
+    return isinstance(item, os.PathLike) or (isinstance(item, str) and all(t.dtype != "string" for t in inputs))
+
+
+def names_its_signature(item: Any) -> bool:
+    """Whether it is `(signature key, {input name: array})`, as a representative dataset may yield."""
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) and isinstance(item[1], Mapping)
+
+
+def input_order(graph: Graph, entry: Signature) -> list[str]:
+    """That of the graph, by which TensorFlow's converter feeds a list. A signature sorts its inputs by name."""
+    places = {tensor: place for place, tensor in enumerate(graph.subgraphs[entry.subgraph].inputs)}
+    return sorted(entry.inputs, key=lambda name: places.get(entry.inputs[name], len(places)))
+
+
+def named(item: Any, inputs: Sequence[str]) -> Mapping[Any, Any]:
+    """A mapping, a list in the order of the inputs, or a lone array. What follows the inputs is a loader's labels."""
+    if isinstance(item, Mapping):
+        return item
+    if _is_list_of_arrays(item):
+        return dict(zip((*inputs, LABEL), item, strict=False))
+    if _is_nested(item):
+        return {**named(item[0], inputs), **dict(zip([LABEL], item[1:], strict=False))}
+    return {"": item}
+
+
+def could_be_swapped(item: Any) -> bool:
+    """Whether it is a list with two arrays alike, so that a wrong order would raise no error."""
+    if _is_nested(item):
+        return could_be_swapped(item[0])
+    shapes = [tuple(part.shape) for part in item if hasattr(part, "shape")] if _is_list_of_arrays(item) else []
+    return len(set(shapes)) < len(shapes)
+
+
+def _is_nested(item: Any) -> bool:
+    is_list = isinstance(item, list | tuple) and len(item) > 0
+    return is_list and (isinstance(item[0], Mapping) or _is_list_of_arrays(item[0]))
+
+
+def _is_list_of_arrays(item: Any) -> bool:
+    return isinstance(item, list | tuple) and len(item) > 0 and len(getattr(item[0], "shape", ())) > 0

@@ -1,0 +1,48 @@
+"""Keep a stream that can be read only once in a temporary file, so that it can be read again."""
+
+import itertools
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+
+import numpy as np
+
+from ai_quant.data.feeding import Example
+
+
+class Spool:
+    """Takes from the stream only as far as a reader has come. Readers may overlap, or stop early."""
+
+    def __init__(self, stream: Iterator[Example]) -> None:
+        self._stream = stream
+        self._failure: Exception | None = None
+        self._file = tempfile.TemporaryFile(prefix="ai_quant_")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._index: list[tuple[int, str, tuple[str, ...], tuple[int, ...] | None]] = []
+
+    def __iter__(self) -> Iterator[Example]:
+        for number in itertools.count():
+            if number < len(self._index):
+                offset, key, names, labels = self._index[number]
+                self._file.seek(offset)
+                yield Example(key, {name: np.load(self._file, allow_pickle=False) for name in names}, labels)
+            elif example := self._take():
+                yield example
+            else:
+                return
+
+    def _take(self) -> Example | None:
+        # A generator that has raised looks finished, and a second reader must not take its start for the whole.
+        if self._failure:
+            raise self._failure
+        try:
+            if example := next(self._stream, None):
+                offset = self._file.seek(0, os.SEEK_END)
+                for value in example.feed.values():
+                    np.save(self._file, value, allow_pickle=False)
+                self._index.append((offset, example.key, tuple(example.feed), example.labels))
+        except Exception as error:
+            self._failure = error
+            raise
+        return example

@@ -1,0 +1,121 @@
+"""The forms that a user's data can take, as one stream of samples that fit the model."""
+
+import array
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from ai_quant.base.files import PathLike
+from ai_quant.data.feeding import Example, Feeder
+from ai_quant.data.feeding import StatePairs as StatePairs
+from ai_quant.data.sample_cache import Spool
+from ai_quant.data.scaling import scale_warnings
+from ai_quant.errors import DataError
+from ai_quant.model.graph import Graph
+from ai_quant.runtime.isolated import Sample
+from ai_quant.runtime.ports import entries_of
+
+DataLike = PathLike | np.ndarray | Mapping[Any, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
+
+HEAD_SAMPLES, HEAD_BYTES = 32, 64 << 20
+
+
+class Samples:
+    """Streams the samples of every signature that the data fits, and remembers the first few of each.
+
+    After one whole pass, `labels` holds the class of each sample in the order of the stream, or None unless all
+    have one. Where a feed is a batch, it holds one for each row.
+    """
+
+    def __init__(self, graph: Graph, data: DataLike, state: StatePairs | None = None) -> None:
+        self.name = os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
+        self.labels: np.ndarray | None = None
+        self._feeder = Feeder(graph, state or {}, self.name)
+        self._data = data
+        self._is_steady = _is_steady(data)
+        self._spool: Spool | None = None
+        self._head: list[Sample] | None = None
+
+    def __iter__(self) -> Iterator[Sample]:
+        head, labels, is_labelled = _Head(), array.array("q"), True
+        for example in self._spool or self._feeder.examples(self._data):
+            head.offer(example)
+            labels.extend(example.labels or ())
+            is_labelled &= example.labels is not None
+            yield example.key, example.feed
+        self._keep(head)
+        self.labels = np.array(labels, np.int64) if is_labelled else None
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What deserves a look in the data. It is complete after one pass."""
+        doubts = scale_warnings(self._feeder.graph, self._head or ())
+        return (*self._feeder.warnings, *(f"{self.name}: {doubt}" for doubt in doubts))
+
+    def replayable(self) -> Self:
+        """Make every pass give the same samples, even of a generator or a shuffled loader. Call it before the first."""
+        if self._spool is None and not self._is_steady:
+            self._spool = Spool(self._feeder.examples(self._data))
+        return self
+
+    def head(self) -> list[Sample]:
+        """The first samples of each signature: the same ones before a pass and after it."""
+        if self._head is None:
+            if isinstance(self._data, Iterator):
+                self.replayable()  # so that a later pass still starts at the start
+            head = _Head()
+            is_simple = len(self._feeder.graph.entries) == 1
+            examples = self._spool or self._feeder.examples(self._data, HEAD_SAMPLES)
+            for example in itertools.islice(examples, HEAD_SAMPLES if is_simple else None):
+                head.offer(example)
+            return self._keep(head)
+        return self._head
+
+    def _keep(self, head: "_Head") -> list[Sample]:
+        if not head.samples:
+            raise DataError(f"{self.name}: it holds no sample; give at least one, and a generator that is not used up")
+        self._head = head.samples
+        return head.samples
+
+
+class _Head:
+    def __init__(self) -> None:
+        self.samples: list[Sample] = []
+        self._counts: Counter[str] = Counter()
+        self._bytes = 0
+
+    def offer(self, example: Example) -> None:
+        count = self._counts[example.key]
+        if not count or (count < HEAD_SAMPLES and self._bytes < HEAD_BYTES):
+            self.samples.append((example.key, example.feed))
+            self._counts[example.key] += 1
+            self._bytes += sum(value.nbytes for value in example.feed.values())
+
+
+def _is_steady(data: Any) -> bool:
+    """Whether the data is paths or arrays in memory, in any nest of lists and mappings."""
+    if isinstance(data, Mapping | list | tuple):
+        return all(map(_is_steady, data.values() if isinstance(data, Mapping) else data))
+    return hasattr(data, "shape") or isinstance(data, int | float | str | os.PathLike)
+
+
+def made_up_samples(
+    graph: Graph, count: int = 1, ranges: Mapping[str, tuple[float, float]] | None = None
+) -> list[Sample]:
+    """Seeded samples for a model without data: floats within `ranges` or from 0 to 1, and zero integers."""
+    random = np.random.default_rng(0)
+    samples = []
+    for signature, entry in zip(graph.entries, entries_of(graph), strict=True):
+        for _ in range(count):
+            feed = {name: port.zeros() for name, port in entry.inputs.items()}
+            for name, value in feed.items():
+                if value.dtype.kind == "f":
+                    low, high = (ranges or {}).get(graph.tensors[signature.inputs[name]].label, (0.1, 1))
+                    low, high = np.clip((low, high), -1e9, 1e9)
+                    feed[name] = np.asarray(random.uniform(low, high, value.shape), value.dtype)
+            samples.append((entry.key, feed))
+    return samples

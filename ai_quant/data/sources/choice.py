@@ -1,0 +1,44 @@
+"""Which source reads a path."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ai_quant.base.files import PathLike, files_under
+from ai_quant.data.sources.array_folder import ArrayFolder
+from ai_quant.data.sources.base import DataSource
+from ai_quant.data.sources.folders import ARRAY_SUFFIXES, IMAGE_SUFFIXES, RAW_SUFFIXES
+from ai_quant.data.sources.images import ImageFolder
+from ai_quant.data.sources.table import TABLE_SUFFIXES, CsvFile
+from ai_quant.errors import DataError
+
+_KINDS: dict[type[DataSource], str] = {ImageFolder: "images", ArrayFolder: "arrays", CsvFile: "a table"}
+_BY_SUFFIX: dict[str, type[DataSource]] = {
+    **dict.fromkeys(IMAGE_SUFFIXES, ImageFolder),
+    **dict.fromkeys(ARRAY_SUFFIXES | RAW_SUFFIXES, ArrayFolder),
+}
+OPTIONS = tuple({field.name: None for kind in _KINDS for field in dataclasses.fields(kind) if field.name != "path"})
+
+
+def source_of(path: PathLike, options: Mapping[str, Any] | None = None) -> DataSource | None:
+    """The source for a path with the options that are not None. A .npz or .npy file needs none."""
+    kind = _kind_of(Path(path))
+    given = {key: value for key, value in (options or {}).items() if value is not None}
+    known = {field.name for field in dataclasses.fields(kind)} if kind else set()
+    if (strays := [key for key in given if key not in known]) and os.path.exists(path):
+        holds = _KINDS[kind] if kind else "arrays that are fed as they are"
+        raise DataError(f'{path}: it holds {holds}, so the option "{strays[0]}" does not apply; leave it out')
+    return kind(path, **given) if kind and not strays else None
+
+
+def _kind_of(path: Path) -> type[DataSource] | None:
+    suffix = path.suffix.lower()
+    if not os.path.isdir(path):
+        return CsvFile if suffix in TABLE_SUFFIXES else None if suffix in ARRAY_SUFFIXES else _BY_SUFFIX.get(suffix)
+    counts = Counter(_BY_SUFFIX.get(file.suffix.lower()) for file in files_under(path))
+    if not counts[ImageFolder] and not counts[ArrayFolder]:
+        raise DataError(f"{path}: it holds no image, and no .npy, .npz or .bin file; check the path")
+    return ImageFolder if counts[ImageFolder] > counts[ArrayFolder] else ArrayFolder

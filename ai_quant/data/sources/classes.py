@@ -1,0 +1,80 @@
+"""From the names of classes, as folders and table cells have them, to the numbers of a model's outputs."""
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from ai_quant.base.files import PathLike, read_text
+from ai_quant.base.text import shortened
+from ai_quant.data.sources.base import Wanted
+from ai_quant.data.sources.metadata import class_names
+from ai_quant.errors import DataError, listing, suggest
+
+ClassesLike = PathLike | Sequence[str]
+
+MAX_CLASS_FILE_BYTES = 16 << 20
+_FIX = "to set their order, pass --classes (classes=)"
+
+
+def number_classes(names: Collection[str], given: ClassesLike | None, wanted: Wanted) -> dict[str, int] | None:
+    """By the given list, the model's label file, the names as numbers, or else in sorted order, as Keras does.
+
+    A name may be repeated. Where there are too many, names that differ only in spelling are one class.
+    """
+    counts = Counter(names)
+    names = counts.keys()
+    if given is not None:
+        listed = _read(given)
+        known = _positions(listed)
+        if unknown := sorted(name for name in names if name not in known and _plain(name) not in known):
+            where = os.fspath(given) if isinstance(given, str | os.PathLike) else "the classes"
+            raise DataError(
+                f'{where}: the data\'s class "{unknown[0]}" is not among them; {suggest(unknown[0], listed)}'
+            )
+    else:
+        known = _positions(class_names(wanted.graph))
+    if all(name in known or _plain(name) in known for name in names):
+        return {name: known[name if name in known else _plain(name)] for name in names}
+    widths = _class_counts(wanted)
+    in_order = {name: number for number, name in enumerate(sorted(names))}
+    if all(name.isdecimal() and len(name) < 10 and int(name) < max(widths, default=0) for name in names):
+        as_numbers = {name: int(name) for name in names}
+        if as_numbers != in_order and len(names) in widths:
+            wanted.warn(f'its classes are numbered as named, though Keras and PyTorch put "10" before "2"; {_FIX}')
+        return as_numbers
+    if len(names) in widths:
+        return in_order
+    usual = {_plain(name): name for name, _ in reversed(counts.most_common())}
+    if len(usual) in widths:
+        numbers = {_plain(name): number for number, name in enumerate(sorted(usual.values()))}
+        return {name: numbers[_plain(name)] for name in names}
+    if widths and len(names) > 1:
+        found = listing(f'"{shortened(name, 30)}"' for name in in_order)
+        wanted.warn(
+            f"it has {len(names)} classes ({found}) and the model {max(widths)}, so they are not used as labels; {_FIX}"
+        )
+    return None
+
+
+def _class_counts(wanted: Wanted) -> set[int]:
+    """How many classes each output that is one vector could stand for. A lone score stands for two."""
+    outputs = (wanted.graph.tensors[i] for entry in wanted.graph.entries for i in entry.outputs.values())
+    return {max(t.shape[-1], 2) for t in outputs if t.shape and all(size == 1 for size in t.shape[1:-1])}
+
+
+def _read(classes: ClassesLike) -> list[str]:
+    if not isinstance(classes, str | os.PathLike):
+        return [str(name) for name in classes]
+    return [line.strip() for line in read_text(classes, DataError, MAX_CLASS_FILE_BYTES).strip().splitlines()]
+
+
+def _positions(names: Sequence[str]) -> dict[str, int]:
+    """The exact spelling wins, since "a" and "A" may be two classes."""
+    last_first = list(enumerate(names))[::-1]
+    return {spelled(name): number for spelled in (_plain, str) for number, name in last_first}
+
+
+def _plain(name: str) -> str:
+    words = unicodedata.normalize("NFKC", name).replace("_", " ").casefold().rstrip(".\0").split()
+    return " ".join(words) or name

@@ -1,0 +1,92 @@
+"""Which files of a folder are samples, which input each one feeds, and its class."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ai_quant.base import text
+from ai_quant.base.files import files_under
+from ai_quant.data.sources.base import Wanted
+from ai_quant.data.sources.classes import ClassesLike, number_classes
+from ai_quant.errors import DataError, listing
+from ai_quant.model.graph import Tensor
+
+IMAGE_SUFFIXES = frozenset(".jpg .jpeg .jfif .png .bmp .gif .webp .tif .tiff .ppm .pgm .pbm .avif".split())  # noqa: SIM905
+ARRAY_SUFFIXES = frozenset((".npy", ".npz"))
+RAW_SUFFIXES = frozenset((".bin", ".raw"))
+# Files that may well be samples, so that leaving them out deserves a word. Notes and annotations do not.
+_SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | RAW_SUFFIXES | {".heic", ".heif", ".dng", ".wav", ".pt", ".pkl"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    files: Mapping[str, Sequence[Path]]  # by input, or under "" where each file stands alone
+    tensors: Mapping[str, Tensor]
+    labels: np.ndarray | None = None
+
+
+def sample_files(root: Path, suffixes: Collection[str], wanted: Wanted) -> list[Path]:
+    """In the order of their names, with numbers by value. A file stands for a folder that holds only it."""
+    if not root.is_dir():
+        return [root]
+    files = sorted(files_under(root), key=lambda file: _natural(file.relative_to(root).as_posix()))
+    others = Counter(s for file in files if (s := file.suffix.lower()) in _SAMPLE_SUFFIXES and s not in suffixes)
+    found = [file for file in files if file.suffix.lower() in suffixes]
+    if not found:
+        raise DataError(f"{root}: it holds no {listing(sorted(suffixes), 20)} file; check the path and the options")
+    for suffix, count in others.items():
+        wanted.warn(f"{text.counted(count, f'{suffix} file')} left out, as the samples are of another kind")
+    return found
+
+
+def lay_out(root: Path, files: Sequence[Path], wanted: Wanted, classes: ClassesLike | None) -> Layout:
+    """Subfolders named after all the inputs of a signature feed them. Other subfolders are classes."""
+    groups: dict[str, list[Path]] = {}
+    for file in files:
+        parts = file.relative_to(root).parts
+        groups.setdefault(parts[0] if len(parts) > 1 else "", []).append(file)
+    signatures = [wanted.inputs(entry) for entry in wanted.graph.entries]
+    for inputs in signatures:
+        folders = {name: name if name in groups else file_name_of(name) for name in inputs}
+        if len(inputs) > 1 and all(folder in groups for folder in folders.values()):
+            by_input = {name: groups[folder] for name, folder in folders.items()}
+            _refuse_unless_paired(root, by_input)
+            return Layout(by_input, inputs)
+    lone = [tensor for inputs in signatures if len(inputs) == 1 for tensor in inputs.values()]
+    tensors = {"": max(lone, key=lambda tensor: len(tensor.shape) == 4)} if lone else {}
+    # Taking the folders in turn makes the first few samples, which the check runs, a fair draw.
+    turns = itertools.zip_longest(*([(name, file) for file in group] for name, group in groups.items()))
+    names, mixed = zip(*filter(None, itertools.chain.from_iterable(turns)), strict=True)
+    if "" in groups and len(groups) > 2:
+        wanted.warn(f"{groups[''][0].name} is in no subfolder, so the subfolders are not used as labels")
+    numbers = None if "" in groups else number_classes(list(groups), classes, wanted)
+    return Layout({"": mixed}, tensors, np.array([numbers[name] for name in names]) if numbers else None)
+
+
+def tensors_of(layout: Layout, root: Path, wanted: Wanted) -> Mapping[str, Tensor]:
+    """For files that do not name the input that they feed."""
+    if not layout.tensors:
+        names = [f'"{file_name_of(name)}"' for name in wanted.inputs(wanted.graph.entries[0])]
+        raise DataError(
+            f"{root}: the model has {len(names)} inputs; give a subfolder for each ({listing(names, 8)}), or a .npz"
+        )
+    return layout.tensors
+
+
+def file_name_of(name: str) -> str:
+    return re.sub(r'[/\\:*?"<>|]', "_", name)
+
+
+def _refuse_unless_paired(root: Path, by_input: Mapping[str, Sequence[Path]]) -> None:
+    if len({len(files) for files in by_input.values()}) > 1:
+        counts = listing(f'{len(files)} for "{name}"' for name, files in by_input.items())
+        raise DataError(f"{root}: the numbers of files differ ({counts}); give each input one file for each sample")
+
+
+def _natural(name: str) -> tuple[list[str | int], str]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))], name

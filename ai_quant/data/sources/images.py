@@ -1,0 +1,144 @@
+"""A folder of images, prepared as the model's input wants them."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ai_quant.data import coercion, scaling
+from ai_quant.data.arrays import Column
+from ai_quant.data.labels import LABEL
+from ai_quant.data.sources import folders
+from ai_quant.data.sources.base import DataSource, Part, Wanted
+from ai_quant.data.sources.classes import ClassesLike
+from ai_quant.data.sources.metadata import input_metadata
+from ai_quant.data.sources.pictures import MAX_PIXELS, RESIZE_MODES, read_pixels
+from ai_quant.errors import DataError, suggest
+from ai_quant.model.graph import Tensor
+
+PerChannel = float | Sequence[float]
+
+CHANNEL_ORDERS = ("rgb", "bgr")
+_CHANNEL_COUNTS = (1, 3, 4)
+
+
+@dataclass(frozen=True)
+class ImageFolder(DataSource):
+    """Images, with class subfolders as labels. A pixel from 0 to 255 becomes `(pixel - mean) * scale`.
+
+    `std` stands for a scale of `1 / std`. Each is one number, or one for each of the model's channels. Without
+    any of them, the model's metadata decides. `resize` is "stretch", "crop" or "pad", and `crop` is the central
+    fraction of each side that is kept. `size` is the height and width for a model that takes any.
+    """
+
+    _: KW_ONLY
+    size: int | Sequence[int] | None = None
+    resize: str | None = None
+    crop: float | None = None
+    mean: PerChannel | None = None
+    scale: PerChannel | None = None
+    std: PerChannel | None = None
+    channels: str = "rgb"
+    classes: ClassesLike | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (("resize", RESIZE_MODES), ("channels", CHANNEL_ORDERS)):
+            if (value := getattr(self, name)) is not None and str(value).lower() not in choices:
+                raise DataError(f'{self.path}, {name}: "{value}" is unknown; {suggest(value, choices)}')
+        if self.crop is not None and not (isinstance(self.crop, int | float) and 0 < self.crop <= 1):
+            raise DataError(f"{self.path}, crop: {self.crop} is no fraction; give a number up to 1, such as 0.875")
+        if self.scale is not None and self.std is not None:
+            raise DataError(f"{self.path}: scale and std both set the factor, as scale is 1 / std; give one of them")
+        mean, scale, std = (self._numbers(name) for name in ("mean", "scale", "std"))
+        if any(factor is not None and not factor.all() for factor in (scale, std)):
+            raise DataError(f"{self.path}: a scale or std of 0 would erase the image; give another number")
+        if mean is not None and std is not None and 0 < mean.min() <= mean.max() < 1 and std.max() < 1:
+            raise DataError(f"{self.path}: that mean and std suit pixels from 0 to 1, not to 255; multiply both by 255")
+        if (size := self._numbers("size")) is not None and (len(size) > 2 or size.min() < 1 or (size % 1).any()):
+            raise DataError(f"{self.path}, size: {self.size} is not valid; give a height and a width in pixels")
+
+    def open(self, wanted: Wanted) -> Callable[[], Iterable[Part]]:
+        root = Path(self.path)
+        files = folders.sample_files(root, folders.IMAGE_SUFFIXES, wanted)
+        layout = folders.lay_out(root, files, wanted, self.classes)
+        values: dict[Any, Any] = {} if layout.labels is None else {LABEL: layout.labels}
+        for name, tensor in folders.tensors_of(layout, root, wanted).items():
+            values[name] = self._column(layout.files[name], tensor, wanted)
+        return lambda: [Part(str(root), values)]
+
+    def _column(self, files: Sequence[Path], tensor: Tensor, wanted: Wanted) -> Column:
+        size, channels, is_planar, shape = self._geometry(tensor, wanted)
+        normalize = self._normalizer(tensor, channels, wanted)
+        resize = (self.resize or ("stretch" if self.crop is None else "crop")).lower()
+        order = [2, 1, 0, 3][:channels] if channels > 1 and str(self.channels).lower() == "bgr" else slice(None)
+
+        def rows() -> Iterator[np.ndarray]:
+            for file in files:
+                values = normalize(read_pixels(file, size, channels, resize, self.crop or 1)[..., order])
+                yield (np.moveaxis(values, -1, 0) if is_planar else values).reshape(shape)
+
+        return Column((len(files), *shape), np.dtype("float32"), rows)
+
+    def _geometry(self, tensor: Tensor, wanted: Wanted) -> tuple[tuple[int, int], int, bool, tuple[int, ...]]:
+        """The height and width, the number of channels, whether they come first, and the shape of a sample."""
+        accepted, numbers = coercion.accepted_shape(tensor), self._numbers("size")
+        given = None if numbers is None else (int(numbers[0]), int(numbers[-1]))
+        if len(accepted) == 2 and given and accepted[1] in (given[0] * given[1] * n for n in _CHANNEL_COUNTS):
+            return given, accepted[1] // math.prod(given), False, accepted[1:]
+        axes = accepted[1:] if len(accepted) == 4 else accepted
+        if len(accepted) == 3 and accepted[-1] not in _CHANNEL_COUNTS and accepted[0] != 3:
+            axes = (*accepted[1:], 1)  # a batch of grey images
+        if len(axes) != 3 or {axes[0], axes[2]}.isdisjoint(_CHANNEL_COUNTS):
+            fix = "for flattened images pass --size (size=), or else give arrays"
+            raise DataError(f'{self.path}: the input "{tensor.label}" takes {list(accepted)}, which is no image; {fix}')
+        is_planar = axes[2] not in _CHANNEL_COUNTS
+        height, width, channels = (*axes[1:], axes[0]) if is_planar else axes
+        if given and not coercion.matches(given, (height, width)):
+            raise DataError(f"{self.path}: the model takes images of {height} x {width}; leave the size out")
+        if -1 in (height, width):
+            if not (size := given or input_metadata(wanted.graph, tensor).size):
+                raise DataError(f"{self.path}: the model takes images of any size; choose one with --size (size=)")
+            height, width = size
+        if not 0 < height * width <= MAX_PIXELS:
+            raise DataError(f"{self.path}: images of {height} x {width} are out of range; choose another size")
+        shape = (channels, height, width) if is_planar else (height, width, channels)
+        return (height, width), channels, is_planar, shape if accepted[-1] == axes[-1] else shape[:2]
+
+    def _normalizer(self, tensor: Tensor, channels: int, wanted: Wanted) -> Callable[[np.ndarray], np.ndarray]:
+        mean, scale, std = (self._numbers(name) for name in ("mean", "scale", "std"))
+        if mean is None and scale is None and std is None:
+            described = input_metadata(wanted.graph, tensor)
+            if described.mean and {len(described.mean), len(described.std)} <= {1, channels} and _is_real(tensor):
+                mean, std = np.array(described.mean), np.array(described.std)
+            elif "int" in tensor.dtype:
+                return lambda pixels: pixels.astype(np.int16) - (128 if tensor.dtype == "int8" else 0)
+            else:
+                top = 255 if scaling.takes_raw_pixels(wanted.graph, tensor) else 1
+                std = np.array([255 / top])
+                wanted.warn(
+                    f"the model does not say how it wants pixels, so they are fed from 0 to {top}; "
+                    "pass --mean and --scale (mean=, scale=) as in its training"
+                )
+        if any(numbers is not None and len(numbers) not in (1, channels) for numbers in (mean, scale, std)):
+            raise DataError(f"{self.path}: the model has {channels} channels; give that many means and scales, or one")
+        offset = np.float32(0 if mean is None else mean)
+        divisor = np.float32(std if std is not None else 1 if scale is None else 1 / scale)
+        return lambda pixels: (pixels - offset) / divisor
+
+    def _numbers(self, name: str) -> np.ndarray | None:
+        if (value := getattr(self, name)) is None:
+            return None
+        try:
+            numbers = np.atleast_1d(np.asarray(value, float))
+        except (TypeError, ValueError, OverflowError):
+            numbers = np.array([np.nan])
+        if numbers.ndim > 1 or not numbers.size or not (np.abs(numbers) < 1e30).all():
+            raise DataError(f"{self.path}, {name}: {value} is not valid; give a number, or a list of numbers")
+        return numbers
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return tensor.is_quantized or "float" in tensor.dtype

@@ -1,0 +1,247 @@
+"""A CSV file with one sample on each row."""
+
+import itertools
+import math
+import re
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ai_quant.base import text
+from ai_quant.data import coercion
+from ai_quant.data.arrays import Column
+from ai_quant.data.labels import LABEL
+from ai_quant.data.sources.base import DataSource, Part, Wanted
+from ai_quant.data.sources.classes import ClassesLike, number_classes
+from ai_quant.data.sources.numbers import COMMA, POINT, is_number, parse_number
+from ai_quant.data.sources.sheet import LABEL_COLUMNS, Sheet, is_remark
+from ai_quant.errors import DataError, listing, suggest
+from ai_quant.model.graph import Tensor
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")  # workbooks, to be refused by name
+_ROW_NAMES = re.compile(r"|id|index|row|#|unnamed: ?0")
+_NUMBERED = re.compile(r"(\D*)([0-9]{1,9})\]?")
+
+
+@dataclass(frozen=True)
+class CsvFile(DataSource):
+    """The columns fill the model's input in order, or feed the inputs that they are named after.
+
+    `columns` and `label_column` are names from the header, or numbers from 1. In `columns`, "a:b" is a range.
+    `decimal` is "." or ",", for a file that leaves it in doubt.
+    """
+
+    _: KW_ONLY
+    columns: Sequence[str | int] | None = None
+    label_column: str | int | None = None
+    decimal: str | None = None
+    classes: ClassesLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, POINT, COMMA):
+            raise DataError(f'{self.path}, decimal: "{self.decimal}" is unknown; use "." or ","')
+        if self.columns is not None and not isinstance(self.columns, list | tuple | range):
+            raise DataError(f"{self.path}, columns: {self.columns} is no list; give a list of names or numbers")
+
+    def open(self, wanted: Wanted) -> Callable[[], Iterable[Part]]:
+        sheet, inputs = Sheet.open(Path(self.path), self.decimal), wanted.inputs(wanted.graph.entries[0])
+        label = self._label(sheet, inputs)
+        by_input = self._assign(sheet, inputs, label, wanted)
+        columns = list(itertools.chain.from_iterable(by_input.values()))
+        mark = self.decimal or sheet.decimal_mark(columns)
+        matrix, names = _Matrix(len(columns)), []
+        for cells, numbers in _samples(sheet, columns, mark, wanted):
+            matrix.append(numbers)
+            names += [] if label is None else [cells[label] if label < len(cells) else ""]
+        values: dict[Any, Any] = {}
+        start = 0
+        for name, own in by_input.items():
+            shape = _row_shape(inputs[name])
+            rows = partial(matrix.rows, slice(start, start := start + len(own)), shape)
+            values[name] = Column((matrix.count, *np.empty(len(own)).reshape(shape).shape), np.dtype(float), rows)
+        if names and (labels := self._labels(names, mark, wanted)) is not None:
+            values[LABEL] = labels
+        return lambda: [Part(str(self.path), values)]
+
+    def _label(self, sheet: Sheet, inputs: Mapping[str, Tensor]) -> int | None:
+        if self.label_column is not None:
+            return _find(sheet, self.label_column)
+        names, taken = [_plain(name) for name in sheet.header], set(map(_plain, inputs))
+        taken |= {names[i] for i in self._chosen(sheet) if i < len(names)}
+        if sheet.width == sum(math.prod(_row_shape(tensor)) for tensor in inputs.values()) or "x" in names:
+            taken.add("y")  # then it is a coordinate
+        return next((names.index(name) for name in LABEL_COLUMNS if name in names and name not in taken), None)
+
+    def _chosen(self, sheet: Sheet) -> list[int]:
+        chosen: list[int] = []
+        for column in self.columns or ():
+            first, colon, last = str(column).partition(":")
+            is_range = colon and _plain(str(column)) not in map(_plain, sheet.header)
+            chosen += range(_find(sheet, first), _find(sheet, last) + 1) if is_range else [_find(sheet, column)]
+        return chosen
+
+    def _assign(
+        self, sheet: Sheet, inputs: Mapping[str, Tensor], label: int | None, wanted: Wanted
+    ) -> dict[str, list[int]]:
+        """The columns of each input."""
+        if len(inputs) != 1:
+            return {name: _named_after(sheet, name, tensor) for name, tensor in inputs.items()}
+        ((name, tensor),) = inputs.items()
+        size = math.prod(_row_shape(tensor))
+        columns = self._chosen(sheet) or [i for i in range(sheet.width) if i != label]
+        if not self.columns and len(columns) != size:
+            columns = _without_extras(sheet, columns, size, wanted)
+        chosen = set(columns)
+        if not columns or (len(columns) != size if size > 0 else len(columns) % size):
+            titles = listing((_title(sheet, i) for i in columns), 6)
+            fix = "name the label with --label-column (label_column=), or the features with --columns (columns=)"
+            raise DataError(
+                f"{self.path}: it has {text.counted(len(columns), 'column')} of features ({titles}), but the model "
+                f"takes {abs(size):,}; {fix if len(columns) > size else 'give one sample on each row'}"
+            )
+        if not self.columns and _is_shuffled([_plain(title) for i, title in enumerate(sheet.header) if i in chosen]):
+            wanted.warn(f"its columns are numbered out of order, and {_order(sheet, columns)}")
+        return {name: columns}
+
+    def _labels(self, names: Sequence[str], mark: str, wanted: Wanted) -> np.ndarray | None:
+        if "" in names:
+            wanted.warn("some rows have no label, so the labels are not used")
+            return None
+        numbers = [parse_number(name, mark) for name in names]
+        if self.classes is None and None not in numbers:
+            return np.array(numbers)
+        classes = number_classes(names, self.classes, wanted)
+        return np.array([classes[name] for name in names]) if classes else None
+
+
+class _Matrix:
+    """The parsed rows, in a temporary file."""
+
+    def __init__(self, width: int) -> None:
+        self.count, self._row_bytes = 0, 8 * width
+        self._file = tempfile.TemporaryFile(prefix="ai_quant_")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def append(self, numbers: Sequence[float | None]) -> None:
+        self._file.write(np.array(numbers, float).tobytes())
+        self.count += 1
+
+    def rows(self, columns: slice, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+        for number in range(self.count):
+            self._file.seek(number * self._row_bytes)
+            yield np.frombuffer(self._file.read(self._row_bytes))[columns].reshape(shape)
+
+
+def _samples(
+    sheet: Sheet, columns: Sequence[int], mark: str, wanted: Wanted
+) -> Iterator[tuple[list[str], list[float | None]]]:
+    """Each row's cells and numbers. Remarks are left out, and so is a line of words that no sample follows."""
+    pending = None
+    for line, cells in sheet.data_rows():
+        numbers = [parse_number(cells[i], mark) if i < len(cells) else None for i in columns]
+        is_faulty = None in numbers or len(cells) > sheet.width
+        if is_remark(cells) and (is_faulty or len(cells) > len(columns)):
+            if not cells[0].startswith("#"):
+                wanted.warn(f"line {line} is left out, as it sums up the others")
+        elif is_faulty and not any(map(is_number, cells)):
+            pending = pending or _fault(sheet, line, cells, columns, numbers)
+            wanted.warn(f"line {line} is left out, as it holds no number")
+        elif pending or is_faulty:
+            raise pending or _fault(sheet, line, cells, columns, numbers)
+        else:
+            yield cells, numbers
+
+
+def _fault(
+    sheet: Sheet, line: int, cells: Sequence[str], columns: Sequence[int], numbers: Sequence[float | None]
+) -> DataError:
+    where = f"{sheet.path}, line {line}"
+    if len(cells) > sheet.width:
+        return DataError(f"{where}: it has {len(cells)} cells, and the table {sheet.width}; remove or quote the extra")
+    column = columns[numbers.index(None)]
+    where, cell = f"{where}, column {_title(sheet, column)}", cells[column] if column < len(cells) else ""
+    if not cell:
+        return DataError(f"{where}: the value is missing; fill it in as in training, or remove the row")
+    if is_number(cell):
+        return DataError(f'{where}: "{cell}" has another decimal mark than the rest; write all numbers one way')
+    return DataError(f'{where}: "{text.shortened(cell, 40)}" is not a number; correct it, or remove the row')
+
+
+def _without_extras(sheet: Sheet, columns: list[int], size: int, wanted: Wanted) -> list[int]:
+    """Leave out empty columns, one that numbers the rows, and then those of text, until the rest fit."""
+    rows = [cells for _, cells in itertools.islice(sheet.data_rows(), 20) if not is_remark(cells)]
+    seen = {i: [cells[i] for cells in rows if i < len(cells) and cells[i]] for i in columns}
+    names = dict(enumerate(map(_plain, sheet.header)))
+    columns = [i for i in columns if seen[i] or names.get(i)]
+    counters = [i for i in columns if _ROW_NAMES.fullmatch(names.get(i, "none")) and (names[i] or i == columns[0])]
+    if len(columns) != size and counters:
+        is_first, columns = counters[0] == columns[0], [i for i in columns if i != counters[0]]
+        if not is_first:
+            wanted.warn(f"the column {_title(sheet, counters[0])} is left out, and {_order(sheet, columns)}")
+    words = [i for i in columns if not any(map(is_number, seen[i]))]
+    if words and len(columns) - len(words) == size:
+        wanted.warn(f"columns without numbers are left out: {listing(_title(sheet, i) for i in words)}")
+        return [i for i in columns if i not in words]
+    return columns
+
+
+def _is_shuffled(titles: Sequence[str]) -> bool:
+    """Such as f1, f10, f2, which sorting by name leaves. Training may have seen them either way."""
+    parts = [match for title in titles if (match := _NUMBERED.fullmatch(title))]
+    numbers = [int(match[2]) for match in parts]
+    return len(parts) == len(titles) and len({match[1] for match in parts}) == 1 and numbers != sorted(numbers)
+
+
+def _order(sheet: Sheet, columns: Sequence[int]) -> str:
+    titles = listing((_title(sheet, i) for i in columns), 6)
+    return f"the features are fed in the file's order ({titles}); for another, pass --columns (columns=)"
+
+
+def _named_after(sheet: Sheet, name: str, tensor: Tensor) -> list[int]:
+    """The column NAME, or for a wider input the columns NAME_0, NAME_1 and so on."""
+    pattern, size = (
+        re.compile(rf"{re.escape(_plain(name))}(?:[_.\[ ]?([0-9]{{1,9}})\]?)?"),
+        math.prod(_row_shape(tensor)),
+    )
+    matches = ((pattern.fullmatch(_plain(title)), i) for i, title in enumerate(sheet.header))
+    found = sorted((int(match[1] or -1), i) for match, i in matches if match)
+    if size == 1 and [number for number, _ in found].count(-1) == 1:
+        found = found[:1]
+    if not found or (len(found) != size if size > 0 else len(found) % size):
+        titles = f'"{name}"' if size == 1 else f'"{name}_0" to "{name}_{abs(size) - 1}"'
+        raise DataError(f'{sheet.path}: it has {len(found)} columns for the input "{name}"; name them {titles}')
+    return [i for _, i in found]
+
+
+def _row_shape(tensor: Tensor) -> tuple[int, ...]:
+    """The shape of a sample without the batch axis. At most one axis is -1, for any size."""
+    accepted = coercion.accepted_shape(tensor)
+    shape = accepted[1:] if len(accepted) > 1 or accepted == (-1,) else accepted
+    return tuple(1 if size == -1 and -1 in shape[i + 1 :] else size for i, size in enumerate(shape))
+
+
+def _find(sheet: Sheet, column: str | int) -> int:
+    matches = [i for i, name in enumerate(sheet.header) if _plain(name) == _plain(str(column))]
+    if len(matches) > 1 and isinstance(column, str):
+        raise DataError(f'{sheet.path}: {len(matches)} columns are named "{column}"; give a number in its place')
+    if matches and isinstance(column, str):
+        return matches[0]
+    if re.fullmatch(r"[0-9]{1,9}(\.0)?", str(column)) and 1 <= float(column) <= sheet.width:
+        return int(float(column)) - 1
+    fix = suggest(column, sheet.header) if sheet.header else f"it has no header, so give 1 to {sheet.width}"
+    raise DataError(f'{sheet.path}: it has no column "{column}"; {fix}')
+
+
+def _title(sheet: Sheet, column: int) -> str:
+    name = sheet.header[column] if column < len(sheet.header) else ""
+    return f'"{text.shortened(name, 30)}"' if name else str(column + 1)
+
+
+def _plain(name: str) -> str:
+    return " ".join(name.lstrip("# ").casefold().split())

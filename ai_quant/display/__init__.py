@@ -1,1 +1,0 @@
-"""Tables and plots as HTML, for notebooks and for pages that stand alone."""

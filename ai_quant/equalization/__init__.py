@@ -1,0 +1,1 @@
+"""Prepare the float graph and its ranges for int8."""

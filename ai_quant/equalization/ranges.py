@@ -1,0 +1,177 @@
+"""Narrow each int8 range to what the tensor's readers can tell apart."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ai_quant.calibration.clipping import narrowed, rounded
+from ai_quant.calibration.statistics import Range
+from ai_quant.equalization.calibrated_graph import Subject
+from ai_quant.equalization.importance import channel_importance
+from ai_quant.model.graph import Graph, Note, Op
+from ai_quant.ops.roles import Fixed, Shared
+from ai_quant.ops.table import OPS
+from ai_quant.passes.masks import STAND_IN
+from ai_quant.recipes.config import RANGE_KEYS
+
+_STEPS = 255
+_MIN_GAIN = 0.9  # the share of the loss that may remain
+_ANY = (-math.inf, math.inf)
+# Outside these inputs, the op's result changes by less than half an int8 step.
+_FLAT_OUTSIDE = {
+    "LOGISTIC": (-6.5, 6.5),
+    "TANH": (-3.25, 3.25),
+    "HARD_SWISH": (-3.0, math.inf),
+    "GELU": (-4.0, math.inf),
+    "ELU": (-6.5, math.inf),
+    "RELU": (0.0, math.inf),
+    "RELU6": (0.0, 6.0),
+    "RELU_N1_TO_1": (-1.0, 1.0),
+    "RELU_0_TO_1": (0.0, 1.0),
+}
+_TOLERANT = ("ADD", "SUB", "MUL", "PRELU", "LEAKY_RELU", "SOFTMAX", *_FLAT_OUTSIDE)
+_MIXING = ("MEAN", "SUM", "L2_NORMALIZATION")  # like layers, they pass no single value on
+
+View = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """One reader's part of a tensor's loss."""
+
+    rows: np.ndarray
+    view: View  # what the reader makes of rows
+    row_weights: np.ndarray
+    channel_weights: np.ndarray
+
+    def loss(self) -> Callable[[Range, bool], float]:
+        wanted = self.view(self.rows)
+
+        def at(span: Range, symmetric: bool) -> float:
+            errors = self.view(rounded(self.rows, span, _STEPS, symmetric)) - wanted
+            return float(np.einsum("rc,rc,c->r", errors, errors, self.channel_weights) @ self.row_weights)
+
+        return at
+
+
+def narrow_ranges(subject: Subject) -> Subject:
+    graph, ranges, notes = subject.graph, dict(subject.ranges), []
+    chooser = _Chooser(subject)
+    for op in graph.ops():
+        for root in op.outputs if not _passes_codes(graph, op) else ():
+            family = list(_family(graph, root))
+            if (span := chooser.choose(op, family)) is None:
+                continue
+            for label in (graph.tensors[i].label for i in family):
+                low, high = np.clip(ranges[label], *span).tolist()
+                ranges[label] = low, high
+            was = "{:.3g} to {:.3g}".format(*subject.span(root))
+            notes.append(Note(op, f"its range is {span[0]:.3g} to {span[1]:.3g} in place of {was}, for finer steps"))
+    return replace(subject, graph=replace(graph, notes=(*graph.notes, *notes)), ranges=ranges)
+
+
+def _passes_codes(graph: Graph, op: Op) -> bool:
+    """Whether its results are on the grid of its one data operand."""
+    roles = OPS[op.kind].roles(op) if op.kind in OPS else ()
+    sides = [slot.is_output for slot, _, role in roles if isinstance(role, Shared)]
+    return sides.count(False) == 1 and True in sides
+
+
+def _family(graph: Graph, root: int) -> Iterator[int]:
+    pending = [root]
+    while pending:
+        yield (tensor := pending.pop())
+        followers = (op for op in dict.fromkeys(graph.consumers(tensor)) if _passes_codes(graph, op))
+        pending += [i for op in followers for i in op.outputs if graph.tensors[i].is_float]
+
+
+class _Chooser:
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._graph = subject, subject.graph
+        self._importance = channel_importance(subject)
+        self._exposed: set[int] = set()  # tensors whose rare extremes may be the very thing that a user looks for
+        self._typical_power: dict[int, float] = {}  # of the rows of the norm that a tensor is added into
+        self._softmax_gain: dict[int, float] = {}  # by which a tensor is multiplied on its one way, into a softmax
+        for op in reversed(list(self._graph.steps())):
+            self._look_back(op)
+
+    def _look_back(self, op: Op) -> None:
+        graph, spec = self._graph, OPS.get(op.kind)
+        is_mixing = op.kind in _MIXING or (spec is not None and spec.weight is not None)
+        is_moving = spec is not None and any(isinstance(role, Shared) for role in spec.outputs)
+        if not is_mixing and (not (is_moving or op.kind in _TOLERANT) or not self._exposed.isdisjoint(op.outputs)):
+            self._exposed.update(op.inputs)
+        if not (op.inputs and op.outputs):
+            return
+        result = op.outputs[0]
+        if op.kind == "L2_NORMALIZATION" and (sketch := self._subject.sketch(op.inputs[0])):
+            self._typical_power[op.inputs[0]] = sketch.typical_power
+        elif op.kind in ("ADD", "SUB") and result in self._typical_power:
+            self._typical_power |= dict.fromkeys(op.inputs, self._typical_power[result])
+        whole = [i for i in op.inputs if i in graph.producers and graph.tensors[i].shape == graph.tensors[result].shape]
+        if len(whole) != 1 or len(graph.consumers(whole[0])) != 1:
+            return
+        other = next((i for i in op.inputs if i != whole[0]), whole[0])
+        if op.kind == "SOFTMAX":
+            self._softmax_gain[whole[0]] = op.option("beta", 1.0)
+        elif gain := self._softmax_gain.get(result):
+            if op.kind == "MUL" and (factor := graph.constant(other)) and factor.size == 1:
+                self._softmax_gain[whole[0]] = gain * factor.bounds()[0]
+            elif op.kind == "ADD" and (mask := self._subject.sketch(other)) and mask.low.min() <= -STAND_IN:
+                self._softmax_gain[whole[0]] = gain
+
+    def choose(self, producer: Op, family: list[int]) -> Range | None:
+        subject, graph = self._subject, self._graph
+        uses = [(i, op) for i in family for op in graph.consumers(i) if not _passes_codes(graph, op)]
+        is_fixed = producer.kind in OPS and any(isinstance(role, Fixed) for role in OPS[producer.kind].outputs)
+        rules = [subject.choices[op.origin].rule for op in (producer, *(op for _, op in uses)) if subject.is_int8(op)]
+        if is_fixed or not (uses and rules and rules[0]) or any(subject.is_given(i) for i in family):
+            return None
+        if not all(graph.tensors[i].label in subject.ranges for i in family):
+            return None
+        config, whole = rules[0].op_config.activations, subject.span(family[0])
+        if not config.algorithm_params.keys().isdisjoint(RANGE_KEYS):
+            return None
+        lows, highs = zip(*(_FLAT_OUTSIDE.get(op.kind, _ANY) for _, op in uses), strict=True)
+        is_averaged = any(not OPS[graph.producers[i].kind].keeps_values for i in family[1:])
+        span = whole if is_averaged else (max(whole[0], min(lows)), min(whole[1], max(highs)))
+        readings = [self._reading(tensor, op, span) for tensor, op in uses]
+        if all(readings):
+            losses = [reading.loss() for reading in readings if reading]
+
+            def loss(trial: Range) -> float:
+                return sum(part(trial, config.symmetric) for part in losses)
+
+            found = narrowed(span, loss, config.symmetric)
+            span = found if loss(found) < _MIN_GAIN * loss(span) else span
+        return None if span == whole else span
+
+    def _reading(self, tensor: int, reader: Op, span: Range) -> _Reading | None:
+        """None if the tensor must keep its range for this reader."""
+        sketch, importance = self._subject.sketch(tensor), self._importance.get(tensor)
+        if sketch is None or importance is None:
+            return None
+        rows = sketch.rows * np.float32(sketch.margin)
+        if gain := self._softmax_gain.get(tensor):
+            return _Reading(rows, lambda rows: _softmax(gain * rows), sketch.weights, np.ones_like(sketch.low))
+        is_mask = sketch.low.min() < min(-STAND_IN, 2 * span[0]) or sketch.high.max() > max(STAND_IN, 2 * span[1])
+        if is_mask or tensor in self._exposed:
+            return None
+        channel_weights = np.minimum(importance, 1e30).astype(np.float32)
+        weights = sketch.weights
+        if typical := self._typical_power.get(tensor):
+            # A norm makes every row equally large, so the errors of a large one shrink with it.
+            weights = weights * typical / np.maximum(np.square(sketch.rows).mean(1), typical)
+        slopes = self._graph.constant(reader.input(1)) if reader.kind == "PRELU" else None
+        if slopes and slopes.size == len(sketch.low) == slopes.shape[-1]:
+            slope = slopes.values().reshape(-1)
+            return _Reading(rows, lambda x: np.maximum(x, 0) + slope * np.minimum(x, 0), weights, channel_weights)
+        flat = _FLAT_OUTSIDE.get(reader.kind, _ANY)
+        return _Reading(np.clip(rows, *flat), lambda rows: rows, weights, channel_weights)
+
+
+def _softmax(rows: np.ndarray) -> np.ndarray:
+    shares = np.exp(np.maximum(rows - rows.max(1, keepdims=True), -60))
+    return shares / shares.sum(1, keepdims=True)

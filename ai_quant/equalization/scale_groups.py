@@ -1,0 +1,111 @@
+"""Find the channels that can be scaled without changing what the model computes.
+
+A factor passes through every op in `channels.routes`, and ends in the weights of a layer or the constant of a MUL.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ai_quant.base.disjoint import DisjointSets
+from ai_quant.equalization.calibrated_graph import Subject
+from ai_quant.equalization.channels import FRESH, Layer, routes
+from ai_quant.model.constants import Constant
+from ai_quant.model.graph import ABSENT, Op
+from ai_quant.model.schema import schema
+from ai_quant.recipes.config import Mode
+
+PINNED = 0  # the variable of all channels that must stay as they are
+
+
+@dataclass
+class Region:
+    """Tensors whose factors depend on each other, with the ops that take those factors in."""
+
+    tensors: list[int] = field(default_factory=list)
+    ends: dict[Op, Layer | None] = field(default_factory=dict)  # None for a MUL by a constant
+
+
+class Variables:
+    """A variable for each channel of each activation. Channels that must have one factor share it."""
+
+    def __init__(self, subject: Subject, through_norms: bool = False) -> None:
+        self._subject, self._through_norms, graph = subject, through_norms, subject.graph
+        self.of: dict[int, np.ndarray] = {}
+        self.ends: dict[Op, Layer | None] = {}
+        self.count = 1
+        self._pinned = [np.array([PINNED])]
+        self._equal: DisjointSets[int] = DisjointSets()
+        self._near: DisjointSets[int] = DisjointSets()  # of tensors
+        self._uses = graph.buffer_uses()
+        for op in graph.steps():
+            self._trace(op)
+        roots = np.arange(self.count)
+        for members in self._equal.sets():
+            roots[members] = min(members)
+        roots[np.isin(roots, roots[np.concatenate(self._pinned)])] = PINNED
+        self.of = {tensor: roots[own] for tensor, own in self.of.items()}
+
+    def _trace(self, op: Op) -> None:
+        subject, graph = self._subject, self._subject.graph
+        is_open = subject.is_builtin(op) and not any(map(subject.is_given, op.operands))
+        is_open &= op.option("fusedActivationFunction") <= schema.ActivationFunctionType.RELU6  # not TANH
+        found = routes(graph, op) if is_open else []
+        if is_open and self._through_norms and op.kind == "L2_NORMALIZATION":
+            found = [(op.inputs[0], np.arange(graph.tensors[op.inputs[0]].shape[-1]))]
+        taken: list[int] = []  # the operands that may be scaled
+        if is_open and (layer := Layer.of(graph, op)) and self._may_change(layer):
+            self.ends[op], taken = layer, [layer.source]
+        elif found and op.kind == "MUL" and any(_is_row(graph.constant(i)) for i in op.inputs):
+            self.ends[op], taken = None, [found[0][0]]
+        elif found and all(i in self.of or self._may_scale(graph.constant(i)) for i, _ in found):
+            taken = [tensor for tensor, _ in found]
+        for tensor in op.inputs:
+            if tensor in self.of and tensor not in taken:
+                self._pin(self.of[tensor])
+        for tensor in (i for i in op.outputs if i != ABSENT and graph.tensors[i].shape):
+            own = self.of[tensor] = np.arange(self.count, self.count + graph.tensors[tensor].shape[-1])
+            self.count += len(own)
+            if taken and op not in self.ends:
+                self._follow(tensor, [(i, channels) for i, channels in found if i in self.of])
+            if not (taken and subject.sketch(tensor)):
+                self._pin(own)
+
+    def _may_change(self, layer: Layer) -> bool:
+        tensors = self._subject.graph.tensors
+        widths = tensors[layer.source].shape[-1:], tensors[layer.result].shape[-1:]
+        is_quantized = self._subject.choices[layer.op.origin].mode not in (Mode.FLOAT, Mode.FLOAT16)
+        return is_quantized and self._uses[layer.weights.key] == 1 and widths == ((layer.channels,), (layer.outputs,))
+
+    def _may_scale(self, data: Constant | None) -> bool:
+        """Whether a constant can take a factor for each channel without making the file much larger."""
+        if data is None or data.size == 1:
+            return data is not None
+        return data.shape[-1] > 1 and (data.size == data.shape[-1] or self._uses[data.key] == 1)
+
+    def _follow(self, result: int, sources: list[tuple[int, np.ndarray]]) -> None:
+        own, is_set = self.of[result], np.zeros(len(self.of[result]), bool)
+        for source, channels in sources:
+            self._near.union(source, result)
+            theirs, is_routed = self.of[source][channels], channels != FRESH
+            for pair in zip(own[is_set & is_routed].tolist(), theirs[is_set & is_routed].tolist(), strict=True):
+                self._equal.union(*pair)
+            own[is_routed] = theirs[is_routed]
+            is_set |= is_routed
+
+    def _pin(self, variables: np.ndarray) -> None:
+        self._pinned.append(variables)
+
+    def regions(self) -> Iterator[Region]:
+        graph, regions = self._subject.graph, dict[int, Region]()
+        for tensor in (i for i, variables in self.of.items() if variables.any()):
+            region = regions.setdefault(self._near.find(tensor), Region())
+            region.tensors.append(tensor)
+            around = (graph.producers[tensor], *graph.consumers(tensor))
+            region.ends |= {op: self.ends[op] for op in around if op in self.ends}
+        return iter(regions.values())
+
+
+def _is_row(data: Constant | None) -> bool:
+    return bool(data and data.size > 1 and data.size == data.shape[-1])

@@ -1,0 +1,94 @@
+"""A tensor's quantization parameters, and the constants that apply or undo them lazily."""
+
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ai_quant.base.frozen import frozen
+from ai_quant.model.constants import Constant, Mapped, along_axis
+from ai_quant.numerics import affine, kernels
+
+
+@frozen(eq=False)
+class Quantization:
+    """One scale and zero point, or one of each per slice along `axis`."""
+
+    scale: np.ndarray
+    zero_point: np.ndarray
+    axis: int = 0
+    # The schema's blockwise, multi-axis or custom table. Its tensor indices are tensor ids here.
+    details: Any = None
+    # Scales that are not computed yet, of which `one_pass` tells more.
+    pending: ClassVar[Constant | None] = None
+
+    @classmethod
+    def single(cls, scale: float, zero_point: int = 0) -> "Quantization":
+        return cls(np.array([scale], np.float32), np.array([zero_point], np.int64))
+
+    @property
+    def scale_count(self) -> int:
+        return self.pending.size if self.pending else len(self.scale)
+
+    @property
+    def per_channel(self) -> bool:
+        return self.scale_count > 1
+
+    @property
+    def tensor_ids(self) -> tuple[int, ...]:
+        """The tensors that hold blockwise scales and zero points."""
+        if self.details is None:
+            return ()
+        ids = (getattr(self.details, "scales", -1), getattr(self.details, "zeroPoints", -1))
+        return tuple(i for i in ids if i >= 0)
+
+    @cached_property
+    def key(self) -> Hashable:
+        return self.scale.tobytes(), self.zero_point.tobytes(), self.axis, self.tensor_ids
+
+    def for_rows(self, rows: np.ndarray, first_row: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """The scales and zero points, shaped to broadcast against a chunk of the tensor."""
+        scale = along_axis(self.scale, self.axis, rows, first_row)
+        return scale, along_axis(self.zero_point, self.axis, rows, first_row)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Quantization) or self.scale_count != other.scale_count:
+            return False
+        return bool(self.pending and other.pending and self.pending.key == other.pending.key) or self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash((self.scale_count, self.axis) if self.per_channel else self.key)
+
+
+class Encoded(Mapped):
+    """A float constant, rounded to codes as it is read."""
+
+    def __init__(self, source: Constant, dtype: str, quantization: Quantization, narrow: bool = False) -> None:
+        def encode(rows: np.ndarray, first_row: int) -> np.ndarray:
+            return affine.quantize(rows, *quantization.for_rows(rows, first_row), dtype, narrow)
+
+        layout = source.shape if quantization.per_channel else None
+        super().__init__(source, dtype, (quantization, layout, narrow), encode, is_pure=True)
+        self._grid, self._narrow = quantization, narrow
+
+    def stored_rows(self, start: int, stop: int) -> np.ndarray:
+        grid = self._grid
+        if not grid.per_channel:
+            groups, own = self.source.rows(start, stop).reshape(1, -1), slice(1)
+        elif grid.axis == 0 and len(grid.zero_point) == grid.scale_count:
+            groups, own = self.source.rows(start, stop).reshape(stop - start, -1), slice(start, stop)
+        else:
+            return super().stored_rows(start, stop)
+        return kernels.encode_on_grid(groups, grid.scale[own], grid.zero_point[own], self.dtype, self._narrow)
+
+
+class Decoded(Mapped):
+    """The real values of a quantized constant. It remembers its grid, so requantizing can be exact."""
+
+    def __init__(self, source: Constant, quantization: Quantization) -> None:
+        def decode(rows: np.ndarray, first_row: int) -> np.ndarray:
+            return affine.dequantize(rows, *quantization.for_rows(rows, first_row))
+
+        super().__init__(source, "float32", (quantization, source.shape), decode, is_pure=True)
+        self.quantization = quantization

@@ -1,0 +1,1 @@
+"""Decide each operand's type and scale, and record why."""

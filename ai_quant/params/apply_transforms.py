@@ -1,0 +1,19 @@
+"""Carry out, on a plan's graph, the rotations and scalings that its algorithms chose."""
+
+from dataclasses import replace
+
+from ai_quant.params.basis_changes import transform_weights
+from ai_quant.params.plan import OpPlan, Plan
+
+
+def apply_transforms(plan: Plan) -> Plan:
+    """The ops that this adds stay float."""
+    transforms = {i: e.transform for i, op in plan.ops.items() for e in op.encodings.values() if e.transform}
+    if not transforms:
+        return plan
+    graph, ops = transform_weights(plan.graph, transforms), {}
+    for op in graph.steps():
+        old = plan.ops.get(op.id) or OpPlan(op, reasons=("it undoes a change of basis",))
+        encodings = {slot: replace(e, transform=None) if e.transform else e for slot, e in old.encodings.items()}
+        ops[op.id] = replace(old, op=op, encodings=encodings)
+    return replace(plan, graph=graph, ops=ops)

@@ -1,0 +1,81 @@
+"""Which operands of calls, variables, inputs and outputs are quantized.
+
+The two sides of a link hold the same bytes, so either all of its operands are integer or none is.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ai_quant.calibration.statistics import Range
+from ai_quant.model.graph import Graph, Subgraph
+from ai_quant.ops.links import CALLS, Link, ends, loop_deciders, subgraphs_under
+from ai_quant.ops.roles import Slot
+from ai_quant.params.modes import (
+    UNCALIBRATED,
+    activation_operands,
+    range_problem,
+    with_weight_formats,
+    without_activations,
+)
+from ai_quant.params.plan import OpPlan
+from ai_quant.recipes.config import Mode
+
+_LINKED = (*CALLS, "READ_VARIABLE", "ASSIGN_VARIABLE")
+
+
+def settle_boundaries(
+    graph: Graph, plans: Mapping[int, OpPlan], links: list[Link], ranges: Mapping[str, Range]
+) -> tuple[dict[int, OpPlan], set[Slot]]:
+    """The plans with called subgraphs following their callers, and the operands that stay float in static ops."""
+    plans = dict(plans)
+    _follow_callers(graph, plans)
+    deciders = loop_deciders(graph, links)
+    for tensor in deciders:
+        op = graph.producers.get(tensor)
+        if op and plans[op.id].mode is Mode.STATIC and not op.is_boundary and op.kind not in _LINKED:
+            fallback = without_activations(plans[op.id], "a loop's end depends on it, and rounding could move that")
+            plans[op.id] = with_weight_formats(graph, fallback)
+    floats: set[Slot] = set()
+    for link in links:
+        kernels = {plans[slot.op].kernel for slot, _ in link}
+        is_blocked = any(tensor in deciders or range_problem(graph.tensors[tensor], ranges) for _, tensor in link)
+        if is_blocked or kernels not in ({"int8"}, {"int16"}):
+            floats.update(slot for slot, _ in link)
+    linked = {slot for link in links for slot, _ in link}
+    for plan in plans.values():
+        if plan.mode is Mode.STATIC and (plan.op.is_boundary or plan.op.kind in _LINKED):
+            operands = activation_operands(graph, plan)
+            problems = {slot: range_problem(t, ranges) for slot, t, _ in operands if slot not in linked}
+            floats.update(slot for slot, problem in problems.items() if problem or not plan.op.is_boundary)
+            if all(slot in floats for slot, _, _ in operands):
+                reason = next(filter(None, problems.values()), "what it hands over is float on the other side")
+                plans[plan.op.id] = plan.because(reason, Mode.FLOAT, warn=reason == UNCALIBRATED)
+    return plans, floats
+
+
+def _follow_callers(graph: Graph, plans: dict[int, OpPlan]) -> None:
+    """Rules for INPUT and OUTPUT are about the model's own. Elsewhere those ops do as the caller does."""
+    entries = {entry.subgraph for entry in graph.entries}
+    callers = {index: op for op in graph.ops() for index in op.called_subgraphs}
+    for op in graph.ops():
+        plan = plans[op.id]
+        is_opaque = op.called_subgraphs and op.kind not in (*CALLS, "CALL_ONCE")
+        is_excluded = op.kind == "STABLEHLO_COMPOSITE" and plan.rule is not None and plan.rule.mode is Mode.FLOAT
+        for index in subgraphs_under(graph, op) if is_opaque or is_excluded else ():
+            for inner in graph.subgraphs[index].ops:
+                reason = f"it is inside a {op.kind} that stays float"
+                plans[inner.id] = OpPlan(inner, plans[inner.id].spec, plan.rule, reasons=(reason,))
+    for subgraph in graph.subgraphs:
+        if subgraph.index not in entries:
+            _follow(subgraph, plans[callers[subgraph.index].id] if subgraph.index in callers else None, plans)
+
+
+def _follow(subgraph: Subgraph, caller: OpPlan | None, plans: dict[int, OpPlan]) -> None:
+    for op in (subgraph.input_op, subgraph.output_op):
+        is_static = caller is not None and caller.mode is Mode.STATIC and bool(ends(op, bool(op.outputs)))
+        plans[op.id] = replace(
+            plans[op.id],
+            rule=caller.rule if caller else None,
+            mode=Mode.STATIC if is_static else Mode.FLOAT,
+            reasons=("it follows the op that calls its subgraph",),
+        )

@@ -1,0 +1,84 @@
+"""Hand each constant to its rule's algorithm, with the statistics that it reads."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from ai_quant.algorithms.base import Algorithm, Encoding, WeightRequest
+from ai_quant.algorithms.registry import ALGORITHMS
+from ai_quant.base.frozen import frozen
+from ai_quant.calibration import hessians
+from ai_quant.calibration.layer_inputs import layer_input
+from ai_quant.calibration.statistics import Statistics
+from ai_quant.errors import PlanError
+from ai_quant.model.graph import Graph
+from ai_quant.ops.roles import Slot
+from ai_quant.params.plan import OpPlan
+
+Uses = Mapping[Hashable, Mapping[Slot, WeightRequest]]  # by method, weights and format
+
+
+@frozen(eq=False)
+class Encoders:
+    graph: Graph
+    statistics: Statistics
+    memory: int
+
+    def encode(self, request: WeightRequest, users: Sequence[OpPlan]) -> Encoding:
+        """Encode weights for the ops that share them, under the first one's rule."""
+        algorithm, config = algorithm_of(users[0]), users[0].config
+        inputs = dict(filter(None, (layer_input(self.graph, plan.op) for plan in users if algorithm.reads)))
+        entries = [self.statistics.extras.get(self.graph.tensors[i].label, {}) for i in inputs]
+        moments = hessians.pooled(entries, request.weights.shape[-1], algorithm.reads) if algorithm.reads else None
+        request = replace(request, params=config.weights.algorithm_params, skip_checks=config.skip_checks)
+        try:
+            encoding = algorithm.encode(replace(request, moments=moments, memory=self.memory))
+        except PlanError as cause:
+            raise PlanError(
+                f"{self.graph.source}: the weights of {self.graph.describe(users[0].op)}: {cause}"
+            ) from None
+        if inputs and not (moments or encoding.pending):
+            note = f"the statistics have no {algorithm.reads} for its input, so {algorithm.key} rounds it without data"
+            return replace(encoding, note=note, is_warned=True)
+        return encoding
+
+
+def algorithm_of(plan: OpPlan) -> Algorithm:
+    assert plan.rule
+    return ALGORITHMS[plan.rule.algorithm_key]
+
+
+def method_of(plan: OpPlan) -> Hashable:
+    """Equal for ops whose rules encode equal weights alike."""
+    algorithm, params = algorithm_of(plan), plan.config.weights.algorithm_params
+    return algorithm.key, *(params.get(name) for name in algorithm.parameters)
+
+
+def join_tied_tables(uses: Uses, plans: Mapping[int, OpPlan]) -> list[dict[Slot, WeightRequest]]:
+    """The operands to encode together. A lookup follows a layer with the same table, which so stays one buffer."""
+    joined = {key: dict(requests) for key, requests in uses.items()}
+    layers: dict[Hashable, list[tuple[Hashable, OpPlan, WeightRequest]]] = {}
+    for key, requests in uses.items():
+        for slot, request in requests.items():
+            if plans[slot.op].op.kind == "FULLY_CONNECTED":
+                layers.setdefault((request.weights.key, request.weights.shape), []).append(
+                    (key, plans[slot.op], request)
+                )
+    for key, requests in uses.items():
+        for slot, own in requests.items():
+            lookup = plans[slot.op]
+            tied = layers.get((own.weights.key, own.weights.shape), ()) if lookup.op.kind == "EMBEDDING_LOOKUP" else ()
+            for layer_key, layer, request in tied:
+                # Under one config the layer may have had to take more bits, which a lookup can read too.
+                is_widened = own.format.block == request.format.block != 0 and lookup.config == layer.config
+                if own.format == request.format or is_widened:
+                    del joined[key][slot]
+                    joined[layer_key][slot] = replace(own, format=request.format)
+                    break
+    return [requests for requests in joined.values() if requests]
+
+
+def with_notes(plan: OpPlan) -> OpPlan:
+    """The plan with what the algorithms said of its weights among its reasons."""
+    for note, is_warned in dict.fromkeys((e.note, e.is_warned) for e in plan.encodings.values() if e.note):
+        plan = plan.because(note, warn=is_warned)
+    return plan

@@ -1,0 +1,216 @@
+"""Each op's mode: what its rule asks for, unless its own operands rule that out."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ai_quant.algorithms.base import WeightFormat
+from ai_quant.algorithms.float_casting import FLOAT16_MAX
+from ai_quant.algorithms.min_max import ONE_PASS_FROM_ELEMENTS
+from ai_quant.algorithms.registry import AlgorithmName
+from ai_quant.calibration.statistics import Range
+from ai_quant.errors import ModelError
+from ai_quant.model.graph import Graph, Op, Tensor
+from ai_quant.model.qparams import Decoded
+from ai_quant.numerics import dtypes
+from ai_quant.ops.limits import MIN_BLOCKWISE_ROWS
+from ai_quant.ops.roles import Act, Bias, OpSpec, Shared, Slot, Weight
+from ai_quant.params.encoders import algorithm_of
+from ai_quant.params.plan import OpPlan
+from ai_quant.params.requests import Request
+from ai_quant.recipes.config import Mode, QuantGranularity
+from ai_quant.recipes.quant_spec import Form
+from ai_quant.recipes.rules import Choice
+from ai_quant.recipes.support import FUSED_WEIGHTS, kernel_bits, kernel_for
+
+UNBOUNDED = 1e30  # a range that reaches this far holds an infinity, or a stand-in for one
+UNCALIBRATED = "no calibration sample reached it"
+ALREADY_QUANTIZED = "it is already quantized"
+NOT_FLOAT = "it has no float32 operand"
+
+
+def decide(graph: Graph, op: Op, request: Request, ranges: Mapping[str, Range]) -> OpPlan:
+    choice = request.choice
+    plan = OpPlan(op, request.spec, choice.rule, choice.mode, request.reasons, request.is_warned, request.forms)
+    if request.reasons and plan.mode is Mode.FLOAT:
+        return plan
+    if reason := _why_left_alone(graph, plan, choice):
+        return plan.because(reason, Mode.FLOAT)
+    if plan.mode is Mode.STATIC and not op.is_boundary:
+        plan = _check_static(graph, plan, ranges)
+    return with_weight_formats(graph, plan)
+
+
+def without_activations(plan: OpPlan, reason: str, warn: bool = False) -> OpPlan:
+    """A static op's fallback: its weights alone are quantized, if it has any."""
+    weight = plan.spec and plan.spec.weight
+    if not weight:
+        return plan.because(reason, Mode.FLOAT, warn)
+    is_dynamic = plan.config.weights.num_bits in weight.dynamic
+    return plan.because(reason, Mode.DYNAMIC if is_dynamic else Mode.WEIGHT_ONLY, warn)
+
+
+def weight_operands(graph: Graph, plan: OpPlan) -> list[tuple[Slot, Tensor, Weight]]:
+    roles = plan.spec.roles(plan.op) if plan.spec else ()
+    weights = [(slot, graph.tensors[tensor], role) for slot, tensor, role in roles if isinstance(role, Weight)]
+    return [weight for weight in weights if not (plan.mode is Mode.STATIC and weight[2].if_static)]
+
+
+def activation_operands(graph: Graph, plan: OpPlan) -> list[tuple[Slot, Tensor, Act]]:
+    """The float operands that a static op takes as activations, among them weights that are computed."""
+    operands = []
+    for slot, tensor_id, role in plan.spec.roles(plan.op) if plan.spec else ():
+        tensor = graph.tensors[tensor_id]
+        if isinstance(role, Weight):
+            role = role.if_static or (None if tensor.is_constant else role.if_computed)
+        if isinstance(role, Act) and tensor.is_float:
+            operands.append((slot, tensor, role))
+    return operands
+
+
+def _why_left_alone(graph: Graph, plan: OpPlan, choice: Choice) -> str | None:
+    op = plan.op
+    tensors = [graph.tensors[i] for i in op.operands]
+    weights = [tensor for _, tensor, _ in weight_operands(graph, plan)]
+    if not any(tensor.is_float for tensor in tensors):
+        return ALREADY_QUANTIZED if any(tensor.is_quantized for tensor in tensors) else NOT_FLOAT
+    if op.kind in ("QUANTIZE", "DEQUANTIZE") or any(not tensor.is_float for tensor in weights):
+        return ALREADY_QUANTIZED
+    if op.kind == "CUSTOM" and plan.spec is None:
+        return "it is a custom op"
+    if choice.rule is None:
+        return choice.declined[0][1] if choice.declined else "no rule matches it"
+    if plan.mode is Mode.FLOAT:
+        return choice.rule.why or f"{choice.rule.title} is no_quantize"
+    if any(tensor.external_buffer or tensor.sparsity for tensor in tensors):
+        return "its constants are sparse, or in another file"
+    constants = [tensor.size for tensor in weights if tensor.data]
+    if constants and max(constants) < plan.config.min_weight_elements:
+        return "its weights are fewer than min_weight_elements"
+    return None
+
+
+def _check_static(graph: Graph, plan: OpPlan, ranges: Mapping[str, Range]) -> OpPlan:
+    op, spec, dtype = plan.op, plan.spec, kernel_for(plan.config.activations.storage)
+    assert spec
+    if (algorithm := algorithm_of(plan)).transforms:
+        return without_activations(plan, f"{algorithm.key} needs float activations", warn=True)
+    if dtype not in spec.versions and not plan.config.skip_checks:
+        return without_activations(plan, f"LiteRT has no {dtype} kernel for it")
+    if spec.obstacle and (obstacle := spec.obstacle(graph, op)):
+        return without_activations(plan, obstacle)
+    roles = list(spec.roles(op))
+    for _, tensor_id, role in roles:
+        tensor = graph.tensors[tensor_id]
+        if isinstance(role, Bias) and not (tensor.dense and tensor.is_float):
+            return without_activations(plan, "its bias is computed")
+        if isinstance(role, Weight) and not tensor.dense and not role.if_computed:
+            return plan.because("its weights are computed", Mode.FLOAT)
+        if tensor.is_variable and len(graph.consumers(tensor_id)) > 1:
+            return without_activations(plan, "it shares its state with another op")
+    operands = activation_operands(graph, plan)
+    if not operands:
+        return plan.because(NOT_FLOAT, Mode.FLOAT)
+    if spec.variadic and not spec.keeps_values:
+        return plan  # a call, whose operands are settled link by link
+    if op.kind != "CUSTOM" and not all(graph.tensors[i].is_float for _, i, role in roles if isinstance(role, Act)):
+        return plan.because("its operands differ in type", Mode.FLOAT)
+    has_result = any(slot.is_output for slot, _, _ in operands)
+    for _, tensor, role in operands:
+        # A constant that shares the result's scale may saturate: what lies beyond was never picked.
+        saturates = isinstance(role, Shared) and has_result and tensor.dense is not None
+        if problem := range_problem(tensor, ranges, saturates):
+            return without_activations(plan, problem, warn=True)
+    return plan
+
+
+def range_problem(tensor: Tensor, ranges: Mapping[str, Range], saturates: bool = False) -> str | None:
+    """Why no scale can be chosen for a tensor."""
+    span = tensor.dense.bounds() if tensor.dense else ranges.get(tensor.label)
+    if span is None:
+        return UNCALIBRATED if tensor.size else "it has an empty operand"
+    if math.isnan(span[0]) or not (saturates or max(map(abs, span)) < UNBOUNDED):
+        return "an operand holds NaN, infinity or a stand-in for it, which no scale can cover"
+    return None
+
+
+def with_weight_formats(graph: Graph, plan: OpPlan) -> OpPlan:
+    if plan.mode is Mode.FLOAT:
+        return replace(plan, formats={})
+    operands = weight_operands(graph, plan)
+    constant = [operand for operand in operands if operand[1].dense]
+    if plan.mode is not Mode.STATIC and len(constant) < len(operands):
+        return plan.because("its weights are computed", Mode.FLOAT)
+    formats = {}
+    for slot, tensor, role in constant:
+        plan, formats[slot] = _weight_format(graph, plan, tensor, role)
+        if (form := plan.forms.get(slot)) and (form.type or form.sets_grid or form.axis is not None):
+            formats[slot] = _overridden(formats[slot], form, len(tensor.shape))
+            plan = plan.because(
+                f'"{tensor.label}" is overridden', Mode.WEIGHT_ONLY if plan.mode is Mode.FLOAT16 else None
+            )
+    if plan.mode is Mode.FLOAT16 and any(
+        FLOAT16_MAX < max(map(abs, t.dense.bounds())) < math.inf for _, t, _ in constant if t.dense
+    ):
+        return plan.because("its weights are too large for float16", Mode.FLOAT, warn=True)
+    return replace(plan, formats=formats)
+
+
+def _weight_format(graph: Graph, plan: OpPlan, tensor: Tensor, role: Weight) -> tuple[OpPlan, WeightFormat]:
+    config, kernel = plan.config.weights, plan.kernel
+    if plan.mode is Mode.FLOAT16:
+        return plan, WeightFormat("float16")
+    bits, block = config.num_bits, config.block
+    axis = None if config.granularity is QuantGranularity.TENSORWISE else role.channel_axis(graph, plan.op)
+    if axis is not None and not 0 <= axis < len(tensor.shape):
+        raise ModelError(f"{graph.source}: the weights of {graph.describe(plan.op)} lack an axis; get a fresh copy")
+    if plan.config.skip_checks and kernel and bits not in kernel_bits(role, kernel):
+        plan = plan.because(f"skip_checks gives it {bits}-bit weights, which LiteRT may compute wrongly", warn=True)
+    if block and bits < min(role.blockwise, default=0) and not _why_no_blocks(tensor, role, min(role.blockwise), block):
+        plan = plan.because(f"it has no {bits}-bit blockwise kernel, so it takes {min(role.blockwise)} bits", warn=True)
+        bits = min(role.blockwise)
+    if block and (problem := _why_no_blocks(tensor, role, bits, block)):
+        plan, block = plan.because(f"{problem}, so its scales are per channel", warn=True), 0
+    dtype = f"int{bits}" if config.storage in FUSED_WEIGHTS else config.storage
+    stored = tensor.data.source.dtype if isinstance(tensor.data, Decoded) else dtype
+    if stored in FUSED_WEIGHTS and kernel and bits > dtypes.bits(stored) in kernel_bits(role, kernel):
+        plan, dtype = plan.because(f"its weights came as {stored}, and stay so"), stored
+    if kernel and role.whole_byte_rows and math.prod(tensor.shape[1:]) * dtypes.bits(dtype) % 8:
+        plan, dtype = plan.because(f"its rows do not fill whole bytes at {bits} bits, so it takes 8", warn=True), "int8"
+    if plan.mode is Mode.STATIC and axis is not None and not role.static_per_channel:
+        plan, axis = plan.because("its integer kernel takes only one scale per tensor"), None
+    return plan, WeightFormat(dtype, axis, config.symmetric, block)
+
+
+def _overridden(base: WeightFormat, form: Form, rank: int) -> WeightFormat:
+    dtype = form.type or ("int8" if base.dtype == "float16" else base.dtype)
+    axis = form.axis % rank if form.axis is not None else None if form.has_numbers else base.axis
+    block = form.block_size or (0 if form.sets_grid or form.axis is not None or dtype != base.dtype else base.block)
+    return WeightFormat(dtype, axis, base.symmetric if form.symmetric is None else form.symmetric, block)
+
+
+def _why_no_blocks(tensor: Tensor, role: Weight, bits: int, block: int) -> str | None:
+    if role.blockwise and (len(tensor.shape) != 2 or tensor.shape[1] % block):
+        return f"blocks of {block} do not divide its rows"
+    if bits not in role.blockwise:
+        return f"it has no {bits}-bit blockwise kernel"
+    return f"blockwise weights need {MIN_BLOCKWISE_ROWS} rows" if tensor.shape[0] < MIN_BLOCKWISE_ROWS else None
+
+
+def refuse_bad_weights(graph: Graph, op: Op, spec: OpSpec | None, choice: Choice) -> None:
+    """Raise if a weight or a bias is NaN or infinite, as after training that diverged."""
+    is_min_max = choice.rule is not None and choice.rule.algorithm_key == AlgorithmName.MIN_MAX_UNIFORM_QUANT
+    is_streamed = is_min_max and choice.mode in (Mode.DYNAMIC, Mode.WEIGHT_ONLY)
+    for _, tensor_id, role in spec.roles(op) if spec and spec.weight else ():
+        data = graph.constant(tensor_id)
+        if data and data.dtype == "float32" and isinstance(role, Weight | Bias):
+            label = graph.tensors[tensor_id].label
+            message = f'{graph.source}: the weights "{label}" hold NaN or infinity; export a sound checkpoint'
+            data.if_not_finite = message
+            if is_streamed and isinstance(role, Weight) and data.size >= ONE_PASS_FROM_ELEMENTS:
+                continue  # min-max refuses them itself, in the one pass that it makes
+            axis = role.channel_axis(graph, op) if isinstance(role, Weight) else None
+            # Per channel, so that choosing the scales later needs no second pass over the weights.
+            data.extremes(axis if axis is not None and 0 <= axis < len(data.shape) else None)
+            if not all(map(math.isfinite, data.bounds())):
+                raise ModelError(message)

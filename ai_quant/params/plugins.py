@@ -1,0 +1,143 @@
+"""Algorithm functions in the peer's form: users' own as plugins, and the planner as one of them."""
+
+import copy
+import inspect
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ai_quant.algorithms.registry import Plugin, PluginResult
+from ai_quant.calibration.statistics import Statistics
+from ai_quant.model.graph import ABSENT, INPUT, OUTPUT, Graph, Op
+from ai_quant.model.reader import graph_from_tables, unpack_tables
+from ai_quant.model.schema import decode, op_code, schema
+from ai_quant.model.source import ModelSource
+from ai_quant.model.writer import model_bytes
+from ai_quant.params.generator import make_plan
+from ai_quant.params.tensor_params import plugin_result, tensor_params
+from ai_quant.qtyping import GraphInfo, IOOperator, OpInfo, TensorTransformationParams, TFLOperationName
+from ai_quant.recipes.config import OpQuantizationConfig
+from ai_quant.recipes.rules import Choice, Rule
+from ai_quant.recipes.support import op_kind, operation_name
+from ai_quant.utils.qsv_utils import min_max_update
+
+Function = Callable[..., Any]
+
+
+class Tables:
+    """A graph as the schema's objects, which is what the peer's functions see."""
+
+    _known: ClassVar[MutableMapping[Graph, "Tables"]] = weakref.WeakKeyDictionary()
+
+    def __init__(self, graph: Graph, model: Any) -> None:
+        self._model = model
+        self.places = {op.id: (s.index, i) for s in graph.subgraphs for i, op in enumerate(s.ops)}
+        self.places |= {op.id: (s.index, -1) for s in graph.subgraphs for op in (s.input_op, s.output_op)}
+        self.cache: dict[Any, Any] = {}
+        self._known[graph] = self
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Tables":
+        if graph not in cls._known:
+            named = replace(
+                graph, tensors={i: replace(t, name=t.label) for i, t in graph.tensors.items()}, archive=None
+            )
+            cls(graph, unpack_tables(ModelSource(model_bytes(named))))
+        return cls._known[graph]
+
+    def infos(self, op: Op, config: OpQuantizationConfig) -> tuple[OpInfo, GraphInfo]:
+        number, index = self.places[op.id]
+        subgraph, name = self._model.subgraphs[number], TFLOperationName(operation_name(op.kind))
+        if op.kind == INPUT:
+            table = IOOperator([], list(subgraph.inputs), name)
+        else:
+            table = IOOperator(list(subgraph.outputs), [], name) if op.kind == OUTPUT else subgraph.operators[index]
+        return OpInfo(table, name, index, config), GraphInfo(subgraph.tensors, self._model.buffers)
+
+
+def as_plugin(materialize: Function, calibrate: Function | None, update: Function | None) -> Plugin:
+    def plan(graph: Graph, op: Op, config: OpQuantizationConfig, statistics: Statistics) -> PluginResult:
+        tables = Tables.of(graph)
+        op_info, graph_info = tables.infos(op, config)
+        labels = (graph.tensors[i].label for i in op.operands)
+        # A copy, since the peer's own functions write to it.
+        qsvs = {label: statistics[label] for label in labels if label in statistics}
+        arguments = {"op_info": op_info, "graph_info": graph_info, "tensor_name_to_qsv": qsvs}
+        return plugin_result(graph, op, _call(materialize, arguments, {"tensor_quant_params_cache": tables.cache}))
+
+    def observe(graph: Graph, op: Op, values: Mapping[str, np.ndarray], results: dict[str, Any]) -> None:
+        assert calibrate
+        op_info, graph_info = Tables.of(graph).infos(op, OpQuantizationConfig())
+        for name, qsv in (calibrate(op_info.op, graph_info, values) or {}).items():
+            results[name] = (update or min_max_update)(results[name], qsv) if name in results else qsv
+
+    return Plugin(plan, None if calibrate in (None, min_max_calibrate) else observe)
+
+
+def _call(function: Function, arguments: Mapping[str, Any], optional: Mapping[str, Any]) -> Any:
+    """By keyword if the function has the peer's parameter names, else by position."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    extras = {name: value for name, value in optional.items() if takes_any or name in parameters}
+    named = [p for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
+    if (takes_any or arguments.keys() <= parameters.keys()) and all(p.name in {**arguments, **extras} for p in named):
+        return function(**arguments, **extras)
+    return function(*arguments.values(), **extras)
+
+
+def builtin_materialize(algorithm: str) -> Function:
+    """The planner, applied to one op on its own."""
+
+    def materialize(
+        op_info: OpInfo,
+        graph_info: GraphInfo,
+        tensor_name_to_qsv: Mapping[str, Any] | None = None,
+        tensor_quant_params_cache: Any = None,
+    ) -> list[TensorTransformationParams]:
+        graph, op = _alone(op_info, graph_info)
+        choices = {step.id: Choice() for step in graph.steps()}
+        choices[op.id] = Choice(Rule(".*", algorithm_key=algorithm, op_config=op_info.op_quant_config), is_builtin=True)
+        labels = (tensor.label for tensor in graph.tensors.values())
+        qsvs = tensor_name_to_qsv or {}
+        plan = make_plan(graph, choices, Statistics.load({label: qsvs[label] for label in labels if label in qsvs}))
+        return tensor_params(graph, plan.ops[op.id], op_info.subgraph_op_index, {})
+
+    return materialize
+
+
+def _alone(op_info: OpInfo, graph_info: GraphInfo) -> tuple[Graph, Op]:
+    """A graph of one op and its tensors."""
+    kind, source = op_kind(str(op_info.op_name)), op_info.op
+    used = sorted({int(i) for i in (*source.inputs, *source.outputs)} - {ABSENT})
+    inputs, outputs = (
+        [ABSENT if i == ABSENT else used.index(i) for i in side] for side in (source.inputs, source.outputs)
+    )
+    tensors = [copy.copy(graph_info.subgraph_tensors[i]) for i in used]
+    buffers = [graph_info.buffers[tensor.buffer] for tensor in tensors]
+    for index, tensor in enumerate(tensors):
+        tensor.buffer = index
+    if kind in (INPUT, OUTPUT):
+        subgraph, codes = schema.SubGraphT(tensors, inputs=outputs, outputs=inputs), []
+    else:
+        table = schema.OperatorT(0, inputs, outputs)
+        if not Op(0, kind, (), (), source.builtinOptions).called_subgraphs:
+            table.builtinOptions = source.builtinOptions
+        subgraph, codes = (
+            schema.SubGraphT(tensors, operators=[table]),
+            [schema.OperatorCodeT(builtinCode=op_code(kind))],
+        )
+    graph = graph_from_tables(schema.ModelT(3, codes, [subgraph], buffers=buffers))
+    return graph, next(op for op in graph.steps() if op.kind == kind)
+
+
+def min_max_calibrate(
+    tfl_op: Any, graph_info: GraphInfo, tensor_content_map: Mapping[str, np.ndarray]
+) -> dict[str, Any]:
+    """The extremes of one op's activations in one sample."""
+    tensors = (graph_info.subgraph_tensors[i] for i in (*tfl_op.inputs, *tfl_op.outputs) if i != ABSENT)
+    names = (decode(tensor.name) for tensor in tensors if graph_info.buffers[tensor.buffer].data is None)
+    arrays = {name: tensor_content_map[name] for name in names if name in tensor_content_map}
+    return {n: {"min": a.min(keepdims=True), "max": a.max(keepdims=True)} for n, a in arrays.items() if a.size}

@@ -1,0 +1,238 @@
+"""Solve the scales of all activations at once, over operands."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from ai_quant.algorithms.base import Encoding
+from ai_quant.algorithms.min_max import natural_grid
+from ai_quant.calibration.statistics import Range
+from ai_quant.model.graph import Graph, Tensor
+from ai_quant.model.qparams import Quantization
+from ai_quant.numerics import quantized_types
+from ai_quant.ops import limits
+from ai_quant.ops.links import Link
+from ai_quant.ops.roles import Act, Bias, CellState, Fixed, Shared, Slot
+from ai_quant.ops.table import COMPARISONS
+from ai_quant.params.given_ranges import grid_in_model
+from ai_quant.params.groups import Grid, Group, Groups, Kind
+from ai_quant.params.modes import activation_operands, weight_operands
+from ai_quant.params.plan import OpPlan
+from ai_quant.params.quant_specs import as_signed, encode_operand, encoded
+from ai_quant.recipes.config import Mode
+
+_IDLE_SCALE = 1 / 255
+_MAX_ROUNDS = 16
+# lstm_eval.cc takes cell scales up to 2^-9. Only each run's last state is seen, hence the headroom.
+_CELL_LIMITS, _CELL_HEADROOM = (8.0, 64.0), 2.0
+
+
+def solve_scales(
+    graph: Graph,
+    plans: Iterable[OpPlan],
+    ranges: Mapping[str, Range],
+    links: Sequence[Link] = (),
+    floats: frozenset[Slot] | set[Slot] = frozenset(),
+    must_run_fused: bool = True,
+) -> dict[Slot, Encoding]:
+    """The encoding of each activation operand of each static op, but for those in `floats`."""
+    static = [plan for plan in plans if plan.mode is Mode.STATIC and plan.plugin_result is None]
+    solver = _Solver(graph, ranges, {p.op.id: p for p in static}, floats)
+    solver.share_within_ops(links)
+    solver.lift_idle_groups()
+    solver.respect_kernel_limits(must_run_fused)
+    return solver.encodings()
+
+
+class _Solver:
+    """A node is a tensor in one integer type, or one use of a constant. Each operand points to a node."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        ranges: Mapping[str, Range],
+        plans: Mapping[int, OpPlan],
+        floats: frozenset[Slot] | set[Slot],
+    ) -> None:
+        self._graph, self._plans, self._groups = graph, plans, Groups()
+        self._nodes: dict[Slot, Hashable] = {}
+        self._tensors: dict[Slot, Tensor] = {}
+        self._types: dict[Slot, str] = {}
+        self._operands: dict[int, list[tuple[Slot, Act]]] = {op: [] for op in plans}
+        for plan in plans.values():
+            for slot, tensor, role in activation_operands(graph, plan):
+                if slot not in floats:
+                    self._add(plan, slot, tensor, role, tensor.dense.bounds() if tensor.dense else ranges[tensor.label])
+
+    def _add(self, plan: OpPlan, slot: Slot, tensor: Tensor, role: Act, span: Range) -> None:
+        config, form = plan.config.activations, plan.forms.get(slot)
+        dtype = self._types[slot] = (form and form.type) or role.dtype or config.storage
+        is_symmetric = config.symmetric if dtype in (config.storage, role.dtype) else dtype.endswith("16")
+        # An unsigned type is its signed twin with another zero point, so it is solved as that.
+        kind = Kind(quantized_types.signed(dtype), role.symmetric or is_symmetric or dtype in quantized_types.FLOAT8)
+        form = form if form and form.sets_grid and form.axis is None else None
+        node = slot if tensor.dense or tensor.is_variable else (tensor.id, kind, form and form.where)
+        self._nodes[slot], self._tensors[slot] = node, tensor
+        self._operands[slot.op].append((slot, role))
+        group = self._groups.add(node, kind)
+        group.cover(span)
+        group.readers = len(self._graph.consumers(tensor.id))
+        if form:
+            form.check_zero_points(dtype)
+            group.form = as_signed(replace(form, type=dtype))
+            group.pin = group.grid() if form.scale or (form.low and form.high) else None
+        elif isinstance(role, Fixed) and kind.dtype in role.grids:
+            group.pin = Grid(*role.grids[kind.dtype])
+        elif isinstance(role, CellState):
+            reach = min(max(_CELL_HEADROOM * group.width / 2, _CELL_LIMITS[0]), _CELL_LIMITS[1])
+            group.pin = Grid(2.0 ** (math.ceil(math.log2(reach)) - 15), 0)
+        elif group.pin is None and (given := grid_in_model(self._graph, tensor.id)):
+            is_usable = given[0] == kind.dtype and not (kind.symmetric and given[1].zero_point)
+            group.pin = given[1] if is_usable and not self._is_passed_on(tensor) else None
+
+    def _is_passed_on(self, tensor: Tensor) -> bool:
+        """Whether its codes come from one input. The op then runs on that grid, and a QUANTIZE after it stays."""
+        producer = self._graph.producers.get(tensor.id)
+        operands = self._operands.get(producer.id, ()) if producer else ()
+        sources = sum(isinstance(role, Shared) and not slot.is_output for slot, role in operands)
+        return producer is not None and (sources == 1 or (sources > 1 and len(producer.outputs) > 1))
+
+    def _group(self, slot: Slot) -> Group:
+        return self._groups[self._nodes[slot]]
+
+    def share_within_ops(self, links: Sequence[Link]) -> None:
+        shared: dict[tuple[int, int], list[Slot]] = {}
+        for operands in self._operands.values():
+            for slot, role in operands:
+                if isinstance(role, Shared):
+                    shared.setdefault((slot.op, role.group), []).append(slot)
+        later = []
+        for slots in shared.values():
+            sources, results = ([s for s in slots if s.is_output == side] for side in (False, True))
+            if len(sources) == 1 and results and all(self._may_follow(result, sources[0]) for result in results):
+                self._group(sources[0]).readers -= 1
+                for result in results:
+                    self._join(self._nodes[sources[0]], result)
+            else:
+                later.append(slots)
+        for link in links:
+            slots = [slot for slot, _ in link if slot in self._nodes]
+            if len({self._group(slot).kind for slot in slots}) == 1:
+                self._merge(slots, is_link=True)
+        for slots in later:
+            self._merge(slots, is_link=False)
+
+    def _may_follow(self, result: Slot, source: Slot) -> bool:
+        """An override of the result must not clip the source, which other ops may read."""
+        after, before = self._group(result), self._group(source)
+        is_harmless = not after.pin or bool(before.pin) or after.holds(before)
+        return not self._tensors[source].dense and not before.conflicts(after) and is_harmless
+
+    def _join(self, node: Hashable, slot: Slot) -> None:
+        group, other = self._groups[node], self._group(slot)
+        if (form := other.form or group.form) and group.conflicts(other):
+            described = self._graph.describe(self._plans[slot.op].op)
+            raise form.error(f"it contradicts the grid of another operand of {described}, which needs one; drop either")
+        self._groups.join(node, self._nodes[slot])
+
+    def _merge(self, slots: Sequence[Slot], is_link: bool) -> None:
+        """Give the slots one scale. An input that does not join the group is requantized into it."""
+        target: Hashable = tuple(slots)
+        sources, results = ([s for s in slots if s.is_output == side] for side in (False, True))
+        first = (results or sources)[0]
+        self._groups.add(target, self._group(first).kind)
+        for slot in (*results, *(s for s in sources if self._tensors[s].dense and self._group(s).form)):
+            self._join(target, slot)
+        if is_link or not results:
+            for slot in sources:
+                self._groups[target].cover((self._group(slot).low, self._group(slot).high))
+        computed = [self._nodes[slot] for slot in sources if not self._tensors[slot].dense]
+        self._groups.gather(target, computed, always=is_link)
+        self._nodes.update(dict.fromkeys(sources, target))
+        self._types.update(
+            {
+                s: self._types[first]
+                for s in sources
+                if quantized_types.signed(self._types[s]) != self._group(s).kind.dtype
+            }
+        )
+
+    def lift_idle_groups(self) -> None:
+        """A tensor that was always zero has no scale of its own, so it takes the finest of its neighbours'."""
+        lifts: dict[int, tuple[Group, float]] = {}
+        for operands in self._operands.values():
+            groups = [self._group(slot) for slot, _ in operands]
+            for group in groups:
+                if not group.width and not group.pin:
+                    scales = [other.grid().scale for other in groups if other.width]
+                    lifts[id(group)] = group, min([*scales, lifts.get(id(group), (group, math.inf))[1]])
+        for group, scale in lifts.values():
+            group.min_scale = _IDLE_SCALE if scale == math.inf else scale
+
+    def respect_kernel_limits(self, is_binding: bool) -> None:
+        """Widen the outputs that a kernel could not reach. Loops may take more than one round."""
+        for _ in range(_MAX_ROUNDS):
+            widened = [self._widen_output(plan, is_binding) for plan in self._plans.values()]
+            if not any(widened):
+                return
+
+    def _widen_output(self, plan: OpPlan, is_binding: bool) -> bool:
+        operands, limit = self._operands[plan.op.id], plan.spec and plan.spec.min_output_scale
+        if not limit or not operands[-1][0].is_output:
+            return False
+        output = self._group(operands[-1][0])
+        scales = [self._group(slot).grid().scale for slot, _ in operands[:-1]]
+        for slot, tensor, _ in weight_operands(self._graph, plan):
+            if (form := plan.forms.get(slot)) and form.scale:
+                scales.append(max(form.scale))
+            elif tensor.dense:
+                scales.append(float(natural_grid(tensor.dense, plan.formats[slot])[0].max()))
+        needed = max(limit(scales, output.kind.dtype), self._bias_floor(plan))
+        if needed <= output.grid().scale * 1.001:
+            return False
+        if output.form and output.pin:
+            if is_binding and needed > 2 * output.pin.scale:
+                described = self._graph.describe(plan.op)
+                raise output.form.error(
+                    f"the kernel of {described} fails at so fine a scale; give {needed:.3g} or more"
+                )
+            return False
+        output.min_scale = needed
+        return True
+
+    def _bias_floor(self, plan: OpPlan) -> float:
+        """A large bias widens the weight scale, and with it the multiplier."""
+        roles = plan.spec.roles(plan.op) if plan.spec else ()
+        biases = (self._graph.constant(tensor) for _, tensor, role in roles if isinstance(role, Bias))
+        largest = max((max(map(abs, bias.bounds())) for bias in biases if bias), default=0.0)
+        return largest / limits.MAX_BIAS_CODE["int32"] / limits.MAX_MULTIPLIER
+
+    def encodings(self) -> dict[Slot, Encoding]:
+        shared: dict[tuple[int, str], Encoding] = {}
+        encodings = {}
+        for slot, tensor in self._tensors.items():
+            group, dtype, form = self._group(slot), self._types[slot], self._plans[slot.op].forms.get(slot)
+            is_reduced = bool(group.form and group.form.reduced_range)
+            if (id(group), dtype) not in shared:
+                scale, zero_point = group.grid()
+                grid = Quantization.single(scale, zero_point + quantized_types.centre(dtype, is_reduced))
+                shared[id(group), dtype] = Encoding(dtype, grid, symmetric=group.kind.symmetric)
+            encoding = encodings[slot] = shared[id(group), dtype]
+            if form and form.axis is not None:
+                encodings[slot] = encode_operand(tensor, form, dtype, group.kind.symmetric, form.axis)
+            elif tensor.dense and encoding.quantization:
+                encodings[slot] = replace(
+                    encoding, data=encoded(tensor.dense, dtype, encoding.quantization, is_reduced)
+                )
+        return encodings
+
+
+def wrong_comparisons(plans: Iterable[OpPlan], encodings: Mapping[Slot, Encoding]) -> list[OpPlan]:
+    """The comparisons whose scale is one at which the kernel is wrong."""
+    lowest, highest = limits.COMPARISON_SCALES
+    wrong = []
+    for plan in plans:
+        encoding = encodings.get(Slot(plan.op.id, False, 0)) if plan.op.kind in COMPARISONS else None
+        if encoding and encoding.quantization and not lowest <= encoding.quantization.scale[0] < highest:
+            wrong.append(plan)
+    return wrong

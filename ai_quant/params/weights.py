@@ -1,0 +1,162 @@
+"""Encode weights and biases, once the scales of the activations are known."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ai_quant.algorithms.base import Encoding, WeightRequest
+from ai_quant.algorithms.min_max import natural_grid
+from ai_quant.model.constants import Cast, Constant
+from ai_quant.model.graph import ABSENT, Graph, Tensor
+from ai_quant.model.qparams import Encoded, Quantization
+from ai_quant.ops import limits
+from ai_quant.ops.roles import Bias, CellState, Slot, Weight
+from ai_quant.ops.table import OPS
+from ai_quant.params.encoders import Encoders, join_tied_tables, method_of, with_notes
+from ai_quant.params.modes import activation_operands, weight_operands
+from ai_quant.params.plan import OpPlan
+from ai_quant.params.quant_specs import encode_operand
+from ai_quant.recipes.config import Mode
+from ai_quant.recipes.quant_spec import Form
+from ai_quant.recipes.support import FUSED_WEIGHTS
+
+# Uses of shared weights agree on a wider scale only for channels this far below the largest.
+_NEGLIGIBLE = 2.0**-10
+_NO_FORM = Form()
+_KEEP_FLOAT16_FROM = 128  # values; for fewer, a DEQUANTIZE op takes more room than it saves
+
+
+def encode_weights(
+    graph: Graph,
+    plans: Iterable[OpPlan],
+    activations: Mapping[Slot, Encoding],
+    encoders: Encoders,
+    bias_factor: float = 1.0,
+) -> list[OpPlan]:
+    """The plans with the encodings of all their operands."""
+    plans = list(plans)
+    uses: dict[Hashable, dict[Slot, WeightRequest]] = {}
+    weights: dict[Slot, Encoding] = {}
+    for plan in plans:
+        for slot, tensor, _ in weight_operands(graph, plan) if plan.formats else ():
+            if tensor.dense and plan.rule:
+                request = WeightRequest(tensor.dense, plan.formats[slot], _min_scale(graph, plan, slot, activations))
+                if stated := _as_stated(tensor, request, plan.forms.get(slot, _NO_FORM)):
+                    weights[slot] = stated
+                    continue
+                key = method_of(plan), (tensor.dense.key, tensor.shape, request.format)
+                uses.setdefault(key, {})[slot] = request
+    by_id = {plan.op.id: plan for plan in plans}
+    for requests in join_tied_tables(uses, by_id):
+        users = [by_id[slot.op] for slot in requests]
+        done: dict[bytes, Encoding] = {}
+        for slot, request in _agreed(requests).items():
+            floor = np.asarray(request.min_scale).tobytes()
+            weights[slot] = done[floor] = done.get(floor) or encoders.encode(request, users)
+    known = {**activations, **weights}
+    return [with_notes(_with_encodings(graph, plan, known, bias_factor)) for plan in plans]
+
+
+def _as_stated(tensor: Tensor, request: WeightRequest, form: Form) -> Encoding | None:
+    """Weights whose grid is given, or whose type the algorithms do not have, are rounded to nearest."""
+    wanted = request.format
+    if not form.sets_grid and wanted.dtype in (*FUSED_WEIGHTS, "float16"):
+        return None
+    return encode_operand(tensor, form, wanted.dtype, wanted.symmetric, wanted.axis, request.min_scale)
+
+
+def _scale(encodings: Mapping[Slot, Encoding], slot: Slot) -> np.ndarray:
+    grid = encodings[slot].quantization
+    assert grid
+    return grid.scale
+
+
+def _biases(graph: Graph, plan: OpPlan) -> list[tuple[Slot, Constant, Bias]]:
+    roles = plan.spec.roles(plan.op) if plan.spec and plan.mode is Mode.STATIC else ()
+    return [(slot, data, role) for slot, t, role in roles if isinstance(role, Bias) and (data := graph.constant(t))]
+
+
+def _bias_type(plan: OpPlan) -> str:
+    return "int64" if plan.config.activations.num_bits == 16 else "int32"
+
+
+def _min_scale(graph: Graph, plan: OpPlan, weight: Slot, activations: Mapping[Slot, Encoding]) -> np.ndarray | float:
+    """The smallest weight scales at which the bias fits its type, and the multiplier does not vanish."""
+    if plan.mode is not Mode.STATIC:
+        return 0.0
+    operands = [slot for slot, _, role in activation_operands(graph, plan) if not isinstance(role, CellState)]
+    source, result = (float(_scale(activations, slot)[0]) for slot in (operands[0], operands[-1]))
+    floor = np.array([limits.MIN_MULTIPLIER * result / source])
+    for _, bias, role in _biases(graph, plan):
+        if role.weight == weight.position and _has_output_scales(graph, plan, weight):
+            needed = np.abs(bias.values().reshape(-1), dtype=np.float64) / (
+                source * limits.MAX_BIAS_CODE[_bias_type(plan)]
+            )
+            floor = np.maximum(floor, needed if plan.formats[weight].axis is not None else needed.max())
+    return floor
+
+
+def _has_output_scales(graph: Graph, plan: OpPlan, weight: Slot) -> bool:
+    """Whether the weights have one scale, or one per output channel, so that a bias can follow them."""
+    role = OPS[plan.op.kind].inputs[weight.position] if weight in plan.formats else None
+    return not isinstance(role, Weight) or plan.formats[weight].axis in (None, role.channel_axis(graph, plan.op))
+
+
+def _agreed(requests: Mapping[Slot, WeightRequest]) -> Mapping[Slot, WeightRequest]:
+    """Let the uses of shared weights ask for the same scales, so that one copy serves them all."""
+    if len(requests) == 1 or not any(np.any(request.min_scale) for request in requests.values()):
+        return requests
+    first = next(iter(requests.values()))
+    natural = natural_grid(first.weights, first.format)[0]
+    own = {slot: np.maximum(natural, request.min_scale) for slot, request in requests.items()}
+    widest = np.maximum.reduce(list(own.values()))
+    agreed = {}
+    for slot, request in requests.items():
+        is_harmless = np.all(widest <= np.maximum(own[slot], _NEGLIGIBLE * natural.max()))
+        floor = widest if is_harmless else own[slot]
+        agreed[slot] = replace(request, min_scale=np.where(floor > natural, floor, 0))
+    return agreed
+
+
+def _with_encodings(graph: Graph, plan: OpPlan, known: Mapping[Slot, Encoding], bias_factor: float) -> OpPlan:
+    if plan.plugin_result is not None:
+        return plan
+    if plan.mode is Mode.FLOAT:
+        return _keep_float16(graph, plan)
+    assert plan.spec
+    encodings = {slot: known[slot] for slot, _, _ in plan.spec.roles(plan.op) if slot in known}
+    for slot, bias, role in _biases(graph, plan):
+        source, weight = (slot._replace(position=position) for position in (role.input, role.weight))
+        form, factors = plan.forms.get(slot, _NO_FORM), [known[at].quantization for at in (source, weight)]
+        dtype = form.type or _bias_type(plan)
+        if form.sets_grid:
+            encodings[slot] = encode_operand(graph.tensors[plan.op.inputs[slot.position]], form, dtype, True, form.axis)
+        elif factors[0] and factors[1] and not factors[0].per_channel and _has_output_scales(graph, plan, weight):
+            scale = factors[0].scale * factors[1].scale * np.float32(bias_factor)
+            grid = Quantization(scale, np.zeros(len(scale), np.int64))
+            encodings[slot] = Encoding(dtype, grid, Encoded(bias, dtype, grid))
+    if plan.mode is Mode.DYNAMIC:
+        for slot, tensor, use in weight_operands(graph, plan):
+            if use.repeats_scale and use.repeats_scale(graph, plan.op) and plan.formats[slot].axis is None:
+                encodings[slot] = _per_channel(encodings[slot], tensor.shape, use.channel_axis(graph, plan.op) or 0)
+    dequantized = frozenset(encodings if plan.mode in (Mode.WEIGHT_ONLY, Mode.FLOAT16) else ())
+    return replace(plan, encodings=encodings, dequantized=dequantized)
+
+
+def _per_channel(encoding: Encoding, shape: tuple[int, ...], axis: int) -> Encoding:
+    """One scale repeated for each channel, for a kernel that reads no other form."""
+    grid = encoding.quantization
+    assert grid
+    repeated = Quantization(np.resize(grid.scale, shape[axis]), np.resize(grid.zero_point, shape[axis]), axis)
+    return replace(encoding, quantization=repeated)
+
+
+def _keep_float16(graph: Graph, plan: OpPlan) -> OpPlan:
+    """An op that stays float keeps the float16 constants that it came with."""
+    encodings = {}
+    for position, tensor in enumerate(plan.op.inputs):
+        data = None if tensor == ABSENT else graph.tensors[tensor].data
+        if isinstance(data, Cast) and data.source.dtype == "float16" and data.size >= _KEEP_FLOAT16_FROM:
+            encodings[Slot(plan.op.id, False, position)] = Encoding("float16", data=data.source)
+    return replace(plan, encodings=encodings, dequantized=frozenset(encodings)) if encodings else plan

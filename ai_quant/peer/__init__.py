@@ -1,1 +1,0 @@
-"""Translation between the pipeline's values and those of the peer's API."""

@@ -1,1 +1,0 @@
-"""Decide what happens to each operand of each op, and why."""

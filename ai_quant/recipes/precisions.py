@@ -1,0 +1,98 @@
+"""The precisions among which a search chooses, and the rules that give each op its own."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from ai_quant.algorithms.registry import AlgorithmName
+from ai_quant.model.graph import Graph, Op
+from ai_quant.ops.table import OPS
+from ai_quant.recipes.config import (
+    ComputePrecision,
+    OpQuantizationConfig,
+    TensorDataType,
+    TensorQuantizationConfig,
+    dynamic_config,
+    static_config,
+    weight_only_config,
+)
+from ai_quant.recipes.rules import Rule, Scope
+from ai_quant.recipes.support import operation_name, why_unsupported
+from ai_quant.targets import latency
+
+
+@dataclass(frozen=True, eq=False)
+class Precision:
+    name: str
+    config: OpQuantizationConfig
+    algorithm: str = AlgorithmName.MIN_MAX_UNIFORM_QUANT
+    fallback: "Precision | None" = None  # for an op that cannot take it
+    # The noise of its weights, as shares of that of other precisions. Without any, it is measured itself.
+    noise_like: Mapping["Precision", float] = field(default_factory=dict)
+
+    @property
+    def is_int8(self) -> bool:
+        """Whether its activations are."""
+        activations = self.config.activation_tensor_config
+        return activations is not None and activations.num_bits == 8
+
+    @property
+    def is_static(self) -> bool:
+        return self.config.activation_tensor_config is not None
+
+    @property
+    def has_narrow_weights(self) -> bool:
+        return self.config.weight_tensor_config is not None and self.config.weights.num_bits < 8
+
+    def for_kind(self, kind: str) -> "Precision":
+        """This precision, or the nearest that such an op takes."""
+        is_idle = self.has_narrow_weights and not (kind in OPS and OPS[kind].weight)
+        if self.fallback and (is_idle or why_unsupported(operation_name(kind), self.algorithm, self.config)):
+            return self.fallback.for_kind(kind)
+        return self
+
+    def rule(self, regex: str, operation: str, title: str, why: str = "") -> Rule:
+        return Rule(regex, operation, self.algorithm, self.config, title, why)
+
+
+_HALF = OpQuantizationConfig(
+    None, TensorQuantizationConfig(16, dtype=TensorDataType.FLOAT), ComputePrecision.FLOAT, True
+)
+_MSE = AlgorithmName.MSE
+
+FLOAT32 = Precision("float32", OpQuantizationConfig(), AlgorithmName.NO_QUANTIZE)
+WEIGHTS_8 = Precision("weight-only int8", weight_only_config(), fallback=FLOAT32)
+FLOAT16 = Precision("float16", _HALF, AlgorithmName.FLOAT_CASTING, FLOAT32, {WEIGHTS_8: 0.002})
+WEIGHTS_4 = Precision("weight-only int4", weight_only_config(4), _MSE, WEIGHTS_8)
+DYNAMIC_8 = Precision("dynamic int8", dynamic_config(), fallback=WEIGHTS_8)
+DYNAMIC_4 = Precision("dynamic int4", dynamic_config(4), _MSE, WEIGHTS_4, {WEIGHTS_4: 1, DYNAMIC_8: 1})
+BLOCKS_4 = Precision("dynamic int4 in blocks", dynamic_config(4, "BLOCKWISE_32"), _MSE, WEIGHTS_4)
+STATIC_8 = Precision("static int8", static_config(), fallback=WEIGHTS_8, noise_like={WEIGHTS_8: 1})
+STATIC_4 = Precision("static with int4 weights", static_config(8, 4), _MSE, STATIC_8, {WEIGHTS_4: 1})
+STATIC_16 = Precision("static int16", static_config(16), fallback=STATIC_8, noise_like={WEIGHTS_8: 1})
+
+
+def exact_rules(original: Graph, wanted: Mapping[int, tuple[Precision, str]], title: str) -> Iterator[Rule]:
+    """Rules that give these ops of the file, by id, a precision for a reason, and match no other op."""
+    groups: dict[str, dict[tuple[Precision, str] | None, list[Op]]] = {}
+    for op in original.ops():
+        if op.kind in OPS:
+            groups.setdefault(op.kind, {}).setdefault(wanted.get(op.id), []).append(op)
+    # A "#" makes a regex search labels, which unlike names are never shared.
+    by_label = ["#"] if any(tensor.label != tensor.name for tensor in original.tensors.values()) else []
+    for kind, found in groups.items():
+        for choice, ops in found.items():
+            if choice:
+                labels = (re.escape(Scope.of(original, op).labels) for op in ops)
+                regex = ".*" if len(found) == 1 else "^(?:" + "|".join([*labels, *by_label]) + ")$"
+                yield choice[0].rule(regex, operation_name(kind), title, choice[1])
+
+
+def without_data(graph: Graph, op: Op, cpu: str) -> Precision:
+    """Int8 weights with float activations: dynamic where that is faster, and otherwise at the speed of float."""
+    if op.kind not in latency.LAYERS:
+        return DYNAMIC_8  # a lookup then unpacks only its rows, and recurrent layers have no other fast kernel
+    dynamic, plain = (latency.op_seconds(graph, op, cpu, kernel) for kernel in (latency.DYNAMIC, latency.FLOAT))
+    # The dynamic form is smaller, which is worth a delay that no caller can notice even if every op has it.
+    slack = latency.CALL_SECONDS / 10 / max(len(graph.subgraphs[0].ops), 1)
+    return DYNAMIC_8 if dynamic < plain + slack and op.kind != "DEPTHWISE_CONV_2D" else WEIGHTS_8

@@ -1,0 +1,1 @@
+"""Fit quantized weights to samples."""

@@ -1,1 +1,0 @@
-"""Win back accuracy from samples alone, without training."""

@@ -1,1 +1,0 @@
-"""Improve a Plan's codes by running the model."""

@@ -1,0 +1,88 @@
+"""Warnings about rules that do nothing, and about results that are not what a user would expect."""
+
+from collections.abc import Iterator, Mapping
+
+from ai_quant.algorithms.registry import ALGORITHMS
+from ai_quant.base import text
+from ai_quant.base.fields import shown
+from ai_quant.errors import listing
+from ai_quant.model.constants import Cast
+from ai_quant.model.graph import Graph, Op
+from ai_quant.params.plan import Plan
+from ai_quant.recipes.config import RANGE_KEYS, Mode
+from ai_quant.recipes.rules import Choice, Recipe
+from ai_quant.recipes.settings import Settings
+from ai_quant.recipes.support import NO_WEIGHTS, why_invalid
+from ai_quant.targets import latency
+
+_READ_PARAMETERS = {*RANGE_KEYS, *(name for algorithm in ALGORITHMS.values() for name in algorithm.parameters)}
+SLOWER_FROM = 1.1  # a smaller ratio is within the error of the estimate
+_CPU_NAMES = {latency.AVX2: "an x86 CPU without VNNI", latency.DOT_PRODUCT: "a CPU with int8 dot products"}
+
+
+def on_rules(graph: Graph, recipe: Recipe, choices: Mapping[int, Choice]) -> Iterator[str]:
+    for name in recipe.settings.custom_ops.keys() - {op.title for op in graph.ops("CUSTOM")}:
+        yield f"the model has no custom op {shown(name)}; `ai-quant inspect` lists its ops"
+    unmatched = list(recipe.unmatched(graph))
+    winners = {id(choice.rule) for choice in choices.values()}
+    declined = {id(rule): why for choice in choices.values() for rule, why in choice.declined if why != NO_WEIGHTS}
+    counted = set(map(id, recipe.ordered))
+    for rule in recipe.rules:
+        name = f"{recipe.name}, {rule.title} (regex {shown(rule.regex)}, operation {rule.operation})"
+        if rule in unmatched:
+            yield f"{name} matches no op; `ai-quant explain` lists the ops and their names"
+        elif id(rule) not in counted:
+            yield f"{name} is replaced by a later rule with the same regex; give that one another regex to keep both"
+        elif id(rule) not in winners and id(rule) in declined:
+            why = why_invalid(rule.algorithm_key, rule.op_config, recipe.settings.takes_any_type) or declined[id(rule)]
+            yield f"{name} applies to no op ({why}); change its config"
+        elif rule.mode is not Mode.FLOAT and not any(
+            c.plugin_for(op) for op in graph.ops() if (c := choices[op.id]).rule is rule
+        ):
+            configs = (rule.op_config.weight_tensor_config, rule.op_config.activation_tensor_config)
+            for key in sorted(
+                {key for config in configs if config for key in config.algorithm_params} - _READ_PARAMETERS
+            ):
+                yield f'{name}: {rule.algorithm_key} does not read "{key}"; check its spelling'
+
+
+def on_result(plan: Plan, quantized: Graph, old_bytes: int, new_bytes: int) -> Iterator[str]:
+    changed = [op for op in plan.ops.values() if op.mode is not Mode.FLOAT]
+    if all(op.op.is_boundary for op in changed):
+        yield "only the inputs and outputs are quantized, and no op is; see `ai-quant explain`"
+    weights = [plan.graph.tensors[op.op.inputs[slot.position]].data for op in changed for slot in op.formats]
+    if all(op.mode is Mode.FLOAT16 for op in changed) and all(isinstance(data, Cast) for data in weights):
+        yield "the weights were float16 already, so nothing is gained; use an int8 recipe"
+    if new_bytes > old_bytes:
+        cause = "its weights are few, sparse or already compressed, and scales take room"
+        yield f"the file grows from {text.size(old_bytes)} to {text.size(new_bytes)}: {cause}"
+    inputs = (tensor for entry in quantized.entries for tensor in entry.inputs.values())
+    became_signed = any(
+        quantized.tensors[i].dtype in ("int8", "int16") and plan.graph.tensors[i].is_float for i in inputs
+    )
+    if became_signed and any(name == "TFLITE_METADATA" for name, _ in quantized.metadata):
+        yield "the model has task metadata, but MediaPipe refuses signed integer inputs; for it, pass --io float"
+
+
+def on_latency(original: Graph, quantized: Graph, settings: Settings) -> Iterator[str]:
+    """For the CPU that the recipe names, or else for this one."""
+    if not latency.runs_on_xnnpack(settings):
+        return
+    cpu = latency.cpu_of(settings)
+    seconds = {op: latency.op_seconds(quantized, op, cpu) for op in quantized.ops()}
+    before = latency.CALL_SECONDS + latency.model_seconds(original, cpu)
+    if (ratio := (latency.CALL_SECONDS + sum(seconds.values())) / before) < SLOWER_FROM:
+        return
+    lost = {op: time - _as_float(quantized, op, cpu) for op, time in seconds.items()}
+    ranked = sorted(lost, key=lambda op: -lost[op])
+    slow = [op for op in ranked if lost[op] >= lost[ranked[0]] / 20] or ranked[:1]
+    names = listing(map(quantized.describe, slow), 3)
+    yield (
+        f"it is slower than float on {_CPU_NAMES[cpu]}, by an estimated {ratio:.1f} times, because of "
+        f"{text.tally(op.title for op in slow)} (most of all {names}); "
+        "measure it with `ai-quant compare`, and for speed use the auto recipe"
+    )
+
+
+def _as_float(graph: Graph, op: Op, cpu: str) -> float:
+    return 0 if op.kind in ("QUANTIZE", "DEQUANTIZE") else latency.op_seconds(graph, op, cpu, latency.FLOAT)

@@ -1,0 +1,67 @@
+"""What `quantize` tells of its result."""
+
+import dataclasses
+from typing import Any
+
+from ai_quant.base import text
+from ai_quant.base.frozen import frozen
+from ai_quant.errors import listing
+from ai_quant.evaluation.check import Verdict
+from ai_quant.numerics import kernels
+from ai_quant.report.explanation import Explanation
+from ai_quant.report.inspection import PortInfo
+
+
+@frozen
+class Report:
+    model: str
+    float_bytes: int
+    quantized_bytes: int
+    explanation: Explanation
+    verdict: Verdict
+    ports: tuple[PortInfo, ...]
+    warnings: tuple[str, ...]
+
+    @property
+    def snr_db(self) -> float | None:
+        """The mean over the outputs, or None without data."""
+        snrs = self.verdict.output_snr_db.values()
+        return round(sum(snrs) / len(snrs), 2) if snrs else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "recipe": self.explanation.recipe,
+            "float_bytes": self.float_bytes,
+            "quantized_bytes": self.quantized_bytes,
+            "size_ratio": round(self.quantized_bytes / self.float_bytes, 4),
+            "ops": self.explanation.counts(),
+            "not_quantized": {reason: len(kinds) for reason, kinds in self.explanation.left_alone().items()},
+            "check": self.verdict.status,
+            "check_detail": self.verdict.detail,
+            "kernel": kernels.name(),
+            "snr_db": self.snr_db,
+            "output_snr_db": self.verdict.output_snr_db,
+            "outside_xnnpack": sorted(set(self.verdict.outside_xnnpack)),
+            "ports": [dataclasses.asdict(port) for port in self.ports],
+            "warnings": list(self.warnings),
+        }
+
+    def __str__(self) -> str:
+        sizes = f"{text.size(self.float_bytes)} -> {text.size(self.quantized_bytes)}"
+        lines = [
+            f"{self.model}, {self.explanation.recipe}: {sizes} ({self.quantized_bytes / self.float_bytes:.0%})",
+            *self.explanation.summary(),
+            f"{self.verdict.status}: {self.verdict.detail}",
+        ]
+        if self.verdict.outside_xnnpack:
+            lines.append(f"XNNPACK does not accelerate {text.tally(self.verdict.outside_xnnpack)}")
+        if snrs := self.verdict.output_snr_db:
+            worst_first = listing(f"{snrs[name]:.1f} dB ({name})" for name in sorted(snrs, key=snrs.__getitem__))
+            lines.append(f"output SNR on {text.counted(self.verdict.sample_count, 'sample')}: {worst_first}")
+        qualify = len({port.signature for port in self.ports}) > 1
+        for port in self.ports:
+            if port.conversion:
+                name = f"{port.signature}/{port.name}" if qualify else port.name
+                lines.append(f'{port.side} "{name}" is {port.dtype}: {port.conversion}')
+        return text.paragraph(lines)

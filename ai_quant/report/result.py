@@ -1,0 +1,58 @@
+"""A quantized model, held in a file and read on demand."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ai_quant.base.files import PathLike, check_destination, replacing, write_json
+from ai_quant.model.source import ModelSource
+from ai_quant.report.report import Report
+
+
+class QuantizationResult:
+    """`recipe` is JSON that gives these bytes again, from the same model and data."""
+
+    def __init__(
+        self,
+        recipe: Any,
+        quantized_model: bytes | bytearray | Path,
+        report: Report | None = None,
+        inputs: tuple[PathLike | None, ...] = (),
+    ) -> None:
+        self.recipe, self.report = recipe, report
+        self._model, self.inputs = quantized_model, inputs
+
+    @property
+    def quantized_model(self) -> bytes:
+        return self._model.read_bytes() if isinstance(self._model, Path) else bytes(self._model)
+
+    @property
+    def path(self) -> Path | None:
+        """The file that holds the model. Unless you named it, it lasts only as long as this result."""
+        return self._model if isinstance(self._model, Path) else None
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self.report.warnings) if self.report else []
+
+    def export_model(self, filepath: PathLike, overwrite: bool = False) -> None:
+        with replacing(check_destination(filepath, overwrite, self.inputs)) as scratch:
+            if isinstance(self._model, Path):
+                shutil.copyfile(self._model, scratch)
+            else:
+                scratch.write_bytes(self._model)
+
+    def save(self, save_folder: PathLike, model_name: str, overwrite: bool = False) -> None:
+        """Write NAME.tflite, or NAME.litertlm, and NAME_recipe.json."""
+        recipe_path = check_destination(Path(save_folder, f"{model_name}_recipe.json"), overwrite, self.inputs)
+        suffix = ModelSource.open_whole(self._model).suffix
+        self.export_model(Path(save_folder, f"{model_name}{suffix}"), overwrite)
+        write_json(recipe_path, self.recipe)
+
+    def _repr_html_(self) -> str | None:
+        from ai_quant.report.views import result_html
+
+        return result_html(self.report) if self.report else None
+
+    def __repr__(self) -> str:
+        return str(self.report) if self.report else super().__repr__()

@@ -1,0 +1,41 @@
+"""Every scale of a Plan, as JSON that loads again as overrides."""
+
+from typing import Any
+
+from ai_quant.algorithms.base import Encoding
+from ai_quant.evaluation.matching import EQUALIZED
+from ai_quant.model.graph import ABSENT
+from ai_quant.params.plan import Plan
+from ai_quant.params.quant_specs import consumer_name
+from ai_quant.recipes.overrides import SCALES_FORMAT, SCALES_VERSION
+
+
+def scales_json(plan: Plan) -> dict[str, Any]:
+    """A tensor has the grid of its producer, or of its first reader. Readers with another are conversions."""
+    graph = plan.graph
+    tensors: dict[str, dict[str, Any]] = {}
+    for planned in plan.ops.values():
+        for slot, encoding in planned.encodings.items():
+            tensor = (planned.op.outputs if slot.is_output else planned.op.inputs)[slot.position]
+            if tensor == ABSENT or not (form := _form(encoding)):
+                continue
+            entry = tensors.setdefault(graph.tensors[tensor].label, form)
+            if form != {key: value for key, value in entry.items() if key != "convert"}:
+                conversion = {**form, "consumers": [consumer_name(graph, planned.op)]}
+                if conversion not in entry.setdefault("convert", []):
+                    entry["convert"].append(conversion)
+    mark = {"equalized": True} if any(label.endswith(EQUALIZED) for label in tensors) else {}
+    return {"format": SCALES_FORMAT, "version": SCALES_VERSION, **mark, "tensors": tensors}
+
+
+def _form(encoding: Encoding) -> dict[str, Any] | None:
+    grid = encoding.quantization
+    if encoding.block_scales:
+        scales = encoding.block_scales.values().reshape(-1).tolist()
+        return {"type": encoding.dtype, "scale": scales, "block_size": encoding.block}
+    if grid is None:
+        return None
+    if not grid.per_channel:
+        return {"type": encoding.dtype, "scale": float(grid.scale[0]), "zero_point": int(grid.zero_point[0])}
+    zero_point = grid.zero_point.tolist() if grid.zero_point.any() else 0
+    return {"type": encoding.dtype, "scale": grid.scale.tolist(), "zero_point": zero_point, "axis": grid.axis}

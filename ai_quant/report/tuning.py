@@ -1,0 +1,155 @@
+"""What `tune` gives back."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
+
+from ai_quant.base import text
+from ai_quant.base.files import PathLike, check_destination, replacing, write_json
+from ai_quant.report.report import Report
+from ai_quant.report.result import QuantizationResult
+from ai_quant.search.budget import Budget
+from ai_quant.search.grading import Grade
+
+if TYPE_CHECKING:
+    from ai_quant.report.page import Panel
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A model that the search built and ran."""
+
+    bytes: int
+    grade: Grade  # on the samples of the search
+    recovery: tuple[str, ...]
+    is_chosen: bool
+
+
+@dataclass(frozen=True)
+class LayerChoice:
+    op: str
+    name: str
+    precision: str
+    snr_db: dict[str, float]  # by precision: of the worst output, if this layer's weights alone had it
+
+
+@dataclass(frozen=True)
+class Tuning:
+    budget: Budget
+    held_out: Grade
+    checks: int  # how many candidates the held-out samples saw
+    candidates: tuple[Candidate, ...]
+    layers: tuple[LayerChoice, ...]
+
+    @property
+    def chosen(self) -> Candidate:
+        return next(candidate for candidate in self.candidates if candidate.is_chosen)
+
+    def summary(self) -> list[str]:
+        searched, counts = self.chosen.grade, Counter(layer.precision for layer in self.layers)
+        again = f", which rejected {text.counted(self.checks - 1, 'smaller candidate')}" * (self.checks > 1)
+        return [
+            f"met: {self.budget}",
+            f"on the {text.counted(searched.samples, 'sample')} of the search: {searched}",
+            f"on {text.counted(self.held_out.samples, 'held-out sample')}{again}: {self.held_out}",
+            *([f"layers: {text.tally(counts.elements(), 9)}"] if counts else []),
+        ]
+
+    def candidate_table(self) -> tuple[tuple[str, ...], Sequence[tuple[str, ...]]]:
+        rows = [
+            (f"{c.bytes:,}", str(c.grade), ", ".join(c.recovery) or "none", "chosen" * c.is_chosen)
+            for c in self.candidates
+        ]
+        return ("bytes", "on the samples of the search", "recovery", ""), rows
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            "budget": {key: value for key, value in asdict(self.budget).items() if value is not None},
+            "search": self.chosen.grade.to_json(),
+            "held_out": self.held_out.to_json(),
+            "held_out_checks": self.checks,
+            "candidates": [
+                {"bytes": c.bytes, **c.grade.to_json(), "recovery": list(c.recovery), "chosen": c.is_chosen}
+                for c in self.candidates
+            ],
+            "layers": [asdict(layer) for layer in self.layers],
+        }
+
+
+class TuningResult(QuantizationResult):
+    """The chosen model, with the search that led to it as `tuning`."""
+
+    report: Report
+
+    def __init__(self, tuning: Tuning, recipe: Any, path: Path, report: Report, inputs: tuple[Path, ...]) -> None:
+        super().__init__(recipe, path, report, inputs)
+        self.tuning = tuning
+
+    def save_recipe(self, path: PathLike, overwrite: bool = False) -> None:
+        """With the same model and data, `quantize` makes the same bytes of it."""
+        write_json(check_destination(path, overwrite, (*self.inputs, self.path)), self.recipe)
+
+    def save_report(self, path: PathLike, overwrite: bool = False) -> None:
+        """Write one HTML page with the plot of size against quality, and each layer's sensitivity."""
+        target, page = check_destination(path, overwrite, (*self.inputs, self.path)), self._panel().page()
+        with replacing(target) as scratch:
+            scratch.write_text(page, encoding="utf-8")
+
+    def to_json(self) -> dict[str, Any]:
+        return {**self.report.to_json(), "tuning": self.tuning.to_json()}
+
+    def _panel(self) -> "Panel":
+        from ai_quant.report.page import Panel, Table
+
+        tuning, report = self.tuning, self.report
+        columns = list(dict.fromkeys(name for layer in tuning.layers for name in layer.snr_db))
+        layers = [
+            (
+                row.op,
+                text.shortened(row.name, 60),
+                row.precision,
+                *(f"{row.snr_db[name]:.1f}" if name in row.snr_db else "" for name in columns),
+            )
+            for row in sorted(tuning.layers, key=lambda row: min(row.snr_db.values(), default=100))
+        ]
+        lines = [f"{text.size(report.float_bytes)} -> {text.size(report.quantized_bytes)}", *tuning.summary()]
+        return Panel(
+            f"{PurePath(report.model).name}, tuned",
+            [f"{line[:1].upper()}{line[1:]}." for line in lines],
+            [self._plot()],
+            [
+                Table("Candidates", *tuning.candidate_table(), [1, 2]),
+                Table(
+                    "Output SNR in dB with one layer's weights quantized",
+                    ("op", "name", "chosen", *columns),
+                    layers,
+                    [1],
+                ),
+            ],
+            warnings=report.warnings,
+        )
+
+    def _plot(self) -> str:
+        from ai_quant.report.plots import frontier_svg
+
+        budget, chosen = self.tuning.budget, self.tuning.chosen
+        label, figure, floor = "mean output SNR (dB)", "snr_db", None
+        if budget.min_snr_db is not None:
+            label, figure, floor = "worst output SNR (dB)", "worst_snr_db", budget.min_snr_db
+        elif budget.max_drop is not None:
+            label, figure, floor = "change in the score", "drop", -budget.max_drop
+        sign = -1 if figure == "drop" else 1
+        points = {c: (c.bytes, sign * getattr(c.grade, figure)) for c in self.tuning.candidates}
+        return frontier_svg(list(points.values()), points[chosen], label, budget.max_bytes, floor)
+
+    def _repr_html_(self) -> str:
+        return self._panel().fragment()
+
+    def __repr__(self) -> str:
+        header, rows = self.tuning.candidate_table()
+        return "\n".join([str(self.report), text.paragraph(self.tuning.summary()), "", *text.table([header, *rows])])

@@ -1,0 +1,111 @@
+"""The values that pass between stages, for every sample. They wait on disk, so memory does not grow with the data."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ai_quant.base.frozen import frozen
+from ai_quant.base.parallel import thread_count
+from ai_quant.errors import InterpreterError
+from ai_quant.model.constants import Shape
+from ai_quant.model.graph import Graph
+from ai_quant.model.writer import save_model
+from ai_quant.runtime.forked import in_child, run_seconds
+from ai_quant.runtime.isolated import Sample
+from ai_quant.runtime.ports import entries_of
+from ai_quant.runtime.segments import Stage, port_name, stage_key
+from ai_quant.runtime.session import Session
+
+_BATCH_VALUES = 1 << 21
+_THREADED_FROM_BYTES = 1 << 19  # of a stage's weights
+
+
+@frozen
+class _Record:
+    offset: int
+    dtype: str
+    shape: Shape
+
+
+class Tape:
+    """Starts with the samples' inputs. Each tensor has one file in `folder`."""
+
+    def __init__(self, graph: Graph, samples: Iterable[Sample], folder: Path) -> None:
+        self._folder = Path(tempfile.mkdtemp(dir=folder))
+        self._records: dict[int, dict[int, _Record]] = {}  # by tensor and sample
+        self.keys: list[str] = []  # the signature of each sample
+        inputs = {entry.key: entry.inputs for entry in graph.entries}
+        for number, (key, feed) in enumerate(samples):
+            self.keys.append(key)
+            for name, value in feed.items():
+                self._put(inputs[key][name], number, value)
+
+    def __contains__(self, tensor: int) -> bool:
+        return tensor in self._records
+
+    def run(self, stage: Stage, graph: Graph | None = None) -> None:
+        """Take every sample through a stage, or through `graph`, which is another form of it."""
+        graph, path = graph or stage.graph, self._folder / "stage.tflite"
+        save_model(graph, path)
+        size = path.stat().st_size
+        signatures = {signature.key: signature for signature in stage.graph.signatures}
+        threads = thread_count() if size >= _THREADED_FROM_BYTES else 1
+
+        def record(numbers: Iterator[int]) -> dict[int, dict[int, _Record]]:
+            session = Session(path, entries_of(graph, stage.state), threads=threads)
+            for number in numbers:
+                signature = signatures[stage_key(self.keys[number])]
+                known = ((name, i) for name, i in signature.inputs.items() if number in self._records.get(i, ()))
+                outputs = session.run(signature.key, {name: self._get(i, number) for name, i in known})
+                for tensor in stage.made.intersection(signature.outputs.values()):
+                    self._put(tensor, number, outputs[port_name(tensor)])
+            return {tensor: self._records[tensor] for tensor in stage.made if tensor in self}
+
+        reaching = (number for number, key in enumerate(self.keys) if stage_key(key) in signatures)
+        try:
+            # In a child process, a crash of the interpreter is an error like any other.
+            self._records |= in_child(record, reaching, run_seconds(any(graph.ops("WHILE")), size))
+        except InterpreterError as cause:
+            fix = "check the samples, or use a recipe that needs no data, such as dynamic_wi4b32_afp32"
+            raise InterpreterError(f"{graph.source}: LiteRT cannot run its layers ({cause}); {fix}") from None
+
+    def values(self, tensor: int) -> Iterator[np.ndarray]:
+        return (self._get(tensor, number) for number in self._records.get(tensor, ()))
+
+    def rows(self, tensors: Iterable[int], width: int) -> Iterator[np.ndarray]:
+        """All values of these tensors as rows of `width`, in batches that suit a matrix product."""
+        batch, size = [], 0
+        for value in (value for tensor in tensors for value in self.values(tensor)):
+            batch.append(value.reshape(-1, width))
+            if (size := size + value.size) >= _BATCH_VALUES:
+                yield np.concatenate(batch)
+                batch, size = [], 0
+        if size:
+            yield np.concatenate(batch)
+
+    def sample_count(self, tensor: int) -> int:
+        return len(self._records.get(tensor, ()))
+
+    def drop(self, tensors: Iterable[int]) -> None:
+        for tensor in tensors:
+            if self._records.pop(tensor, None):
+                os.remove(self._file(tensor))
+
+    def _put(self, tensor: int, number: int, value: np.ndarray) -> None:
+        with open(self._file(tensor), "ab") as file:
+            self._records.setdefault(tensor, {})[number] = _Record(file.tell(), value.dtype.str, value.shape)
+            file.write(np.ascontiguousarray(value).data)
+
+    def _get(self, tensor: int, number: int) -> np.ndarray:
+        record = self._records[tensor][number]
+        value = np.empty(record.shape, record.dtype)
+        with open(self._file(tensor), "rb") as file:
+            file.seek(record.offset)
+            file.readinto(value.reshape(-1).view(np.uint8).data)
+        return value
+
+    def _file(self, tensor: int) -> str:
+        return f"{self._folder}{os.sep}{tensor}"

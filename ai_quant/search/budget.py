@@ -1,0 +1,54 @@
+"""What a user allows: a size, a noise, or a loss of accuracy."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+from ai_quant.base import text
+from ai_quant.base.fields import shown
+from ai_quant.base.sizes import parse_size
+from ai_quant.errors import RecipeError
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Exactly one is set."""
+
+    max_bytes: int | None = None
+    min_snr_db: float | None = None  # of the worst output
+    max_drop: float | None = None  # in points of accuracy, or in the units of a user's metric
+
+    @classmethod
+    def of(cls, max_size: Any, min_snr: Any, max_drop: Any) -> "Budget":
+        if sum(value is not None for value in (max_size, min_snr, max_drop)) != 1:
+            raise RecipeError("tune takes one budget; give --max-size, --min-snr or --max-drop (max_size=, and so on)")
+        if max_size is not None:
+            return cls(max_bytes=parse_size(max_size, "the size limit"))
+        if min_snr is not None:
+            return cls(min_snr_db=_number(min_snr, "db", "the SNR floor", "decibels, such as 30"))
+        drop = _number(max_drop, "%", "the allowed drop", "points of accuracy, such as 0.5")
+        if drop < 0:
+            raise RecipeError(f"the allowed drop: {drop:g} is negative; give 0 or more")
+        return cls(max_drop=drop)
+
+    def __str__(self) -> str:
+        if self.max_bytes is not None:
+            return f"a size of at most {exact_size(self.max_bytes)}"
+        if self.min_snr_db is not None:
+            return f"an SNR of at least {self.min_snr_db:g} dB"
+        return f"a drop of at most {self.max_drop:g}"
+
+
+def exact_size(count: int) -> str:
+    return text.size(count) + f" ({count:,} bytes)" * (count >= 1000)
+
+
+def _number(value: Any, unit: str, where: str, wanted: str) -> float:
+    try:
+        is_usable = isinstance(value, numbers.Real | str) and not isinstance(value, bool)
+        if is_usable and math.isfinite(number := float(str(value).strip().lower().removesuffix(unit))):
+            return number
+    except ValueError:
+        pass
+    raise RecipeError(f"{where}: {shown(str(value))} is not a number; give {wanted}")

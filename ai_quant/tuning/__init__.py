@@ -1,1 +1,0 @@
-"""Find the best model within a budget."""

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+from ai_quant.algorithms.gptq_solver import round_with_feedback
+
+
+def layer(columns, samples=400):
+    rng = np.random.default_rng(columns)
+    inputs = rng.normal(size=(samples, 8)) @ rng.normal(size=(8, columns)) + 0.2 * rng.normal(size=(samples, columns))
+    weights = rng.normal(size=(24, columns)).astype(np.float32)
+    return weights, inputs, np.abs(weights).max(1) / 7
+
+
+def nearest(weights, scale):
+    return np.rint(weights / scale[:, None])
+
+
+def output_error(weights, codes, scale, inputs):
+    return np.square(inputs @ (weights - codes * scale[:, None]).T).mean()
+
+
+@pytest.mark.parametrize("columns", [27, 150, 300])
+def test_it_gives_the_codes_of_the_papers_column_by_column_update(columns):
+    weights, inputs, scale = layer(columns)
+    hessian = inputs.T @ inputs
+    order = np.argsort(-np.diag(hessian))
+    inverse = np.linalg.inv((hessian + 0.01 * np.diag(hessian).mean() * np.eye(columns))[np.ix_(order, order)])
+    rest, expected = weights[:, order].astype(float), np.zeros_like(weights)
+    for k, column in enumerate(order):
+        expected[:, column] = np.clip(np.rint(rest[:, k] / scale), -8, 7)
+        rest -= np.outer((rest[:, k] - expected[:, column] * scale) / inverse[k, k], inverse[k])
+        inverse -= np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
+    assert np.mean(round_with_feedback(weights, hessian, scale, -8, 7) == expected) > 0.99
+
+
+@pytest.mark.parametrize("damping", [0.0, 0.01])
+def test_dead_columns_and_a_singular_hessian_still_beat_rounding_to_nearest(damping):
+    weights, inputs, scale = layer(64, samples=20)
+    inputs[:, ::5] = 0
+    codes = round_with_feedback(weights, inputs.T @ inputs, scale, -7, 7, damping)
+    assert np.abs(codes).max() == 7
+    assert np.array_equal(codes[:, ::5], nearest(weights, scale)[:, ::5])
+    plain = output_error(weights, nearest(weights, scale), scale, inputs)
+    assert output_error(weights, codes, scale, inputs) < 0.3 * plain
+
+
+@pytest.mark.parametrize("fill", [0.0, np.nan, np.inf])
+def test_a_useless_hessian_rounds_to_nearest(fill):
+    weights, _, scale = layer(16)
+    assert np.array_equal(round_with_feedback(weights, np.full((16, 16), fill), scale, -8, 7), nearest(weights, scale))

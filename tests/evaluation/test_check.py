@@ -1,0 +1,126 @@
+"""A file that does not run is never reported as a success."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ai_quant
+from ai_quant import stages
+from ai_quant.errors import CheckError
+from ai_quant.evaluation import check
+from ai_quant.model.constants import InMemory
+from ai_quant.model.edit import Edit
+from ai_quant.model.qparams import Quantization
+from ai_quant.runtime import isolated
+from tests.support import rules
+from tests.support.nets import Net, options, two_layers
+
+
+@pytest.fixture
+def sabotage(monkeypatch):
+    """Changes a tensor of the lowered graph, as a fault in a stage would."""
+
+    def install(label, **changes):
+        lower = stages.lower
+
+        def faulty(plan):
+            edit = Edit(lower(plan))
+            edit.change_tensor(next(t.id for t in edit.tensors.values() if t.label == label), **changes)
+            return edit.finish()
+
+        monkeypatch.setattr(stages, "lower", faulty)
+
+    return install
+
+
+def test_a_kernel_that_aborts_fails_the_job_and_keeps_the_old_output(sabotage, cli, folder):
+    net = Net()
+    Path("add.tflite").write_bytes(net.model(net.binary("ADD", net.feed("x", (1, 64)), 1.0, name="sum")))
+    Path("out.tflite").write_bytes(b"old")
+    sabotage("sum", quantization=Quantization.single(1e-12))
+    _, err = cli("quantize add.tflite -r static_wi8_ai16 -d data.npz -o out.tflite --force", status=1)
+    assert "the interpreter crashed" in err
+    assert Path("out.tflite").read_bytes() == b"old" and not list(folder.glob(".*"))
+
+
+def test_a_failure_in_one_mode_only_is_a_failure(sabotage):
+    model, data = two_layers()
+    sabotage("fc2", quantization=Quantization.single(1e-9))
+    with pytest.raises(CheckError, match="with XNNPACK"):
+        ai_quant.quantize(model, "static_wi8_ai8", data)
+
+
+@pytest.mark.parametrize("has_data", [True, False])
+def test_outputs_that_turn_to_nan_are_a_failure(sabotage, has_data):
+    model, data = two_layers()
+    sabotage("fc2/bias", data=InMemory(np.full(8, np.nan, np.float32)))
+    with pytest.raises(CheckError, match="NaN or infinity"):
+        ai_quant.quantize(model, "fp16", data if has_data else None)
+
+
+def test_an_op_without_a_kernel_is_a_failure():
+    net = Net()
+    model = net.model(net.op("HARD_SWISH", net.feed("x", (8,))))
+    with pytest.raises(CheckError, match="HARD_SWISH"):
+        ai_quant.quantize(model, [rules.static(16, skip_checks=True)], net.data)
+
+
+def endless():
+    net = Net()
+    table = options("While", condSubgraphIndex=1, bodySubgraphIndex=2)
+    net.end(net.op("WHILE", net.dense(net.feed("x", (1, 16)), 16), options=table, shapes=[(1, 16)]), signature="main")
+    net.argument("state", (1, 16))
+    net.end(net.op("LESS", np.float32(0), np.float32(1), out="bool"))
+    net.end(net.op("TANH", net.argument("before", (1, 16))))
+    return net.model(), net.data
+
+
+def test_a_run_that_does_not_end_is_not_verified(monkeypatch):
+    monkeypatch.setenv("AI_QUANT_RUN_SECONDS", "0.1")
+    assert "did not finish" in ai_quant.quantize(endless()[0], "fp16").report.verdict.detail
+
+
+def test_without_a_fork_the_verdicts_are_the_same(monkeypatch, sabotage):
+    model, data = two_layers()
+    forked = ai_quant.quantize(model, "static_wi8_ai8", data).report.verdict
+    monkeypatch.setattr(isolated, "CAN_FORK", False)
+    assert ai_quant.quantize(model, "static_wi8_ai8", data).report.verdict == forked
+    sabotage("fc2", quantization=Quantization.single(1e-9))
+    with pytest.raises(CheckError, match="with XNNPACK"):
+        ai_quant.quantize(model, "static_wi8_ai8", data)
+
+
+def test_where_the_original_cannot_run_the_output_is_unverified():
+    net = Net()
+    model = net.model(net.op("CUSTOM", net.dense(net.feed("x", (1, 8))), custom_code="Unknown", shapes=[(1, 8)]))
+    result = ai_quant.quantize(model, "dynamic_wi8_afp32")
+    assert result.report.verdict.status == "unverified"
+    assert any("unverified" in warning and "Unknown" in warning for warning in result.warnings)
+
+
+def test_a_large_model_is_only_loaded(monkeypatch, sabotage):
+    monkeypatch.setattr(check, "LARGE_MODEL_BYTES", 1000)
+    model, data = two_layers()
+    report = ai_quant.quantize(model, "static_wi8_ai8", data).report
+    assert (report.verdict.status, report.snr_db) == ("loaded", None)
+    sabotage("fc2/weights", shape=(16, 32))
+    with pytest.raises(CheckError):
+        ai_quant.quantize(model, "static_wi8_ai8", data)
+
+
+def test_a_lost_signal_is_a_warning():
+    model, data = two_layers()
+    statistics = ai_quant.calibrate(model, data)
+    too_narrow = replace(statistics, ranges={**statistics.ranges, "fc2": (-1e-2, 1e-2)})
+    assert "little of its signal" in ai_quant.quantize(model, "static_wi8_ai8", data, stats=too_narrow).warnings[0]
+
+
+def test_a_result_without_a_path_lives_in_a_file_that_goes_with_it(tmp_path):
+    result = ai_quant.quantize(two_layers()[0], "fp16")
+    path = result.path
+    result.export_model(tmp_path / "kept.tflite")
+    assert (tmp_path / "kept.tflite").read_bytes() == result.quantized_model
+    del result
+    assert not path.parent.exists()

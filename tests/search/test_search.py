@@ -1,0 +1,139 @@
+"""The parts that `auto` and `tune` share: the solver, the units, the sensitivity and the rules."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import ai_quant
+from ai_quant.api.quantize import make_job
+from ai_quant.data.held_out import SamplesWithHeldOut
+from ai_quant.evaluation.evaluator import Bench
+from ai_quant.model.reader import read_model
+from ai_quant.model.writer import model_bytes
+from ai_quant.pipeline import finished_graph
+from ai_quant.recipes import precisions as menu
+from ai_quant.search.noise import with_noise
+from ai_quant.search.op_groups import MAX_UNITS, cut_into_units, has_weights
+from ai_quant.search.problem import BYTES, NOISE, Junction, Problem
+from ai_quant.search.recipes import RecipeWriter
+from ai_quant.search.space import Space
+from ai_quant.stages import plan_recipe
+from tests.support import litert
+from tests.support.nets import RELU, Net, two_layers
+
+MENU = (menu.STATIC_8, menu.WEIGHTS_8, menu.WEIGHTS_4, menu.STATIC_4, menu.DYNAMIC_8, menu.FLOAT16, menu.BLOCKS_4)
+
+
+def random_problem(seed, units=6):
+    random = np.random.default_rng(seed)
+    is_allowed = random.random((units, 3)) < 0.8
+    is_allowed[np.arange(units), random.integers(0, 3, units)] = True
+    junctions = [
+        Junction(tuple(random.choice(units, random.integers(1, 4), replace=False).tolist()), *random.random((2, 4)) / 3)
+        for _ in range(units)
+    ]
+    problem = Problem(random.random((units, 3, 4)), is_allowed, np.array([True, False, False]), junctions)
+    return problem, [problem.cost(choice) for choice in itertools.product(*map(np.flatnonzero, is_allowed))]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_minimum_cut_is_the_cheapest_of_all_choices(seed):
+    problem, costs = random_problem(seed)
+    prices = np.random.default_rng(seed).random(4)
+    found = problem.cheapest(prices)
+    assert problem.is_allowed[np.arange(len(found)), found].all()
+    assert problem.cost(found) @ prices == pytest.approx(min(cost @ prices for cost in costs))
+
+
+def test_a_choice_within_a_limit_is_near_the_best_of_all():
+    ratios = []
+    for problem, costs in map(random_problem, range(12)):
+        limit = np.quantile([cost[BYTES] for cost in costs], 0.3)
+        prices = problem.prices(noise=1), problem.prices(size=1)
+        found = problem.cost(problem.best_within(*prices, lambda cost, limit=limit: cost[BYTES] <= limit))
+        assert found[BYTES] <= limit
+        ratios.append(found[NOISE].sum() / min(cost[NOISE].sum() for cost in costs if cost[BYTES] <= limit))
+        nearest = problem.cost(problem.best_within(*prices, lambda cost: False))
+        assert nearest[BYTES] == pytest.approx(min(cost[BYTES] for cost in costs))
+    assert np.mean(ratios) < 1.03
+
+
+def test_a_deep_model_has_few_units_and_keeps_its_layers_apart():
+    net = Net()
+    x = net.feed("x", (1, 4))
+    for _ in range(100):
+        x = net.op("FULLY_CONNECTED", x, net.normal(4, 4), None, shapes=[(1, 4)])
+        for _ in range(4):
+            x = net.op("TANH", x, shapes=[(1, 4)])
+    graph = read_model(net.model(x))
+    units = cut_into_units(graph)
+    assert [op for unit in units for op in unit.ops] == list(graph.steps())
+    assert len(units) <= MAX_UNITS + 2
+    assert max(sum(map(has_weights, unit.ops)) for unit in units) == 1
+
+
+def branched(names=None):
+    net = Net()
+    first = net.op("RELU", net.conv(net.feed("x", (1, 6, 6, 8)), 32, name="first"))
+    joined = net.binary("ADD", first, net.conv(net.depthwise(first), 32, 1, name="second"))
+    rows = net.reshape(net.pool("MAX_POOL_2D", joined), 1, 288)
+    net.end(net.dense(net.dense(rows, 64, activation=RELU), 32, name="last"), signature="main")
+    graph = net.graph()
+    if names is not None:
+        graph = replace(graph, tensors={i: replace(tensor, name=names) for i, tensor in graph.tensors.items()})
+    return model_bytes(graph), net.data
+
+
+def space_of(model, data):
+    job = make_job(model, None, data, None, None, False, {})
+    return job, Space(job, RecipeWriter(job, "test"), MENU, ())
+
+
+def random_assignments(problem, count):
+    random = np.random.default_rng(0)
+    return [tuple(int(random.choice(np.flatnonzero(row))) for row in problem.is_allowed) for _ in range(count)]
+
+
+def test_the_estimates_foretell_the_size_and_the_noise_of_any_mix():
+    model, data = branched()
+    job, space = space_of(model, data)
+    problem = with_noise(space, space.problem, Bench(job, lambda: job.samples).outputs, job.chosen_samples, 10)
+    offsets = []
+    for assignment in [problem.uniform(0), problem.uniform(1), *random_assignments(problem, 6)]:
+        content = model_bytes(finished_graph(plan_recipe(job, space.recipe(assignment, ())))[0])
+        cost = problem.cost(assignment)
+        assert -10 * np.log10(cost[NOISE][0]) == pytest.approx(
+            litert.worst_snr(model, content, data, modes=[True]), abs=2.5
+        )
+        offsets.append(len(content) - cost[BYTES])
+    assert np.ptp(offsets) < 0.04 * len(content)
+
+
+@pytest.mark.parametrize("names", [None, "", "same", "a.(b]+#"])
+def test_rules_single_out_each_op_whatever_the_names(names):
+    model, data = branched(names)
+    job, space = space_of(model, list(data["x"]))
+    for assignment in random_assignments(space.problem, 3):
+        recipe = space.recipe(assignment, ())
+        explanation = ai_quant.explain(model, recipe.to_json(), stats=job.statistics)
+        assert not explanation.warnings
+        assert explanation.counts()["removed"] == 1  # the RELU is merged in every mix
+        for unit, choice in zip(space.units, assignment, strict=True):
+            for op in filter(has_weights, unit.ops):
+                assert explanation.real_ops[op.id].mode == space.precision_of(op, choice).config.mode
+
+
+def test_a_quarter_of_the_samples_is_held_out_of_every_class():
+    model, _ = two_layers()
+    numbers = np.arange(64, dtype=np.float32)
+    data = {"x": np.tile(numbers[:, None, None], 64)}
+    samples = SamplesWithHeldOut(read_model(model), data)
+    held_out = [int(feed["x"][0, 0]) for (_, feed), is_held_out in samples.marked() if is_held_out]
+    kept = [int(feed["x"][0, 0]) for _, feed in samples]
+    assert (len(held_out), sorted(held_out + kept)) == (16, numbers.tolist())
+    assert {number % 4 for number in held_out} == {0, 1, 2, 3}
+    assert [int(feed["x"][0, 0]) for _, feed in samples.head()] == kept[:24]
+    data["x"][held_out] = 1e6
+    assert ai_quant.calibrate(model, data, hold_out=True).ranges["x"] == (0, max(kept))
