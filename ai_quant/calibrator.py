@@ -14,10 +14,10 @@ from ai_quant.calibration.statistics import Statistics, StatisticsLike
 from ai_quant.data.samples import DataLike, Samples
 from ai_quant.errors import DataError
 from ai_quant.job import Job
+from ai_quant.model.calls import Feed
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.recipe_manager import RecipeManager
 from ai_quant.recipes.rules import Recipe
-from ai_quant.runtime.ports import Feed
 from ai_quant.runtime.session import make_interpreter
 from ai_quant.utils.qsv_utils import QsvUpdate, min_max_update
 
@@ -61,8 +61,8 @@ class Calibrator:
         observer.forget()
         self._inputs += paths_among(calibration_dataset)
         samples = Samples(self._job.original, calibration_dataset, self._job.state)
-        if self._job.recipe.reads_moments and self._mode is not CalibrationMode.INFERENCE:
-            moments = self._job.moments_of(samples.replayable(), layerwise=True)
+        if self._job.recipe.reads_hessians and self._mode is not CalibrationMode.INFERENCE:
+            moments = self._job.hessians_of(samples.replayable(), layerwise=True)
             self._statistics = self._statistics.with_extras(moments)
         for key, feed in samples:
             outputs = observer.run(key, feed)

@@ -8,15 +8,16 @@ from typing import TypeVar
 
 from ai_quant.algorithms.registry import PLUGINS
 from ai_quant.base.progress import track
-from ai_quant.calibration.channel_statistics import Sketcher, Sketches
-from ai_quant.calibration.histograms import Distributions
-from ai_quant.calibration.layer_inputs import collect_moments, wanted_moments
-from ai_quant.calibration.observe import Gauge, Observer
+from ai_quant.calibration.channel_statistics import ChannelObserver, ChannelStatisticsByTensor
+from ai_quant.calibration.histograms import HistogramObserver
+from ai_quant.calibration.layer_inputs import collect_hessians, wanted_hessians
+from ai_quant.calibration.observe import Observer, TensorObserver
 from ai_quant.calibration.statistics import Statistics, StatisticsLike
 from ai_quant.data.held_out import SamplesWithHeldOut
-from ai_quant.data.samples import DataLike, Samples, StatePairs
+from ai_quant.data.samples import DataLike, Samples
 from ai_quant.data.subset import spread_subset
 from ai_quant.errors import InterpreterError, PlanError
+from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelSource
@@ -29,7 +30,6 @@ from ai_quant.passes.trained_ranges import unify_ranges
 from ai_quant.recipes.config import Mode, RangeMethod
 from ai_quant.recipes.rules import Recipe
 from ai_quant.runtime.forked import Crash, in_child, run_seconds
-from ai_quant.runtime.isolated import Sample
 
 Result = TypeVar("Result")
 
@@ -66,7 +66,7 @@ class Job:
     def samples(self) -> Samples | None:
         kind = SamplesWithHeldOut if self.recipe.settings.hold_out else Samples
         samples = None if self.data is None else kind(self.original, self.data, self.state)
-        is_reread = self.recipe.reads_moments or self.recipe.is_auto or self.recipe.settings.recovery
+        is_reread = self.recipe.reads_hessians or self.recipe.is_auto or self.recipe.settings.recovery
         return samples.replayable() if samples and is_reread else samples
 
     @cached_property
@@ -82,11 +82,13 @@ class Job:
         return spread_subset(self.samples, has_state or any(graph.ops("VAR_HANDLE")))
 
     @cached_property
-    def sketches(self) -> Sketches:
-        def sketch(samples: Iterator[Sample]) -> Sketches:
-            sketcher = Sketcher(sum(len(op.outputs) for op in self.original.steps()), self.recipe.settings.memory)
-            self._observe(samples, sketcher.add)
-            return sketcher.sketches()
+    def channel_statistics(self) -> ChannelStatisticsByTensor:
+        def sketch(samples: Iterator[Sample]) -> ChannelStatisticsByTensor:
+            channel_observer = ChannelObserver(
+                sum(len(op.outputs) for op in self.original.ops(virtual=True)), self.recipe.settings.memory
+            )
+            self._observe(samples, channel_observer.add)
+            return channel_observer.channel_statistics()
 
         return self.isolated(sketch, track(self.chosen_samples, "sketching", "sample"))
 
@@ -127,33 +129,33 @@ class Job:
     @cached_property
     def moments(self) -> Statistics:
         """What GPTQ and OSCAR read. Given statistics hold their own."""
-        if self.given_statistics is not None or not self.recipe.reads_moments:
+        if self.given_statistics is not None or not self.recipe.reads_hessians:
             return Statistics()
         if self.samples is None:
             return self.statistics if self.recipe.needs_calibration else Statistics()  # the first says what is missing
-        return self.moments_of(self.samples, layerwise=False)
+        return self.hessians_of(self.samples, layerwise=False)
 
-    def moments_of(self, samples: Samples, layerwise: bool) -> Statistics:
+    def hessians_of(self, samples: Samples, layerwise: bool) -> Statistics:
         """With `layerwise`, also those that llm_wi4 would otherwise measure by itself."""
-        graph = expand.recover_weights(self.expanded)
-        if not (wanted := wanted_moments(graph, self.recipe.choose_all(self.original), layerwise)):
+        graph = expand.dequantize_weights(self.expanded)
+        if not (wanted := wanted_hessians(graph, self.recipe.match(self.original), layerwise)):
             return Statistics()
-        moments = collect_moments(graph, wanted, samples, self.state, self.recipe.settings.memory)
+        moments = collect_hessians(graph, wanted, samples, self.state, self.recipe.settings.memory)
         return replace(moments, model_id=self.source.fingerprint)
 
     def calibrated(self) -> Statistics:
         """The statistics to save for this recipe."""
-        moments = self.moments_of(self.samples, True) if self.samples and self.recipe.reads_moments else Statistics()
+        moments = self.hessians_of(self.samples, True) if self.samples and self.recipe.reads_hessians else Statistics()
         if moments and not any(rule.mode is Mode.STATIC for rule in self.recipe.ordered):
             return moments
         return self.statistics.with_extras(moments)
 
     def _calibrate(self, samples: Iterator[Sample]) -> Statistics:
-        distributions = Distributions()
+        distributions = HistogramObserver()
         observed = self._observe(samples, distributions.add if self.has_range_methods else None)
         return observed.with_extras(Statistics(extras=distributions.entries()))
 
-    def _observe(self, samples: Iterator[Sample], gauge: Gauge | None) -> Statistics:
+    def _observe(self, samples: Iterator[Sample], gauge: TensorObserver | None) -> Statistics:
         with contextlib.closing(self.observer(gauge)) as observer:
             observer.run_all(samples)
             return observer.statistics()
@@ -169,8 +171,8 @@ class Job:
             fix = "check the model and the samples, or use a recipe that needs no data, such as dynamic_wi8_afp32"
             raise InterpreterError(f"{self.source.name}: LiteRT cannot run it to calibrate ({cause}); {fix}") from None
 
-    def observer(self, gauge: Gauge | None = None) -> Observer:
+    def observer(self, gauge: TensorObserver | None = None) -> Observer:
         """It sees the graph before any op is merged, so that its statistics serve every recipe."""
-        graph, choices = expand.recover_weights(self.expanded), self.recipe.choose_all(self.original)
-        plugins = {op.id: plugin for op in self.original.steps() if (plugin := choices[op.id].plugin_for(op))}
+        graph, choices = expand.dequantize_weights(self.expanded), self.recipe.match(self.original)
+        plugins = {op.id: plugin for op in self.original.ops(virtual=True) if (plugin := choices[op.id].plugin_for(op))}
         return Observer(graph, self.state, self.source if graph is self.original else None, plugins, gauge)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ai_quant.base.fields import member
 from ai_quant.base.files import PathLike, write_json
-from ai_quant.data.samples import DataLike, Samples, made_up_samples
+from ai_quant.data.samples import DataLike, Samples, synthetic_samples
 from ai_quant.errors import DataError, suggest
 from ai_quant.evaluation.tensors import Pair, TensorPairs
 from ai_quant.model.graph import Graph, Signature
@@ -127,7 +127,7 @@ def compare_model(
                 ]
                 scores[key].setdefault(tensor.id, []).append([_METRICS[metric](*values) for metric in metrics])
 
-    for key, feed in made_up_samples(graph, 4) if test_data is None else Samples(graph, test_data, state):
+    for key, feed in synthetic_samples(graph, 4) if test_data is None else Samples(graph, test_data, state):
         if scores.setdefault(key, {}) == {} and not validate_output_tensors_only:
             score(key, pairs.constants(entries[key].subgraph))
         score(key, pairs.activations((key, feed), entries[key].subgraph))

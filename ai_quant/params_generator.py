@@ -15,7 +15,7 @@ from ai_quant.params.tensor_params import Codes, tensor_params
 from ai_quant.qtyping import TensorTransformationParams, TFLOperationName
 from ai_quant.recipe_manager import RecipeManager
 from ai_quant.recipes.parsing import OPERATIONS
-from ai_quant.recipes.rules import Choice, Rule, Scope
+from ai_quant.recipes.rules import Rule, RuleMatch, Scope
 from ai_quant.recipes.support import operation_name
 from ai_quant.utils.tfl_flatbuffer_utils import buffer_to_tensors
 
@@ -51,12 +51,12 @@ class ParamsGenerator:
         if all(tensor.name == tensor.label for tensor in graph.tensors.values()):
             Tables(graph, self.flatbuffer_model)  # registered functions then see the caller's own objects
 
-        def choose(op: Op) -> Choice:
+        def choose(op: Op) -> RuleMatch:
             if (name := operation_name(op.kind)) not in OPERATIONS:
-                return Choice()
+                return RuleMatch()
             scope = Scope.of(graph, op).names
             algorithm, config = model_recipe_manager.get_quantization_configs(TFLOperationName(name), scope)
-            return Choice(Rule(".*", name, algorithm, config))
+            return RuleMatch(Rule(".*", name, algorithm, config))
 
         steps = [step for s in graph.subgraphs for step in (*enumerate(s.ops), (-1, s.input_op), (-1, s.output_op))]
         choices = {op.id: choose(op) for _, op in steps}

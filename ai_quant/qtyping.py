@@ -104,12 +104,12 @@ class UniformQuantParams(_EqualByValue):
     @classmethod
     def from_tfl_tensor_details(cls, tensor_detail: Mapping[str, Any]) -> "UniformQuantParams":
         """From an entry of the interpreter's `get_tensor_details()`."""
-        grid, dtype = tensor_detail["quantization_parameters"], np.dtype(tensor_detail["dtype"])
-        zero_points = grid["zero_points"]
+        qparams, dtype = tensor_detail["quantization_parameters"], np.dtype(tensor_detail["dtype"])
+        zero_points = qparams["zero_points"]
         return cls(
             8 * dtype.itemsize,
-            grid["quantized_dimension"],
-            grid["scales"],
+            qparams["quantized_dimension"],
+            qparams["scales"],
             zero_points,
             symmetric=not np.any(zero_points),
             signed=dtype.kind == "i",

@@ -84,7 +84,7 @@ class Quantizer:
     ) -> dict[str, Any]:
         """`{tensor name: {"min": array, "max": array}}`, or nothing if the recipe needs no calibration."""
         recipe = self._recipe_manager.recipe
-        if not (self.need_calibration or recipe.reads_moments or recipe.is_auto):
+        if not (self.need_calibration or recipe.reads_hessians or recipe.is_auto):
             return {}
         self._inputs += paths_among(calibration_data, previous_calibration_result)
         earlier = Statistics.load(previous_calibration_result or {})

@@ -13,11 +13,7 @@ from ai_quant.lowering.rewrites import can_rewrite, mark_rewrites
 from ai_quant.model.graph import Graph, Op
 from ai_quant.numerics import dtypes
 from ai_quant.params.apply_transforms import apply_transforms
-from ai_quant.params.generator import (
-    Choices,
-    make_plan,
-    refuse_unrelated_statistics,
-)
+from ai_quant.params.generator import make_plan, refuse_unrelated_statistics
 from ai_quant.params.plan import Plan
 from ai_quant.passes import expand, fuse, masks
 from ai_quant.passes.dead_ops import drop_dead_ops
@@ -25,15 +21,15 @@ from ai_quant.passes.fold_constants import fold_constants
 from ai_quant.passes.sink_constants import sink_constants
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.library import with_io
-from ai_quant.recipes.rules import Recipe
+from ai_quant.recipes.rules import Recipe, RuleMatches
 from ai_quant.recipes.settings import BEST, Settings
-from ai_quant.reconstruction.layerwise import fit_layer_by_layer
+from ai_quant.reconstruction.layerwise import reconstruct_layer_by_layer
 
 
 @frozen(eq=False)
 class Planned:
     recipe: Recipe  # with the rules that `auto` and `io` stand for
-    choices: Choices
+    choices: RuleMatches
     statistics: Statistics
     plan: Plan
     is_refined: bool = False
@@ -44,7 +40,7 @@ def plan_recipe(job: Job, recipe: Recipe) -> Planned:
     if recipe.settings.recovery == BEST:
         return _plan_best(job, recipe)
     recipe, settings = with_io(recipe, job.io), recipe.settings
-    choices = recipe.choose_all(job.original)
+    choices = recipe.match(job.original)
     statistics = statistics_for(job, choices)
     graph, bounded = prepare(job, choices, statistics)
     if job.has_range_methods and statistics.ranges:
@@ -66,7 +62,7 @@ def refine(job: Job, planned: Planned) -> Planned:
     """The slow part of choosing codes, which `explain` does without."""
     if planned.is_refined:
         return planned
-    plan = fit_layer_by_layer(planned.plan, job.samples, job.state, job.recipe.settings.memory)
+    plan = reconstruct_layer_by_layer(planned.plan, job.samples, job.state, job.recipe.settings.memory)
     if steps := planned.recipe.settings.recovery:
         from ai_quant.recovery_steps import after_planning
 
@@ -89,7 +85,7 @@ def lower_plan(plan: Plan, settings: Settings) -> Graph:
     return lower(plan) if settings.format == "fused" else lower_qdq(plan, settings.qdq)
 
 
-def normalize(graph: Graph, choices: Choices, overridden: Collection[str] = ()) -> Graph:
+def normalize(graph: Graph, choices: RuleMatches, overridden: Collection[str] = ()) -> Graph:
     """Clean the float graph up, without changing what it computes or which rule governs an op."""
 
     def is_static(op: Op) -> bool:
@@ -106,12 +102,12 @@ def normalize(graph: Graph, choices: Choices, overridden: Collection[str] = ()) 
         )
         return before.activation_type == after.activation_type and not (is_excluded or is_custom or is_overridden)
 
-    graph = drop_dead_ops(expand.recover_weights(sink_constants(graph), is_static))
+    graph = drop_dead_ops(expand.dequantize_weights(sink_constants(graph), is_static))
     graph = fuse.multiply_by_reciprocals(fold_constants(graph), is_static)
     return fuse.fuse_ops(graph, may_merge)
 
 
-def prepare(job: Job, choices: Choices, statistics: Statistics) -> tuple[Graph, Statistics]:
+def prepare(job: Job, choices: RuleMatches, statistics: Statistics) -> tuple[Graph, Statistics]:
     settings = job.recipe.settings
     graph = normalize(job.expanded, choices, settings.overrides)
 
@@ -125,7 +121,7 @@ def prepare(job: Job, choices: Choices, statistics: Statistics) -> tuple[Graph, 
     return masks.bound_masks(graph, masks.bound_padding(graph, statistics), input_bits, settings.mask_floor)
 
 
-def statistics_for(job: Job, choices: Choices) -> Statistics:
+def statistics_for(job: Job, choices: RuleMatches) -> Statistics:
     has_floats = any(tensor.is_float for tensor in job.original.tensors.values())
     if not (has_floats and any(choice.mode is Mode.STATIC for choice in choices.values())):
         return Statistics() if job.given_statistics is None else job.statistics

@@ -19,8 +19,8 @@ from ai_quant.base import text
 from ai_quant.data.samples import Samples
 from ai_quant.errors import ModelError, NothingToQuantizeError
 from ai_quant.model.reader import read_model
-from ai_quant.runtime.isolated import Trial, sandbox
-from ai_quant.runtime.ports import Entry, aligned_entries, entries_of
+from ai_quant.runtime.isolated import RunRequest, sandbox
+from ai_quant.runtime.ports import SignatureSpec, aligned_signatures, signature_specs
 from ai_quant.runtime.session import quiet
 from benchmarks.outside import BUILTINS, SHARED, tool
 from benchmarks.peer import PeerJob, run_peer
@@ -48,14 +48,14 @@ def working_modes(original: Path, models: list[Path], data: dict[str, np.ndarray
     """For each model, whether it runs with XNNPACK and without."""
     graph = read_model(original)
 
-    def entries(model: Path) -> list[Entry]:
+    def entries(model: Path) -> list[SignatureSpec]:
         try:
-            return aligned_entries(read_model(model), graph, {})
+            return aligned_signatures(read_model(model), graph, {})
         except ModelError:  # whether a damaged file runs is for LiteRT to say
-            return entries_of(graph)
+            return signature_specs(graph)
 
     with sandbox(Samples(graph, data)) as box:
-        trials = [Trial(model, entries(model), mode) for model in models for mode in (True, False)]
+        trials = [RunRequest(model, entries(model), mode) for model in models for mode in (True, False)]
         outcomes = box.run(*trials)
     return [{o.trial.xnnpack for o in outcomes if o.trial.model == m and o.error is None} for m in models]
 

@@ -53,7 +53,15 @@ RARE_RECIPES = (
 OTHER_COMMANDS = ("inspect model", "explain model", "compare sound model", "calibrate model -d data.npz -o out")
 FAULT = "FAULT"
 _WEIGHTED = [kind for kind, spec in OPS.items() if spec.weight]
-_STAGES = ("api.quantize", "api.containers", "cli.quantize", "cli.inspect", "cli.explain", "cli.compare", "cli.calibrate")
+_STAGES = (
+    "api.quantize",
+    "api.containers",
+    "cli.quantize",
+    "cli.inspect",
+    "cli.explain",
+    "cli.compare",
+    "cli.calibrate",
+)
 
 
 class Seed(NamedTuple):

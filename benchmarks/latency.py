@@ -25,7 +25,7 @@ import numpy as np
 import ai_quant
 from ai_quant.api.quantize import make_job
 from ai_quant.base import text
-from ai_quant.data.samples import Samples, made_up_samples
+from ai_quant.data.samples import Samples, synthetic_samples
 from ai_quant.model.builder import Builder
 from ai_quant.model.graph import Graph
 from ai_quant.model.reader import read_model
@@ -34,7 +34,7 @@ from ai_quant.model.writer import model_bytes
 from ai_quant.recipes.config import dynamic_config, static_config, weight_only_config
 from ai_quant.recipes.rules import Recipe, Rule
 from ai_quant.recipes.support import operation_name
-from ai_quant.runtime.ports import entries_of
+from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.session import Session
 from ai_quant.stages import lower_plan, plan_recipe
 from ai_quant.targets import latency
@@ -157,8 +157,8 @@ def cases(kinds: Sequence[str]) -> Iterator[Graph]:
 
 
 def runner(model: bytes | Path, graph: Graph) -> Callable[[], None]:
-    key, made_up = made_up_samples(graph)[0]
-    session = Session(model, entries_of(graph))
+    key, made_up = synthetic_samples(graph)[0]
+    session = Session(model, signature_specs(graph))
     session.run(key, {name: np.full(value.shape, 1.5, np.float32) for name, value in made_up.items()})
     return session.interpreter.invoke
 
@@ -215,7 +215,7 @@ def fit(kinds: Sequence[str]) -> int:
 def measured_ratios(model: Path, others: Sequence[Path], folder: Path, seconds: float = 2.0) -> list[float]:
     """The best time of each of `others` over that of the model, as the judge calls them."""
     sample = Samples(read_model(model), folder / "evaluation.npz").head()[0]
-    sessions = [Session(path, entries_of(read_model(path))) for path in (model, *others)]
+    sessions = [Session(path, signature_specs(read_model(path))) for path in (model, *others)]
     calls = [partial(session.run_stored, sample[0], session.to_stored(*sample)) for session in sessions]
     first, *rest = best_seconds(calls, seconds)
     return [round(time / first, 2) for time in rest]

@@ -30,7 +30,7 @@ from ai_quant.model.writer import model_bytes
 from ai_quant.recipes.config import weight_only_config
 from ai_quant.recipes.rules import Recipe, Rule
 from ai_quant.recipes.support import operation_name
-from ai_quant.runtime.ports import entries_of
+from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.session import Session, quiet
 from ai_quant.stages import lower_plan, plan_recipe
 from benchmarks.auto import cpu_seconds
@@ -70,7 +70,7 @@ class Mixes:
 
 def pass_seconds(model: Path, data: Path) -> float:
     graph = read_model(model)
-    session, samples, times = Session(model, entries_of(graph)), list(Samples(graph, data)), []
+    session, samples, times = Session(model, signature_specs(graph)), list(Samples(graph, data)), []
     for _ in range(3):
         start = time.process_time()
         for sample in samples:

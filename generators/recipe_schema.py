@@ -160,7 +160,7 @@ def _form(**others: Schema) -> Schema:
         "axis": WHOLE,
         "block_size": {"enum": [0, *config.BLOCK_SIZES]},
     }
-    return {**_object(_exactly(quant_spec.FORM_KEYS, keys) | others), "dependentRequired": {"zero_point": ["scale"]}}
+    return {**_object(_exactly(quant_spec.SPEC_KEYS, keys) | others), "dependentRequired": {"zero_point": ["scale"]}}
 
 
 def _operand() -> Schema:

@@ -9,7 +9,7 @@ import numpy as np
 from ai_quant.algorithms.transforms import Transform
 from ai_quant.base.frozen import frozen
 from ai_quant.model.constants import Constant
-from ai_quant.model.qparams import Quantization
+from ai_quant.model.qparams import QParams
 from ai_quant.numerics import dtypes
 
 HESSIAN, MU2 = "hessian", "mu2"  # the keys of an input's moments in the statistics
@@ -29,13 +29,13 @@ class WeightFormat:
         return self.symmetric and self.dtype == "int8"
 
     @property
-    def code_range(self) -> tuple[int, int]:
+    def quantized_range(self) -> tuple[int, int]:
         low, high = dtypes.integer_range(self.dtype)
         return low + self.narrow, high
 
 
 @frozen(eq=False)
-class Moments:
+class Hessian:
     """Second moments of a layer's input x, over all samples. Matrices come on demand, for a run of columns."""
 
     mu2: np.ndarray  # the mean of x * x
@@ -48,7 +48,7 @@ class WeightRequest:
     format: WeightFormat
     min_scale: np.ndarray | float = 0.0  # per channel: what the bias and the kernel's multiplier need
     params: Mapping[str, Any] = field(default_factory=dict)  # the rule's algorithm_params
-    moments: Moments | None = None
+    moments: Hessian | None = None
     memory: int = DEFAULT_MEMORY  # bytes that the algorithm may work in
     skip_checks: bool = False
 
@@ -58,7 +58,7 @@ class Encoding:
     """How an op sees one operand. The codes of a constant are made when the writer asks for them."""
 
     dtype: str
-    quantization: Quantization | None = None
+    qparams: QParams | None = None
     data: Constant | None = None
     symmetric: bool = True
     block_scales: Constant | None = None

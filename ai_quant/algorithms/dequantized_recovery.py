@@ -43,7 +43,7 @@ def _choose(missed: list[int] | None, values: np.ndarray, mass: np.ndarray | Non
 
 def _grids(values: np.ndarray, peaks: np.ndarray, form: WeightFormat) -> tuple[np.ndarray, np.ndarray]:
     """The step of each group and its largest error. A group's peak is a whole number of steps, so each is tried."""
-    low, high = form.code_range
+    low, high = form.quantized_range
     exact = replace(form, block=0)
     steps, errors = np.ones_like(peaks), np.full_like(peaks, np.inf)
     pending = np.arange(len(values))

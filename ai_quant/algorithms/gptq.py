@@ -10,12 +10,12 @@ from dataclasses import replace
 import numpy as np
 
 from ai_quant.algorithms import min_max, mse
-from ai_quant.algorithms.base import Encoding, Moments, WeightRequest
-from ai_quant.algorithms.gptq_solver import Feedback
-from ai_quant.algorithms.groups import block_steps, choose_grid
+from ai_quant.algorithms.base import Encoding, Hessian, WeightRequest
+from ai_quant.algorithms.gptq_solver import GptqSolver
+from ai_quant.algorithms.groups import block_steps, choose_qparams
 from ai_quant.algorithms.products import reproducible
 from ai_quant.model.constants import Constant
-from ai_quant.model.qparams import Quantization
+from ai_quant.model.qparams import QParams
 from ai_quant.model.spill import SideBySide, Spilled
 
 PARAMETERS = {"damping": float}
@@ -32,7 +32,7 @@ def encode(request: WeightRequest) -> Encoding:
     return encode_together([request], damped(request.moments, request, DAMPING))[0]
 
 
-def damped(moments: Moments, request: WeightRequest, default: float) -> Moments:
+def damped(moments: Hessian, request: WeightRequest, default: float) -> Hessian:
     """As if each channel also carried noise, so that no weight is given up only because the samples spared it.
 
     The noise's energy is a share of the median channel's. The mean would follow a few huge channels.
@@ -46,10 +46,10 @@ def damped(moments: Moments, request: WeightRequest, default: float) -> Moments:
         np.fill_diagonal(matrix, np.diagonal(matrix) + noise)
         return matrix
 
-    return Moments(moments.mu2 + noise, hessian)
+    return Hessian(moments.mu2 + noise, hessian)
 
 
-def encode_together(requests: Sequence[WeightRequest], moments: Moments) -> list[Encoding]:
+def encode_together(requests: Sequence[WeightRequest], moments: Hessian) -> list[Encoding]:
     """Encode matrices that have one input, and so one Hessian to factor. It is damped already."""
     assert moments.hessian
     importance = (moments.mu2 / np.mean(moments.mu2, dtype=np.float64)).astype(np.float32)
@@ -57,7 +57,7 @@ def encode_together(requests: Sequence[WeightRequest], moments: Moments) -> list
     parts = column_parts(len(importance), requests[0].memory)
     with reproducible():
         for columns in parts:
-            feedback = Feedback.of(moments.hessian(columns), damping=0)
+            feedback = GptqSolver.of(moments.hessian(columns), damping=0)
             for matrix in matrices:
                 matrix.round(columns, feedback)
             del feedback  # before the next is made
@@ -81,15 +81,15 @@ class _Matrix:
         self._weights, self._form = request.weights, request.format
         self._codes: list[Constant] = []
         self._scales: list[Constant] = []
-        self._grid: Quantization | None = None
+        self._grid: QParams | None = None
         if not self._form.symmetric:
-            self._grid = min_max.encode(request).quantization
+            self._grid = min_max.encode(request).qparams
         elif not self._form.block:
-            self._grid = choose_grid(mse.choose, request, importance)
+            self._grid = choose_qparams(mse.choose, request, importance)
 
-    def round(self, columns: slice, feedback: Feedback) -> None:
+    def round(self, columns: slice, feedback: GptqSolver) -> None:
         form, count, width = self._form, self._weights.row_count, columns.stop - columns.start
-        low, high = form.code_range
+        low, high = form.quantized_range
         self._codes.append(codes := Spilled(form.dtype, (count, width)))
         self._scales.append(scales := Spilled("float16", (count, width // form.block if form.block else 0)))
         for start, rows in _batches(self._weights, columns):

@@ -15,7 +15,7 @@ _STRIP = 16  # the same, within a panel
 
 
 @frozen(eq=False)
-class Feedback:
+class GptqSolver:
     """A Hessian, factored once for any number of rows."""
 
     order: np.ndarray  # the columns, from the most to the least active
@@ -23,7 +23,7 @@ class Feedback:
     weights: np.ndarray  # [k]: what a unit of squared error costs in the k-th, once the later ones have made up for it
 
     @classmethod
-    def of(cls, hessian: np.ndarray, damping: float = DAMPING) -> "Feedback":
+    def of(cls, hessian: np.ndarray, damping: float = DAMPING) -> "GptqSolver":
         """`damping` is added to the diagonal, as a share of its mean. A useless Hessian gives plain rounding."""
         activity, count = np.diagonal(hessian).astype(np.float64), len(hessian)
         if not (np.isfinite(hessian).all() and activity.mean() > 0):
@@ -66,9 +66,9 @@ class Feedback:
         return codes.T
 
 
-def round_with_feedback(
+def gptq_round(
     weights: np.ndarray, hessian: np.ndarray, scale: np.ndarray, low: int, high: int, damping: float = DAMPING
 ) -> np.ndarray:
     """The int8 codes of `weights` [rows, columns] on a fixed grid, with one positive scale per row or one in all."""
     steps = np.broadcast_to(np.reshape(scale, (-1, 1)), (len(weights), 1))
-    return Feedback.of(hessian, damping).round(weights, steps, low, high).astype(np.int8, order="C")
+    return GptqSolver.of(hessian, damping).round(weights, steps, low, high).astype(np.int8, order="C")

@@ -8,7 +8,7 @@ import numpy as np
 from ai_quant.algorithms.base import Encoding, WeightFormat, WeightRequest
 from ai_quant.base.parallel import for_each
 from ai_quant.model.constants import Constant, Mapped
-from ai_quant.model.qparams import Encoded, Quantization
+from ai_quant.model.qparams import Encoded, QParams
 from ai_quant.model.spill import Spilled
 from ai_quant.numerics import affine
 
@@ -24,8 +24,8 @@ def encode_with(choose: Chooser, request: WeightRequest, importance: np.ndarray 
     """Round to nearest, on the steps that `choose` gives. `importance` weighs the columns of a matrix."""
     weights, form = request.weights, request.format
     if not form.block:
-        grid = choose_grid(choose, request, importance)
-        return Encoding(form.dtype, grid, Encoded(weights, form.dtype, grid, form.narrow))
+        qparams = choose_qparams(choose, request, importance)
+        return Encoding(form.dtype, qparams, Encoded(weights, form.dtype, qparams, form.narrow))
     shape = weights.shape[0], weights.shape[1] // form.block
     scales = Spilled("float16", shape, (block_steps(choose, rows, importance, form) for _, rows in weights.chunks()))
 
@@ -36,12 +36,12 @@ def encode_with(choose: Chooser, request: WeightRequest, importance: np.ndarray 
     return Encoding(form.dtype, data=Mapped(weights, form.dtype, scales.key, codes), block_scales=scales)
 
 
-def choose_grid(choose: Chooser, request: WeightRequest, importance: np.ndarray | None) -> Quantization:
+def choose_qparams(choose: Chooser, request: WeightRequest, importance: np.ndarray | None) -> QParams:
     """One step per channel, or one in all."""
     form = request.format
     steps = np.concatenate([choose(values, mass, form) for values, mass in _groups(request.weights, form, importance)])
     scale = np.maximum(storable(steps, form), request.min_scale, dtype=np.float32)
-    return Quantization(scale, np.zeros(len(scale), np.int64), form.axis or 0)
+    return QParams(scale, np.zeros(len(scale), np.int64), form.axis or 0)
 
 
 def block_steps(choose: Chooser, rows: np.ndarray, importance: np.ndarray | None, form: WeightFormat) -> np.ndarray:
@@ -71,7 +71,7 @@ def storable(steps: np.ndarray, form: WeightFormat) -> np.ndarray:
 
 def covering_steps(values: np.ndarray, form: WeightFormat) -> np.ndarray:
     """The smallest steps that clip nothing, given that there may be one more code below zero than above."""
-    low, high = form.code_range
+    low, high = form.quantized_range
     return np.asarray(np.maximum(values.max(1) / high, values.min(1) / low))
 
 
@@ -81,7 +81,7 @@ def totals(values: np.ndarray, mass: np.ndarray | None) -> np.ndarray:
 
 def nearest_codes(values: np.ndarray, steps: np.ndarray, form: WeightFormat) -> np.ndarray:
     codes = values / steps[:, None]
-    return np.asarray(np.clip(np.rint(codes, out=codes), *form.code_range, out=codes))
+    return np.asarray(np.clip(np.rint(codes, out=codes), *form.quantized_range, out=codes))
 
 
 class Best:
@@ -98,7 +98,7 @@ class Best:
         for candidate in candidates:
             steps = storable(candidate, self._form)
             np.multiply(self._values, 1 / steps[:, None], out=scaled)
-            np.clip(np.rint(scaled, out=codes), *self._form.code_range, out=codes)
+            np.clip(np.rint(scaled, out=codes), *self._form.quantized_range, out=codes)
             np.square(np.subtract(scaled, codes, out=codes), out=codes)
             errors = totals(codes, self._mass) * np.square(steps / self._unit)
             self.steps = np.where(errors < self._errors, steps, self.steps)

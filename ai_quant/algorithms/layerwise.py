@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from ai_quant.algorithms import gptq, min_max, oscar
-from ai_quant.algorithms.base import Encoding, Moments, WeightRequest
+from ai_quant.algorithms.base import Encoding, Hessian, WeightRequest
 from ai_quant.algorithms.transforms import transformed
 
 # Text of other kinds uses directions that the samples leave quiet, and made-up text says even less of them.
-DAMPING, MADE_UP_DAMPING = 0.6, 2.0
+DAMPING, SYNTHETIC_DAMPING = 0.6, 2.0
 _POWER = 0.15  # less than OSCAR's, as feedback already spares the loud channels
 
 
@@ -23,7 +23,7 @@ def encode(request: WeightRequest) -> Encoding:
     return encode_together([request], request.moments)[0]
 
 
-def encode_together(requests: Sequence[WeightRequest], moments: Moments, damping: float = DAMPING) -> list[Encoding]:
+def encode_together(requests: Sequence[WeightRequest], moments: Hessian, damping: float = DAMPING) -> list[Encoding]:
     """Encode matrices that have one input. They share one scaling, so that one MUL serves them all."""
     moments = gptq.damped(moments, requests[0], damping)
     energy = oscar.column_energy([request.weights for request in requests])
@@ -34,6 +34,6 @@ def encode_together(requests: Sequence[WeightRequest], moments: Moments, damping
         assert moments.hessian
         return np.asarray(moments.hessian(columns) * factors[columns] * factors[columns, None])
 
-    balanced = Moments(moments.mu2 * np.square(factors), hessian)
+    balanced = Hessian(moments.mu2 * np.square(factors), hessian)
     encodings = gptq.encode_together([replace(r, weights=transformed(r.weights, scaling)) for r in requests], balanced)
     return [replace(encoding, transform=scaling) for encoding in encodings]

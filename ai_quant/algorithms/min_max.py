@@ -7,8 +7,8 @@ import numpy as np
 from ai_quant.algorithms.base import Encoding, WeightFormat, WeightRequest
 from ai_quant.errors import ModelError
 from ai_quant.model.constants import Constant
-from ai_quant.model.one_pass import OnePass, pending_grid
-from ai_quant.model.qparams import Decoded, Encoded, Quantization
+from ai_quant.model.one_pass import OnePass, pending_qparams
+from ai_quant.model.qparams import Decoded, Encoded, QParams
 from ai_quant.numerics import affine
 
 ONE_PASS_FROM_ELEMENTS = 1 << 16
@@ -21,20 +21,18 @@ def encode(request: WeightRequest) -> Encoding:
         return Encoding(form.dtype, data=codes, block_scales=codes.scales)
     if _needs_only_row_peaks(request):
         codes = OnePass(weights, form.dtype)
-        return Encoding(form.dtype, pending_grid(codes), codes)
-    scale, zero_point = natural_grid(weights, form)
-    grid = Quantization(np.maximum(scale, request.min_scale, dtype=np.float32), zero_point, form.axis or 0)
-    return Encoding(form.dtype, grid, Encoded(weights, form.dtype, grid, form.narrow), form.symmetric)
+        return Encoding(form.dtype, pending_qparams(codes), codes)
+    scale, zero_point = min_max_qparams(weights, form)
+    qparams = QParams(np.maximum(scale, request.min_scale, dtype=np.float32), zero_point, form.axis or 0)
+    return Encoding(form.dtype, qparams, Encoded(weights, form.dtype, qparams, form.narrow), form.symmetric)
 
 
-def natural_grid(weights: Constant, form: WeightFormat) -> tuple[np.ndarray, np.ndarray]:
+def min_max_qparams(weights: Constant, form: WeightFormat) -> tuple[np.ndarray, np.ndarray]:
     """The scales and zero points that the weights alone ask for."""
     if isinstance(weights, Decoded) and _fits(weights, form):
         # A second grid would add its rounding to that of the first.
         channels = 1 if form.axis is None else weights.shape[form.axis]
-        return np.maximum(np.resize(weights.quantization.scale, channels), affine.MIN_SCALE), np.zeros(
-            channels, np.int64
-        )
+        return np.maximum(np.resize(weights.qparams.scale, channels), affine.MIN_SCALE), np.zeros(channels, np.int64)
     lows, highs = weights.extremes(form.axis)
     if not all(map(math.isfinite, weights.bounds())):
         raise ModelError(weights.if_not_finite)
@@ -42,9 +40,9 @@ def natural_grid(weights: Constant, form: WeightFormat) -> tuple[np.ndarray, np.
 
 
 def _fits(weights: Decoded, form: WeightFormat) -> bool:
-    grid = weights.quantization
-    same_axis = not grid.per_channel or grid.axis == form.axis
-    return weights.source.dtype == form.dtype and same_axis and not grid.zero_point.any()
+    qparams = weights.qparams
+    same_axis = not qparams.per_channel or qparams.axis == form.axis
+    return weights.source.dtype == form.dtype and same_axis and not qparams.zero_point.any()
 
 
 def _needs_only_row_peaks(request: WeightRequest) -> bool:

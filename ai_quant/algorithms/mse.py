@@ -17,7 +17,7 @@ def encode(request: WeightRequest) -> Encoding:
 
 
 def choose(values: np.ndarray, mass: np.ndarray | None, form: WeightFormat) -> np.ndarray:
-    low, high = form.code_range
+    low, high = form.quantized_range
     best, cover = Best(values, mass, form), storable(covering_steps(values, form), form)
     units = values / cover[:, None]
     spread = np.sqrt(totals(np.square(units), mass) / (values.shape[1] if mass is None else mass.sum(1)))

@@ -20,7 +20,7 @@ def encode(request: WeightRequest, importance: np.ndarray | None = None) -> Enco
 
 def choose(values: np.ndarray, mass: np.ndarray | None, form: WeightFormat) -> np.ndarray:
     """The paper takes rounding noise to be uniform, which few values do not bear out. So the true error decides."""
-    bits, high = dtypes.bits(form.dtype), form.code_range[1]
+    bits, high = dtypes.bits(form.dtype), form.quantized_range[1]
     magnitudes = np.abs(values)
     clip = clipping(magnitudes, mass, bits)
     on_grid = (clip / levels for levels in (high, high + 0.5, high + 1))

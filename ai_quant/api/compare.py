@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, Protocol, cast
 
 from ai_quant.base.progress import track
-from ai_quant.data.samples import DataLike, Samples, made_up_samples
+from ai_quant.data.samples import DataLike, Samples, synthetic_samples
 from ai_quant.errors import DataError, ModelError
 from ai_quant.evaluation.accuracy import Guesses, KeptOutputs, Metric
 from ai_quant.evaluation.check import LARGE_MODEL_BYTES
 from ai_quant.evaluation.layers import measure_layers
 from ai_quant.evaluation.outputs import OutputComparison, OutputMeters
 from ai_quant.evaluation.pairing import Pairing
+from ai_quant.model.calls import Sample
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.ops.state import state_pairs
@@ -21,9 +22,9 @@ from ai_quant.report.comparison import Comparison
 from ai_quant.report.inspection import inspection_of
 from ai_quant.report.verdict import FAIR, POOR, judge
 from ai_quant.runtime.forked import run_seconds
-from ai_quant.runtime.isolated import Sample, sandbox
+from ai_quant.runtime.isolated import sandbox
 from ai_quant.runtime.pair import Runnable, running
-from ai_quant.runtime.ports import aligned_entries, entries_of
+from ai_quant.runtime.ports import aligned_signatures, signature_specs
 
 LAYER_SAMPLES, LARGE_LAYER_SAMPLES = 16, 2
 _MADE_UP_SAMPLES = 8
@@ -67,7 +68,7 @@ def compare(
     sources = ModelSource.open(float_model), ModelSource.open(cast(ModelLike, quantized_model))
     original, quantized = graphs = [read_model(source) for source in sources]
     pairs = state_pairs(original, state)
-    entries = entries_of(original, pairs), aligned_entries(quantized, original, pairs)
+    entries = signature_specs(original, pairs), aligned_signatures(quantized, original, pairs)
     if labels is not None and data is None:
         raise DataError("labels need the samples that they belong to; pass data")
     samples = None if data is None else Samples(original, data, pairs)
@@ -78,7 +79,7 @@ def compare(
     with sandbox(()) as box:
         first, second = (Runnable(s.name, box.file_of(s.runnable), e) for s, e in zip(sources, entries, strict=True))
         with running(first, second, xnnpack, seconds) as pair:
-            for key, feed in track(samples or made_up_samples(original, _MADE_UP_SAMPLES), "comparing", "sample"):
+            for key, feed in track(samples or synthetic_samples(original, _MADE_UP_SAMPLES), "comparing", "sample"):
                 sides = pair.run(key, feed)
                 meters.add(key, feed, *sides)
                 scorer.add(*({meters.title(key, name): value for name, value in side.items()} for side in sides))

@@ -26,7 +26,7 @@ _MODEL_SUFFIXES = (".tflite", _CONTAINER, *foreign.KERAS_SUFFIXES)
 
 
 @dataclass(frozen=True)
-class Job:
+class BatchJob:
     output: str  # the name of a file in the output folder
     model: Path
     recipe: Any  # a built-in name, a path or JSON values
@@ -56,7 +56,7 @@ class Job:
         return paths
 
 
-def list_jobs(jobs: JobsLike, given: Options, output: PathLike | None) -> tuple[list[Job], Path]:
+def list_jobs(jobs: JobsLike, given: Options, output: PathLike | None) -> tuple[list[BatchJob], Path]:
     """The jobs and their output folder. What is `given` stands in for the top of a job file."""
     if isinstance(jobs, Mapping) or _is_job_file(jobs):
         entries, named_output = read_entries(jobs, given)  # type: ignore[arg-type]
@@ -68,7 +68,7 @@ def list_jobs(jobs: JobsLike, given: Options, output: PathLike | None) -> tuple[
     if sum(len(found) * len(e.options.recipes or [AUTO]) for e, found in zip(entries, models, strict=True)) > MAX_JOBS:
         raise RecipeError(f"the batch is over the limit of {MAX_JOBS:,} jobs; split it")
     names = _model_names([model for found in models for model in found])
-    listed: dict[str, Job] = {}
+    listed: dict[str, BatchJob] = {}
     for entry, found in zip(entries, models, strict=True):
         for job in (job for model in found for job in _jobs_of(entry, model, names[model])):
             # Some file systems ignore letter case.
@@ -123,7 +123,7 @@ def _model_names(models: Sequence[Path]) -> dict[Path, str]:
     return {model: names[Path(os.path.abspath(model))] for model in models}
 
 
-def _jobs_of(entry: Entry, model: Path, name: str) -> list[Job]:
+def _jobs_of(entry: Entry, model: Path, name: str) -> list[BatchJob]:
     options, jobs = entry.options, []
     recipes = options.recipes or [AUTO]
     data, stats = (with_paths(f, lambda path: path.replace(MODEL_FIELD, name)) for f in (options.data, options.stats))
@@ -132,7 +132,7 @@ def _jobs_of(entry: Entry, model: Path, name: str) -> list[Job]:
         label = "_".join(filter(None, (entry.name, recipe_name if len(recipes) > 1 or not entry.name else "")))
         suffix = _CONTAINER if model.suffix.lower() == _CONTAINER else ".tflite"
         output = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", f"{name}_{label}") + suffix
-        jobs.append(Job(output, model, recipe, label, data, stats, options.keywords, entry.where))
+        jobs.append(BatchJob(output, model, recipe, label, data, stats, options.keywords, entry.where))
     return jobs
 
 

@@ -36,7 +36,7 @@ def file_digest(path: PathLike) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class Ledger:
+class Manifest:
     def __init__(self, folder: Path, scratch: Path) -> None:
         self.folder, self.scratch = folder, scratch
         self.cache = folder / FOLDER / "cache"  # converted models and statistics
@@ -101,7 +101,7 @@ class Ledger:
 
 
 @contextlib.contextmanager
-def open_ledger(folder: Path) -> Iterator[Ledger]:
+def open_manifest(folder: Path) -> Iterator[Manifest]:
     """Hold the folder against other batches, and clear away what killed runs left in it."""
     state = folder / FOLDER
     try:
@@ -122,12 +122,12 @@ def open_ledger(folder: Path) -> Iterator[Ledger]:
         for stale in state.glob("run-*"):
             shutil.rmtree(stale, ignore_errors=True)
         (scratch := state.absolute() / f"run-{os.urandom(4).hex()}").mkdir()
-        ledger = Ledger(folder, scratch)
+        manifest = Manifest(folder, scratch)
         try:
-            yield ledger
+            yield manifest
         finally:
             with contextlib.suppress(OSError):
-                ledger.save_digests()
+                manifest.save_digests()
             shutil.rmtree(scratch, ignore_errors=True)
 
 

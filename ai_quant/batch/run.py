@@ -14,10 +14,10 @@ from ai_quant.base.files import PathLike, check_destination
 from ai_quant.base.progress import track
 from ai_quant.base.sizes import parse_size
 from ai_quant.batch.job_file import given_options
-from ai_quant.batch.jobs import Job, JobsLike, list_jobs
-from ai_quant.batch.manifest import Ledger, is_recorded, open_ledger
+from ai_quant.batch.jobs import BatchJob, JobsLike, list_jobs
+from ai_quant.batch.manifest import Manifest, is_recorded, open_manifest
 from ai_quant.batch.results import DONE, FAILED, UNCHANGED, BatchResult, JobResult
-from ai_quant.batch.steps import Planner, Step, sections_of
+from ai_quant.batch.steps import Step, TaskGraph, sections_of
 from ai_quant.errors import OutputError, RecipeError
 
 RESULT_FILES = ("results.json", "results.csv")
@@ -51,28 +51,28 @@ def run_batch(
     listed, folder = list_jobs(jobs, given_options(recipes, data, settings), output)
     sections = sections_of(listed)
     _check_outputs(listed, folder, overwrite, jobs if isinstance(jobs, str | os.PathLike) else None)
-    with open_ledger(folder) as ledger:
-        planner = Planner(ledger)
+    with open_manifest(folder) as manifest:
+        planner = TaskGraph(manifest)
         steps = [planner.step_of(job, recipe) for job, recipe in zip(listed, sections, strict=True)]
-        recalled = {step: ledger.recall(step.output, step.key) for step in steps}
+        recalled = {step: manifest.recall(step.output, step.key) for step in steps}
         due = [step for step in steps if recalled[step] is None]
         needs = dict.fromkeys(need for step in due for need in step.needs)
-        due = [need for need in needs if ledger.recall(need.output, need.key) is None] + due
-        ledger.save_digests()
-        ended = _run(due, ledger, workers, memory, scheduler, timeout) if due else ()
+        due = [need for need in needs if manifest.recall(need.output, need.key) is None] + due
+        manifest.save_digests()
+        ended = _run(due, manifest, workers, memory, scheduler, timeout) if due else ()
         replies = dict(track(ended, "batch", "step", len(due)))
         results = [_result(job, s, replies.get(s), recalled[s]) for job, s in zip(listed, steps, strict=True)]
         calibrations = sum(step.kind == "calibrate" and "summary" in reply for step, reply in replies.items())
         result = BatchResult(folder, tuple(results), calibrations, round(time.monotonic() - start, 3))
         contents = json.dumps(result.lasting(), indent=2) + "\n", "\ufeff" + result.to_csv()  # Excel needs the mark
         for name, content in zip(RESULT_FILES, contents, strict=True):
-            ledger.write_text(folder / name, content)
+            manifest.write_text(folder / name, content)
     return result
 
 
 def _run(
     steps: Sequence[Step],
-    ledger: Ledger,
+    manifest: Manifest,
     workers: int | None,
     memory: int | None,
     scheduler: Any,
@@ -83,13 +83,13 @@ def _run(
 
     if scheduler is None:
         with pools.local_pool(min(workers or pools.core_count(), len(steps))) as local:
-            yield from Schedule(steps, local, ledger, memory or pools.default_budget(), timeout)
+            yield from Schedule(steps, local, manifest, memory or pools.default_budget(), timeout)
     else:
         with pools.dask_pool(scheduler) as cluster:
-            yield from Schedule(steps, cluster, ledger, memory or sys.maxsize, timeout)
+            yield from Schedule(steps, cluster, manifest, memory or sys.maxsize, timeout)
 
 
-def _result(job: Job, step: Step, reply: dict[str, Any] | None, recalled: dict[str, Any] | None) -> JobResult:
+def _result(job: BatchJob, step: Step, reply: dict[str, Any] | None, recalled: dict[str, Any] | None) -> JobResult:
     names = str(job.model), job.recipe_name, step.output
     if reply and "error" in reply:
         return JobResult(*names, FAILED, error=reply["error"])
@@ -105,7 +105,7 @@ def _check_limits(workers: Any, timeout: Any, scheduler: Any) -> None:
         raise RecipeError("workers: a cluster has its own; give either workers or a scheduler")
 
 
-def _check_outputs(jobs: Sequence[Job], folder: Path, overwrite: bool, job_file: PathLike | None) -> None:
+def _check_outputs(jobs: Sequence[BatchJob], folder: Path, overwrite: bool, job_file: PathLike | None) -> None:
     """Refuse, before any work, to replace an input, or without `overwrite` a file that no batch wrote."""
     named = {job_file, *(path for job in jobs for path in job.inputs())}
     inputs = {os.path.realpath(path) for path in named if path}

@@ -9,7 +9,7 @@ from typing import Any
 from absl import logging
 
 import ai_quant
-from ai_quant.batch.manifest import Ledger
+from ai_quant.batch.manifest import Manifest
 from ai_quant.batch.pools import Pool, Reply
 from ai_quant.batch.steps import Step, kernel_variables
 
@@ -19,8 +19,10 @@ _WATCH_SECONDS = 0.2
 class Schedule:
     """`steps` come after the steps that they need. A need that is not among them is already met."""
 
-    def __init__(self, steps: Sequence[Step], pool: Pool, ledger: Ledger, budget: int, timeout: float | None) -> None:
-        self._pool, self._ledger, self._budget, self._timeout = pool, ledger, budget, timeout
+    def __init__(
+        self, steps: Sequence[Step], pool: Pool, manifest: Manifest, budget: int, timeout: float | None
+    ) -> None:
+        self._pool, self._manifest, self._budget, self._timeout = pool, manifest, budget, timeout
         # Steps that others wait for go first, and then large ones, so that no worker is left alone at the end.
         self._ranked = sorted(steps, key=lambda step: (step.kind == "quantize", -step.memory))
         self._ranks = {step: rank for rank, step in enumerate(self._ranked)}
@@ -77,8 +79,8 @@ class Schedule:
             # A step lists all that it needs, directly or not, so the failure reaches every user.
             yield from ((failed, reply) for failed in (step, *self._users[step]))
         else:
-            made = self._ledger.scratch / reply["made"]
-            self._ledger.commit(made, step.output, step.key, reply["digest"], reply["summary"])
+            made = self._manifest.scratch / reply["made"]
+            self._manifest.commit(made, step.output, step.key, reply["digest"], reply["summary"])
             for user in self._users[step]:
                 self._unmet[user].discard(step)
                 if not self._unmet[user]:
@@ -86,7 +88,7 @@ class Schedule:
             yield step, reply
 
     def _request(self, step: Step) -> dict[str, Any]:
-        places = {"cwd": os.getcwd(), "scratch": str(self._ledger.scratch), "suffix": step.output.suffix}
+        places = {"cwd": os.getcwd(), "scratch": str(self._manifest.scratch), "suffix": step.output.suffix}
         own = {"kind": step.kind, "arguments": step.arguments, "timeout": self._timeout}
         own["variables"] = kernel_variables()
         return {"version": ai_quant.__version__, **places, **own}

@@ -10,8 +10,8 @@ from typing import Any
 import ai_quant
 from ai_quant.base.files import files_under
 from ai_quant.batch.job_file import with_paths
-from ai_quant.batch.jobs import Job
-from ai_quant.batch.manifest import Ledger, key_of
+from ai_quant.batch.jobs import BatchJob
+from ai_quant.batch.manifest import Manifest, key_of
 from ai_quant.calibration import hessians
 from ai_quant.errors import RecipeError
 from ai_quant.model import foreign
@@ -41,17 +41,17 @@ class Step:
     needs: list["Step"] = field(default_factory=list)
 
 
-class Planner:
+class TaskGraph:
     """Gives jobs that need the same conversion or calibration one step for it."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
         self._shared: dict[str, Step] = {}
         words = (word for value in kernel_variables().values() for word in re.split(f"[{os.pathsep}=]", value))
-        self._kernels = [ledger.digest(word) if os.path.isabs(word) else word for word in words]
+        self._kernels = [manifest.digest(word) if os.path.isabs(word) else word for word in words]
 
-    def step_of(self, job: Job, sections: Sections) -> Step:
-        digest, size, needs = self._ledger.digest, _size(job.file), []
+    def step_of(self, job: BatchJob, sections: Sections) -> Step:
+        digest, size, needs = self._manifest.digest, _size(job.file), []
         model, data = (digest(job.file), job.selector), with_paths(job.data, digest)
         stats = with_paths(job.stats, lambda path: (digest(path), digest(path + hessians.SUFFIX)))
         arguments = {"model": str(job.model), "recipe": job.recipe, "data": job.data, "stats": job.stats}
@@ -66,14 +66,14 @@ class Planner:
             arguments["stats"] = {"path": str(needs[-1].output)}
         recipes = {name: recipe and recipe.to_json() for name, recipe in sections.items()}
         key = key_of(ai_quant.__version__, model, recipes, self._kernels, data, stats, job.keywords)
-        return Step("quantize", key, self._ledger.folder / job.output, arguments, _memory("quantize", size), needs)
+        return Step("quantize", key, self._manifest.folder / job.output, arguments, _memory("quantize", size), needs)
 
     def _shared_step(
         self, kind: str, names: list[Any], contents: list[Any], arguments: dict[str, Any], size: int, *needs: Step
     ) -> Step:
         """Its file is named after `names` alone, so that new `contents` replace it and the cache does not grow."""
         key = key_of(ai_quant.__version__, kind, names, contents)
-        output = self._ledger.cache / (key_of(kind, names) + (".tflite" if kind == "convert" else ".json"))
+        output = self._manifest.cache / (key_of(kind, names) + (".tflite" if kind == "convert" else ".json"))
         return self._shared.setdefault(key, Step(kind, key, output, arguments, _memory(kind, size), list(needs)))
 
 
@@ -82,7 +82,7 @@ def kernel_variables() -> dict[str, str]:
     return {name: os.environ.get(name, "") for name in (DELEGATES, REGISTERERS)}
 
 
-def sections_of(jobs: Sequence[Job]) -> list[Sections]:
+def sections_of(jobs: Sequence[BatchJob]) -> list[Sections]:
     """Each job's recipe under its settings. One that is not valid raises."""
     keys = [key_of(job.recipe, job.keywords) for job in jobs]
     loaded = {}
@@ -95,10 +95,10 @@ def sections_of(jobs: Sequence[Job]) -> list[Sections]:
     return [loaded[key] for key in keys]
 
 
-def _calibrates(recipe: Recipe, job: Job) -> bool:
+def _calibrates(recipe: Recipe, job: BatchJob) -> bool:
     """Whether the job takes the model's shared ranges. Moments depend on the recipe, so such a job measures its own."""
     is_integer = recipe.settings.target.integer_only or job.keywords.get("io") not in (None, "float")
-    return (recipe.is_auto or recipe.needs_calibration or is_integer) and not recipe.reads_moments
+    return (recipe.is_auto or recipe.needs_calibration or is_integer) and not recipe.reads_hessians
 
 
 def _calibration_settings(recipe: Recipe) -> dict[str, Any]:

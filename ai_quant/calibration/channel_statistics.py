@@ -17,7 +17,7 @@ _MASK = 1e15  # values beyond it are masks; it keeps their squares finite
 
 
 @frozen(eq=False)
-class Sketch:
+class ChannelStatistics:
     low: np.ndarray  # per channel of the last axis, with headroom for samples not seen
     high: np.ndarray
     rows: np.ndarray
@@ -34,28 +34,28 @@ class Sketch:
         """The geometric mean of the rows' mean squares, which a few huge rows do not move."""
         return float(np.exp(self.weights @ np.log(np.square(self.rows, dtype=np.float64).mean(1) + 1e-30)))
 
-    def clipped(self, bottom: float, top: float) -> "Sketch":
+    def clipped(self, bottom: float, top: float) -> "ChannelStatistics":
         low, high, rows = (np.clip(part, bottom, top) for part in (self.low, self.high, self.rows))
         return replace(self, low=low, high=high, rows=rows)
 
-    def picked(self, channels: np.ndarray) -> "Sketch":
+    def picked(self, channels: np.ndarray) -> "ChannelStatistics":
         return replace(self, low=self.low[channels], high=self.high[channels], rows=self.rows[:, channels])
 
-    def normalized(self) -> "Sketch":
+    def normalized(self) -> "ChannelStatistics":
         """With rows of length one."""
         lengths, ones = np.linalg.norm(self.rows, axis=1, keepdims=True) + np.float32(1e-30), np.ones_like(self.low)
         return replace(self, low=-ones, high=ones, rows=self.rows / lengths)
 
-    def mapped(self, gain: np.ndarray | float = 1.0, offset: np.ndarray | float = 0.0) -> "Sketch":
+    def mapped(self, gain: np.ndarray | float = 1.0, offset: np.ndarray | float = 0.0) -> "ChannelStatistics":
         """The sketch of `gain * tensor + offset`, for a positive gain."""
         low, high, rows = ((part * gain + offset).astype(np.float32) for part in (self.low, self.high, self.rows))
         return replace(self, low=low, high=high, rows=rows)
 
 
-Sketches = Mapping[str, Sketch]  # by tensor label
+ChannelStatisticsByTensor = Mapping[str, ChannelStatistics]  # by tensor label
 
 
-class Sketcher:
+class ChannelObserver:
     """Makes the sketches, sample by sample, in about `memory` bytes."""
 
     def __init__(self, tensor_count: int, memory: int) -> None:
@@ -72,7 +72,7 @@ class Sketcher:
         if (growing := self._growing[label]) and not growing.add(rows, self._random):
             self._growing[label] = None
 
-    def sketches(self) -> dict[str, Sketch]:
+    def channel_statistics(self) -> dict[str, ChannelStatistics]:
         return {label: growing.finish() for label, growing in self._growing.items() if growing}
 
 
@@ -112,7 +112,7 @@ class _Growing:
             self._threshold = draws[order[self._count], 0]
         self._rows, self._draws = [rows[order[: self._count]]], [draws[order[: self._count]]]
 
-    def finish(self) -> Sketch:
+    def finish(self) -> ChannelStatistics:
         self._thin()
         _, interest, drawn_from = self._draws[0].T
         weights = drawn_from * np.maximum(1, self._threshold / interest)
@@ -120,7 +120,7 @@ class _Growing:
         margin = 1 + 2 / self._samples
         expected = mean + _HEADROOM * np.sqrt(np.maximum(squares - mean**2, 0))
         below, above = (np.maximum(self._peaks, expected) * margin).astype(np.float32)
-        return Sketch(-below, above, self._rows[0], (weights / weights.sum()).astype(np.float32), margin)
+        return ChannelStatistics(-below, above, self._rows[0], (weights / weights.sum()).astype(np.float32), margin)
 
 
 def _peaks(rows: np.ndarray) -> np.ndarray:

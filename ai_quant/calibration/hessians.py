@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ai_quant.algorithms.base import HESSIAN, MU2, Moments
+from ai_quant.algorithms.base import HESSIAN, MU2, Hessian
 from ai_quant.base.files import PathLike, replacing
 from ai_quant.errors import DataError, one_line
 from ai_quant.model.spill import copied, mapped_arrays
@@ -23,17 +23,17 @@ Entry = Mapping[str, Any]
 Extras = Mapping[str, Entry]  # by tensor label
 
 
-def pooled(entries: Sequence[Entry], width: int, key: str) -> Moments | None:
+def pooled(entries: Sequence[Entry], width: int, key: str) -> Hessian | None:
     """The moments over all inputs of one matrix, from those entries that have `key` at the right size."""
 
     def fitting(name: str, shape: tuple[int, ...]) -> list[Entry]:
         return [entry for entry in entries if name in entry and np.shape(entry[name]) == shape]
 
     if key == MU2 and (found := fitting(MU2, (width,))):
-        return Moments(_mean(found, MU2, slice(None)))
+        return Hessian(_mean(found, MU2, slice(None)))
     if found := fitting(HESSIAN, (width, width)):
         diagonal = _mean(found, HESSIAN, np.diag_indices(width))
-        return Moments(diagonal, lambda columns: _mean(found, HESSIAN, (columns, columns)))
+        return Hessian(diagonal, lambda columns: _mean(found, HESSIAN, (columns, columns)))
     return None
 
 

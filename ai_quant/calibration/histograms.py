@@ -16,7 +16,7 @@ _CHUNK = 1 << 16
 
 
 @frozen(eq=False)
-class Distribution:
+class Histogram:
     """The bins split the span from -2^exponent to 2^exponent, so that any two histograms merge exactly."""
 
     counts: np.ndarray
@@ -27,7 +27,7 @@ class Distribution:
     samples: int
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Distribution":
+    def of(cls, values: np.ndarray) -> "Histogram":
         values = values.reshape(-1)
         ends = np.nan_to_num(np.array([np.fmin.reduce(values), np.fmax.reduce(values)])).astype(np.float64)
         if not np.abs(values).max() < 2.0**_HIGHEST_EXPONENT:
@@ -44,15 +44,13 @@ class Distribution:
     def edges(self) -> np.ndarray:
         return np.linspace(-1, 1, BINS + 1) * 2.0**self.exponent
 
-    def then(self, later: "Distribution") -> "Distribution":
+    def then(self, later: "Histogram") -> "Histogram":
         exponent = max(self.exponent, later.exponent)
         counts = self._counts_at(exponent) + later._counts_at(exponent)
         average = later.average + SMOOTHING**later.samples * (self.average - later.first)
         if later.samples == 1:  # the same, but huge values cannot cancel
             average = SMOOTHING * self.average + (1 - SMOOTHING) * later.first
-        return Distribution(
-            counts, exponent, self.zeros + later.zeros, average, self.first, self.samples + later.samples
-        )
+        return Histogram(counts, exponent, self.zeros + later.zeros, average, self.first, self.samples + later.samples)
 
     def _counts_at(self, exponent: int) -> np.ndarray:
         merged = self.counts.reshape(-1, min(1 << (exponent - self.exponent), BINS // 2)).sum(1)
@@ -65,7 +63,7 @@ class Distribution:
         return {COUNTS: self.counts[start:stop], LAYOUT: layout, MOVING: np.concatenate([self.average, self.first])}
 
     @classmethod
-    def from_entry(cls, entry: Mapping[str, Any]) -> "Distribution | None":
+    def from_entry(cls, entry: Mapping[str, Any]) -> "Histogram | None":
         """None if the entry has none, or a damaged one."""
         try:
             exponent, start, zeros, samples = map(int, entry[LAYOUT])
@@ -79,12 +77,12 @@ class Distribution:
         return cls(np.pad(used, (start, BINS - start - len(used))), exponent, zeros, moving[0], moving[1], samples)
 
 
-class Distributions:
+class HistogramObserver:
     def __init__(self) -> None:
-        self._found: dict[str, Distribution] = {}
+        self._found: dict[str, Histogram] = {}
 
     def add(self, label: str, values: np.ndarray) -> None:
-        latest = Distribution.of(values)
+        latest = Histogram.of(values)
         self._found[label] = self._found[label].then(latest) if label in self._found else latest
 
     def entries(self) -> dict[str, dict[str, np.ndarray]]:
@@ -92,5 +90,5 @@ class Distributions:
 
 
 def merged_entries(first: Mapping[str, Any], second: Mapping[str, Any]) -> Mapping[str, np.ndarray]:
-    earlier, later = Distribution.from_entry(first), Distribution.from_entry(second)
+    earlier, later = Histogram.from_entry(first), Histogram.from_entry(second)
     return earlier.then(later).to_entry() if earlier and later else {}

@@ -7,20 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ai_quant.algorithms.base import HESSIAN, MU2, Moments
+from ai_quant.algorithms.base import HESSIAN, MU2, Hessian
 from ai_quant.algorithms.products import gram
 from ai_quant.algorithms.registry import ALGORITHMS
 from ai_quant.base.progress import track
 from ai_quant.calibration.hessians import COUNT
 from ai_quant.calibration.statistics import Statistics, finite_range
-from ai_quant.data.samples import StatePairs
+from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.constants import Shape
 from ai_quant.model.graph import Graph, Op
 from ai_quant.model.spill import mapped_arrays
-from ai_quant.recipes.rules import Choice
-from ai_quant.runtime.activation_cache import Tape
-from ai_quant.runtime.isolated import Sample
-from ai_quant.runtime.segments import cut_into_stages
+from ai_quant.recipes.rules import RuleMatch
+from ai_quant.runtime.activation_cache import ActivationCache
+from ai_quant.runtime.segments import cut_into_segments
 
 # A stage's weights are mapped and then packed by XNNPACK, beside the runtime and a sample's activations.
 WEIGHT_SHARE = 4
@@ -34,7 +33,7 @@ def layer_input(graph: Graph, op: Op) -> tuple[int, int] | None:
     return (source.id, weights.shape[1]) if weights and source and source.is_float and not source.is_constant else None
 
 
-def wanted_moments(graph: Graph, choices: Mapping[int, Choice], layerwise: bool) -> dict[int, tuple[int, bool]]:
+def wanted_hessians(graph: Graph, choices: Mapping[int, RuleMatch], layerwise: bool) -> dict[int, tuple[int, bool]]:
     """For each input that a rule's algorithm reads: its width, and whether the whole Hessian is needed."""
     wanted: dict[int, tuple[int, bool]] = {}
     for op in graph.ops("FULLY_CONNECTED"):
@@ -46,43 +45,43 @@ def wanted_moments(graph: Graph, choices: Mapping[int, Choice], layerwise: bool)
     return wanted
 
 
-def collect_moments(
+def collect_hessians(
     graph: Graph, wanted: Mapping[int, tuple[int, bool]], samples: Iterable[Sample], state: StatePairs, memory: int
 ) -> Statistics:
     """The ranges and moments of those tensors, as the peer names and scales them. Hessians stay on disk."""
     ranges, extras = {}, dict[str, dict[str, Any]]()
 
-    def hessians(tape: Tape) -> Iterator[tuple[str, Shape, Iterator[np.ndarray]]]:
+    def hessians(cache: ActivationCache) -> Iterator[tuple[str, Shape, Iterator[np.ndarray]]]:
         pending = dict(wanted)
-        stages = cut_into_stages(graph, set(tape.keys), state, wanted, memory // WEIGHT_SHARE)
+        stages = cut_into_segments(graph, set(cache.keys), state, wanted, memory // WEIGHT_SHARE)
         for stage in track([None, *stages], "calibrating", "stage"):
             if stage:
-                tape.run(stage)
-            for tensor in [tensor for tensor in pending if tensor in tape]:
+                cache.run(stage)
+            for tensor in [tensor for tensor in pending if tensor in cache]:
                 (width, is_whole), label = pending.pop(tensor), graph.tensors[tensor].label
-                if summary := _summary(tape, [tensor], width):
-                    ranges[label], extras[label] = summary.span, {MU2: summary.mu2, COUNT: tape.sample_count(tensor)}
+                if summary := _summary(cache, [tensor], width):
+                    ranges[label], extras[label] = summary.span, {MU2: summary.mu2, COUNT: cache.sample_count(tensor)}
                     if is_whole:
-                        yield label, (width, width), _hessian_rows(tape, tensor, width, memory)
-            tape.drop(stage.spent if stage else ())
+                        yield label, (width, width), _hessian_rows(cache, tensor, width, memory)
+            cache.drop(stage.spent if stage else ())
 
     with tempfile.TemporaryDirectory(prefix="ai_quant_", ignore_cleanup_errors=True) as folder:
-        tape = Tape(graph, samples, Path(folder))
-        for label, hessian in mapped_arrays(hessians(tape)).items():
+        cache = ActivationCache(graph, samples, Path(folder))
+        for label, hessian in mapped_arrays(hessians(cache)).items():
             extras[label][HESSIAN] = hessian
-    return Statistics(ranges, len(tape.keys), extras=extras)
+    return Statistics(ranges, len(cache.keys), extras=extras)
 
 
-def moments_on(tape: Tape, tensors: Sequence[int], width: int) -> Moments | None:
+def hessian_of(cache: ActivationCache, tensors: Sequence[int], width: int) -> Hessian | None:
     """The moments over all values of these tensors. Each Hessian is made from the tape when it is asked for."""
-    if not (summary := _summary(tape, tensors, width)):
+    if not (summary := _summary(cache, tensors, width)):
         return None
 
     def hessian(columns: slice) -> np.ndarray:
-        batches = (rows[:, columns] for rows in _batches(tape, tensors, width))
+        batches = (rows[:, columns] for rows in _batches(cache, tensors, width))
         return gram(batches, columns.stop - columns.start) / np.float32(summary.row_count)
 
-    return Moments(summary.mu2, hessian)
+    return Hessian(summary.mu2, hessian)
 
 
 class _Summary(NamedTuple):
@@ -91,25 +90,25 @@ class _Summary(NamedTuple):
     row_count: int
 
 
-def _summary(tape: Tape, tensors: Sequence[int], width: int) -> _Summary | None:
+def _summary(cache: ActivationCache, tensors: Sequence[int], width: int) -> _Summary | None:
     low, high, squares, count = np.inf, -np.inf, np.zeros(width), 0
-    for rows in _batches(tape, tensors, width):
+    for rows in _batches(cache, tensors, width):
         low, high, count = min(low, float(rows.min())), max(high, float(rows.max())), count + len(rows)
         squares += np.einsum("ij,ij->j", rows, rows)
     return _Summary(finite_range(low, high), (squares / count).astype(np.float32), count) if count else None
 
 
-def _batches(tape: Tape, tensors: Sequence[int], width: int) -> Iterator[np.ndarray]:
+def _batches(cache: ActivationCache, tensors: Sequence[int], width: int) -> Iterator[np.ndarray]:
     """The rows that count. One that a mask hides entirely can hold NaN, or a stand-in for infinity."""
-    for rows in tape.rows(tensors, width):
+    for rows in cache.rows(tensors, width):
         with np.errstate(over="ignore", invalid="ignore"):
             kept = np.einsum("ij,ij->i", rows, rows) < 1e30
         if kept.any():
             yield rows if kept.all() else rows[kept]
 
 
-def _hessian_rows(tape: Tape, tensor: int, width: int, memory: int) -> Iterator[np.ndarray]:
+def _hessian_rows(cache: ActivationCache, tensor: int, width: int, memory: int) -> Iterator[np.ndarray]:
     step = max(memory // (_BYTES_PER_ENTRY * width), 1)
     for start in range(0, width, step):
-        total = gram(_batches(tape, [tensor], width), width, slice(start, start + step))
-        yield total * (2 / tape.sample_count(tensor))
+        total = gram(_batches(cache, [tensor], width), width, slice(start, start + step))
+        yield total * (2 / cache.sample_count(tensor))

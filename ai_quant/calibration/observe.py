@@ -14,14 +14,14 @@ from ai_quant.algorithms.registry import Plugin
 from ai_quant.base.parallel import for_each, thread_count
 from ai_quant.calibration.probes import READ, RESET, add_probes, float_activations
 from ai_quant.calibration.statistics import Statistics, finite_range
-from ai_quant.data.samples import StatePairs
 from ai_quant.errors import InterpreterError
+from ai_quant.model.calls import Feed, StatePairs
 from ai_quant.model.graph import Graph, Op
 from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import save_model
 from ai_quant.numerics import kernels
 from ai_quant.ops.effects import is_pure
-from ai_quant.runtime.ports import Feed, entries_of
+from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.session import Session
 
 _THREADED_FROM_BYTES = 32 << 20  # on smaller models, threads cost more than they save
@@ -29,7 +29,7 @@ _COARSE_FROM_ELEMENTS = 1 << 12  # per activation; below that, the time goes to 
 _MANY_ACTIVATIONS = 4000  # to keep more, XNNPACK takes seconds to prepare, and that grows with their cube
 _SIDE_BY_SIDE_ELEMENTS = 1 << 24  # of all activations, which each interpreter holds
 
-Gauge = Callable[[str, np.ndarray], None]  # sees each activation by its label, and must keep no view of it
+TensorObserver = Callable[[str, np.ndarray], None]  # sees each activation by its label, and must keep no view of it
 
 
 class Observer:
@@ -41,7 +41,7 @@ class Observer:
         state: StatePairs,
         source: ModelSource | None = None,
         plugins: Mapping[int, Plugin] | None = None,
-        gauge: Gauge | None = None,
+        gauge: TensorObserver | None = None,
     ) -> None:
         self._graph, self._plugins, self._gauge = graph, plugins or {}, gauge
         self._plugin_results: dict[str, Any] = {}
@@ -59,9 +59,9 @@ class Observer:
         count = max(graph.tensors, default=0) + 1
         self._lows, self._highs = np.full(count, np.inf, np.float32), np.full(count, -np.inf, np.float32)
         self._sample_count = 0
-        entries = entries_of(self._probed.graph, state)
+        entries = signature_specs(self._probed.graph, state)
         if not graph.signatures and self._probed.tensors:
-            entries += entries_of(graph, state)
+            entries += signature_specs(graph, state)
         sizes = [graph.tensors[i].size for _, tensors, _ in self._watched.values() for i in tensors]
         is_coarse, is_large = sum(sizes) >= _COARSE_FROM_ELEMENTS * len(sizes), source.size >= _THREADED_FROM_BYTES
         # XNNPACK runs some composites by itself, so that their decompositions would never be seen.
@@ -107,7 +107,7 @@ class Observer:
         subgraph, tensors, indices = self._watched[key]
         if self._gauge:
             self._show(self._gauge, subgraph, tensors, indices)
-        for op in self._graph.subgraphs[subgraph].steps if self._plugins else ():
+        for op in self._graph.subgraphs[subgraph].all_ops if self._plugins else ():
             if (plugin := self._plugins.get(op.origin)) and plugin.observe:
                 plugin.observe(self._graph, op, self._values(op, subgraph), self._plugin_results)
         return outputs
@@ -124,7 +124,7 @@ class Observer:
             self._sample_count += 1
         return outputs
 
-    def _show(self, gauge: Gauge, subgraph: int, tensors: Sequence[int], indices: Sequence[int]) -> None:
+    def _show(self, gauge: TensorObserver, subgraph: int, tensors: Sequence[int], indices: Sequence[int]) -> None:
         for tensor, index in zip(tensors, indices, strict=True):
             values = self._session.activation(subgraph, index)
             # A kernel may give its result another type than the file states.

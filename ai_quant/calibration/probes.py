@@ -28,7 +28,7 @@ class Probed:
 
 
 def float_activations(graph: Graph, subgraph: Subgraph) -> list[int]:
-    used = {tensor for op in subgraph.steps for tensor in op.operands}
+    used = {tensor for op in subgraph.all_ops for tensor in op.operands}
     tensors = (graph.tensors[i] for i in subgraph.tensors if i in used)
     return [tensor.id for tensor in tensors if tensor.is_float and not tensor.is_constant]
 

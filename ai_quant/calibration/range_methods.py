@@ -1,21 +1,17 @@
 """Ranges other than the true minimum and maximum, for the rules that ask for one."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from ai_quant.calibration.clipping import narrowed
-from ai_quant.calibration.histograms import Distribution
+from ai_quant.calibration.histograms import Histogram
 from ai_quant.calibration.statistics import Range, Statistics
 from ai_quant.errors import DataError
 from ai_quant.model.graph import Graph, Op
 from ai_quant.recipes.config import Mode, RangeMethod, TensorQuantizationConfig
-from ai_quant.recipes.rules import Choice
-
-Choices = Mapping[int, Choice]
+from ai_quant.recipes.rules import RuleMatches
 
 
-def apply_range_methods(graph: Graph, choices: Choices, statistics: Statistics, bounded: Statistics) -> Statistics:
+def apply_range_methods(graph: Graph, choices: RuleMatches, statistics: Statistics, bounded: Statistics) -> Statistics:
     """`bounded` with each rule's ranges. Those that it has changed already, such as a mask's, stay."""
 
     def config_of(op: Op) -> TensorQuantizationConfig | None:
@@ -27,11 +23,11 @@ def apply_range_methods(graph: Graph, choices: Choices, statistics: Statistics, 
         config = next(filter(None, map(config_of, (producer, *graph.consumers(tensor)))), None)
         label = graph.tensors[tensor].label if tensor in graph.tensors else ""
         if config and config.range_method is not RangeMethod.MIN_MAX and (span := statistics.ranges.get(label)):
-            distribution = Distribution.from_entry(statistics.extras.get(label, {}))
+            distribution = Histogram.from_entry(statistics.extras.get(label, {}))
             if distribution and bounded.ranges[label] == span:
                 low, high = np.clip(range_of(distribution, span, config), *span).tolist()
                 ranges[label] = low, high
-    if not ranges and not any(map(Distribution.from_entry, statistics.extras.values())):
+    if not ranges and not any(map(Histogram.from_entry, statistics.extras.values())):
         raise DataError(
             f"{graph.source}: a rule has a range_method, but the statistics hold no histograms; "
             "pass samples, or calibrate with this recipe"
@@ -39,7 +35,7 @@ def apply_range_methods(graph: Graph, choices: Choices, statistics: Statistics, 
     return bounded.with_ranges(ranges)
 
 
-def range_of(distribution: Distribution, span: Range, config: TensorQuantizationConfig) -> Range:
+def range_of(distribution: Histogram, span: Range, config: TensorQuantizationConfig) -> Range:
     if config.range_method is RangeMethod.MOVING_AVERAGE:
         return float(distribution.average.min()), float(distribution.average.max())
     if config.range_method is RangeMethod.PERCENTILE:
@@ -55,7 +51,7 @@ def range_of(distribution: Distribution, span: Range, config: TensorQuantization
     return narrowed(span, at, config.symmetric) if distribution.counts.any() else span
 
 
-def _percentiles(distribution: Distribution, percentile: float) -> Range:
+def _percentiles(distribution: Histogram, percentile: float) -> Range:
     """Each end leaves out the same share of all values."""
     counts, edges = distribution.counts, distribution.edges
     spared = (counts.sum() + distribution.zeros) * (1 - percentile / 100)

@@ -13,7 +13,7 @@ from ai_quant.base.files import check_destination, replacing
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.options import add_output
 from ai_quant.model.reader import read_model
-from ai_quant.runtime.ports import entries_of
+from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.session import Session
 
 SUMMARY = "quantize the embedded digit classifier, end to end"
@@ -48,7 +48,7 @@ def run(arguments: Namespace) -> Answer:
 
 
 def _accuracy(model: Path, images: np.ndarray, labels: np.ndarray) -> float:
-    (entry,) = entries = entries_of(read_model(model))
+    (entry,) = entries = signature_specs(read_model(model))
     session = Session(model, entries)
     guesses = [session.run(entry.key, {"image": image[None]})["probabilities"].argmax() for image in images]
     return round(float(np.mean(guesses == labels)), 4)

@@ -19,7 +19,7 @@ def matches(shape: Shape, accepted: Shape) -> bool:
     return len(shape) == len(accepted) and all(b in (a, -1) for a, b in zip(shape, accepted, strict=True))
 
 
-def fitted_shape(shape: Shape, tensor: Tensor) -> Shape | None:
+def coerced_shape(shape: Shape, tensor: Tensor) -> Shape | None:
     """The shape to feed a sample in. It may lack the batch axis, or differ by axes of size 1."""
     accepted = accepted_shape(tensor)
     for candidate in (shape, (1, *shape), (1, *shape, 1), shape[1:] if shape[:1] == (1,) else shape):
@@ -57,7 +57,7 @@ def as_array(value: Any, where: str) -> np.ndarray:
         raise DataError(f"{where}: not an array of one shape; give a NumPy array") from None
 
 
-def fitted_values(array: np.ndarray, tensor: Tensor, where: str) -> np.ndarray:
+def coerced_values(array: np.ndarray, tensor: Tensor, where: str) -> np.ndarray:
     """The array in the input's type. Floats stay real values for a quantized input."""
     if tensor.dtype == "string" and array.dtype.kind in "SUO":
         return np.char.encode(array, "utf-8") if array.dtype.kind == "U" else array.astype("S")

@@ -17,10 +17,8 @@ from ai_quant.data.arrays import Column, open_arrays
 from ai_quant.data.labels import LABEL, class_numbers, split_labels
 from ai_quant.data.sources.base import DataSource, Part, Wanted
 from ai_quant.errors import DataError, listing, suggest
+from ai_quant.model.calls import Feed, StatePairs
 from ai_quant.model.graph import Graph, Signature
-from ai_quant.runtime.ports import Feed
-
-StatePairs = Mapping[str, Mapping[str, str]]
 
 
 class Example(NamedTuple):
@@ -141,11 +139,11 @@ class Feeder:
         """How many rows of an array are stacked into one feed. None where each row is a feed as it is."""
         tensor = self.graph.tensors[entry.inputs[name]]
         accepted = coercion.accepted_shape(tensor)
-        if coercion.fitted_shape(shape[1:], tensor) is not None:
+        if coercion.coerced_shape(shape[1:], tensor) is not None:
             return None
         if accepted and accepted[0] > 1 and coercion.matches(shape[1:], accepted[1:]):
             return accepted[0]
-        if coercion.fitted_shape(shape, tensor) is not None:
+        if coercion.coerced_shape(shape, tensor) is not None:
             return shape[0]
         raise coercion.shape_error(shape[1:], tensor, self._where(name))
 
@@ -172,7 +170,7 @@ class Feeder:
             )
         arrays = {name: coercion.as_array(value, self._where(name, number)) for name, value in values.items()}
         labels = None if labels is None else _as_labels(labels)
-        fits = [coercion.fitted_shape(a.shape, self.graph.tensors[entry.inputs[n]]) for n, a in arrays.items()]
+        fits = [coercion.coerced_shape(a.shape, self.graph.tensors[entry.inputs[n]]) for n, a in arrays.items()]
         if None in fits and all(array.ndim for array in arrays.values()):
             try:
                 batch = self._from_columns(arrays if labels is None else {**arrays, LABEL: labels}, entry)
@@ -186,10 +184,10 @@ class Feeder:
         feed: Feed = {}
         for name, value in arrays.items():
             tensor, where, array = self.graph.tensors[entry.inputs[name]], self._where(name, number), np.asarray(value)
-            shape = coercion.fitted_shape(array.shape, tensor)
+            shape = coercion.coerced_shape(array.shape, tensor)
             if shape is None:
                 raise coercion.shape_error(array.shape, tensor, where)
-            feed[name] = coercion.fitted_values(array, tensor, where).reshape(shape)
+            feed[name] = coercion.coerced_values(array, tensor, where).reshape(shape)
         rows = next((len(value) for value in feed.values() if value.ndim > 1), 1)
         return Example(entry.key, feed, class_numbers(labels, rows))
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ai_quant.data.samples import Samples
-from ai_quant.runtime.isolated import Sample
+from ai_quant.model.calls import Sample
 
 ONE_IN = 4
 

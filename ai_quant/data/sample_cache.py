@@ -11,7 +11,7 @@ import numpy as np
 from ai_quant.data.feeding import Example
 
 
-class Spool:
+class SampleCache:
     """Takes from the stream only as far as a reader has come. Readers may overlap, or stop early."""
 
     def __init__(self, stream: Iterator[Example]) -> None:

@@ -11,13 +11,13 @@ import numpy as np
 
 from ai_quant.base.files import PathLike
 from ai_quant.data.feeding import Example, Feeder
-from ai_quant.data.feeding import StatePairs as StatePairs
-from ai_quant.data.sample_cache import Spool
+from ai_quant.model.calls import StatePairs
+from ai_quant.data.sample_cache import SampleCache
 from ai_quant.data.scaling import scale_warnings
 from ai_quant.errors import DataError
+from ai_quant.model.calls import Sample
 from ai_quant.model.graph import Graph
-from ai_quant.runtime.isolated import Sample
-from ai_quant.runtime.ports import entries_of
+from ai_quant.runtime.ports import signature_specs
 
 DataLike = PathLike | np.ndarray | Mapping[Any, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
 
@@ -37,7 +37,7 @@ class Samples:
         self._feeder = Feeder(graph, state or {}, self.name)
         self._data = data
         self._is_steady = _is_steady(data)
-        self._spool: Spool | None = None
+        self._spool: SampleCache | None = None
         self._head: list[Sample] | None = None
 
     def __iter__(self) -> Iterator[Sample]:
@@ -59,7 +59,7 @@ class Samples:
     def replayable(self) -> Self:
         """Make every pass give the same samples, even of a generator or a shuffled loader. Call it before the first."""
         if self._spool is None and not self._is_steady:
-            self._spool = Spool(self._feeder.examples(self._data))
+            self._spool = SampleCache(self._feeder.examples(self._data))
         return self
 
     def head(self) -> list[Sample]:
@@ -103,13 +103,13 @@ def _is_steady(data: Any) -> bool:
     return hasattr(data, "shape") or isinstance(data, int | float | str | os.PathLike)
 
 
-def made_up_samples(
+def synthetic_samples(
     graph: Graph, count: int = 1, ranges: Mapping[str, tuple[float, float]] | None = None
 ) -> list[Sample]:
     """Seeded samples for a model without data: floats within `ranges` or from 0 to 1, and zero integers."""
     random = np.random.default_rng(0)
     samples = []
-    for signature, entry in zip(graph.entries, entries_of(graph), strict=True):
+    for signature, entry in zip(graph.entries, signature_specs(graph), strict=True):
         for _ in range(count):
             feed = {name: port.zeros() for name, port in entry.inputs.items()}
             for name, value in feed.items():

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ai_quant.data.sources.metadata import input_metadata
+from ai_quant.model.calls import Sample
 from ai_quant.model.graph import Graph, Tensor
 from ai_quant.numerics import dtypes
-from ai_quant.runtime.isolated import Sample
 
 PIXEL_SPREAD = 0.27  # the standard deviation of photographs, as a share of their range
 LEAST_SPREAD, MOST_SPREAD, MOST_FEATURE_SPREAD = 0.02, 25.0, 200.0
@@ -67,9 +67,13 @@ def _stated_range(graph: Graph, tensor: Tensor) -> tuple[float, float] | None:
     if described.mean and len(tensor.shape) == 4:
         ends = [(pixel - mean) / std for pixel in (0, 255) for mean in described.mean for std in described.std]
         return min(ends), max(ends)
-    grid = tensor.quantization
-    if grid and tensor.dtype in ("int8", "uint8") and len(grid.scale) == 1 and len(tensor.shape) == 4:
-        limits, scale, zero = np.iinfo(dtypes.to_numpy(tensor.dtype)), float(grid.scale[0]), int(grid.zero_point[0])
+    qparams = tensor.qparams
+    if qparams and tensor.dtype in ("int8", "uint8") and len(qparams.scale) == 1 and len(tensor.shape) == 4:
+        limits, scale, zero = (
+            np.iinfo(dtypes.to_numpy(tensor.dtype)),
+            float(qparams.scale[0]),
+            int(qparams.zero_point[0]),
+        )
         return (limits.min - zero) * scale, (limits.max - zero) * scale
     return None
 

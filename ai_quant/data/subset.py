@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ai_quant.runtime.isolated import Sample
+from ai_quant.model.calls import Sample
 
 MOST_SAMPLES, MOST_BYTES = 128, 128 << 20  # per signature
 

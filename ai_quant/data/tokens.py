@@ -7,10 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from ai_quant.base.frozen import frozen
-from ai_quant.data.samples import StatePairs
+from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph, Signature, Tensor
-from ai_quant.runtime.isolated import Sample
-from ai_quant.runtime.ports import entries_of
+from ai_quant.runtime.ports import signature_specs
 
 TOKENS = 8192  # in all
 MAX_CALLS = 512  # of one signature, which limits one that takes a token at a time
@@ -22,7 +21,7 @@ _MAX_STEPS_TO_TABLE = 8
 _POSITION, _MASK, _SEGMENT = (re.compile(p, re.I) for p in ("pos|offset|index", "mask", "type|segment"))
 
 
-def made_up_text(graph: Graph, state: StatePairs) -> tuple["_Calls", list[str]]:
+def synthetic_text(graph: Graph, state: StatePairs) -> tuple["_Calls", list[str]]:
     """Seeded samples, which can be read more than once, and a warning if they are mere noise."""
     has_tokens = any(_vocabulary(graph, name, i) for entry in graph.entries for name, i in entry.inputs.items())
     warning = "the model takes no tokens, so its weights were fitted to noise; pass samples for a closer result"
@@ -52,7 +51,7 @@ class _Calls:
         count = max(math.prod(sequences[0]) if sequences else widest, 1)
         length = max(sequences[0][-1], 1) if sequences and sequences[0] else 1
         windows = max(_context(graph, entry, inputs) // length, 1)
-        ports = next(found.inputs for found in entries_of(graph) if found.key == entry.key)
+        ports = next(found.inputs for found in signature_specs(graph) if found.key == entry.key)
         for call in range(min(-(-TOKENS // (count * len(graph.entries))), MAX_CALLS)):
             start, feed = call % windows * length, {}
             for name, shape in shapes.items():

@@ -6,29 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from ai_quant.calibration.channel_statistics import Sketch, Sketches
+from ai_quant.calibration.channel_statistics import ChannelStatistics, ChannelStatisticsByTensor
 from ai_quant.calibration.statistics import Range
 from ai_quant.model.constants import Shape
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op
-from ai_quant.params.generator import Choices
-from ai_quant.params.given_ranges import grid_in_model
+from ai_quant.params.given_ranges import qparams_in_model
 from ai_quant.passes.dead_ops import drop_dead_ops
 from ai_quant.recipes.config import Mode, QuantGranularity
+from ai_quant.recipes.rules import RuleMatches
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class CalibratedGraph:
     graph: Graph
-    choices: Choices
+    choices: RuleMatches
     ranges: Mapping[str, Range]
-    sketches: Sketches
+    channel_statistics: ChannelStatisticsByTensor
     overridden: Collection[str] = ()  # labels
 
-    def sketch(self, tensor: int) -> Sketch | None:
+    def sketch(self, tensor: int) -> ChannelStatistics | None:
         """None too if the samples had other channels than the file states."""
         own = self.graph.tensors[tensor]
-        sketch = self.sketches.get(own.label)
+        sketch = self.channel_statistics.get(own.label)
         return sketch if sketch and own.shape[-1:] == sketch.low.shape and own.label in self.ranges else None
 
     def span(self, tensor: int) -> Range:
@@ -39,7 +39,9 @@ class Subject:
     def is_given(self, tensor: int) -> bool:
         """Whether the user or training has chosen its grid."""
         own = self.graph.tensors[tensor]
-        return own.label in self.overridden or (not own.is_constant and grid_in_model(self.graph, tensor) is not None)
+        return own.label in self.overridden or (
+            not own.is_constant and qparams_in_model(self.graph, tensor) is not None
+        )
 
     def is_builtin(self, op: Op) -> bool:
         return self.choices[op.origin].plugin_for(op) is None
@@ -76,15 +78,15 @@ class Subject:
 class Rebuild:
     """Collects changes to a subject. Each new activation comes with its range and its sketch."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: CalibratedGraph) -> None:
         self._subject, self.edit = subject, Edit(subject.graph)
-        self._ranges, self._sketches = dict(subject.ranges), dict(subject.sketches)
+        self._ranges, self._sketches = dict(subject.ranges), dict(subject.channel_statistics)
 
-    def describe(self, tensor: int, span: Range, sketch: Sketch) -> None:
+    def describe(self, tensor: int, span: Range, sketch: ChannelStatistics) -> None:
         label = self.edit.tensors[tensor].label
         self._ranges[label], self._sketches[label] = span, sketch
 
-    def tensor(self, like: int, span: Range, sketch: Sketch, shape: Shape | None = None) -> int:
+    def tensor(self, like: int, span: Range, sketch: ChannelStatistics, shape: Shape | None = None) -> int:
         """A tensor with the sketch's channels, and otherwise the shape of `like`, if no other is given."""
         model, channels = self.edit.tensors[like], len(sketch.low)
         signature = model.shape_signature and (*model.shape_signature[:-1], channels)
@@ -106,6 +108,6 @@ class Rebuild:
         ops[main] = replace(ops[main], id=old.id, made_from=old.made_from)
         self.edit.replace_op(old, ops, why)
 
-    def finish(self) -> Subject:
+    def finish(self) -> CalibratedGraph:
         graph = drop_dead_ops(self.edit.finish_if_changed())
-        return replace(self._subject, graph=graph, ranges=self._ranges, sketches=self._sketches)
+        return replace(self._subject, graph=graph, ranges=self._ranges, channel_statistics=self._sketches)

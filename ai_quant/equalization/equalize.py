@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ai_quant.equalization.calibrated_graph import Subject
+from ai_quant.equalization.calibrated_graph import CalibratedGraph
 from ai_quant.equalization.channels import Layer, clips, routes
 from ai_quant.equalization.importance import TINY, channel_importance
 from ai_quant.equalization.rescale import Factors, rescaled, scaled_span
-from ai_quant.equalization.scale_groups import PINNED, Region, Variables
+from ai_quant.equalization.scale_groups import PINNED, ChannelScaleGroups, Region
 from ai_quant.ops.table import OPS
 from ai_quant.recipes.config import QuantGranularity
 
@@ -24,8 +24,8 @@ _MIN_GAIN = 0.9  # the share of the estimated noise that may remain
 _INT8_STEPS = 255
 
 
-def equalize(subject: Subject) -> Subject:
-    variables = Variables(subject)
+def equalize(subject: CalibratedGraph) -> CalibratedGraph:
+    variables = ChannelScaleGroups(subject)
     rooms, importance = [_room(subject, variables, share) for share in (0, _SHORT_SIDE)], channel_importance(subject)
     factors: dict[int, np.ndarray] = {}
     for region in variables.regions():
@@ -40,7 +40,7 @@ def equalize(subject: Subject) -> Subject:
     return rescaled(subject, variables.ends, factors) if factors else subject
 
 
-def _room(subject: Subject, variables: Variables, short_side: float) -> np.ndarray:
+def _room(subject: CalibratedGraph, variables: ChannelScaleGroups, short_side: float) -> np.ndarray:
     """The largest factor of each variable at which all its channels stay within their tensors' ranges."""
     room = np.full(variables.count, MAX_FACTOR)
     for tensor, own in variables.of.items():
@@ -54,7 +54,9 @@ def _room(subject: Subject, variables: Variables, short_side: float) -> np.ndarr
     return np.maximum(room, 1)
 
 
-def _candidates(subject: Subject, variables: Variables, region: Region, room: np.ndarray) -> Iterator[np.ndarray]:
+def _candidates(
+    subject: CalibratedGraph, variables: ChannelScaleGroups, region: Region, room: np.ndarray
+) -> Iterator[np.ndarray]:
     """Factors for all variables, of which the region's count."""
     own = np.unique(np.concatenate([variables.of[i] for i in region.tensors]))
     choices = [room[own] ** strength for strength in _STRENGTHS]
@@ -74,13 +76,13 @@ def _candidates(subject: Subject, variables: Variables, region: Region, room: np
         yield factors
 
 
-def _is_per_channel(subject: Subject, layer: Layer) -> bool:
+def _is_per_channel(subject: CalibratedGraph, layer: Layer) -> bool:
     rule = subject.choices[layer.op.origin].rule
     return rule is not None and rule.op_config.weights.granularity is not QuantGranularity.TENSORWISE
 
 
 def _noises(
-    subject: Subject, region: Region, importance: Mapping[int, np.ndarray], candidates: list[Factors]
+    subject: CalibratedGraph, region: Region, importance: Mapping[int, np.ndarray], candidates: list[Factors]
 ) -> np.ndarray:
     """For each candidate, the estimated output noise from rounding the region's activations and weights."""
     graph, noises = subject.graph, np.zeros(len(candidates))

@@ -2,23 +2,23 @@
 
 import numpy as np
 
-from ai_quant.equalization.calibrated_graph import Subject
+from ai_quant.equalization.calibrated_graph import CalibratedGraph
 from ai_quant.equalization.channels import FRESH, Layer, routes
 from ai_quant.model.graph import ABSENT, Op
 
 TINY = 1e-30
 
 
-def channel_importance(subject: Subject) -> dict[int, np.ndarray]:
+def channel_importance(subject: CalibratedGraph) -> dict[int, np.ndarray]:
     """By tensor: the output noise per unit of squared error, if all errors are independent."""
     importance: dict[int, np.ndarray] = {}
-    for op in reversed(list(subject.graph.steps())):
+    for op in reversed(list(subject.graph.ops(virtual=True))):
         for tensor, share in _shares(subject, op, importance).items():
             importance[tensor] = importance.get(tensor, 0) + share
     return importance
 
 
-def _shares(subject: Subject, op: Op, importance: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+def _shares(subject: CalibratedGraph, op: Op, importance: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
     graph = subject.graph
     sources = {i: sketch for i in op.inputs if i != ABSENT and (sketch := subject.sketch(i))}
     result = subject.sketch(op.outputs[0]) if op.outputs and op.outputs[0] in importance else None

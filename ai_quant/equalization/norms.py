@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ai_quant.equalization.calibrated_graph import Rebuild, Subject
+from ai_quant.equalization.calibrated_graph import CalibratedGraph, Rebuild
 from ai_quant.equalization.channels import pointwise
 from ai_quant.model.graph import Graph, Op
 from ai_quant.model.schema import schema
@@ -30,7 +30,7 @@ class _Norm:
     beta: np.ndarray | None = None
 
 
-def fuse_norms(subject: Subject) -> Subject:
+def fuse_norms(subject: CalibratedGraph) -> CalibratedGraph:
     rebuild = Rebuild(subject)
     for root in subject.graph.ops("RSQRT", "SQRT"):
         if norm := _match(subject, root):
@@ -45,7 +45,7 @@ def is_channel_mean(graph: Graph, op: Op | None) -> bool:
     return 0 < rank <= _MAX_RANK and set(axes.values().reshape(-1) % rank) == {rank - 1}
 
 
-def _match(subject: Subject, root: Op) -> _Norm | None:
+def _match(subject: CalibratedGraph, root: Op) -> _Norm | None:
     deviation = root.outputs[0]
     square = _square_under(subject, root) if subject.is_open(root, root.kind) else None
     scaling = subject.only_reader(deviation, "MUL" if root.kind == "RSQRT" else "DIV")
@@ -66,7 +66,7 @@ def _match(subject: Subject, root: Op) -> _Norm | None:
     return norm if is_norm else None
 
 
-def _square_under(subject: Subject, root: Op) -> Op | None:
+def _square_under(subject: CalibratedGraph, root: Op) -> Op | None:
     """The op that squares the values of whose mean over the last axis, and an epsilon, this is the root."""
     graph, variance, epsilon = subject.graph, root.inputs[0], 0.0
     if shift := subject.maker(variance, "ADD"):
@@ -84,7 +84,7 @@ def _square_under(subject: Subject, root: Op) -> Op | None:
     return square if is_square and not square.option("fusedActivationFunction") else None
 
 
-def _match_expanded(subject: Subject, square: Op, gain: Op, gamma: int) -> _Norm | None:
+def _match_expanded(subject: CalibratedGraph, square: Op, gain: Op, gamma: int) -> _Norm | None:
     """Keras writes x * g + (beta - mean * g), where g is gamma over the deviation."""
     (source, mean), factor = square.inputs, gain.outputs[0]
     products = {_other(op, factor): op for op in subject.graph.consumers(factor) if subject.is_open(op, "MUL")}
@@ -98,7 +98,7 @@ def _match_expanded(subject: Subject, square: Op, gain: Op, gamma: int) -> _Norm
     return None if gammas is None or betas is None else _Norm(source, total, mean, gammas, betas)
 
 
-def _row(subject: Subject, constant: int, beside: int) -> np.ndarray | None:
+def _row(subject: CalibratedGraph, constant: int, beside: int) -> np.ndarray | None:
     """A constant's value for each channel of a tensor."""
     data, shape = subject.graph.constant(constant), subject.graph.tensors[beside].shape
     if not (data and shape and len(data.shape) <= len(shape)):
@@ -110,7 +110,7 @@ def _other(op: Op, operand: int) -> int:
     return op.inputs[op.inputs[0] == operand]
 
 
-def _write(subject: Subject, rebuild: Rebuild, norm: _Norm) -> None:
+def _write(subject: CalibratedGraph, rebuild: Rebuild, norm: _Norm) -> None:
     last, source, result = norm.last, norm.source, norm.last.outputs[0]
     before, after, ops = subject.sketch(source), subject.sketch(result), []
     if not (before and after) or subject.graph.tensors[source].shape != subject.graph.tensors[result].shape:

@@ -6,12 +6,12 @@ x / sqrt(m) have the length of x. So the channel is scaled down, and repeated ju
 
 import numpy as np
 
-from ai_quant.calibration.channel_statistics import Sketch
-from ai_quant.equalization.calibrated_graph import Rebuild, Subject
+from ai_quant.calibration.channel_statistics import ChannelStatistics
+from ai_quant.equalization.calibrated_graph import CalibratedGraph, Rebuild
 from ai_quant.equalization.channels import clips
 from ai_quant.equalization.norms import UNIT, is_channel_mean
 from ai_quant.equalization.rescale import rescaled
-from ai_quant.equalization.scale_groups import PINNED, Variables
+from ai_quant.equalization.scale_groups import PINNED, ChannelScaleGroups
 from ai_quant.model.graph import ABSENT, Op
 from ai_quant.model.schema import schema
 
@@ -20,13 +20,13 @@ _LIMITS = 0.8 ** np.arange(24)  # to try, as shares of the largest peak
 _ROUNDINGS = 3  # of a layer's result, of its sum with the residual, and of the centred sum
 
 
-def split_outliers(subject: Subject) -> Subject:
+def split_outliers(subject: CalibratedGraph) -> CalibratedGraph:
     norms = [op for op in subject.graph.ops("L2_NORMALIZATION") if subject.is_open(op, op.kind)]
     wanted = {op.inputs[0]: _copies(sketch) for op in norms if (sketch := subject.sketch(op.inputs[0]))}
     if all(copies.max() == 1 for copies in wanted.values()):
         return subject
     opened = _with_open_centring(subject, norms)
-    variables = Variables(opened, through_norms=True)
+    variables = ChannelScaleGroups(opened, through_norms=True)
     copies = np.ones(variables.count, np.int64)
     for tensor, own in wanted.items():
         np.maximum.at(copies, variables.of.get(tensor, PINNED * own), own)
@@ -48,7 +48,7 @@ def split_outliers(subject: Subject) -> Subject:
     return rebuild.finish()
 
 
-def _copies(sketch: Sketch) -> np.ndarray:
+def _copies(sketch: ChannelStatistics) -> np.ndarray:
     """For each channel, so that the noise is least. Copies at most double the width, as each adds its own noise."""
     peaks = np.maximum(-sketch.low, sketch.high).astype(np.float64) + 1e-30
     limits = peaks.max() * _LIMITS
@@ -60,12 +60,12 @@ def _copies(sketch: Sketch) -> np.ndarray:
     return copies[best if noises[best] < _MIN_GAIN * noises[0] else 0].astype(np.int64)
 
 
-def _keeps_scale(op: Op, subject: Subject) -> bool:
+def _keeps_scale(op: Op, subject: CalibratedGraph) -> bool:
     """A clip would move, and a norm that is not int8 would not get its copies' benefit."""
     return not clips(op) and (op.kind != "L2_NORMALIZATION" or subject.is_open(op, op.kind))
 
 
-def _with_open_centring(subject: Subject, norms: list[Op]) -> Subject:
+def _with_open_centring(subject: CalibratedGraph, norms: list[Op]) -> CalibratedGraph:
     """Two layers take the mean and spread it over the channels, since their weights can take factors in."""
     graph, rebuild = subject.graph, Rebuild(subject)
     for centring in dict.fromkeys(filter(None, (subject.maker(op.inputs[0], "SUB") for op in norms))):
@@ -90,7 +90,7 @@ def _with_open_centring(subject: Subject, norms: list[Op]) -> Subject:
     return rebuild.finish()
 
 
-def _repeat(subject: Subject, rebuild: Rebuild, norm: Op, copies: np.ndarray) -> None:
+def _repeat(subject: CalibratedGraph, rebuild: Rebuild, norm: Op, copies: np.ndarray) -> None:
     source, result, sketch = norm.inputs[0], norm.outputs[0], subject.sketch(norm.inputs[0])
     assert sketch
     channels, rank = np.arange(len(copies), dtype=np.int32), len(subject.graph.tensors[source].shape)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ai_quant.calibration.clipping import narrowed, rounded
 from ai_quant.calibration.statistics import Range
-from ai_quant.equalization.calibrated_graph import Subject
+from ai_quant.equalization.calibrated_graph import CalibratedGraph
 from ai_quant.equalization.importance import channel_importance
 from ai_quant.model.graph import Graph, Note, Op
 from ai_quant.ops.roles import Fixed, Shared
@@ -56,7 +56,7 @@ class _Reading:
         return at
 
 
-def narrow_ranges(subject: Subject) -> Subject:
+def narrow_ranges(subject: CalibratedGraph) -> CalibratedGraph:
     graph, ranges, notes = subject.graph, dict(subject.ranges), []
     chooser = _Chooser(subject)
     for op in graph.ops():
@@ -88,13 +88,13 @@ def _family(graph: Graph, root: int) -> Iterator[int]:
 
 
 class _Chooser:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: CalibratedGraph) -> None:
         self._subject, self._graph = subject, subject.graph
         self._importance = channel_importance(subject)
         self._exposed: set[int] = set()  # tensors whose rare extremes may be the very thing that a user looks for
         self._typical_power: dict[int, float] = {}  # of the rows of the norm that a tensor is added into
         self._softmax_gain: dict[int, float] = {}  # by which a tensor is multiplied on its one way, into a softmax
-        for op in reversed(list(self._graph.steps())):
+        for op in reversed(list(self._graph.ops(virtual=True))):
             self._look_back(op)
 
     def _look_back(self, op: Op) -> None:

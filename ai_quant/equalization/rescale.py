@@ -6,16 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from ai_quant.calibration.statistics import Range
-from ai_quant.equalization.calibrated_graph import Rebuild, Subject
+from ai_quant.equalization.calibrated_graph import CalibratedGraph, Rebuild
 from ai_quant.equalization.channels import FRESH, Layer, routes
-from ai_quant.evaluation.matching import EQUALIZED
 from ai_quant.model.constants import Constant, InMemory, Mapped
-from ai_quant.model.graph import ABSENT, Op
+from ai_quant.model.graph import ABSENT, EQUALIZED, Op
 
 Factors = Mapping[int, np.ndarray]  # by tensor
 
 
-def rescaled(subject: Subject, ends: Mapping[Op, Layer | None], factors: Factors) -> Subject:
+def rescaled(subject: CalibratedGraph, ends: Mapping[Op, Layer | None], factors: Factors) -> CalibratedGraph:
     graph, rebuild = subject.graph, Rebuild(subject)
     edit = rebuild.edit
     for op in graph.ops():
@@ -49,7 +48,7 @@ def rescaled(subject: Subject, ends: Mapping[Op, Layer | None], factors: Factors
     return rebuild.finish()
 
 
-def scaled_span(subject: Subject, tensor: int, factor: np.ndarray) -> Range:
+def scaled_span(subject: CalibratedGraph, tensor: int, factor: np.ndarray) -> Range:
     sketch, (low, high) = subject.sketch(tensor), subject.span(tensor)
     assert sketch
     # The sketch may have seen fewer samples than the range, so only huge channels' shrinking narrows that.

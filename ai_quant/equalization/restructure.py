@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ai_quant.equalization.calibrated_graph import Rebuild, Subject
+from ai_quant.equalization.calibrated_graph import CalibratedGraph, Rebuild
 from ai_quant.equalization.channels import Layer, pointwise
 from ai_quant.equalization.norms import fuse_norms
 from ai_quant.equalization.outliers import split_outliers
@@ -13,7 +13,7 @@ from ai_quant.model.schema import schema
 from ai_quant.targets.target import Target
 
 
-def restructure(subject: Subject, target: Target) -> Subject:
+def restructure(subject: CalibratedGraph, target: Target) -> CalibratedGraph:
     def has(*kinds: str) -> bool:
         return all((limits := target.limits(kind)) and "int8" in limits.types for kind in kinds)
 
@@ -26,7 +26,7 @@ def restructure(subject: Subject, target: Target) -> Subject:
     return split_outliers(subject) if has("FULLY_CONNECTED", "GATHER", "SLICE") else subject
 
 
-def _free_pools(subject: Subject) -> Subject:
+def _free_pools(subject: CalibratedGraph) -> CalibratedGraph:
     """A pool must keep the steps of its input, though averages are much smaller. A MEAN need not."""
     rebuild = Rebuild(subject)
     for op in subject.graph.ops("AVERAGE_POOL_2D"):
@@ -40,7 +40,7 @@ def _free_pools(subject: Subject) -> Subject:
     return rebuild.finish()
 
 
-def _open_swishes(subject: Subject) -> Subject:
+def _open_swishes(subject: CalibratedGraph) -> CalibratedGraph:
     """HARD_SWISH as x / 6 * RELU6(x + 3), which equalization can pass. The layer before takes the 1 / 6."""
     graph, rebuild, uses = subject.graph, Rebuild(subject), subject.graph.buffer_uses()
     for op in graph.ops("HARD_SWISH"):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ai_quant.base.disjoint import DisjointSets
-from ai_quant.equalization.calibrated_graph import Subject
+from ai_quant.equalization.calibrated_graph import CalibratedGraph
 from ai_quant.equalization.channels import FRESH, Layer, routes
 from ai_quant.model.constants import Constant
 from ai_quant.model.graph import ABSENT, Op
@@ -27,10 +27,10 @@ class Region:
     ends: dict[Op, Layer | None] = field(default_factory=dict)  # None for a MUL by a constant
 
 
-class Variables:
+class ChannelScaleGroups:
     """A variable for each channel of each activation. Channels that must have one factor share it."""
 
-    def __init__(self, subject: Subject, through_norms: bool = False) -> None:
+    def __init__(self, subject: CalibratedGraph, through_norms: bool = False) -> None:
         self._subject, self._through_norms, graph = subject, through_norms, subject.graph
         self.of: dict[int, np.ndarray] = {}
         self.ends: dict[Op, Layer | None] = {}
@@ -39,7 +39,7 @@ class Variables:
         self._equal: DisjointSets[int] = DisjointSets()
         self._near: DisjointSets[int] = DisjointSets()  # of tensors
         self._uses = graph.buffer_uses()
-        for op in graph.steps():
+        for op in graph.ops(virtual=True):
             self._trace(op)
         roots = np.arange(self.count)
         for members in self._equal.sets():

@@ -15,7 +15,7 @@ from ai_quant.base.files import read_text
 from ai_quant.data.arrays import open_arrays
 from ai_quant.data.labels import split_labels
 from ai_quant.errors import DataError, listing
-from ai_quant.runtime.ports import Feed
+from ai_quant.model.calls import Feed
 
 Metric = Callable[[Any, Any], float]
 ACCURACY = "accuracy"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from ai_quant.errors import AiQuantError
 from ai_quant.model.reader import damaged
 from ai_quant.model.source import ModelSource
-from ai_quant.runtime.isolated import Trial, sandbox
+from ai_quant.runtime.isolated import RunRequest, sandbox
 
 _OWN_CODE = {"ai_quant", "numpy", *sys.stdlib_module_names}
 
@@ -29,6 +29,6 @@ def blaming_damage(source: ModelSource) -> Iterator[None]:
 
 def _refusal(source: ModelSource) -> str | None:
     with sandbox(()) as box:
-        (outcome,) = box.run(Trial(box.file_of(source.runnable), (), xnnpack=False, load_only=True))
+        (outcome,) = box.run(RunRequest(box.file_of(source.runnable), (), xnnpack=False, load_only=True))
     # A model with a custom op may well be sound.
     return None if "custom op" in (outcome.error or "") else outcome.error

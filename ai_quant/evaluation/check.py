@@ -8,13 +8,14 @@ import numpy as np
 
 from ai_quant.base.frozen import frozen
 from ai_quant.calibration.statistics import Range
-from ai_quant.data.samples import StatePairs, made_up_samples
+from ai_quant.data.samples import synthetic_samples
 from ai_quant.errors import CheckError, InterpreterError
 from ai_quant.evaluation.metrics import closeness
+from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph
 from ai_quant.model.source import ModelSource
-from ai_quant.runtime.isolated import Outcome, Sample, Trial, sandbox
-from ai_quant.runtime.ports import aligned_entries, entries_of
+from ai_quant.runtime.isolated import Outcome, RunRequest, sandbox
+from ai_quant.runtime.ports import aligned_signatures, signature_specs
 
 LARGE_MODEL_BYTES = 256 << 20  # of the original; running one would take more memory than quantizing it
 LOW_SNR_DB = 10.0
@@ -49,19 +50,19 @@ def check(
     why_not_run = "a model this large is not run" if source.size > LARGE_MODEL_BYTES else None
     if not (samples or why_not_run):
         try:
-            samples = made_up_samples(original, ranges=ranges)
+            samples = synthetic_samples(original, ranges=ranges)
         except InterpreterError:
             why_not_run = "no inputs can be made up for it"
     load_only = why_not_run is not None
     firsts = list({key: index for index, (key, _) in reversed(list(enumerate(samples)))}.values())[::-1]
     ordered = [samples[i] for i in sorted(firsts)] + [s for i, s in enumerate(samples) if i not in firsts]
-    fast = Trial(path, aligned_entries(quantized, original, state), has_loop=any(original.ops("WHILE")))
+    fast = RunRequest(path, aligned_signatures(quantized, original, state), has_loop=any(original.ops("WHILE")))
     # The plain kernels can be a hundred times slower, so they get one sample per signature.
     plain = replace(fast, xnnpack=False, sample_limit=len(firsts), load_only=load_only)
     with sandbox(() if load_only else ordered) as box:
 
-        def as_original(trial: Trial) -> Trial:
-            return replace(trial, model=box.file_of(source.runnable), entries=entries_of(original, state))
+        def as_original(trial: RunRequest) -> RunRequest:
+            return replace(trial, model=box.file_of(source.runnable), entries=signature_specs(original, state))
 
         trials = [plain] if load_only else [fast, plain]
         outcomes = box.run(*trials, *([as_original(fast)] if is_real_data and not load_only else []))

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ai_quant.evaluation.metrics import Closeness
+from ai_quant.evaluation.metrics import ErrorStats
 from ai_quant.job import Job
+from ai_quant.model.calls import Sample
 from ai_quant.model.graph import Graph
 from ai_quant.model.writer import save_model
-from ai_quant.runtime.isolated import Sample
-from ai_quant.runtime.ports import Entry, aligned_entries, entries_of
+from ai_quant.runtime.ports import SignatureSpec, aligned_signatures, signature_specs
 from ai_quant.runtime.session import Session
 from ai_quant.search.sensitivity import Output
 
@@ -22,7 +22,7 @@ MAX_OUTPUT_BYTES = 512 << 20  # of the float model; samples past these go unused
 
 
 @dataclass(frozen=True, eq=False)
-class Bench:
+class Evaluator:
     job: Job
     samples: Callable[[], Iterable[Sample]]
 
@@ -31,7 +31,7 @@ class Bench:
         """The float model's outputs."""
         job = self.job
         return job.isolated(
-            lambda samples: _run(job.source.runnable, entries_of(job.original, job.state), samples), self.samples()
+            lambda samples: _run(job.source.runnable, signature_specs(job.original, job.state), samples), self.samples()
         )
 
     @cached_property
@@ -44,13 +44,13 @@ class Bench:
         def work(samples: Iterator[Sample]) -> list[Sample]:
             with tempfile.TemporaryDirectory(prefix="ai_quant_", ignore_cleanup_errors=True) as folder:
                 save_model(quantized, path := Path(folder, "model.tflite"))
-                return _run(path, aligned_entries(quantized, self.job.original, self.job.state), samples)
+                return _run(path, aligned_signatures(quantized, self.job.original, self.job.state), samples)
 
         return self.job.isolated(work, itertools.islice(self.samples(), len(self.expected)))
 
     def snrs(self, actual: Sequence[Sample]) -> tuple[np.ndarray, np.ndarray]:
         """For each of `outputs`, in decibels: its SNR, and by how much less it could be on other samples."""
-        results = {output: Closeness() for output in self.outputs}
+        results = {output: ErrorStats() for output in self.outputs}
         totals = {output: [(0.0, 0.0)] for output in self.outputs}
         for (key, wanted), (_, got) in zip(self.expected, actual, strict=False):
             for name, value in wanted.items():
@@ -67,7 +67,7 @@ def _doubt(signals: np.ndarray, noises: np.ndarray) -> float:
     return 10 * float(np.log10(1 + 2 * np.linalg.norm(noises / noises.sum() - signals / signals.sum())))
 
 
-def _run(model: Path | bytes, entries: Sequence[Entry], samples: Iterator[Sample]) -> list[Sample]:
+def _run(model: Path | bytes, entries: Sequence[SignatureSpec], samples: Iterator[Sample]) -> list[Sample]:
     session, results, room = Session(model, entries), list[Sample](), MAX_OUTPUT_BYTES
     for key, feed in samples:
         outputs = {name: value for name, value in session.run(key, feed).items() if value.dtype.kind in "biuf"}

@@ -96,8 +96,8 @@ class Fixer:
         """Three shares of the layer's own error; `allowed` is what may remain. None if no rule reaches the layer."""
         pairing = self._pairing
         twin, weights, ops = pairing.twins[tensor], pairing.stored_weights(tensor), pairing.layers[tensor]
-        grid = weights.quantization if weights and weights.is_quantized else None
-        if weights and grid and clipping + rounding < 1 - _MOSTLY and dtypes.bits(weights.dtype) < 8:
+        qparams = weights.qparams if weights and weights.is_quantized else None
+        if weights and qparams and clipping + rounding < 1 - _MOSTLY and dtypes.bits(weights.dtype) < 8:
             is_static, is_dynamic = self._computes_in_integers(tensor), self._reads_integer_weights(tensor)
             finer = _STATIC.get(twin.dtype, _WEIGHT_ONLY) if is_static else _DYNAMIC if is_dynamic else _WEIGHT_ONLY
             changes = [self._change(op, finer) for op in ops if weights_of(self._graph, op)]
@@ -106,7 +106,7 @@ class Fixer:
         is_range = clipping + rounding >= max(_MOSTLY, 1 - allowed)
         own_weights = _WEIGHT_ONLY if is_range else _FLOAT if weights and weights.dtype == "float16" else _HALF
         changes = [self._change(op, own_weights) for op in ops]
-        source = f", from {'int8' if is_range else 'float16'} weights" if grid else ""
+        source = f", from {'int8' if is_range else 'float16'} weights" if qparams else ""
         remedy = f"compute it in float{source}"
         if twin.is_quantized:
             readers = self._integer_readers(tensor)
@@ -189,7 +189,7 @@ class Fixer:
     def _scopes(self) -> dict[str, list[tuple[str, int]]]:
         """Per kind of op, each text that a regex may be searched in, with its op, in sorted order."""
         found: dict[str, list[tuple[str, int]]] = {}
-        for op in self._pairing.original.steps():
+        for op in self._pairing.original.ops(virtual=True):
             found.setdefault(op.kind, []).extend((text, op.id) for text in Scope.of(self._pairing.original, op)[:2])
         return {kind: sorted(texts) for kind, texts in found.items()}
 

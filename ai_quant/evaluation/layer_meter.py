@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ai_quant.evaluation.metrics import Closeness, decibels, power, rounded
+from ai_quant.evaluation.metrics import ErrorStats, decibels, power, rounded
 from ai_quant.model.graph import Tensor
 from ai_quant.numerics import dtypes
 
@@ -16,7 +16,7 @@ _MIN_ROWS_TO_FIT = 8
 
 
 @dataclass(frozen=True)
-class Grid:
+class ScalarQParams:
     """The real values that a tensor's integers stand for."""
 
     low: float
@@ -24,10 +24,10 @@ class Grid:
     step: float
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Grid | None":
-        if not (tensor.is_quantized and tensor.quantization and len(tensor.quantization.scale) == 1):
+    def of(cls, tensor: Tensor) -> "ScalarQParams | None":
+        if not (tensor.is_quantized and tensor.qparams and len(tensor.qparams.scale) == 1):
             return None
-        step, zero = float(tensor.quantization.scale[0]), int(tensor.quantization.zero_point[0])
+        step, zero = float(tensor.qparams.scale[0]), int(tensor.qparams.zero_point[0])
         low, high = (step * (code - zero) for code in dtypes.integer_range(tensor.dtype))
         return cls(low, high, step) if 0 < step < np.inf else None
 
@@ -60,10 +60,10 @@ class Rescaling:
 class LayerMeter:
     """`survey` sees all samples first, so that `add` can bin the values."""
 
-    def __init__(self, grid: Grid | None, is_masked: bool) -> None:
-        self._grid, self._is_masked = grid, is_masked
+    def __init__(self, qparams: ScalarQParams | None, is_masked: bool) -> None:
+        self._grid, self._is_masked = qparams, is_masked
         self._low, self._high = np.inf, -np.inf
-        self._total = Closeness()
+        self._total = ErrorStats()
         self._counts = np.zeros((2, BINS), np.int64)
         self._clipped = 0
         self._signal = self._own = self._inherited = self._clipping = self._rounding = 0.0
@@ -81,8 +81,10 @@ class LayerMeter:
             return
         self._total.add(expected, actual)
         self._bin(expected, actual)
-        if grid := self._grid:
-            self._clipped += int(((expected < grid.low - grid.step) | (expected > grid.high + grid.step)).sum())
+        if qparams := self._grid:
+            self._clipped += int(
+                ((expected < qparams.low - qparams.step) | (expected > qparams.high + qparams.step)).sum()
+            )
         # The float layer can fail on what it inherits, as RSQRT does on a value that was rounded to zero.
         if rest and (is_finite := np.isfinite(rest[0])).any():
             sides = (expected, actual, self._saturated(rest[0], expected))
@@ -93,15 +95,15 @@ class LayerMeter:
         self._signal += _power(expected)
         self._own += _power(actual - local)
         self._inherited += _power(local - expected)
-        if grid := self._grid:
-            kept = local.clip(grid.low, grid.high)
+        if qparams := self._grid:
+            kept = local.clip(qparams.low, qparams.high)
             self._clipping += _power(local - kept)
-            self._rounding += _power(kept - np.rint(kept / grid.step) * grid.step)
+            self._rounding += _power(kept - np.rint(kept / qparams.step) * qparams.step)
 
     def _saturated(self, local: np.ndarray, expected: np.ndarray) -> np.ndarray:
         """A value that only inherited error pushes out of the range is no fault of the range."""
-        if grid := self._grid:
-            return np.clip(local, np.minimum(expected, grid.low), np.maximum(expected, grid.high))
+        if qparams := self._grid:
+            return np.clip(local, np.minimum(expected, qparams.low), np.maximum(expected, qparams.high))
         return local
 
     def noise(self, expected: np.ndarray, actual: np.ndarray, local: np.ndarray) -> np.ndarray:
@@ -115,11 +117,11 @@ class LayerMeter:
 
     def result(self) -> dict[str, Any] | None:
         """Fields of `layers.Layer`, or None if the tensor never held a value."""
-        total, grid = self._total, self._grid
+        total, qparams = self._total, self._grid
         if not total.elements:
             return None
         p, q = (self._counts + 0.5) / (self._counts + 0.5).sum(1, keepdims=True)
-        is_split = grid and 0 < self._own < np.inf
+        is_split = qparams and 0 < self._own < np.inf
         return {
             "snr_db": total.snr_db,
             "mse": total.mse,
@@ -127,11 +129,11 @@ class LayerMeter:
             "histogram_kl": rounded(float(p @ np.log(p / q))),
             "own_snr_db": self.own_snr_db,
             "inherited_snr_db": decibels(self._signal, self._inherited) if self._has_own else None,
-            "clipped": rounded(self._clipped / total.elements) if grid else None,
+            "clipped": rounded(self._clipped / total.elements) if qparams else None,
             "clipping_share": rounded(min(self._clipping / self._own, 1)) if is_split else None,
             "rounding_share": rounded(min(self._rounding / self._own, 1)) if is_split else None,
             "value_range": list(map(rounded, self._span)),
-            "chosen_range": [rounded(grid.low), rounded(grid.high)] if grid else None,
+            "chosen_range": [rounded(qparams.low), rounded(qparams.high)] if qparams else None,
             "histogram": self._counts[0].tolist(),
         }
 

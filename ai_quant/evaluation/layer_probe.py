@@ -9,14 +9,15 @@ import numpy as np
 
 from ai_quant.errors import InterpreterError
 from ai_quant.evaluation.check import LARGE_MODEL_BYTES
-from ai_quant.evaluation.layer_meter import Grid, LayerMeter, Rescaling
-from ai_quant.evaluation.metrics import Closeness
+from ai_quant.evaluation.layer_meter import LayerMeter, Rescaling, ScalarQParams
+from ai_quant.evaluation.metrics import ErrorStats
 from ai_quant.evaluation.pairing import Pairing
 from ai_quant.evaluation.tensors import real_values
+from ai_quant.model.calls import Feed
 from ai_quant.model.graph import Graph, Tensor
 from ai_quant.model.reader import read_model
 from ai_quant.runtime import submodels
-from ai_quant.runtime.ports import Feed, aligned_entries, entries_of
+from ai_quant.runtime.ports import aligned_signatures, signature_specs
 from ai_quant.runtime.session import Session
 
 # Following one layer's error to the outputs costs a float pass per sample, so it is rationed.
@@ -44,19 +45,19 @@ class LayerProbe:
         self._pairing = pairing = Pairing(read_model(first), read_model(second))
         self._is_large = first.stat().st_size > LARGE_MODEL_BYTES
         original, quantized = pairing.original, pairing.quantized
-        entries = entries_of(original, state), aligned_entries(quantized, original, state)
+        entries = signature_specs(original, state), aligned_signatures(quantized, original, state)
         # XNNPACK would keep a second copy of a large model's weights.
         self._float = _Side(original, Session(first, entries[0], xnnpack and not self._is_large, keep_activations=True))
         self._quantized = _Side(quantized, Session(second, entries[1], xnnpack, keep_activations=True))
         self._subgraphs = {entry.key: pairing.graph.subgraphs[entry.subgraph] for entry in original.entries}
         self._layers = {
-            key: {i: pairing.layers[i] for op in subgraph.steps for i in op.outputs if i in pairing.layers}
+            key: {i: pairing.layers[i] for op in subgraph.all_ops for i in op.outputs if i in pairing.layers}
             for key, subgraph in self._subgraphs.items()
         }
-        self._meters = {i: LayerMeter(Grid.of(pairing.twins[i]), i in pairing.masked) for i in pairing.layers}
+        self._meters = {i: LayerMeter(ScalarQParams.of(pairing.twins[i]), i in pairing.masked) for i in pairing.layers}
         self._rescalings = {i: Rescaling() for i in pairing.layers if pairing.is_equalized(i)}
         self._fits: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self._parts: dict[str, list[submodels.Excerpt]] = {}
+        self._parts: dict[str, list[submodels.Submodel]] = {}
         self._reach: dict[int, float] = {}
         self._warnings: dict[str, None] = {}
 
@@ -97,7 +98,7 @@ class LayerProbe:
         if self._is_large or not worst or not submodels.can_run_apart(graph, subgraph.ops):
             return
         model, targets = submodels.with_noise(graph, subgraph, set(worst))
-        results: dict[int, dict[int, Closeness]] = {tensor: {} for tensor in worst}
+        results: dict[int, dict[int, ErrorStats]] = {tensor: {} for tensor in worst}
         for feed in [] if model.has_state else feeds[: max(passes // len(worst), 2)]:
             self._run(key, feed)
             noises = {
@@ -110,7 +111,7 @@ class LayerProbe:
             for source, tensor in targets.items():
                 if tensor in noises:
                     for output, got in model.run(partial(self._given, calm | {source: noises[tensor]})).items():
-                        results[tensor].setdefault(output, Closeness()).add(wanted[output], got)
+                        results[tensor].setdefault(output, ErrorStats()).add(wanted[output], got)
         self._reach |= {i: min(near.snr_db for near in found.values()) for i, found in results.items() if found}
 
     def results(self) -> tuple[list[tuple[int, dict[str, Any]]], list[str]]:

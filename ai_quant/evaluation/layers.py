@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.base.progress import track
-from ai_quant.data.samples import StatePairs
 from ai_quant.errors import InterpreterError
 from ai_quant.evaluation.fixes import Fix, Fixer
-from ai_quant.evaluation.layer_meter import Grid
+from ai_quant.evaluation.layer_meter import ScalarQParams
 from ai_quant.evaluation.layer_probe import LayerProbe
 from ai_quant.evaluation.outputs import LostChannels
 from ai_quant.evaluation.pairing import Pairing
+from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import INPUT
 from ai_quant.ops.table import OPS
 from ai_quant.runtime.forked import run_seconds
-from ai_quant.runtime.isolated import Sample
 from ai_quant.runtime.worker import worker
 
 GOOD_SNR_DB = 30.0
@@ -90,7 +89,7 @@ def measure_layers(
         measures, warnings = _probe(pairing, paths, samples, state, xnnpack)
     except InterpreterError as cause:
         return (), [f"the layers are not compared, as LiteRT fails when it keeps every tensor ({cause})"]
-    steps = ((op, s.index, i) for s in pairing.original.subgraphs for i, op in enumerate(s.steps, -1))
+    steps = ((op, s.index, i) for s in pairing.original.subgraphs for i, op in enumerate(s.all_ops, -1))
     places = {op.id: (subgraph, None if op.is_boundary else index) for op, subgraph, index in steps}
     names = Counter(tensor.name for tensor in pairing.original.tensors.values())
     fixer, layers = Fixer(pairing), []
@@ -124,8 +123,8 @@ def _loser(pairing: Pairing, tensor: int, lost: LostChannels) -> int | None:
     """The layer whose one scale rounds those channels of an output away, before any ops that only move them."""
     graph, found = pairing.graph, None
     while True:
-        grid = Grid.of(pairing.twins[tensor]) if tensor in pairing.layers else None
-        found = tensor if grid and lost.size < grid.step else found
+        qparams = ScalarQParams.of(pairing.twins[tensor]) if tensor in pairing.layers else None
+        found = tensor if qparams and lost.size < qparams.step else found
         op = graph.producers.get(tensor)
         moved = op.inputs if op and op.kind in OPS and OPS[op.kind].keeps_values else ()
         if len(sources := [i for i in moved if i in graph.producers and i in pairing.layers]) != 1:

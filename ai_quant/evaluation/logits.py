@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ai_quant.evaluation.metrics import rounded
+from ai_quant.model.calls import Feed
 from ai_quant.model.graph import Graph, Signature
-from ai_quant.runtime.ports import Feed
 
 LOGITS, PROBABILITIES = "logits", "probabilities"
 PROBABILITY_FLOOR = 1e-6  # int8 rounds small probabilities to zero, whose logarithm would decide the result

@@ -7,27 +7,26 @@ changed, the search follows the graphs from a pair that is known to the next op 
 from collections import Counter, deque
 from collections.abc import Iterator
 
-from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
+from ai_quant.model.graph import ABSENT, EQUALIZED, Graph, Op, Tensor
 from ai_quant.numerics import dtypes
 from ai_quant.ops.table import OPS
-from ai_quant.runtime.ports import aligned_entries
+from ai_quant.runtime.ports import aligned_signatures
 
-EQUALIZED = "~equalized"  # ends the name of a tensor whose channels were rescaled
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "DENSIFY")
 _FUSIBLE = ("RELU", "RELU6", "RELU_N1_TO_1", "ADD", "SUB", "MUL")
 _MAX_OPS_SEARCHED = 32
 
 
-def find_twins(original: Graph, quantized: Graph) -> dict[int, int]:
+def match_tensors(original: Graph, quantized: Graph) -> dict[int, int]:
     """From tensor ids to tensor ids, in running order. A twin is the form that is stored: integers, if there is one."""
     twins: dict[int, int] = {}
-    for signature, entry in zip(original.entries, aligned_entries(quantized, original, {}), strict=True):
+    for signature, entry in zip(original.entries, aligned_signatures(quantized, original, {}), strict=True):
         own = next(s for s in quantized.entries if s.key == entry.key_in_file)
         ids = quantized.subgraphs[own.subgraph].tensors
         search = _Search(original, quantized, _by_name(original, signature.subgraph, quantized, own.subgraph))
         for ends, ports in ((signature.outputs, entry.outputs), (signature.inputs, entry.inputs)):
             search.twins |= {tensor: ids[ports[name].index] for name, tensor in ends.items()}
-        steps = original.subgraphs[signature.subgraph].steps
+        steps = original.subgraphs[signature.subgraph].all_ops
         found = search.run(steps)
         twins |= {i: _stored(quantized, found[i]) for op in steps for i in op.outputs if i in found}
     return {
@@ -54,14 +53,14 @@ def weights_of(graph: Graph, op: Op) -> Tensor | None:
 
 def _by_name(original: Graph, first: int, quantized: Graph, second: int) -> dict[int, int]:
     def unique_names(graph: Graph, subgraph: int) -> dict[str, Tensor]:
-        made = (graph.tensors[i] for op in graph.subgraphs[subgraph].steps for i in op.outputs)
+        made = (graph.tensors[i] for op in graph.subgraphs[subgraph].all_ops for i in op.outputs)
         named = [(t.name.removesuffix(EQUALIZED), t) for t in made if not source_of(graph, t.id).is_constant]
         counts = Counter(name for name, _ in named)
         return {name: tensor for name, tensor in named if name and counts[name] == 1}
 
     # ai_quant writes the label of a tensor whose name is repeated.
     others = unique_names(quantized, second)
-    made = (original.tensors[i] for op in original.subgraphs[first].steps for i in op.outputs)
+    made = (original.tensors[i] for op in original.subgraphs[first].all_ops for i in op.outputs)
     own = {t.label: t for t in made if t.label != t.name} | unique_names(original, first)
     return {t.id: others[name].id for name, t in own.items() if name in others and others[name].size == t.size}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ai_quant.runtime.isolated import Sample
+from ai_quant.model.calls import Sample
 
 SNR_LIMIT_DB = 100.0
 _CHUNK = 1 << 15  # values widened at a time, which then stay in the cache
@@ -30,7 +30,7 @@ def power(values: np.ndarray) -> float:
 
 
 @dataclass
-class Closeness:
+class ErrorStats:
     signal: float = 0.0
     noise: float = 0.0
     agreeing: int = 0
@@ -88,10 +88,10 @@ def _powers(expected: np.ndarray, actual: np.ndarray) -> tuple[float, float, flo
     return signal, noise, other
 
 
-def closeness(expected: Iterable[Sample], actual: Iterable[Sample], qualify: bool) -> dict[str, Closeness]:
+def closeness(expected: Iterable[Sample], actual: Iterable[Sample], qualify: bool) -> dict[str, ErrorStats]:
     """Per output, over the samples that both runs have. `qualify` puts the signature's key before each name."""
-    results: dict[str, Closeness] = {}
+    results: dict[str, ErrorStats] = {}
     for (key, wanted), (_, got) in zip(expected, actual, strict=False):
         for name, value in wanted.items():
-            results.setdefault(f"{key}/{name}" if qualify else name, Closeness()).add(value, got[name])
+            results.setdefault(f"{key}/{name}" if qualify else name, ErrorStats()).add(value, got[name])
     return results

@@ -8,9 +8,9 @@ import numpy as np
 from ai_quant.base import text
 from ai_quant.errors import DataError, listing, suggest
 from ai_quant.evaluation.logits import LOGITS, Divergence, kind_of_scores, token_input
-from ai_quant.evaluation.metrics import Closeness
+from ai_quant.evaluation.metrics import ErrorStats
+from ai_quant.model.calls import Feed
 from ai_quant.model.graph import Graph, Signature
-from ai_quant.runtime.ports import Feed
 
 # A channel is lost if its error has half the power of its values, over enough values to tell.
 _LOST_SHARE, _MIN_CHANNEL_VALUES = 0.5, 8
@@ -86,7 +86,7 @@ class OutputMeters:
 
 class _Meter:
     def __init__(self, divergence: Divergence | None) -> None:
-        self._closeness, self._divergence = Closeness(), divergence
+        self._closeness, self._divergence = ErrorStats(), divergence
         self._channels: list[_Channels] | None = None
 
     def add(self, expected: np.ndarray, actual: np.ndarray, feed: Feed) -> None:

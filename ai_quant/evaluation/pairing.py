@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ai_quant.evaluation.matching import EQUALIZED, find_twins, source_of, weights_of
-from ai_quant.evaluation.metrics import Closeness
+from ai_quant.evaluation.matching import match_tensors, source_of, weights_of
+from ai_quant.evaluation.metrics import ErrorStats
 from ai_quant.evaluation.tensors import real_values
-from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
+from ai_quant.model.graph import ABSENT, EQUALIZED, Graph, Op, Tensor
 from ai_quant.passes.expand import expand_constants
 
 _MIN_WEIGHT_SNR_DB = 3.0  # under it the weights were rotated or transposed, not rounded
@@ -26,7 +26,7 @@ class Pairing:
 
     @cached_property
     def twins(self) -> dict[int, Tensor]:
-        return {i: self.quantized.tensors[twin] for i, twin in find_twins(self.graph, self.quantized).items()}
+        return {i: self.quantized.tensors[twin] for i, twin in match_tensors(self.graph, self.quantized).items()}
 
     @cached_property
     def layers(self) -> dict[int, list[Op]]:
@@ -71,7 +71,7 @@ class Pairing:
         ends = (i for op in ops for i in op.operands if i in self.twins)
         if any(op.kind in ("MUL", "SUB") for op in ops) or any(map(self.is_equalized, ends)):
             return None
-        near = Closeness()
+        near = ErrorStats()
         for start, rows in own[0].dense.chunks():
             codes = stored.dense.rows(start, start + len(rows))
             expected = real_values(self.graph, own[0], rows, start)
@@ -83,10 +83,10 @@ class Pairing:
         weights, result = self.stored_weights(tensor), self.twins[tensor].dtype
         if not weights or weights.is_float:
             return result
-        grid, layout = weights.quantization, ""
-        if grid and weights.is_quantized:
-            block = getattr(grid.details, "blockSize", 0)
-            layout = f" in blocks of {block}" if block else f" per {'channel' if grid.per_channel else 'tensor'}"
+        qparams, layout = weights.qparams, ""
+        if qparams and weights.is_quantized:
+            block = getattr(qparams.details, "blockSize", 0)
+            layout = f" in blocks of {block}" if block else f" per {'channel' if qparams.per_channel else 'tensor'}"
         return f"{result}, {weights.dtype} weights{layout}"
 
     def _ops_behind(self, tensor: int) -> list[Op]:

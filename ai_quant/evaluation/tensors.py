@@ -4,12 +4,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ai_quant.data.samples import StatePairs
+from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph, Tensor
 from ai_quant.model.source import ModelSource
 from ai_quant.numerics import affine, dtypes
-from ai_quant.runtime.isolated import Sample
-from ai_quant.runtime.ports import Entry, aligned_entries, entries_of
+from ai_quant.runtime.ports import SignatureSpec, aligned_signatures, signature_specs
 from ai_quant.runtime.session import Session
 
 Pair = tuple[Tensor, np.ndarray, np.ndarray]  # the original's tensor, its values, and those of its twin
@@ -26,7 +25,10 @@ class TensorPairs:
         xnnpack: bool = True,
     ) -> None:
         self._graphs = original, other = graphs
-        entries: tuple[list[Entry], ...] = entries_of(original, state), aligned_entries(other, original, state)
+        entries: tuple[list[SignatureSpec], ...] = (
+            signature_specs(original, state),
+            aligned_signatures(other, original, state),
+        )
         self._sessions = [
             Session(s.runnable, e, xnnpack, keep_activations=True) for s, e in zip(sources, entries, strict=True)
         ]
@@ -71,10 +73,10 @@ def _is_constant(graph: Graph, tensor: Tensor) -> bool:
 
 def real_values(graph: Graph, tensor: Tensor, values: np.ndarray, first_row: int = 0) -> np.ndarray:
     """A float32 copy of a tensor's values, or of some of its rows, with its quantization undone."""
-    grid = tensor.quantization
-    if grid is None or not tensor.is_quantized:
+    qparams = tensor.qparams
+    if qparams is None or not tensor.is_quantized:
         return values.astype(np.float32)
-    if grid.tensor_ids and (scales := graph.constant(grid.tensor_ids[0])):
+    if qparams.tensor_ids and (scales := graph.constant(qparams.tensor_ids[0])):
         steps = scales.values().reshape(tensor.shape[0], -1)[first_row : first_row + len(values)].reshape(-1)
         return affine.dequantize(values, np.repeat(steps, values.size // steps.size).reshape(values.shape), 0)
-    return affine.dequantize(values, *grid.for_rows(values, first_row))
+    return affine.dequantize(values, *qparams.for_rows(values, first_row))

@@ -43,7 +43,7 @@ def adjust_convolutions(plan: Plan) -> Plan:
         plans.update({step.op.id: step for step in added})
         edit.replace_op(op, [*(step.op for step in added), changed])
     adjusted = edit.finish_if_changed()
-    return replace(plan, graph=adjusted, ops={op.id: plans[op.id] for op in adjusted.steps()})
+    return replace(plan, graph=adjusted, ops={op.id: plans[op.id] for op in adjusted.ops(virtual=True)})
 
 
 def _remainders(graph: Graph, op: Op) -> np.ndarray:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op, Tensor
-from ai_quant.model.qparams import Quantization
+from ai_quant.model.qparams import QParams
 from ai_quant.passes.dead_ops import drop_dead_ops
 
 # The pairs of integer types that one QUANTIZE converts between.
@@ -25,31 +25,29 @@ class Converter:
         self._edit, self._ops = edit, ops
         self._done: dict[Hashable, int] = {}
 
-    def convert(self, tensor: int, dtype: str, grid: Quantization | None) -> int:
+    def convert(self, tensor: int, dtype: str, qparams: QParams | None) -> int:
         source = self._edit.tensors[tensor]
-        if source.dtype == dtype and source.quantization == grid:
+        if source.dtype == dtype and source.qparams == qparams:
             return tensor
-        if (tensor, dtype, grid) not in self._done:
-            if grid and not source.is_float and not _is_direct(source, dtype, grid):
+        if (tensor, dtype, qparams) not in self._done:
+            if qparams and not source.is_float and not _is_direct(source, dtype, qparams):
                 source = self._edit.tensors[self.convert(tensor, "float32", None)]
-            kind = "QUANTIZE" if grid else "DEQUANTIZE"
-            fields = {"dtype": dtype, "quantization": grid, "data": None, "recorded_range": (None, None)}
-            result = self._done[tensor, dtype, grid] = self._edit.copy_tensor(source, f"{kind.lower()}d", **fields)
+            kind = "QUANTIZE" if qparams else "DEQUANTIZE"
+            fields = {"dtype": dtype, "qparams": qparams, "data": None, "recorded_range": (None, None)}
+            result = self._done[tensor, dtype, qparams] = self._edit.copy_tensor(source, f"{kind.lower()}d", **fields)
             version = _version(source, self._edit.tensors[result])
             self._ops.append(self._edit.new_op(kind, [source.id], [result], version=version))
-        return self._done[tensor, dtype, grid]
+        return self._done[tensor, dtype, qparams]
 
 
-def _is_direct(source: Tensor, dtype: str, grid: Quantization | None) -> bool:
-    return (source.dtype, dtype) in _DIRECT and all(
-        side and not side.per_channel for side in (source.quantization, grid)
-    )
+def _is_direct(source: Tensor, dtype: str, qparams: QParams | None) -> bool:
+    return (source.dtype, dtype) in _DIRECT and all(side and not side.per_channel for side in (source.qparams, qparams))
 
 
 def _version(source: Tensor, result: Tensor) -> int:
-    if result.quantization:
-        return max(_QUANTIZE_VERSIONS.get(result.dtype, 1), _PER_CHANNEL_QUANTIZE * result.quantization.per_channel)
-    per_channel = bool(source.quantization and source.quantization.per_channel)
+    if result.qparams:
+        return max(_QUANTIZE_VERSIONS.get(result.dtype, 1), _PER_CHANNEL_QUANTIZE * result.qparams.per_channel)
+    per_channel = bool(source.qparams and source.qparams.per_channel)
     return max(_DEQUANTIZE_VERSIONS.get(source.dtype, 1), _PER_CHANNEL_DEQUANTIZE * per_channel)
 
 
@@ -66,9 +64,9 @@ def collapse_conversions(graph: Graph) -> Graph:
     for before, op in pairs:
         source, result = graph.tensors[before.inputs[0]], graph.tensors[op.outputs[0]]
         is_output = any(reader.is_boundary for reader in graph.consumers(result.id))
-        if (source.dtype, source.quantization) == (result.dtype, result.quantization) and not is_output:
+        if (source.dtype, source.qparams) == (result.dtype, result.qparams) and not is_output:
             edit.remove_op(op)
             edit.redirect(result.id, source.id)
-        elif _is_direct(source, result.dtype, result.quantization):
+        elif _is_direct(source, result.dtype, result.qparams):
             edit.replace_op(op, [replace(op, inputs=(source.id,))])
     return drop_dead_ops(edit.finish())

@@ -43,11 +43,11 @@ def export_forms(plan: Plan, lowered: Graph, settings: Settings) -> Iterator[tup
 
 
 def _conversion_lack(kind: str, codes: Tensor) -> str | None:
-    grid = codes.quantization
-    per_channel = bool(grid and grid.per_channel)
+    qparams = codes.qparams
+    per_channel = bool(qparams and qparams.per_channel)
     if codes.dtype not in _CONVERSIONS[kind][per_channel]:
         return f"{kind} of {codes.dtype}" + (" per channel" if codes.dtype in _CONVERSIONS[kind][0] else "")
-    return "int16 with a zero point" if grid and codes.dtype == "int16" and grid.zero_point.any() else None
+    return "int16 with a zero point" if qparams and codes.dtype == "int16" and qparams.zero_point.any() else None
 
 
 def _kernel_lacks(graph: Graph, plan: OpPlan) -> Iterator[str]:
@@ -70,33 +70,38 @@ def _kernel_lacks(graph: Graph, plan: OpPlan) -> Iterator[str]:
             yield from _weight_lacks(graph, plan, role, encoding)
         elif isinstance(role, Act) and not is_plain:
             yield from _activation_lacks(role, encoding, kernel)
-        elif isinstance(role, Bias) and slot in plan.forms and encoding.quantization:
-            factors = (plan.encodings[slot._replace(position=at)].quantization for at in (role.input, role.weight))
-            product = np.prod(np.broadcast_arrays(*(grid.scale for grid in factors if grid)), 0)
-            if not np.allclose(encoding.quantization.scale, product, 1e-5, 0) or dtypes.bits(encoding.dtype) < 32:
+        elif isinstance(role, Bias) and slot in plan.forms and encoding.qparams:
+            factors = (plan.encodings[slot._replace(position=at)].qparams for at in (role.input, role.weight))
+            product = np.prod(np.broadcast_arrays(*(qparams.scale for qparams in factors if qparams)), 0)
+            if not np.allclose(encoding.qparams.scale, product, 1e-5, 0) or dtypes.bits(encoding.dtype) < 32:
                 yield f'a bias "{graph.tensors[tensor].label}" whose scale is not that of input times weights'
 
 
 def _activation_lacks(role: Act, encoding: Encoding, kernel: str) -> Iterator[str]:
-    grid = encoding.quantization
-    assert grid
+    qparams = encoding.qparams
+    assert qparams
     if encoding.dtype != (role.dtype or kernel):
         yield f"a fused kernel that mixes {kernel} and {encoding.dtype}"
-    elif grid.per_channel:
+    elif qparams.per_channel:
         yield "fused activations per channel"
-    elif grid.zero_point.any() and (role.symmetric or encoding.dtype == "int16"):
+    elif qparams.zero_point.any() and (role.symmetric or encoding.dtype == "int16"):
         yield f"a zero point on that {encoding.dtype} operand"
-    elif isinstance(role, Fixed) and (float(grid.scale[0]), int(grid.zero_point[0])) != role.grids[kernel]:
-        yield "an output range other than the fixed one, of scale {:g} and zero point {}".format(*role.grids[kernel])
+    elif (
+        isinstance(role, Fixed)
+        and (float(qparams.scale[0]), int(qparams.zero_point[0])) != role.qparams_by_type[kernel]
+    ):
+        yield "an output range other than the fixed one, of scale {:g} and zero point {}".format(
+            *role.qparams_by_type[kernel]
+        )
 
 
 def _weight_lacks(graph: Graph, plan: OpPlan, role: Weight, encoding: Encoding) -> Iterator[str]:
-    grid, widths = encoding.quantization, role.blockwise if encoding.block else kernel_bits(role, plan.kernel or "")
+    qparams, widths = encoding.qparams, role.blockwise if encoding.block else kernel_bits(role, plan.kernel or "")
     if encoding.dtype not in [f"int{bits}" for bits in widths] or (encoding.block and plan.mode is Mode.STATIC):
         yield f"a {plan.kernel} kernel for {encoding.dtype} weights" + (" in blocks" if encoding.block else "")
-    elif grid and plan.forms and grid.per_channel:
+    elif qparams and plan.forms and qparams.per_channel:
         is_allowed = role.static_per_channel or plan.mode is not Mode.STATIC
-        if not is_allowed or grid.axis != role.channel_axis(graph, plan.op):
-            yield f"fused weights with scales along axis {grid.axis}"
-    if grid and not encoding.symmetric:
+        if not is_allowed or qparams.axis != role.channel_axis(graph, plan.op):
+            yield f"fused weights with scales along axis {qparams.axis}"
+    if qparams and not encoding.symmetric:
         yield "fused weights with a zero point"

@@ -12,7 +12,7 @@ from ai_quant.lowering.kernels import for_kernel
 from ai_quant.lowering.rewrites import rewrite
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import ABSENT, Graph, Op, Subgraph
-from ai_quant.model.qparams import Quantization
+from ai_quant.model.qparams import QParams
 from ai_quant.model.schema import schema
 from ai_quant.ops.roles import Slot
 from ai_quant.params.plan import OpPlan, Plan
@@ -37,14 +37,14 @@ class SubgraphLowering:
         # A constant is encoded in place unless some op reads it as it is, or another form came first.
         self._taken = {
             tensor
-            for op in subgraph.steps
+            for op in subgraph.all_ops
             for position, tensor in enumerate(op.inputs)
             if not getattr(plan.ops[op.id].encodings.get(Slot(op.id, False, position)), "data", None)
         }
 
     def run(self) -> None:
         outputs = self._subgraph.outputs
-        for op in self._subgraph.steps:
+        for op in self._subgraph.all_ops:
             plan = self._plan.ops[op.id]
             inputs = tuple(self._read(plan, position, tensor) for position, tensor in enumerate(op.inputs))
             self._write(plan, replace(op, inputs=inputs))
@@ -67,18 +67,18 @@ class SubgraphLowering:
         slot, original = Slot(plan.op.id, False, position), self._plan.graph.tensors[tensor]
         encoding = plan.encodings.get(slot)
         if encoding is None:
-            return self._converter.convert(tensor, original.dtype, original.quantization)
+            return self._converter.convert(tensor, original.dtype, original.qparams)
         if original.is_variable:
             self._edit.change_tensor(tensor, **self._fields(encoding))
             return tensor
         if encoding.data is None:
-            return self._converter.convert(tensor, encoding.dtype, encoding.quantization)
+            return self._converter.convert(tensor, encoding.dtype, encoding.qparams)
         stored = self._constant(tensor, encoding)
         return self._converter.convert(stored, "float32", None) if slot in plan.dequantized else stored
 
     def _constant(self, tensor: int, encoding: Encoding) -> int:
         assert encoding.data
-        key = (tensor, encoding.data.key, encoding.quantization)
+        key = (tensor, encoding.data.key, encoding.qparams)
         if key not in self._constants:
             if tensor in self._taken:
                 original = self._plan.graph.tensors[tensor]
@@ -90,19 +90,19 @@ class SubgraphLowering:
         return self._constants[key]
 
     def _fields(self, encoding: Encoding) -> dict[str, Any]:
-        grid = encoding.quantization
+        qparams = encoding.qparams
         if encoding.block_scales:
             scales = self._edit.add_constant("scales", encoding.block_scales)
             details = schema.BlockwiseQuantizationT(scales=scales, zeroPoints=ABSENT, blockSize=encoding.block)
-            grid = Quantization(np.zeros(0, np.float32), np.zeros(0, np.int64), details=details)
-        return {"dtype": encoding.dtype, "quantization": grid, "data": encoding.data, "recorded_range": (None, None)}
+            qparams = QParams(np.zeros(0, np.float32), np.zeros(0, np.int64), details=details)
+        return {"dtype": encoding.dtype, "qparams": qparams, "data": encoding.data, "recorded_range": (None, None)}
 
     def _with_intermediates(self, plan: OpPlan, op: Op) -> Op:
         if plan.mode is not Mode.STATIC or not (plan.spec and plan.spec.intermediates):
             return op
         result = plan.encodings[Slot(op.id, True, 0)]
         unused = [self._edit.add_tensor("gate", "float32", (0,)) for _ in range(plan.spec.intermediates - 1)]
-        hidden = self._edit.add_tensor("hidden", result.dtype, (0,), quantization=result.quantization)
+        hidden = self._edit.add_tensor("hidden", result.dtype, (0,), qparams=result.qparams)
         return replace(op, intermediates=(*unused, hidden))
 
     def _hand_over_names(self, moved: dict[int, int]) -> None:

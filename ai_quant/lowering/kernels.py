@@ -14,7 +14,7 @@ def for_kernel(plan: OpPlan, op: Op) -> Op:
     for encoding in plan.encodings.values():
         if encoding.dtype in ("int4", "int2"):
             features += [f"w{encoding.dtype[-1]}", f"{kernel}_w{encoding.dtype[-1]}"]
-        if encoding.block or (encoding.quantization and encoding.quantization.per_channel):
+        if encoding.block or (encoding.qparams and encoding.qparams.per_channel):
             features.append(f"{kernel}_per_channel")
     if op.options is not None and kernel in spec.options:
         op = op.with_options(**spec.options[kernel])

@@ -67,7 +67,7 @@ class _QdqLowering(SubgraphLowering):
             twins = [producer.inputs[0]]
         else:
             twins = [reader.outputs[0] if reader.kind == "QUANTIZE" else tensor for reader in readers]
-        return all(graph.tensors[twin].quantization == encoding.quantization for twin in twins)
+        return all(graph.tensors[twin].qparams == encoding.qparams for twin in twins)
 
     def _read(self, plan: OpPlan, position: int, tensor: int) -> int:
         if tensor == ABSENT or self._plan.graph.tensors[tensor].is_variable:
@@ -85,8 +85,8 @@ class _QdqLowering(SubgraphLowering):
         value = self._folded.get(tensor, tensor)
         for step in filter(None, (written, encoding)):
             current = self._edit.tensors[value]
-            if (current.dtype, current.quantization) != (step.dtype, step.quantization):
-                value = converter.convert(converter.convert(value, "float32", None), step.dtype, step.quantization)
+            if (current.dtype, current.qparams) != (step.dtype, step.qparams):
+                value = converter.convert(converter.convert(value, "float32", None), step.dtype, step.qparams)
         return value if is_port else converter.convert(value, "float32", None)
 
     def _read_constant(self, plan: OpPlan, slot: Slot, tensor: int, encoding: Encoding) -> int:
@@ -98,11 +98,11 @@ class _QdqLowering(SubgraphLowering):
             s == slot and isinstance(r, Bias) for s, _, r in plan.spec.roles(plan.op)
         )
         if is_bias and options.biases != "int32":
-            if options.biases == "float" or encoding.quantization is None:
+            if options.biases == "float" or encoding.qparams is None:
                 return self._as_it_is(tensor)
-            return self._constant(tensor, Encoding("float32", data=Decoded(encoding.data, encoding.quantization)))
-        if not is_bias and options.weights == "float" and encoding.quantization:
-            codes = converter.convert(self._as_it_is(tensor), encoding.dtype, encoding.quantization)
+            return self._constant(tensor, Encoding("float32", data=Decoded(encoding.data, encoding.qparams)))
+        if not is_bias and options.weights == "float" and encoding.qparams:
+            codes = converter.convert(self._as_it_is(tensor), encoding.dtype, encoding.qparams)
         else:
             codes = self._constant(tensor, encoding)
         return converter.convert(codes, "float32", None)
@@ -118,9 +118,11 @@ class _QdqLowering(SubgraphLowering):
 
 def _clips_as(encoding: Encoding, kind: str) -> bool:
     """Whether saturating on this grid already clips as an op of that kind would."""
-    grid = encoding.quantization
-    if kind not in _CLIPS or grid is None or grid.per_channel:
+    qparams = encoding.qparams
+    if kind not in _CLIPS or qparams is None or qparams.per_channel:
         return False
-    step, (low, high) = float(grid.scale[0]), _CLIPS[kind]
-    bottom, top = ((code - int(grid.zero_point[0])) * step for code in quantized_types.code_range(encoding.dtype))
+    step, (low, high) = float(qparams.scale[0]), _CLIPS[kind]
+    bottom, top = (
+        (code - int(qparams.zero_point[0])) * step for code in quantized_types.quantized_range(encoding.dtype)
+    )
     return bottom > low - step / 2 and (high is None or top < high + step / 2)

@@ -15,7 +15,7 @@ import numpy as np
 from ai_quant.model.constants import InMemory, Shape
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op, Tensor
-from ai_quant.model.qparams import Encoded, Quantization
+from ai_quant.model.qparams import Encoded, QParams
 from ai_quant.model.schema import schema
 from ai_quant.numerics import affine
 from ai_quant.ops import limits
@@ -40,36 +40,36 @@ class _Writer:
         self.source, self.result = edit.tensors[op.inputs[0]], edit.tensors[op.outputs[0]]
         self.ops: list[Op] = []
 
-    def add(self, kind: str, inputs: list[int], grid: Quantization | None = None, options: Any = None) -> Tensor:
+    def add(self, kind: str, inputs: list[int], qparams: QParams | None = None, options: Any = None) -> Tensor:
         """Append an op. Without a grid of its own it is the last, and writes the result."""
-        output = self.edit.copy_tensor(self.result, "part", quantization=grid) if grid else self.result.id
+        output = self.edit.copy_tensor(self.result, "part", qparams=qparams) if qparams else self.result.id
         version = OPS[kind].versions[self.result.dtype] if kind in OPS else 1
         self.ops.append(self.edit.new_op(kind, inputs, [output], options=options, version=version))
         return self.edit.tensors[output]
 
-    def constant(self, values: np.ndarray, dtype: str, grid: Quantization) -> int:
-        data = Encoded(InMemory(values.astype(np.float32)), dtype, grid)
-        return self.edit.add_tensor("part", dtype, values.shape, data=data, quantization=grid)
+    def constant(self, values: np.ndarray, dtype: str, qparams: QParams) -> int:
+        data = Encoded(InMemory(values.astype(np.float32)), dtype, qparams)
+        return self.edit.add_tensor("part", dtype, values.shape, data=data, qparams=qparams)
 
     def depthwise(
-        self, source: Tensor, weights: np.ndarray, bias: float, grid: Quantization | None, **options: int
+        self, source: Tensor, weights: np.ndarray, bias: float, qparams: QParams | None, **options: int
     ) -> Tensor:
         """Each channel of `weights` must hold one value, which int8 then stores exactly."""
-        floor = limits.MIN_MULTIPLIER * _scale(grid or self.result.quantization) / _scale(source.quantization)
+        floor = limits.MIN_MULTIPLIER * _scale(qparams or self.result.qparams) / _scale(source.qparams)
         scale = np.maximum(np.abs(weights).max((0, 1, 2)) / _HIGHEST, floor).astype(np.float32)
         zeros = np.zeros(len(scale), np.int64)
         operands = [
             source.id,
-            self.constant(weights, "int8", Quantization(scale, zeros, 3)),
-            self.constant(zeros + bias, "int32", Quantization(scale * np.float32(_scale(source.quantization)), zeros)),
+            self.constant(weights, "int8", QParams(scale, zeros, 3)),
+            self.constant(zeros + bias, "int32", QParams(scale * np.float32(_scale(source.qparams)), zeros)),
         ]
         settings = {"padding": schema.Padding.VALID, "strideW": 1, "strideH": 1, "depthMultiplier": 1, **options}
-        return self.add("DEPTHWISE_CONV_2D", operands, grid, schema.DepthwiseConv2DOptionsT(**settings))
+        return self.add("DEPTHWISE_CONV_2D", operands, qparams, schema.DepthwiseConv2DOptionsT(**settings))
 
 
-def _scale(grid: Quantization | None) -> float:
-    assert grid
-    return float(grid.scale[0])
+def _scale(qparams: QParams | None) -> float:
+    assert qparams
+    return float(qparams.scale[0])
 
 
 def _per_channel(tensor: Tensor, values: np.ndarray | float) -> np.ndarray:
@@ -78,18 +78,18 @@ def _per_channel(tensor: Tensor, values: np.ndarray | float) -> np.ndarray:
 
 def _prelu(writer: _Writer) -> None:
     """max(x, 0) + alpha * min(x, 0). A QUANTIZE with its zero point at one end is an exact clamp."""
-    alpha, step = writer.edit.tensors[writer.op.inputs[1]], _scale(writer.source.quantization)
+    alpha, step = writer.edit.tensors[writer.op.inputs[1]], _scale(writer.source.qparams)
     assert isinstance(alpha.data, Encoded)
-    negative = writer.add("QUANTIZE", [writer.source.id], Quantization.single(step, _HIGHEST))
+    negative = writer.add("QUANTIZE", [writer.source.id], QParams.single(step, _HIGHEST))
     slopes = _per_channel(negative, alpha.data.source.values())
-    leaked = writer.depthwise(negative, slopes, 0.0, writer.result.quantization)
-    positive = writer.add("QUANTIZE", [writer.source.id], Quantization.single(step, _LOWEST))
+    leaked = writer.depthwise(negative, slopes, 0.0, writer.result.qparams)
+    positive = writer.add("QUANTIZE", [writer.source.id], QParams.single(step, _LOWEST))
     writer.add("ADD", [positive.id, leaked.id], options=schema.AddOptionsT())
 
 
 def _hard_swish(writer: _Writer) -> None:
     """x * clip(x / 6 + 0.5, 0, 1), where the gate's grid does the clipping."""
-    unit = Quantization.single(1 / 255, _LOWEST)
+    unit = QParams.single(1 / 255, _LOWEST)
     gate = writer.depthwise(writer.source, _per_channel(writer.source, 1 / 6), 0.5, unit)
     writer.add("MUL", [writer.source.id, gate.id], options=schema.MulOptionsT())
 
@@ -108,14 +108,14 @@ def _average_pool(writer: _Writer) -> None:
 
 
 def _relu(writer: _Writer) -> None:
-    zero = writer.constant(np.zeros(1), "int8", Quantization.single(_scale(writer.source.quantization)))
+    zero = writer.constant(np.zeros(1), "int8", QParams.single(_scale(writer.source.qparams)))
     activation = getattr(schema.ActivationFunctionType, writer.op.kind)
     writer.add("ADD", [writer.source.id, zero], options=schema.AddOptionsT(activation))
 
 
 def _negate(writer: _Writer) -> None:
     scale, _ = affine.choose_scale(-1, 1, writer.result.dtype, symmetric=True)
-    minus_one = writer.constant(np.array(-1.0), writer.result.dtype, Quantization.single(scale[0]))
+    minus_one = writer.constant(np.array(-1.0), writer.result.dtype, QParams.single(scale[0]))
     writer.add("MUL", [writer.source.id, minus_one], options=schema.MulOptionsT())
 
 
@@ -195,7 +195,7 @@ def _is_slow(graph: Graph, plan: OpPlan) -> bool:
     op = plan.op
     if plan.kernel != "int8" or not can_rewrite(graph, op):
         return False
-    source, result = (_scale(plan.encodings[Slot(op.id, side, 0)].quantization) for side in (False, True))
+    source, result = (_scale(plan.encodings[Slot(op.id, side, 0)].qparams) for side in (False, True))
     return 1 / _MAX_RESCALE < source / result < _MAX_RESCALE
 
 

@@ -118,5 +118,5 @@ class Edit:
             if signature.subgraph == subgraph.index:
                 used.update(signature.inputs.values(), self._resolve_all(list(signature.outputs.values())))
         used.discard(ABSENT)
-        used.update([i for tensor in used if (q := self.tensors[tensor].quantization) for i in q.tensor_ids])
+        used.update([i for tensor in used if (q := self.tensors[tensor].qparams) for i in q.tensor_ids])
         return replace(subgraph, ops=tuple(ops), outputs=outputs, tensors=tuple(sorted(used)))

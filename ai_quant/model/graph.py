@@ -10,10 +10,11 @@ from typing import Any
 
 from ai_quant.base.frozen import frozen
 from ai_quant.model.constants import Constant, Shape
-from ai_quant.model.qparams import Quantization
+from ai_quant.model.qparams import QParams
 
 ABSENT = -1  # an optional operand that is left out
 INPUT, OUTPUT = "INPUT", "OUTPUT"
+EQUALIZED = "~equalized"  # ends the name of a tensor whose channels were rescaled
 
 # Fields of option tables that name subgraphs. A WHILE's condition comes before its body.
 _SUBGRAPH_FIELDS = (
@@ -31,7 +32,7 @@ class Tensor:
     dtype: str
     shape: Shape
     data: Constant | None = None
-    quantization: Quantization | None = None
+    qparams: QParams | None = None
     shape_signature: Shape | None = None
     is_variable: bool = False
     has_rank: bool = False
@@ -50,7 +51,7 @@ class Tensor:
 
     @property
     def is_quantized(self) -> bool:
-        return self.quantization is not None and ("int" in self.dtype or "float8" in self.dtype)
+        return self.qparams is not None and ("int" in self.dtype or "float8" in self.dtype)
 
     @property
     def is_constant(self) -> bool:
@@ -132,7 +133,7 @@ class Subgraph:
         return Op(-2 * self.index - 2, OUTPUT, self.outputs, ())
 
     @property
-    def steps(self) -> tuple[Op, ...]:
+    def all_ops(self) -> tuple[Op, ...]:
         """The ops in running order, between the two virtual ones."""
         return (self.input_op, *self.ops, self.output_op)
 
@@ -168,21 +169,20 @@ class Graph:
     source: str = "the model"  # names the model in messages
     notes: tuple[Note, ...] = field(default=(), repr=False)
 
-    def ops(self, *kinds: str) -> Iterator[Op]:
-        """The ops of all subgraphs, or only those of `kinds`."""
-        return (op for subgraph in self.subgraphs for op in subgraph.ops if not kinds or op.kind in kinds)
-
-    def steps(self) -> Iterator[Op]:
-        return (op for subgraph in self.subgraphs for op in subgraph.steps)
+    def ops(self, *kinds: str, virtual: bool = False) -> Iterator[Op]:
+        """Yield the ops of all subgraphs, or only those of `kinds`. `virtual` adds each INPUT and OUTPUT op."""
+        for subgraph in self.subgraphs:
+            ops = subgraph.all_ops if virtual else subgraph.ops
+            yield from (op for op in ops if op.kind in kinds) if kinds else ops
 
     @cached_property
     def producers(self) -> Mapping[int, Op]:
-        return {tensor: op for op in self.steps() for tensor in op.outputs}
+        return {tensor: op for op in self.ops(virtual=True) for tensor in op.outputs}
 
     @cached_property
     def _consumers(self) -> Mapping[int, list[Op]]:
         readers: dict[int, list[Op]] = {}
-        for op in self.steps():
+        for op in self.ops(virtual=True):
             for tensor in op.inputs:
                 readers.setdefault(tensor, []).append(op)
         return readers

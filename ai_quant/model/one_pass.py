@@ -7,7 +7,7 @@ import numpy as np
 
 from ai_quant.errors import ModelError
 from ai_quant.model.constants import Constant, Mapped
-from ai_quant.model.qparams import Quantization
+from ai_quant.model.qparams import QParams
 from ai_quant.numerics import kernels, packing
 
 
@@ -54,15 +54,15 @@ class _Scales(Constant):
         return np.concatenate(parts).reshape(stop - start, *self.shape[1:])
 
 
-class _PendingGrid(Quantization):
+class _PendingGrid(QParams):
     @cached_property
     def scale(self) -> np.ndarray:
         assert self.pending
         return self.pending.values()
 
 
-def pending_grid(codes: OnePass) -> Quantization:
+def pending_qparams(codes: OnePass) -> QParams:
     """The per-row grid of `codes`. Its scales are computed only if something other than the writer reads them."""
-    grid = object.__new__(_PendingGrid)  # `__init__` would want the scales
-    vars(grid).update(zero_point=np.zeros(codes.row_count, np.int64), pending=codes.scales)
-    return grid
+    qparams = object.__new__(_PendingGrid)  # `__init__` would want the scales
+    vars(qparams).update(zero_point=np.zeros(codes.row_count, np.int64), pending=codes.scales)
+    return qparams

@@ -12,7 +12,7 @@ from ai_quant.numerics import affine, kernels
 
 
 @frozen(eq=False)
-class Quantization:
+class QParams:
     """One scale and zero point, or one of each per slice along `axis`."""
 
     scale: np.ndarray
@@ -24,7 +24,7 @@ class Quantization:
     pending: ClassVar[Constant | None] = None
 
     @classmethod
-    def single(cls, scale: float, zero_point: int = 0) -> "Quantization":
+    def single(cls, scale: float, zero_point: int = 0) -> "QParams":
         return cls(np.array([scale], np.float32), np.array([zero_point], np.int64))
 
     @property
@@ -53,7 +53,7 @@ class Quantization:
         return scale, along_axis(self.zero_point, self.axis, rows, first_row)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Quantization) or self.scale_count != other.scale_count:
+        if not isinstance(other, QParams) or self.scale_count != other.scale_count:
             return False
         return bool(self.pending and other.pending and self.pending.key == other.pending.key) or self.key == other.key
 
@@ -64,31 +64,33 @@ class Quantization:
 class Encoded(Mapped):
     """A float constant, rounded to codes as it is read."""
 
-    def __init__(self, source: Constant, dtype: str, quantization: Quantization, narrow: bool = False) -> None:
+    def __init__(self, source: Constant, dtype: str, qparams: QParams, narrow: bool = False) -> None:
         def encode(rows: np.ndarray, first_row: int) -> np.ndarray:
-            return affine.quantize(rows, *quantization.for_rows(rows, first_row), dtype, narrow)
+            return affine.quantize(rows, *qparams.for_rows(rows, first_row), dtype, narrow)
 
-        layout = source.shape if quantization.per_channel else None
-        super().__init__(source, dtype, (quantization, layout, narrow), encode, is_pure=True)
-        self._grid, self._narrow = quantization, narrow
+        layout = source.shape if qparams.per_channel else None
+        super().__init__(source, dtype, (qparams, layout, narrow), encode, is_pure=True)
+        self._grid, self._narrow = qparams, narrow
 
     def stored_rows(self, start: int, stop: int) -> np.ndarray:
-        grid = self._grid
-        if not grid.per_channel:
+        qparams = self._grid
+        if not qparams.per_channel:
             groups, own = self.source.rows(start, stop).reshape(1, -1), slice(1)
-        elif grid.axis == 0 and len(grid.zero_point) == grid.scale_count:
+        elif qparams.axis == 0 and len(qparams.zero_point) == qparams.scale_count:
             groups, own = self.source.rows(start, stop).reshape(stop - start, -1), slice(start, stop)
         else:
             return super().stored_rows(start, stop)
-        return kernels.encode_on_grid(groups, grid.scale[own], grid.zero_point[own], self.dtype, self._narrow)
+        return kernels.encode_with_qparams(
+            groups, qparams.scale[own], qparams.zero_point[own], self.dtype, self._narrow
+        )
 
 
 class Decoded(Mapped):
     """The real values of a quantized constant. It remembers its grid, so requantizing can be exact."""
 
-    def __init__(self, source: Constant, quantization: Quantization) -> None:
+    def __init__(self, source: Constant, qparams: QParams) -> None:
         def decode(rows: np.ndarray, first_row: int) -> np.ndarray:
-            return affine.dequantize(rows, *quantization.for_rows(rows, first_row))
+            return affine.dequantize(rows, *qparams.for_rows(rows, first_row))
 
-        super().__init__(source, "float32", (quantization, source.shape), decode, is_pure=True)
-        self.quantization = quantization
+        super().__init__(source, "float32", (qparams, source.shape), decode, is_pure=True)
+        self.qparams = qparams

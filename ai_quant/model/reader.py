@@ -14,7 +14,7 @@ from ai_quant.model.constants import Shape, Stored
 from ai_quant.model.flat.layout import layout_of
 from ai_quant.model.flat.reader import Damage, FlatReader, Unknown
 from ai_quant.model.graph import ABSENT, Graph, Op, Signature, Subgraph, Tensor
-from ai_quant.model.qparams import Quantization
+from ai_quant.model.qparams import QParams
 from ai_quant.model.schema import DTYPE_NAMES, FILE_IDENTIFIER, decode, op_name
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.model.validation import check_graph, check_unions
@@ -133,7 +133,7 @@ class _Converter:
             dtype,
             shape,
             data=self._buffer(table.buffer, dtype, shape),
-            quantization=parameters and _quantization(parameters, ids),
+            qparams=parameters and _quantization(parameters, ids),
             shape_signature=None if signature and len(signature) != len(shape) else signature,  # it would mean nothing
             is_variable=table.isVariable,
             has_rank=table.hasRank,
@@ -187,7 +187,7 @@ class _Converter:
         return Signature(decode(table.signatureKey), table.subgraphIndex, inputs, outputs)
 
 
-def _quantization(table: Any, ids: range) -> Quantization | None:
+def _quantization(table: Any, ids: range) -> QParams | None:
     scale = np.asarray(() if table.scale is None else table.scale, np.float32)
     details = copy.copy(table.details)
     if not len(scale) and details is None:
@@ -195,7 +195,7 @@ def _quantization(table: Any, ids: range) -> Quantization | None:
     if hasattr(details, "scales"):
         details.scales, details.zeroPoints = _operands([details.scales, details.zeroPoints], ids)
     zero_point = np.asarray(() if table.zeroPoint is None else table.zeroPoint, np.int64)
-    return Quantization(scale, zero_point, table.quantizedDimension, details)
+    return QParams(scale, zero_point, table.quantizedDimension, details)
 
 
 def _unique_labels(names: Sequence[str], first: Iterable[int]) -> dict[int, str]:

@@ -104,24 +104,24 @@ class _Tables:
         )
 
     def _quantization(self, tensor: Tensor, indices: Indices) -> int | None:
-        grid, (low, high) = tensor.quantization, tensor.recorded_range
-        if grid is None and low is None and high is None:
+        qparams, (low, high) = tensor.qparams, tensor.recorded_range
+        if qparams is None and low is None and high is None:
             return None
         fields: dict[str, Any] = {"min": self._vector(low, "<f4"), "max": self._vector(high, "<f4")}
-        if grid is None:
+        if qparams is None:
             return self._table("QuantizationParameters", **fields)
-        if grid.scale_count:
-            fields["scale"] = _PLACEHOLDER if grid.pending else self._vector(grid.scale, "<f4")
-            fields["zeroPoint"] = self._vector(grid.zero_point, "<i8")
-        if grid.details is not None:
-            details = copy.copy(grid.details)
+        if qparams.scale_count:
+            fields["scale"] = _PLACEHOLDER if qparams.pending else self._vector(qparams.scale, "<f4")
+            fields["zeroPoint"] = self._vector(qparams.zero_point, "<i8")
+        if qparams.details is not None:
+            details = copy.copy(qparams.details)
             if hasattr(details, "scales"):
                 details.scales, details.zeroPoints = indices[details.scales], indices[details.zeroPoints]
             fields["details"] = self._builder.pack(details)
             fields["detailsType"] = getattr(schema.QuantizationDetails, table_name(details))
-        table = self._table("QuantizationParameters", quantizedDimension=grid.axis, **fields)
-        if grid.pending:
-            self._link("scale", grid.pending, Reference.VALUES)
+        table = self._table("QuantizationParameters", quantizedDimension=qparams.axis, **fields)
+        if qparams.pending:
+            self._link("scale", qparams.pending, Reference.VALUES)
         return table
 
     def _op(self, op: Op, indices: Indices) -> int:

@@ -50,12 +50,12 @@ def _check_tensor(tensor: Tensor) -> None:
         needed = dtypes.byte_size(tensor.dtype, tensor.size)
         if tensor.data.nbytes < needed:
             raise Damage(f'tensor "{tensor.label}" needs {needed} bytes and has {tensor.data.nbytes}')
-    if (grid := tensor.quantization) and grid.details is None:
-        if len(grid.zero_point) not in (1, len(grid.scale)):
+    if (qparams := tensor.qparams) and qparams.details is None:
+        if len(qparams.zero_point) not in (1, len(qparams.scale)):
             raise Damage(f'tensor "{tensor.label}" has unequal numbers of scales and zero points')
         # Some converters give a bias the axis of its weights.
-        axis = 0 if len(tensor.shape) == 1 else grid.axis
-        if grid.per_channel and (axis < 0 or tensor.shape[axis : axis + 1] != grid.scale.shape):
+        axis = 0 if len(tensor.shape) == 1 else qparams.axis
+        if qparams.per_channel and (axis < 0 or tensor.shape[axis : axis + 1] != qparams.scale.shape):
             raise Damage(f'the scales of tensor "{tensor.label}" do not fit its shape')
 
 

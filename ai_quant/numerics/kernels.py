@@ -53,15 +53,15 @@ def encode_blocks(groups: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarra
     return _encode(_BLOCKS, groups, dtype, np.empty(len(groups), np.float16))
 
 
-def encode_on_grid(
+def encode_with_qparams(
     groups: np.ndarray, scale: np.ndarray, zero_point: np.ndarray, dtype: str, narrow: bool = False
 ) -> np.ndarray:
     """The packed codes of `affine.quantize`, with one scale and one zero point for each group."""
     if not _is_native(groups, dtype):
         return packing.pack(affine.quantize(groups, scale[:, None], zero_point[:, None], dtype, narrow), dtype)
     codes, (low, high) = _codes_for(groups, dtype), dtypes.integer_range(dtype)
-    grid = scale.astype(np.float32), zero_point.astype(np.int32)
-    _run(_ON_GRID, groups, codes, *grid, dtypes.bits(dtype), low + narrow, high)
+    qparams = scale.astype(np.float32), zero_point.astype(np.int32)
+    _run(_ON_GRID, groups, codes, *qparams, dtypes.bits(dtype), low + narrow, high)
     return codes
 
 

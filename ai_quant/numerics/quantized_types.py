@@ -9,7 +9,7 @@ FLOAT8 = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}  # the largest value o
 TYPES = ("int2", "int4", "uint4", "int8", "uint8", "int16", "uint16", *FLOAT8)
 
 
-def code_range(dtype: str, reduced: bool = False) -> tuple[int, int]:
+def quantized_range(dtype: str, reduced: bool = False) -> tuple[int, int]:
     """The lowest and the highest code. A reduced range leaves the top bit unused."""
     first, last = (-int(FLOAT8[dtype]), int(FLOAT8[dtype])) if dtype in FLOAT8 else dtypes.integer_range(dtype)
     return (first // 2, last // 2) if reduced else (first, last)
@@ -17,7 +17,7 @@ def code_range(dtype: str, reduced: bool = False) -> tuple[int, int]:
 
 def centre(dtype: str, reduced: bool = False) -> int:
     """The zero point of a symmetric grid."""
-    return (code_range(dtype, reduced)[1] + 1) // 2 if dtype.startswith("u") else 0
+    return (quantized_range(dtype, reduced)[1] + 1) // 2 if dtype.startswith("u") else 0
 
 
 def signed(dtype: str) -> str:
@@ -25,13 +25,13 @@ def signed(dtype: str) -> str:
     return dtype.removeprefix("u")
 
 
-def choose_grid(
+def choose_qparams(
     low: ArrayLike, high: ArrayLike, dtype: str, symmetric: bool, reduced: bool = False, min_range: float = 0.0
 ) -> tuple[np.ndarray, np.ndarray]:
     """The scales and zero points that cover each range, widened to hold zero and to be `min_range` wide."""
     bottom = np.minimum(np.asarray(low, np.float64), 0).reshape(-1)
     top = np.maximum(np.asarray(high, np.float64), 0).reshape(-1)
-    first, last = code_range(dtype, reduced)
+    first, last = quantized_range(dtype, reduced)
     if symmetric or dtype in FLOAT8:
         reach = np.maximum(np.maximum(-bottom, top), min_range / 2)
         scale = np.maximum(reach / max(last - centre(dtype, reduced), 1), affine.MIN_SCALE)

@@ -12,7 +12,7 @@ from ai_quant.model.graph import ABSENT, Graph, Op
 MAX_MULTIPLIER = 127.0
 MIN_MULTIPLIER = 2.0**-30
 # Half of the accumulator's range, which has 48 bits in the int16 kernels.
-MAX_BIAS_CODE = {"int32": 2.0**30, "int64": 2.0**46}
+MAX_QUANTIZED_BIAS = {"int32": 2.0**30, "int64": 2.0**46}
 # comparisons.cc rescales codes by 256 * scale, which must neither merge them nor overflow.
 COMPARISON_SCALES = (1 / 256, 1.0)
 MIN_BLOCKWISE_ROWS = 4  # fully_connected.cc refuses fewer output channels

@@ -80,6 +80,8 @@ def ops_after(graph: Graph, tensor: int) -> set[int]:
         for op in graph.consumers(pending.pop()):
             if op.id not in found:
                 found.add(op.id)
-                found.update(inner.id for index in subgraphs_under(graph, op) for inner in graph.subgraphs[index].steps)
+                found.update(
+                    inner.id for index in subgraphs_under(graph, op) for inner in graph.subgraphs[index].all_ops
+                )
                 pending += [output for output in op.outputs if output != ABSENT]
     return found

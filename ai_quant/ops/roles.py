@@ -27,7 +27,7 @@ class Shared(Act):
 class Fixed(Act):
     """An output whose scale and zero point, per type, are built into the kernel."""
 
-    grids: Mapping[str, tuple[float, int]] = field(default_factory=dict)
+    qparams_by_type: Mapping[str, tuple[float, int]] = field(default_factory=dict)
 
 
 @frozen

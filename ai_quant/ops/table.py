@@ -13,9 +13,9 @@ from ai_quant.ops.roles import Act, Bias, CellState, Fixed, OpSpec, Role, Shared
 ACT, SHARED = Act(), Shared()
 # For kernels that fill with the code 0, or test for it, whatever the zero point.
 CENTRED = Shared(symmetric=True)
-PROBABILITY = Fixed(grids={"int8": (1 / 256, -128), "int16": (1 / 32768, 0)})
-UNIT = Fixed(grids={"int8": (1 / 128, 0), "int16": (1 / 32768, 0)})
-LOG_PROBABILITY = Fixed(grids={"int8": (16 / 256, 127)})
+PROBABILITY = Fixed(qparams_by_type={"int8": (1 / 256, -128), "int16": (1 / 32768, 0)})
+UNIT = Fixed(qparams_by_type={"int8": (1 / 128, 0), "int16": (1 / 32768, 0)})
+LOG_PROBABILITY = Fixed(qparams_by_type={"int8": (16 / 256, 127)})
 COMPUTED_FILTER = Act(dtype="int8", symmetric=True)
 
 _ASYMMETRIC_INPUTS = {"dynamic": {"asymmetricQuantizeInputs": True}}

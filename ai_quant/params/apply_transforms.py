@@ -12,7 +12,7 @@ def apply_transforms(plan: Plan) -> Plan:
     if not transforms:
         return plan
     graph, ops = transform_weights(plan.graph, transforms), {}
-    for op in graph.steps():
+    for op in graph.ops(virtual=True):
         old = plan.ops.get(op.id) or OpPlan(op, reasons=("it undoes a change of basis",))
         encodings = {slot: replace(e, transform=None) if e.transform else e for slot, e in old.encodings.items()}
         ops[op.id] = replace(old, op=op, encodings=encodings)

@@ -5,10 +5,10 @@ from ai_quant.model.graph import ABSENT, Graph, Op
 from ai_quant.numerics import quantized_types
 from ai_quant.ops.roles import Act, Bias, OpSpec, Role, Shared, Slot
 from ai_quant.recipes.custom_ops import SIDES, CustomOp, Place
-from ai_quant.recipes.quant_spec import Form
+from ai_quant.recipes.quant_spec import QuantSpec
 
 
-def custom_spec(graph: Graph, op: Op, entry: CustomOp) -> tuple[OpSpec, dict[Slot, Form]]:
+def custom_spec(graph: Graph, op: Op, entry: CustomOp) -> tuple[OpSpec, dict[Slot, QuantSpec]]:
     """Operands that the entry does not list, and those that are not float, get no role."""
     sides = op.inputs, op.outputs
     for is_output, index in entry.operands:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from ai_quant.calibration.statistics import Statistics
-from ai_quant.data.samples import StatePairs
 from ai_quant.errors import DataError, ModelError, PlanError, listing
+from ai_quant.model.calls import StatePairs
 from ai_quant.model.graph import ABSENT, Graph, Op
 from ai_quant.ops.links import Link, ends, find_links
 from ai_quant.ops.table import OPS
@@ -15,19 +15,17 @@ from ai_quant.params.modes import UNBOUNDED, decide, refuse_bad_weights, with_we
 from ai_quant.params.plan import OpPlan, Plan
 from ai_quant.params.requests import CanRewrite, Request, make_requests
 from ai_quant.params.scales import solve_scales, wrong_comparisons
-from ai_quant.params.sensitive_ops import Hazard, find_hazards
+from ai_quant.params.sensitive_ops import SensitiveOp, find_sensitive_ops
 from ai_quant.params.sharing import check_shared_buffers
 from ai_quant.params.weights import encode_weights
 from ai_quant.recipes.config import Mode
-from ai_quant.recipes.rules import Choice
+from ai_quant.recipes.rules import RuleMatches
 from ai_quant.recipes.settings import Settings
-
-Choices = Mapping[int, Choice]  # by the id of an op of the file
 
 
 def make_plan(
     graph: Graph,
-    choices: Choices,
+    choices: RuleMatches,
     statistics: Statistics,
     state: StatePairs | None = None,
     strict: bool = False,
@@ -37,7 +35,7 @@ def make_plan(
     settings = settings or Settings()
     ranges, links = statistics.ranges, find_links(graph)
     plans = decide_ops(graph, make_requests(graph, choices, settings, can_rewrite), statistics)
-    hazards = find_hazards(graph, plans, ranges)
+    hazards = find_sensitive_ops(graph, plans, ranges)
     for hazard in hazards:
         for op in hazard.protected if hazard.is_fatal else ():
             if plans[op.id].mode is Mode.STATIC and not plans[op.id].formats:
@@ -66,7 +64,7 @@ def decide_ops(graph: Graph, requests: Mapping[int, Request], statistics: Statis
         if (choice := requests[op.id].choice).mode is not Mode.FLOAT:
             refuse_bad_weights(graph, op, OPS.get(op.kind), choice)
     _check_inputs(graph, statistics)
-    return {op.id: _plan_op(graph, op, requests[op.id], statistics) for op in graph.steps()}
+    return {op.id: _plan_op(graph, op, requests[op.id], statistics) for op in graph.ops(virtual=True)}
 
 
 def refuse_unless_pristine(graph: Graph) -> None:
@@ -163,7 +161,7 @@ def _idle_forms(plans: list[OpPlan]) -> Iterator[str]:
         yield f"{listing(idle, 2)}: no effect, as no op quantizes that operand; see `ai-quant explain`"
 
 
-def _hazard_warnings(graph: Graph, hazards: Iterable[Hazard], most: int = 5) -> Iterator[str]:
+def _hazard_warnings(graph: Graph, hazards: Iterable[SensitiveOp], most: int = 5) -> Iterator[str]:
     fragile = [hazard for hazard in hazards if not hazard.is_fatal]
     fix = "use the auto recipe, 16-bit activations or a no_quantize rule"
     for hazard in fragile[:most]:

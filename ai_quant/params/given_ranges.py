@@ -4,34 +4,34 @@ from collections.abc import Mapping
 
 from ai_quant.calibration.statistics import Range
 from ai_quant.model.graph import Graph, Op
-from ai_quant.model.qparams import Decoded, Quantization
+from ai_quant.model.qparams import Decoded, QParams
 from ai_quant.numerics import quantized_types
 from ai_quant.ops.roles import Fixed, Shared
 from ai_quant.ops.table import OPS
-from ai_quant.params.groups import Grid
+from ai_quant.params.groups import ScalarQParams
 from ai_quant.recipes.overrides import Override
-from ai_quant.recipes.quant_spec import Form
+from ai_quant.recipes.quant_spec import QuantSpec
 
 
-def grid_in_model(graph: Graph, tensor: int, as_result: bool = False) -> tuple[str, Grid] | None:
+def qparams_in_model(graph: Graph, tensor: int, as_result: bool = False) -> tuple[str, ScalarQParams] | None:
     """The signed type and the grid of the quantized tensor that this one comes from, or that all its readers make."""
     producer, readers, data = graph.producers.get(tensor), graph.consumers(tensor), graph.constant(tensor)
-    twins: set[tuple[str, Quantization | None]]
+    twins: set[tuple[str, QParams | None]]
     if isinstance(data, Decoded):
-        twins = {(data.source.dtype, data.quantization)}
+        twins = {(data.source.dtype, data.qparams)}
     elif producer and producer.kind == "DEQUANTIZE" and not as_result:
-        twins = {((twin := graph.tensors[producer.inputs[0]]).dtype, twin.quantization)}
+        twins = {((twin := graph.tensors[producer.inputs[0]]).dtype, twin.qparams)}
     elif readers and all(reader.kind == "QUANTIZE" for reader in readers):
-        twins = {((twin := graph.tensors[reader.outputs[0]]).dtype, twin.quantization) for reader in readers}
+        twins = {((twin := graph.tensors[reader.outputs[0]]).dtype, twin.qparams) for reader in readers}
     elif len(readers) == 1 and readers[0].made_from is not None and readers[0].kind in ("MAXIMUM", "MINIMUM"):
-        return grid_in_model(graph, readers[0].outputs[0], as_result=True)  # through the clamp of a FAKE_QUANT
+        return qparams_in_model(graph, readers[0].outputs[0], as_result=True)  # through the clamp of a FAKE_QUANT
     else:
         return None
-    dtype, grid = twins.pop()
-    if twins or grid is None or len(grid.scale) != 1 or dtype not in quantized_types.TYPES:
+    dtype, qparams = twins.pop()
+    if twins or qparams is None or len(qparams.scale) != 1 or dtype not in quantized_types.TYPES:
         return None
-    return quantized_types.signed(dtype), Grid(
-        float(grid.scale[0]), int(grid.zero_point[0]) - quantized_types.centre(dtype)
+    return quantized_types.signed(dtype), ScalarQParams(
+        float(qparams.scale[0]), int(qparams.zero_point[0]) - quantized_types.centre(dtype)
     )
 
 
@@ -48,9 +48,9 @@ def given_ranges(graph: Graph, overrides: Mapping[str, Override]) -> dict[str, R
     for name, override in overrides.items():
         if name in known and (span := _span_of_form(override.form)):
             spans[known[name].id] = span
-    for op in graph.steps():
+    for op in graph.ops(virtual=True):
         for tensor in op.outputs:
-            given = grid_in_model(graph, tensor)
+            given = qparams_in_model(graph, tensor)
             if span := spans.get(tensor) or (_span(*given) if given else _passed_on(graph, op, spans)):
                 spans[tensor] = span
     # Such as a convolution's, when a lone RELU stands between it and the QUANTIZE.
@@ -60,16 +60,17 @@ def given_ranges(graph: Graph, overrides: Mapping[str, Override]) -> dict[str, R
     return {graph.tensors[tensor].label: span for tensor, span in spans.items() if graph.tensors[tensor].is_float}
 
 
-def _span(dtype: str, grid: Grid) -> Range:
-    first, last = quantized_types.code_range(dtype)
-    return (first - grid.zero_point) * grid.scale, (last - grid.zero_point) * grid.scale
+def _span(dtype: str, qparams: ScalarQParams) -> Range:
+    first, last = quantized_types.quantized_range(dtype)
+    return (first - qparams.zero_point) * qparams.scale, (last - qparams.zero_point) * qparams.scale
 
 
-def _span_of_form(form: Form) -> Range | None:
+def _span_of_form(form: QuantSpec) -> Range | None:
     if form.scale:
         dtype = form.type or "int8"
         return _span(
-            dtype, Grid(max(form.scale), form.zero_point[0] if form.zero_point else quantized_types.centre(dtype))
+            dtype,
+            ScalarQParams(max(form.scale), form.zero_point[0] if form.zero_point else quantized_types.centre(dtype)),
         )
     return (min(form.low), max(form.high)) if form.low and form.high else None
 
@@ -78,7 +79,7 @@ def _passed_on(graph: Graph, op: Op, spans: Mapping[int, Range]) -> Range | None
     spec = OPS.get(op.kind)
     result = spec.outputs[0] if spec and spec.outputs else None
     if isinstance(result, Fixed):
-        return _span("int8", Grid(*result.grids["int8"]))
+        return _span("int8", ScalarQParams(*result.qparams_by_type["int8"]))
     if not (spec and isinstance(result, Shared)):
         return None
     sources = [t for slot, t, role in spec.roles(op) if isinstance(role, Shared) and not slot.is_output]

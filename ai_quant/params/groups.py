@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ai_quant.base.disjoint import DisjointSets
 from ai_quant.calibration.statistics import Range
 from ai_quant.numerics import affine, quantized_types
-from ai_quant.params.quant_specs import grid_of
-from ai_quant.recipes.quant_spec import Form
+from ai_quant.params.quant_specs import qparams_of
+from ai_quant.recipes.quant_spec import QuantSpec
 
 # An operand joins a group, and saves a requantization, if no step grows by more than this.
 MAX_COARSENING = 1.5
@@ -20,7 +20,7 @@ class Kind(NamedTuple):
     symmetric: bool
 
 
-class Grid(NamedTuple):
+class ScalarQParams(NamedTuple):
     scale: float
     zero_point: int
 
@@ -30,8 +30,8 @@ class Group:
     kind: Kind
     low: float = 0.0
     high: float = 0.0
-    pin: Grid | None = None  # set by a kernel, or by the model's own quantized tensors
-    form: Form | None = None  # an override; one that gives every number also sets the pin
+    pin: ScalarQParams | None = None  # set by a kernel, or by the model's own quantized tensors
+    form: QuantSpec | None = None  # an override; one that gives every number also sets the pin
     min_scale: float = 0.0  # set by the limits of the kernels that write it
     readers: int = 0  # uses by ops that do not pass the codes on within the group
     finest: float = math.inf  # the smallest width that a member with other readers had on its own
@@ -43,16 +43,18 @@ class Group:
     def cover(self, span: Range) -> None:
         self.low, self.high = min(self.low, span[0]), max(self.high, span[1])
 
-    def grid(self) -> Grid:
+    def qparams(self) -> ScalarQParams:
         if self.pin and (self.form or self.pin.scale >= self.min_scale):
             return self.pin
         if self.form:
-            scales, zero_points = grid_of(self.form, *self.kind, self.low, self.high)
-            return Grid(max(float(scales[0]), self.min_scale), int(zero_points[0]))
-        first, last = quantized_types.code_range(self.kind.dtype)
+            scales, zero_points = qparams_of(self.form, *self.kind, self.low, self.high)
+            return ScalarQParams(max(float(scales[0]), self.min_scale), int(zero_points[0]))
+        first, last = quantized_types.quantized_range(self.kind.dtype)
         steps = 2 * last if self.kind.symmetric else last - first
         scale = max(self.width / steps, self.min_scale, affine.MIN_SCALE)
-        return Grid(scale, 0 if self.kind.symmetric else min(max(round(first - self.low / scale), first), last))
+        return ScalarQParams(
+            scale, 0 if self.kind.symmetric else min(max(round(first - self.low / scale), first), last)
+        )
 
     def conflicts(self, other: "Group") -> bool:
         """Whether one grid cannot serve both."""
@@ -64,7 +66,7 @@ class Group:
     def holds(self, other: "Group") -> bool:
         """Whether this group's pinned grid covers the other's range, to within a step."""
         assert self.pin
-        first, last = quantized_types.code_range(self.kind.dtype)
+        first, last = quantized_types.quantized_range(self.kind.dtype)
         scale, zero_point = self.pin
         return (first - 1 - zero_point) * scale <= other.low and other.high <= (last + 1 - zero_point) * scale
 

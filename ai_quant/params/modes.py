@@ -19,8 +19,8 @@ from ai_quant.params.encoders import algorithm_of
 from ai_quant.params.plan import OpPlan
 from ai_quant.params.requests import Request
 from ai_quant.recipes.config import Mode, QuantGranularity
-from ai_quant.recipes.quant_spec import Form
-from ai_quant.recipes.rules import Choice
+from ai_quant.recipes.quant_spec import QuantSpec
+from ai_quant.recipes.rules import RuleMatch
 from ai_quant.recipes.support import FUSED_WEIGHTS, kernel_bits, kernel_for
 
 UNBOUNDED = 1e30  # a range that reaches this far holds an infinity, or a stand-in for one
@@ -68,7 +68,7 @@ def activation_operands(graph: Graph, plan: OpPlan) -> list[tuple[Slot, Tensor, 
     return operands
 
 
-def _why_left_alone(graph: Graph, plan: OpPlan, choice: Choice) -> str | None:
+def _why_left_alone(graph: Graph, plan: OpPlan, choice: RuleMatch) -> str | None:
     op = plan.op
     tensors = [graph.tensors[i] for i in op.operands]
     weights = [tensor for _, tensor, _ in weight_operands(graph, plan)]
@@ -144,7 +144,7 @@ def with_weight_formats(graph: Graph, plan: OpPlan) -> OpPlan:
     formats = {}
     for slot, tensor, role in constant:
         plan, formats[slot] = _weight_format(graph, plan, tensor, role)
-        if (form := plan.forms.get(slot)) and (form.type or form.sets_grid or form.axis is not None):
+        if (form := plan.forms.get(slot)) and (form.type or form.sets_qparams or form.axis is not None):
             formats[slot] = _overridden(formats[slot], form, len(tensor.shape))
             plan = plan.because(
                 f'"{tensor.label}" is overridden', Mode.WEIGHT_ONLY if plan.mode is Mode.FLOAT16 else None
@@ -182,10 +182,10 @@ def _weight_format(graph: Graph, plan: OpPlan, tensor: Tensor, role: Weight) -> 
     return plan, WeightFormat(dtype, axis, config.symmetric, block)
 
 
-def _overridden(base: WeightFormat, form: Form, rank: int) -> WeightFormat:
+def _overridden(base: WeightFormat, form: QuantSpec, rank: int) -> WeightFormat:
     dtype = form.type or ("int8" if base.dtype == "float16" else base.dtype)
     axis = form.axis % rank if form.axis is not None else None if form.has_numbers else base.axis
-    block = form.block_size or (0 if form.sets_grid or form.axis is not None or dtype != base.dtype else base.block)
+    block = form.block_size or (0 if form.sets_qparams or form.axis is not None or dtype != base.dtype else base.block)
     return WeightFormat(dtype, axis, base.symmetric if form.symmetric is None else form.symmetric, block)
 
 
@@ -197,7 +197,7 @@ def _why_no_blocks(tensor: Tensor, role: Weight, bits: int, block: int) -> str |
     return f"blockwise weights need {MIN_BLOCKWISE_ROWS} rows" if tensor.shape[0] < MIN_BLOCKWISE_ROWS else None
 
 
-def refuse_bad_weights(graph: Graph, op: Op, spec: OpSpec | None, choice: Choice) -> None:
+def refuse_bad_weights(graph: Graph, op: Op, spec: OpSpec | None, choice: RuleMatch) -> None:
     """Raise if a weight or a bias is NaN or infinite, as after training that diverged."""
     is_min_max = choice.rule is not None and choice.rule.algorithm_key == AlgorithmName.MIN_MAX_UNIFORM_QUANT
     is_streamed = is_min_max and choice.mode in (Mode.DYNAMIC, Mode.WEIGHT_ONLY)

@@ -9,7 +9,7 @@ from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph, Op
 from ai_quant.ops.roles import OpSpec, Slot
 from ai_quant.recipes.config import Mode, OpQuantizationConfig
-from ai_quant.recipes.quant_spec import Form
+from ai_quant.recipes.quant_spec import QuantSpec
 from ai_quant.recipes.rules import Rule
 
 
@@ -21,7 +21,7 @@ class OpPlan:
     mode: Mode = Mode.FLOAT
     reasons: tuple[str, ...] = ()  # why the op is left alone, or departs from its rule
     is_warned: bool = False  # the user would not expect the reasons
-    forms: Mapping[Slot, Form] = field(default_factory=dict)  # what overrides say of its operands
+    forms: Mapping[Slot, QuantSpec] = field(default_factory=dict)  # what overrides say of its operands
     formats: Mapping[Slot, WeightFormat] = field(default_factory=dict)
     encodings: Mapping[Slot, Encoding] = field(default_factory=dict)  # operands not listed stay as they are
     dequantized: frozenset[Slot] = frozenset()  # encoded constants that the op reads as floats

@@ -20,7 +20,7 @@ from ai_quant.params.generator import make_plan
 from ai_quant.params.tensor_params import plugin_result, tensor_params
 from ai_quant.qtyping import GraphInfo, IOOperator, OpInfo, TensorTransformationParams, TFLOperationName
 from ai_quant.recipes.config import OpQuantizationConfig
-from ai_quant.recipes.rules import Choice, Rule
+from ai_quant.recipes.rules import Rule, RuleMatch
 from ai_quant.recipes.support import op_kind, operation_name
 from ai_quant.utils.qsv_utils import min_max_update
 
@@ -98,8 +98,10 @@ def builtin_materialize(algorithm: str) -> Function:
         tensor_quant_params_cache: Any = None,
     ) -> list[TensorTransformationParams]:
         graph, op = _alone(op_info, graph_info)
-        choices = {step.id: Choice() for step in graph.steps()}
-        choices[op.id] = Choice(Rule(".*", algorithm_key=algorithm, op_config=op_info.op_quant_config), is_builtin=True)
+        choices = {step.id: RuleMatch() for step in graph.ops(virtual=True)}
+        choices[op.id] = RuleMatch(
+            Rule(".*", algorithm_key=algorithm, op_config=op_info.op_quant_config), is_builtin=True
+        )
         labels = (tensor.label for tensor in graph.tensors.values())
         qsvs = tensor_name_to_qsv or {}
         plan = make_plan(graph, choices, Statistics.load({label: qsvs[label] for label in labels if label in qsvs}))
@@ -130,7 +132,7 @@ def _alone(op_info: OpInfo, graph_info: GraphInfo) -> tuple[Graph, Op]:
             [schema.OperatorCodeT(builtinCode=op_code(kind))],
         )
     graph = graph_from_tables(schema.ModelT(3, codes, [subgraph], buffers=buffers))
-    return graph, next(op for op in graph.steps() if op.kind == kind)
+    return graph, next(op for op in graph.ops(virtual=True) if op.kind == kind)
 
 
 def min_max_calibrate(

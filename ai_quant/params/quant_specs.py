@@ -10,17 +10,17 @@ from ai_quant.algorithms.base import Encoding
 from ai_quant.errors import suggest
 from ai_quant.model.constants import Constant, InMemory, Mapped
 from ai_quant.model.graph import OUTPUT, Graph, Op, Tensor
-from ai_quant.model.qparams import Encoded, Quantization
+from ai_quant.model.qparams import Encoded, QParams
 from ai_quant.numerics import affine, quantized_types
 from ai_quant.ops.roles import Slot
 from ai_quant.recipes.overrides import Conversion, Override
-from ai_quant.recipes.quant_spec import Form
+from ai_quant.recipes.quant_spec import QuantSpec
 
-Forms = Mapping[int, Mapping[Slot, Form]]  # by op id
+Forms = Mapping[int, Mapping[Slot, QuantSpec]]  # by op id
 
 
-def resolve_overrides(graph: Graph, overrides: Mapping[str, Override]) -> dict[int, dict[Slot, Form]]:
-    forms: dict[int, dict[Slot, Form]] = {}
+def resolve_overrides(graph: Graph, overrides: Mapping[str, Override]) -> dict[int, dict[Slot, QuantSpec]]:
+    forms: dict[int, dict[Slot, QuantSpec]] = {}
     known = graph.by_name if overrides else {}
     seen: dict[int, Override] = {}
     for name, override in overrides.items():
@@ -38,7 +38,9 @@ def resolve_overrides(graph: Graph, overrides: Mapping[str, Override]) -> dict[i
     return forms
 
 
-def _uses(graph: Graph, tensor: Tensor, override: Override, known: Mapping[str, Tensor]) -> Iterator[tuple[Slot, Form]]:
+def _uses(
+    graph: Graph, tensor: Tensor, override: Override, known: Mapping[str, Tensor]
+) -> Iterator[tuple[Slot, QuantSpec]]:
     if producer := graph.producers.get(tensor.id):
         yield Slot(producer.id, True, producer.outputs.index(tensor.id)), override.form
     readers = graph.consumers(tensor.id)
@@ -67,7 +69,7 @@ def consumer_name(graph: Graph, op: Op) -> str:
     return graph.label_of(op) if op.outputs else OUTPUT
 
 
-def _check_shape(form: Form, tensor: Tensor) -> None:
+def _check_shape(form: QuantSpec, tensor: Tensor) -> None:
     count = max(map(len, (form.scale, form.zero_point, form.low, form.high)))
     if form.block_size:
         if not tensor.dense or tensor.shape[-1] % form.block_size or count * form.block_size != tensor.size:
@@ -83,8 +85,8 @@ def _check_shape(form: Form, tensor: Tensor) -> None:
             raise form.error("an activation has no calibrated range per channel; give its scales, or min and max")
 
 
-def grid_of(
-    form: Form, dtype: str, symmetric: bool, low: np.ndarray | float, high: np.ndarray | float, count: int = 1
+def qparams_of(
+    form: QuantSpec, dtype: str, symmetric: bool, low: np.ndarray | float, high: np.ndarray | float, count: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `count` scales and zero points of a form, where the tensor's own range is `low` to `high`."""
     if form.scale:
@@ -96,14 +98,14 @@ def grid_of(
     else:
         symmetric = symmetric if form.symmetric is None else form.symmetric
         bottom, top = np.broadcast_arrays(form.low or low, form.high or high)
-        scale, zero_point = quantized_types.choose_grid(
+        scale, zero_point = quantized_types.choose_qparams(
             bottom, top, dtype, symmetric, form.reduced_range, form.min_real_range
         )
     return np.resize(scale, count).astype(np.float32), np.resize(zero_point, count).astype(np.int64)
 
 
 def encode_operand(
-    tensor: Tensor, form: Form, dtype: str, symmetric: bool, axis: int | None, min_scale: np.ndarray | float = 0.0
+    tensor: Tensor, form: QuantSpec, dtype: str, symmetric: bool, axis: int | None, min_scale: np.ndarray | float = 0.0
 ) -> Encoding:
     """A constant, or an activation per channel, on the grid that `form` asks for."""
     data = tensor.dense
@@ -111,31 +113,33 @@ def encode_operand(
         return _encode_blocks(data, form, dtype)
     axis = None if axis is None else axis % len(tensor.shape)
     low, high = data.extremes(axis) if data and not form.scale else np.zeros((2, 1))
-    scale, zero_point = grid_of(form, dtype, symmetric, low, high, 1 if axis is None else tensor.shape[axis])
+    scale, zero_point = qparams_of(form, dtype, symmetric, low, high, 1 if axis is None else tensor.shape[axis])
     if form.scale and np.any(2 * scale < min_scale):
         raise form.error(
             f"the op's bias or multiplier needs a scale of up to {np.max(min_scale):.3g}; give a larger one"
         )
-    grid = Quantization(scale if form.scale else np.maximum(scale, min_scale, dtype=np.float32), zero_point, axis or 0)
+    qparams = QParams(scale if form.scale else np.maximum(scale, min_scale, dtype=np.float32), zero_point, axis or 0)
     is_centred = bool(np.all(zero_point == quantized_types.centre(dtype, form.reduced_range)))
-    return Encoding(dtype, grid, data and encoded(data, dtype, grid, form.reduced_range, is_centred), is_centred)
+    return Encoding(dtype, qparams, data and encoded(data, dtype, qparams, form.reduced_range, is_centred), is_centred)
 
 
-def encoded(data: Constant, dtype: str, grid: Quantization, reduced: bool = False, narrow: bool = False) -> Constant:
+def encoded(data: Constant, dtype: str, qparams: QParams, reduced: bool = False, narrow: bool = False) -> Constant:
     narrow = narrow and dtype == "int8"
     if not reduced and dtype not in quantized_types.FLOAT8:
-        return Encoded(data, dtype, grid, narrow)
+        return Encoded(data, dtype, qparams, narrow)
 
     def encode(rows: np.ndarray, first_row: int) -> np.ndarray:
-        scale, zero_point = grid.for_rows(rows, first_row)
+        scale, zero_point = qparams.for_rows(rows, first_row)
         if dtype in quantized_types.FLOAT8:
             return quantized_types.to_float8(rows / scale, dtype)
-        return np.clip(affine.quantize(rows, scale, zero_point, dtype), *quantized_types.code_range(dtype, reduced))
+        return np.clip(
+            affine.quantize(rows, scale, zero_point, dtype), *quantized_types.quantized_range(dtype, reduced)
+        )
 
-    return Mapped(data, dtype, (grid, data.shape, reduced), encode)
+    return Mapped(data, dtype, (qparams, data.shape, reduced), encode)
 
 
-def _encode_blocks(data: Constant, form: Form, dtype: str) -> Encoding:
+def _encode_blocks(data: Constant, form: QuantSpec, dtype: str) -> Encoding:
     scales = np.array(form.scale, np.float16).reshape(*data.shape[:-1], -1)
     if not (scales.min() > 0 and scales.max() < math.inf) or any(form.zero_point):
         raise form.error("blocks have float16 scales and no zero points; give scales that float16 holds")
@@ -148,7 +152,7 @@ def _encode_blocks(data: Constant, form: Form, dtype: str) -> Encoding:
     return Encoding(dtype, data=codes, block_scales=InMemory(scales, key=(codes.key, "scales")))
 
 
-def as_signed(form: Form) -> Form:
+def as_signed(form: QuantSpec) -> QuantSpec:
     """The same real values in the signed type."""
     dtype = form.type or ""
     shift = quantized_types.centre(dtype, form.reduced_range)

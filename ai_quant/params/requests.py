@@ -8,11 +8,11 @@ from ai_quant.model.graph import ABSENT, Graph, Op
 from ai_quant.ops.roles import Act, OpSpec, Slot, Weight
 from ai_quant.ops.table import OPS
 from ai_quant.params.custom import custom_spec
-from ai_quant.params.given_ranges import grid_in_model
+from ai_quant.params.given_ranges import qparams_in_model
 from ai_quant.params.quant_specs import as_signed, resolve_overrides
 from ai_quant.recipes.config import Mode, OpQuantizationConfig, QuantGranularity, TensorQuantizationConfig
-from ai_quant.recipes.quant_spec import Form
-from ai_quant.recipes.rules import Choice
+from ai_quant.recipes.quant_spec import QuantSpec
+from ai_quant.recipes.rules import RuleMatch
 from ai_quant.recipes.settings import Settings
 from ai_quant.targets.target import Limits, Target
 
@@ -23,9 +23,9 @@ _GRANULARITIES = {"tensor": QuantGranularity.TENSORWISE, "channel": QuantGranula
 
 @frozen
 class Request:
-    choice: Choice
+    choice: RuleMatch
     spec: OpSpec | None
-    forms: Mapping[Slot, Form] = field(default_factory=dict)
+    forms: Mapping[Slot, QuantSpec] = field(default_factory=dict)
     reasons: tuple[str, ...] = ()
     is_warned: bool = False
 
@@ -41,14 +41,17 @@ class Request:
 
 
 def make_requests(
-    graph: Graph, choices: Mapping[int, Choice], settings: Settings, can_rewrite: CanRewrite = lambda graph, op: False
+    graph: Graph,
+    choices: Mapping[int, RuleMatch],
+    settings: Settings,
+    can_rewrite: CanRewrite = lambda graph, op: False,
 ) -> dict[int, Request]:
     """By op id, in running order."""
     overrides = resolve_overrides(graph, settings.overrides)
     has_ranges = any(graph.ops("QUANTIZE"))
     is_fused = settings.format == "fused"
     requests = {}
-    for op in graph.steps():
+    for op in graph.ops(virtual=True):
         request = Request(choices[op.origin], OPS.get(op.kind), overrides.get(op.id, {}))
         if op.kind == "CUSTOM" and (entry := settings.custom_ops.get(op.title)):
             spec, forms = custom_spec(graph, op, entry)
@@ -66,7 +69,7 @@ def make_requests(
     return requests
 
 
-def _signed_inside(graph: Graph, op: Op, forms: Mapping[Slot, Form]) -> Iterator[tuple[Slot, Form]]:
+def _signed_inside(graph: Graph, op: Op, forms: Mapping[Slot, QuantSpec]) -> Iterator[tuple[Slot, QuantSpec]]:
     """A model's uint8 input or output is int8 on the side of the ops."""
     for slot, form in forms.items():
         tensor = (op.outputs if slot.is_output else op.inputs)[slot.position]
@@ -77,7 +80,7 @@ def _signed_inside(graph: Graph, op: Op, forms: Mapping[Slot, Form]) -> Iterator
 def _retyped(graph: Graph, op: Op, request: Request, follows_overrides: bool) -> Request:
     """A fused kernel has one type for its activations, so an op takes the type that one of them must have."""
     assert request.spec
-    wanted: dict[str, tuple[str, Form | None]] = {}
+    wanted: dict[str, tuple[str, QuantSpec | None]] = {}
     for slot, tensor, role in request.spec.roles(op):
         role = role.if_computed if isinstance(role, Weight) and not graph.constant(tensor) else role
         if not isinstance(role, Act) or role.dtype or tensor == ABSENT:
@@ -85,7 +88,7 @@ def _retyped(graph: Graph, op: Op, request: Request, follows_overrides: bool) ->
         form, label = request.forms.get(slot), graph.tensors[tensor].label
         if form and form.type and follows_overrides:
             wanted[form.type] = f'the override of "{label}"', form
-        elif slot.is_output and (given := grid_in_model(graph, tensor, as_result=True)) and given[0] in _FUSED_TYPES:
+        elif slot.is_output and (given := qparams_in_model(graph, tensor, as_result=True)) and given[0] in _FUSED_TYPES:
             wanted.setdefault(given[0], (f'the range of "{label}" in the model', None))
     activations = request.config.activations
     if len(wanted) != 1 or activations.storage in wanted:

@@ -5,17 +5,17 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ai_quant.algorithms.base import Encoding
-from ai_quant.algorithms.min_max import natural_grid
+from ai_quant.algorithms.min_max import min_max_qparams
 from ai_quant.calibration.statistics import Range
 from ai_quant.model.graph import Graph, Tensor
-from ai_quant.model.qparams import Quantization
+from ai_quant.model.qparams import QParams
 from ai_quant.numerics import quantized_types
 from ai_quant.ops import limits
 from ai_quant.ops.links import Link
 from ai_quant.ops.roles import Act, Bias, CellState, Fixed, Shared, Slot
 from ai_quant.ops.table import COMPARISONS
-from ai_quant.params.given_ranges import grid_in_model
-from ai_quant.params.groups import Grid, Group, Groups, Kind
+from ai_quant.params.given_ranges import qparams_in_model
+from ai_quant.params.groups import Group, Groups, Kind, ScalarQParams
 from ai_quant.params.modes import activation_operands, weight_operands
 from ai_quant.params.plan import OpPlan
 from ai_quant.params.quant_specs import as_signed, encode_operand, encoded
@@ -70,7 +70,7 @@ class _Solver:
         is_symmetric = config.symmetric if dtype in (config.storage, role.dtype) else dtype.endswith("16")
         # An unsigned type is its signed twin with another zero point, so it is solved as that.
         kind = Kind(quantized_types.signed(dtype), role.symmetric or is_symmetric or dtype in quantized_types.FLOAT8)
-        form = form if form and form.sets_grid and form.axis is None else None
+        form = form if form and form.sets_qparams and form.axis is None else None
         node = slot if tensor.dense or tensor.is_variable else (tensor.id, kind, form and form.where)
         self._nodes[slot], self._tensors[slot] = node, tensor
         self._operands[slot.op].append((slot, role))
@@ -80,13 +80,13 @@ class _Solver:
         if form:
             form.check_zero_points(dtype)
             group.form = as_signed(replace(form, type=dtype))
-            group.pin = group.grid() if form.scale or (form.low and form.high) else None
-        elif isinstance(role, Fixed) and kind.dtype in role.grids:
-            group.pin = Grid(*role.grids[kind.dtype])
+            group.pin = group.qparams() if form.scale or (form.low and form.high) else None
+        elif isinstance(role, Fixed) and kind.dtype in role.qparams_by_type:
+            group.pin = ScalarQParams(*role.qparams_by_type[kind.dtype])
         elif isinstance(role, CellState):
             reach = min(max(_CELL_HEADROOM * group.width / 2, _CELL_LIMITS[0]), _CELL_LIMITS[1])
-            group.pin = Grid(2.0 ** (math.ceil(math.log2(reach)) - 15), 0)
-        elif group.pin is None and (given := grid_in_model(self._graph, tensor.id)):
+            group.pin = ScalarQParams(2.0 ** (math.ceil(math.log2(reach)) - 15), 0)
+        elif group.pin is None and (given := qparams_in_model(self._graph, tensor.id)):
             is_usable = given[0] == kind.dtype and not (kind.symmetric and given[1].zero_point)
             group.pin = given[1] if is_usable and not self._is_passed_on(tensor) else None
 
@@ -164,7 +164,7 @@ class _Solver:
             groups = [self._group(slot) for slot, _ in operands]
             for group in groups:
                 if not group.width and not group.pin:
-                    scales = [other.grid().scale for other in groups if other.width]
+                    scales = [other.qparams().scale for other in groups if other.width]
                     lifts[id(group)] = group, min([*scales, lifts.get(id(group), (group, math.inf))[1]])
         for group, scale in lifts.values():
             group.min_scale = _IDLE_SCALE if scale == math.inf else scale
@@ -181,14 +181,14 @@ class _Solver:
         if not limit or not operands[-1][0].is_output:
             return False
         output = self._group(operands[-1][0])
-        scales = [self._group(slot).grid().scale for slot, _ in operands[:-1]]
+        scales = [self._group(slot).qparams().scale for slot, _ in operands[:-1]]
         for slot, tensor, _ in weight_operands(self._graph, plan):
             if (form := plan.forms.get(slot)) and form.scale:
                 scales.append(max(form.scale))
             elif tensor.dense:
-                scales.append(float(natural_grid(tensor.dense, plan.formats[slot])[0].max()))
+                scales.append(float(min_max_qparams(tensor.dense, plan.formats[slot])[0].max()))
         needed = max(limit(scales, output.kind.dtype), self._bias_floor(plan))
-        if needed <= output.grid().scale * 1.001:
+        if needed <= output.qparams().scale * 1.001:
             return False
         if output.form and output.pin:
             if is_binding and needed > 2 * output.pin.scale:
@@ -205,7 +205,7 @@ class _Solver:
         roles = plan.spec.roles(plan.op) if plan.spec else ()
         biases = (self._graph.constant(tensor) for _, tensor, role in roles if isinstance(role, Bias))
         largest = max((max(map(abs, bias.bounds())) for bias in biases if bias), default=0.0)
-        return largest / limits.MAX_BIAS_CODE["int32"] / limits.MAX_MULTIPLIER
+        return largest / limits.MAX_QUANTIZED_BIAS["int32"] / limits.MAX_MULTIPLIER
 
     def encodings(self) -> dict[Slot, Encoding]:
         shared: dict[tuple[int, str], Encoding] = {}
@@ -214,16 +214,14 @@ class _Solver:
             group, dtype, form = self._group(slot), self._types[slot], self._plans[slot.op].forms.get(slot)
             is_reduced = bool(group.form and group.form.reduced_range)
             if (id(group), dtype) not in shared:
-                scale, zero_point = group.grid()
-                grid = Quantization.single(scale, zero_point + quantized_types.centre(dtype, is_reduced))
-                shared[id(group), dtype] = Encoding(dtype, grid, symmetric=group.kind.symmetric)
+                scale, zero_point = group.qparams()
+                qparams = QParams.single(scale, zero_point + quantized_types.centre(dtype, is_reduced))
+                shared[id(group), dtype] = Encoding(dtype, qparams, symmetric=group.kind.symmetric)
             encoding = encodings[slot] = shared[id(group), dtype]
             if form and form.axis is not None:
                 encodings[slot] = encode_operand(tensor, form, dtype, group.kind.symmetric, form.axis)
-            elif tensor.dense and encoding.quantization:
-                encodings[slot] = replace(
-                    encoding, data=encoded(tensor.dense, dtype, encoding.quantization, is_reduced)
-                )
+            elif tensor.dense and encoding.qparams:
+                encodings[slot] = replace(encoding, data=encoded(tensor.dense, dtype, encoding.qparams, is_reduced))
         return encodings
 
 
@@ -233,6 +231,6 @@ def wrong_comparisons(plans: Iterable[OpPlan], encodings: Mapping[Slot, Encoding
     wrong = []
     for plan in plans:
         encoding = encodings.get(Slot(plan.op.id, False, 0)) if plan.op.kind in COMPARISONS else None
-        if encoding and encoding.quantization and not lowest <= encoding.quantization.scale[0] < highest:
+        if encoding and encoding.qparams and not lowest <= encoding.qparams.scale[0] < highest:
             wrong.append(plan)
     return wrong

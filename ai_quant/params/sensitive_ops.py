@@ -15,14 +15,14 @@ _SINGULAR_INPUT = {"DIV": 1, "LOG": 0, "RSQRT": 0}
 
 
 @frozen
-class Hazard:
+class SensitiveOp:
     op: Op
     why: str
     protected: tuple[Op, ...]  # the ops that need float activations to avoid it
     is_fatal: bool = False  # the kernel would raise or be wrong, not merely coarse
 
 
-def find_hazards(graph: Graph, plans: Mapping[int, OpPlan], ranges: Mapping[str, Range]) -> list[Hazard]:
+def find_sensitive_ops(graph: Graph, plans: Mapping[int, OpPlan], ranges: Mapping[str, Range]) -> list[SensitiveOp]:
     finder = _Finder(graph, plans, ranges)
     static = (plan for plan in plans.values() if plan.mode is Mode.STATIC and plan.plugin_result is None)
     return [hazard for plan in static for hazard in finder.hazards(plan)]
@@ -32,7 +32,7 @@ class _Finder:
     def __init__(self, graph: Graph, plans: Mapping[int, OpPlan], ranges: Mapping[str, Range]) -> None:
         self._graph, self._plans, self._ranges = graph, plans, ranges
 
-    def hazards(self, plan: OpPlan) -> Iterator[Hazard]:
+    def hazards(self, plan: OpPlan) -> Iterator[SensitiveOp]:
         op = plan.op
         if op.kind not in (*_SINGULAR_INPUT, "CONCATENATION", "PACK", "SOFTMAX"):
             return
@@ -41,23 +41,25 @@ class _Finder:
             operand, is_division = op.inputs[_SINGULAR_INPUT[op.kind]], op.kind == "DIV"
             if self._nears_zero(operand, levels):
                 why = f"its {'divisor' if is_division else 'input'} comes too near zero for {plan.kernel}"
-                yield Hazard(op, why, self._around_singularity(op, operand), is_division)
+                yield SensitiveOp(op, why, self._around_singularity(op, operand), is_division)
             elif is_division and self._nears_zero(op.outputs[0], levels):
-                yield Hazard(op, "the integer kernel is wrong for quotients near zero", (op,), is_fatal=True)
+                yield SensitiveOp(op, "the integer kernel is wrong for quotients near zero", (op,), is_fatal=True)
         elif op.kind == "SOFTMAX":
             classes = max(self._graph.tensors[op.inputs[0]].shape[-1:], default=1)
             spread = self._width(op.inputs[0]) * op.option("beta", 1.0)
             if classes >= levels:
                 why = f"most of its {classes} probabilities round to zero in {plan.kernel}"
-                yield Hazard(op, why, self._and_readers(op))
+                yield SensitiveOp(op, why, self._and_readers(op))
             elif spread > levels:
                 why = f"its scores span {spread:.3g}, so one {plan.kernel} step changes a probability e-fold"
-                yield Hazard(op, why, (op, *self._upstream(op.inputs[0])))
+                yield SensitiveOp(op, why, (op, *self._upstream(op.inputs[0])))
         else:
             widths = [w for tensor in op.inputs if not self._graph.constant(tensor) and (w := self._width(tensor))]
             if widths and min(widths) * levels < MIN_STEPS * self._width(op.outputs[0]):
                 joined = f"it joins ranges {min(widths):.3g} and {max(widths):.3g} wide"
-                yield Hazard(op, f"{joined}, and one {plan.kernel} scale loses the narrower", self._and_readers(op))
+                yield SensitiveOp(
+                    op, f"{joined}, and one {plan.kernel} scale loses the narrower", self._and_readers(op)
+                )
 
     def _span(self, tensor: int) -> Range:
         data = self._graph.constant(tensor)

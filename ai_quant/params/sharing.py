@@ -39,9 +39,9 @@ def _compatible(first: Encoding | None, second: Encoding | None) -> bool:
         return first is second
     if first.data.key == second.data.key:
         return True
-    same_parameters = (first.dtype, first.quantization, first.block) == (
+    same_parameters = (first.dtype, first.qparams, first.block) == (
         second.dtype,
-        second.quantization,
+        second.qparams,
         second.block,
     )
     return same_parameters and not first.block and np.array_equal(first.data.values(), second.data.values())

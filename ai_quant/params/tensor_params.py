@@ -10,7 +10,7 @@ from ai_quant.algorithms.registry import PluginResult
 from ai_quant.errors import PlanError
 from ai_quant.model.constants import Cast, Constant, InMemory
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
-from ai_quant.model.qparams import Encoded, Quantization
+from ai_quant.model.qparams import Encoded, QParams
 from ai_quant.numerics import dtypes
 from ai_quant.ops.links import ends
 from ai_quant.ops.roles import Slot
@@ -52,7 +52,7 @@ def _transformation(plan: OpPlan, slot: Slot) -> QuantTransformation:
 
 
 def _parameters(tensor: Tensor, encoding: Encoding, codes: Codes) -> Parameters:
-    data, grid, bits = None, encoding.quantization, dtypes.bits(encoding.dtype)
+    data, qparams, bits = None, encoding.qparams, dtypes.bits(encoding.dtype)
     if encoding.data:
         if encoding.data.key not in codes:
             codes[encoding.data.key] = encoding.data.values()
@@ -63,12 +63,12 @@ def _parameters(tensor: Tensor, encoding: Encoding, codes: Codes) -> Parameters:
         return UniformQuantParams(
             bits, len(tensor.shape) - 1, scale, np.zeros(scale.shape, holder), True, data, encoding.block
         )
-    if grid is None:
+    if qparams is None:
         return NonLinearQuantParams(bits, data)
-    axis = grid.axis if grid.per_channel else None
+    axis = qparams.axis if qparams.per_channel else None
     # Shaped to broadcast against the tensor.
     shape = [-1 if position == axis else 1 for position in range(len(tensor.shape))]
-    scale, zero_point = grid.scale.reshape(shape), grid.zero_point.astype(holder).reshape(shape)
+    scale, zero_point = qparams.scale.reshape(shape), qparams.zero_point.astype(holder).reshape(shape)
     return UniformQuantParams(bits, axis, scale, zero_point, encoding.symmetric, data, signed=holder.kind == "i")
 
 
@@ -121,8 +121,8 @@ def _encoding(tensor: Tensor, parameters: Parameters, source: Constant | None) -
         scales = scale.astype(np.float16).reshape(*tensor.shape[:-1], -1)
         return Encoding(dtype, data=data, block_scales=_in_memory(scales, "float16"))
     zero_point = np.resize(np.asarray(parameters.zero_point, np.int64), len(scale))
-    grid = Quantization(scale, zero_point, parameters.quantized_dimension or 0)
-    return Encoding(dtype, grid, data or (source and Encoded(source, dtype, grid)), parameters.symmetric)
+    qparams = QParams(scale, zero_point, parameters.quantized_dimension or 0)
+    return Encoding(dtype, qparams, data or (source and Encoded(source, dtype, qparams)), parameters.symmetric)
 
 
 def _in_memory(array: np.ndarray, dtype: str) -> Constant:

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from ai_quant.algorithms.base import Encoding, WeightRequest
-from ai_quant.algorithms.min_max import natural_grid
+from ai_quant.algorithms.min_max import min_max_qparams
 from ai_quant.model.constants import Cast, Constant
 from ai_quant.model.graph import ABSENT, Graph, Tensor
-from ai_quant.model.qparams import Encoded, Quantization
+from ai_quant.model.qparams import Encoded, QParams
 from ai_quant.ops import limits
 from ai_quant.ops.roles import Bias, CellState, Slot, Weight
 from ai_quant.ops.table import OPS
@@ -18,12 +18,12 @@ from ai_quant.params.modes import activation_operands, weight_operands
 from ai_quant.params.plan import OpPlan
 from ai_quant.params.quant_specs import encode_operand
 from ai_quant.recipes.config import Mode
-from ai_quant.recipes.quant_spec import Form
+from ai_quant.recipes.quant_spec import QuantSpec
 from ai_quant.recipes.support import FUSED_WEIGHTS
 
 # Uses of shared weights agree on a wider scale only for channels this far below the largest.
 _NEGLIGIBLE = 2.0**-10
-_NO_FORM = Form()
+_NO_FORM = QuantSpec()
 _KEEP_FLOAT16_FROM = 128  # values; for fewer, a DEQUANTIZE op takes more room than it saves
 
 
@@ -58,18 +58,18 @@ def encode_weights(
     return [with_notes(_with_encodings(graph, plan, known, bias_factor)) for plan in plans]
 
 
-def _as_stated(tensor: Tensor, request: WeightRequest, form: Form) -> Encoding | None:
+def _as_stated(tensor: Tensor, request: WeightRequest, form: QuantSpec) -> Encoding | None:
     """Weights whose grid is given, or whose type the algorithms do not have, are rounded to nearest."""
     wanted = request.format
-    if not form.sets_grid and wanted.dtype in (*FUSED_WEIGHTS, "float16"):
+    if not form.sets_qparams and wanted.dtype in (*FUSED_WEIGHTS, "float16"):
         return None
     return encode_operand(tensor, form, wanted.dtype, wanted.symmetric, wanted.axis, request.min_scale)
 
 
 def _scale(encodings: Mapping[Slot, Encoding], slot: Slot) -> np.ndarray:
-    grid = encodings[slot].quantization
-    assert grid
-    return grid.scale
+    qparams = encodings[slot].qparams
+    assert qparams
+    return qparams.scale
 
 
 def _biases(graph: Graph, plan: OpPlan) -> list[tuple[Slot, Constant, Bias]]:
@@ -91,7 +91,7 @@ def _min_scale(graph: Graph, plan: OpPlan, weight: Slot, activations: Mapping[Sl
     for _, bias, role in _biases(graph, plan):
         if role.weight == weight.position and _has_output_scales(graph, plan, weight):
             needed = np.abs(bias.values().reshape(-1), dtype=np.float64) / (
-                source * limits.MAX_BIAS_CODE[_bias_type(plan)]
+                source * limits.MAX_QUANTIZED_BIAS[_bias_type(plan)]
             )
             floor = np.maximum(floor, needed if plan.formats[weight].axis is not None else needed.max())
     return floor
@@ -108,7 +108,7 @@ def _agreed(requests: Mapping[Slot, WeightRequest]) -> Mapping[Slot, WeightReque
     if len(requests) == 1 or not any(np.any(request.min_scale) for request in requests.values()):
         return requests
     first = next(iter(requests.values()))
-    natural = natural_grid(first.weights, first.format)[0]
+    natural = min_max_qparams(first.weights, first.format)[0]
     own = {slot: np.maximum(natural, request.min_scale) for slot, request in requests.items()}
     widest = np.maximum.reduce(list(own.values()))
     agreed = {}
@@ -128,14 +128,14 @@ def _with_encodings(graph: Graph, plan: OpPlan, known: Mapping[Slot, Encoding], 
     encodings = {slot: known[slot] for slot, _, _ in plan.spec.roles(plan.op) if slot in known}
     for slot, bias, role in _biases(graph, plan):
         source, weight = (slot._replace(position=position) for position in (role.input, role.weight))
-        form, factors = plan.forms.get(slot, _NO_FORM), [known[at].quantization for at in (source, weight)]
+        form, factors = plan.forms.get(slot, _NO_FORM), [known[at].qparams for at in (source, weight)]
         dtype = form.type or _bias_type(plan)
-        if form.sets_grid:
+        if form.sets_qparams:
             encodings[slot] = encode_operand(graph.tensors[plan.op.inputs[slot.position]], form, dtype, True, form.axis)
         elif factors[0] and factors[1] and not factors[0].per_channel and _has_output_scales(graph, plan, weight):
             scale = factors[0].scale * factors[1].scale * np.float32(bias_factor)
-            grid = Quantization(scale, np.zeros(len(scale), np.int64))
-            encodings[slot] = Encoding(dtype, grid, Encoded(bias, dtype, grid))
+            qparams = QParams(scale, np.zeros(len(scale), np.int64))
+            encodings[slot] = Encoding(dtype, qparams, Encoded(bias, dtype, qparams))
     if plan.mode is Mode.DYNAMIC:
         for slot, tensor, use in weight_operands(graph, plan):
             if use.repeats_scale and use.repeats_scale(graph, plan.op) and plan.formats[slot].axis is None:
@@ -146,10 +146,10 @@ def _with_encodings(graph: Graph, plan: OpPlan, known: Mapping[Slot, Encoding], 
 
 def _per_channel(encoding: Encoding, shape: tuple[int, ...], axis: int) -> Encoding:
     """One scale repeated for each channel, for a kernel that reads no other form."""
-    grid = encoding.quantization
-    assert grid
-    repeated = Quantization(np.resize(grid.scale, shape[axis]), np.resize(grid.zero_point, shape[axis]), axis)
-    return replace(encoding, quantization=repeated)
+    qparams = encoding.qparams
+    assert qparams
+    repeated = QParams(np.resize(qparams.scale, shape[axis]), np.resize(qparams.zero_point, shape[axis]), axis)
+    return replace(encoding, qparams=repeated)
 
 
 def _keep_float16(graph: Graph, plan: OpPlan) -> OpPlan:

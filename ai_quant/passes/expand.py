@@ -40,7 +40,7 @@ def expand_constants(graph: Graph) -> Graph:
     return expanded
 
 
-def recover_weights(graph: Graph, wanted: Callable[[Op], bool] = lambda op: True) -> Graph:
+def dequantize_weights(graph: Graph, wanted: Callable[[Op], bool] = lambda op: True) -> Graph:
     """Give the `wanted` float ops the real values of their integer constants, so that they can become static."""
     if not any(tensor.is_quantized and tensor.data for tensor in graph.tensors.values()):
         return graph
@@ -53,7 +53,7 @@ def recover_weights(graph: Graph, wanted: Callable[[Op], bool] = lambda op: True
                 if source.id not in recovered:
                     data = _real_values(source)
                     recovered[source.id] = edit.copy_tensor(
-                        source, "recovered", dtype="float32", data=data, quantization=None
+                        source, "recovered", dtype="float32", data=data, qparams=None
                     )
                 inputs[position] = recovered[source.id]
         if tuple(inputs) != op.inputs:
@@ -71,13 +71,13 @@ def _stored_form(graph: Graph, op: Op, position: int, tensor_id: int) -> Tensor 
     elif not (position < len(roles) and isinstance(roles[position], Weight) and graph.tensors[op.outputs[0]].is_float):
         return None
     tensor = graph.tensors[tensor_id]
-    grid = tensor.quantization
+    qparams = tensor.qparams
     # Old converters stored the int8 codes of dynamic ops under the type uint8.
     is_plain = tensor.dtype != "uint8" or producer is not None
-    return tensor if tensor.dense and tensor.is_quantized and grid and grid.details is None and is_plain else None
+    return tensor if tensor.dense and tensor.is_quantized and qparams and qparams.details is None and is_plain else None
 
 
 def _real_values(tensor: Tensor) -> Constant:
-    assert tensor.data and tensor.quantization
-    grid = tensor.quantization
-    return Decoded(tensor.data, replace(grid, axis=0) if len(tensor.shape) == 1 else grid)
+    assert tensor.data and tensor.qparams
+    qparams = tensor.qparams
+    return Decoded(tensor.data, replace(qparams, axis=0) if len(tensor.shape) == 1 else qparams)

@@ -13,7 +13,7 @@ from ai_quant.model.writer import model_bytes
 from ai_quant.numerics import dtypes
 from ai_quant.ops.effects import is_pure
 from ai_quant.runtime.forked import Crash, in_child
-from ai_quant.runtime.ports import entries_of
+from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.session import Session
 
 # A result may outgrow its inputs by this many values, so that a BROADCAST_TO or a FILL stays an op.
@@ -77,7 +77,7 @@ def _evaluate(op: Op, tensors: Mapping[int, Tensor]) -> Results:
     own = {i: tensors[i] for i in op.operands}
     alone = Graph(own, (Subgraph(0, tuple(own), (replace(op, intermediates=()),), (), op.outputs),))
     try:
-        results = Session(model_bytes(alone), entries_of(alone), xnnpack=False).run("", {})
+        results = Session(model_bytes(alone), signature_specs(alone), xnnpack=False).run("", {})
     except InterpreterError:
         return None
     values = [results[own[i].label] for i in op.outputs]

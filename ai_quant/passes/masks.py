@@ -115,7 +115,7 @@ class _Tracer:
     def __init__(self, graph: Graph, statistics: Statistics) -> None:
         self._graph, self._ranges = graph, statistics.ranges
         self._links = {tensor: link for link in find_links(graph) for slot, tensor in link if slot.is_output}
-        self._ops = {op.id: op for op in graph.steps()}
+        self._ops = {op.id: op for op in graph.ops(virtual=True)}
         self._known: dict[tuple[int, int], _Masked | None] = {}
         self.pure: set[int] = set()  # tensors that hold a mask and no scores
 

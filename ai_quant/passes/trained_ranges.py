@@ -8,7 +8,7 @@ import numpy as np
 from ai_quant.errors import ModelError
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op
-from ai_quant.model.qparams import Encoded, Quantization
+from ai_quant.model.qparams import Encoded, QParams
 from ai_quant.model.reader import damaged
 from ai_quant.numerics import dtypes
 
@@ -30,10 +30,10 @@ def unify_ranges(graph: Graph) -> Graph:
     edit = Edit(graph)
     for op in foldable:
         data, result = graph.constant(op.inputs[0]), graph.tensors[op.outputs[0]]
-        if data and result.quantization and len(result.quantization.scale) and "int" in result.dtype:
-            if math.isnan(data.bounds()[0]) or not np.all(result.quantization.scale > 0):
+        if data and result.qparams and len(result.qparams.scale) and "int" in result.dtype:
+            if math.isnan(data.bounds()[0]) or not np.all(result.qparams.scale > 0):
                 raise damaged(graph.source, f"{graph.describe(op)} has NaN weights or no valid scale")
-            edit.make_constant(result.id, Encoded(data, result.dtype, result.quantization))
+            edit.make_constant(result.id, Encoded(data, result.dtype, result.qparams))
             edit.remove_op(op, "folded: the codes of its constant are now stored")
     return edit.finish_if_changed()
 
@@ -52,12 +52,12 @@ def _pair_for(edit: Edit, op: Op) -> list[Op]:
     dtype = "int16" if bits > 8 else "int4" if bits == 4 and source.dense else "int8"
     lowest, highest = dtypes.integer_range(dtype)
     if dtype == "int16":  # LiteRT reads only a zero point of 0
-        grid = Quantization.single(max(scale, -ends[0] / -lowest, ends[1] / highest))
+        qparams = QParams.single(max(scale, -ends[0] / -lowest, ends[1] / highest))
     else:
-        grid = Quantization.single(scale, zero - 2 ** (bits - 1))
+        qparams = QParams.single(scale, zero - 2 ** (bits - 1))
     ops: list[Op] = []
     tensor = source.id
-    step, zero_point = float(grid.scale[0]), int(grid.zero_point[0])
+    step, zero_point = float(qparams.scale[0]), int(qparams.zero_point[0])
     if source.dense:
         tensor = edit.add_constant("clipped", np.asarray(np.clip(source.dense.values(), *ends)))
     else:
@@ -66,7 +66,7 @@ def _pair_for(edit: Edit, op: Op) -> list[Op]:
                 inputs = [tensor, edit.add_constant("bound", np.array(end, np.float32))]
                 tensor = edit.copy_tensor(source, "clipped")
                 ops.append(edit.new_op(kind, inputs, [tensor], made_from=op.origin))
-    codes = edit.copy_tensor(source, "codes", dtype=dtype, quantization=grid, data=None)
+    codes = edit.copy_tensor(source, "codes", dtype=dtype, qparams=qparams, data=None)
     quantize = edit.new_op("QUANTIZE", [tensor], [codes], made_from=op.origin)
     version = {"int4": 6, "int8": 2, "int16": 3}[dtype]
     return [*ops, quantize, replace(op, kind="DEQUANTIZE", inputs=(codes,), options=None, version=version)]

@@ -9,7 +9,7 @@ from ai_quant.base.fields import Fields, shown
 from ai_quant.base.frozen import frozen
 from ai_quant.errors import RecipeError
 from ai_quant.recipes.overrides import plain
-from ai_quant.recipes.quant_spec import Form, parse_form
+from ai_quant.recipes.quant_spec import QuantSpec, parse_quant_spec
 
 SIDES = ("inputs", "outputs")
 Place = tuple[bool, int]  # whether it is an output, and its index
@@ -18,7 +18,7 @@ OperandSpecs = Mapping[int, Mapping[str, Any]]
 
 @frozen
 class Operand:
-    form: Form
+    form: QuantSpec
     same_as: Place | None = None
     bias_of: tuple[int, int] | None = None  # its scale is the product of those of two inputs
 
@@ -81,7 +81,7 @@ def _custom_op(fields: Fields) -> CustomOp:
 
 
 def _operand(fields: Fields) -> Operand:
-    form = parse_form(fields, "same_as", "bias_of")
+    form = parse_quant_spec(fields, "same_as", "bias_of")
     if len(fields.values) > 1 and not fields.values.keys().isdisjoint(("same_as", "bias_of")):
         raise form.error("same_as and bias_of settle everything, so other keys contradict them; drop those")
     if "same_as" in fields.values:

@@ -10,7 +10,7 @@ from ai_quant.base.fields import Fields, shown
 from ai_quant.base.frozen import frozen
 from ai_quant.base.jsonc import read_json
 from ai_quant.errors import RecipeError
-from ai_quant.recipes.quant_spec import Form, parse_form
+from ai_quant.recipes.quant_spec import QuantSpec, parse_quant_spec
 
 SCALES_FORMAT, SCALES_VERSION = "ai_quant.scales", 1
 MAX_SCALES_BYTES = 1 << 30
@@ -18,14 +18,14 @@ MAX_SCALES_BYTES = 1 << 30
 
 @frozen(eq=False)
 class Conversion:
-    form: Form
+    form: QuantSpec
     consumers: tuple[str, ...]  # each named by one of its outputs, or "OUTPUT"; none stands for all
 
 
 @frozen
 class Override:
     given: Mapping[str, Any]
-    form: Form = field(compare=False)
+    form: QuantSpec = field(compare=False)
     conversions: tuple[Conversion, ...] = field(compare=False)
 
     def to_json(self) -> Any:
@@ -73,11 +73,11 @@ def _tensors(part: Any, where: str, folder: Path | None) -> Fields:
 
 
 def _override(fields: Fields) -> Override:
-    form, given = parse_form(fields, "convert"), fields.get("convert", default=[])
+    form, given = parse_quant_spec(fields, "convert"), fields.get("convert", default=[])
     conversions = []
     for value in given if isinstance(given, list | tuple) else [given]:
         part = Fields(value, f"{fields.where()}, convert")
-        conversions.append(Conversion(parse_form(part, "consumers"), part.texts("consumers")))
+        conversions.append(Conversion(parse_quant_spec(part, "consumers"), part.texts("consumers")))
         if not conversions[-1].form.type:
             raise RecipeError(f'{part.where()}: "type" is missing; add the type to convert to')
     named = [name for conversion in conversions for name in conversion.consumers or ("",)]

@@ -10,7 +10,7 @@ from ai_quant.errors import RecipeError
 from ai_quant.numerics import affine, quantized_types
 from ai_quant.recipes.config import BLOCK_SIZES
 
-FORM_KEYS = (
+SPEC_KEYS = (
     *("type", "scale", "zero_point", "min", "max"),
     *("symmetric", "reduced_range", "min_real_range", "axis", "block_size"),
 )
@@ -19,7 +19,7 @@ _NOT_BESIDE_SCALE = ("min", "max", "min_real_range")
 
 
 @frozen(eq=False)
-class Form:
+class QuantSpec:
     """Numbers are given once for the tensor, or once per slice along `axis`. What is absent follows the rule."""
 
     where: str = field(default="", repr=False)
@@ -39,7 +39,7 @@ class Form:
         return bool(self.scale or self.low or self.high)
 
     @property
-    def sets_grid(self) -> bool:
+    def sets_qparams(self) -> bool:
         """Whether it says more than a type."""
         return self.has_numbers or self.symmetric is not None or self.reduced_range or self.min_real_range > 0
 
@@ -48,7 +48,7 @@ class Form:
 
     def check_zero_points(self, dtype: str) -> None:
         first, last = (
-            (0, 0) if dtype in quantized_types.FLOAT8 else quantized_types.code_range(dtype, self.reduced_range)
+            (0, 0) if dtype in quantized_types.FLOAT8 else quantized_types.quantized_range(dtype, self.reduced_range)
         )
         if outside := [point for point in self.zero_point if not first <= point <= last]:
             raise self.error(f"the zero point {outside[0]} is outside {dtype}; give one from {first} to {last}")
@@ -57,9 +57,9 @@ class Form:
             raise self.error(f"symmetric {dtype} has the zero point {middle}, which contradicts zero_point; drop one")
 
 
-def parse_form(fields: Fields, *other_keys: str) -> Form:
-    fields.allow_only([*FORM_KEYS, *other_keys])
-    form = Form(
+def parse_quant_spec(fields: Fields, *other_keys: str) -> QuantSpec:
+    fields.allow_only([*SPEC_KEYS, *other_keys])
+    form = QuantSpec(
         fields.where(),
         fields.choice("type", (*quantized_types.TYPES, *BIAS_TYPES), None),
         _numbers(fields, "scale"),
@@ -91,7 +91,7 @@ def _numbers(fields: Fields, key: str, whole: bool = False) -> tuple[float, ...]
     return tuple(map(float, values))
 
 
-def _contradiction(form: Form, fields: Fields) -> str | None:
+def _contradiction(form: QuantSpec, fields: Fields) -> str | None:
     lengths = {len(values) for values in (form.scale, form.zero_point, form.low, form.high) if len(values) > 1}
     if form.scale and (rival := next((k for k in _NOT_BESIDE_SCALE if fields.values.get(k) is not None), None)):
         return f"scale and {rival} contradict each other; keep one"

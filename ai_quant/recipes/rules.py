@@ -70,7 +70,7 @@ class Scope(NamedTuple):
 
 
 @frozen
-class Choice:
+class RuleMatch:
     """The rule that won for an op, if any, and the later rules that matched but that it cannot take."""
 
     rule: Rule | None = None
@@ -89,6 +89,9 @@ class Choice:
     @property
     def activation_type(self) -> str:
         return self.rule.op_config.activations.storage if self.rule and self.mode is Mode.STATIC else "float32"
+
+
+RuleMatches = Mapping[int, RuleMatch]  # by the id of an op of the file
 
 
 @frozen
@@ -122,21 +125,21 @@ class Recipe:
         return any(rule.mode is Mode.STATIC or rule.algorithm_key == AlgorithmName.GPTQ for rule in self.ordered)
 
     @property
-    def reads_moments(self) -> bool:
+    def reads_hessians(self) -> bool:
         """Whether an algorithm can use the second moments of layers' inputs."""
         return any(ALGORITHMS[key].reads for rule in self.ordered if (key := rule.algorithm_key) in ALGORITHMS)
 
-    def choose(self, operation: str, scope: Scope) -> Choice:
+    def choose(self, operation: str, scope: Scope) -> RuleMatch:
         """The last matching rule whose config the operation supports wins."""
         declined: list[tuple[Rule, str]] = []
         for rule, obstacle in self._candidates(operation):
             if scope.matches(rule):
                 if obstacle is None:
-                    return Choice(rule, tuple(declined))
+                    return RuleMatch(rule, tuple(declined))
                 declined.append((rule, obstacle))
-        return Choice(None, tuple(declined))
+        return RuleMatch(None, tuple(declined))
 
-    def choose_all(self, graph: Graph) -> dict[int, Choice]:
+    def match(self, graph: Graph) -> dict[int, RuleMatch]:
         """The choice for each op id, the virtual ops included."""
         # A `*` rule spares depthwise weights because they are few beside the others, so not if they are all.
         weights = (spec.weight for op in graph.ops() if (spec := OPS.get(op.kind)) and spec.weight)
@@ -154,7 +157,7 @@ class Recipe:
                         f'{where}: no tensor is named "{rule.after}"; {suggest(rule.after, graph.by_name)}'
                     )
                 reached[rule.after] = ops_after(graph, tensor.id)
-        for op in graph.steps():
+        for op in graph.ops(virtual=True):
             is_registered = op.kind == "CUSTOM" and op.title in self.settings.custom_ops
             scope = Scope.of(graph, op, tuple(name for name, ops in reached.items() if op.id in ops))
             yield op, CUSTOM_OP if is_registered else operation_name(op.kind), scope

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ai_quant.algorithms.gptq_solver import DAMPING, Feedback
+from ai_quant.algorithms.gptq_solver import DAMPING, GptqSolver
 from ai_quant.equalization.channels import Layer
 from ai_quant.model.schema import schema
 
@@ -87,7 +87,7 @@ def fit_codes(
     if weights.shape[2] <= _FEW_COLUMNS:
         return _round_side_by_side(weights, _damped(hessian, damping), steps, *bounds)
     parts = zip(weights, hessian, steps, *bounds, strict=True)
-    return np.stack([Feedback.of(h, damping).round(w, s, low[:, 0], high[:, 0]) for w, h, s, low, high in parts])
+    return np.stack([GptqSolver.of(h, damping).round(w, s, low[:, 0], high[:, 0]) for w, h, s, low, high in parts])
 
 
 def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:

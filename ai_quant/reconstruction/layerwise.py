@@ -6,19 +6,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ai_quant.algorithms import layerwise, mse
-from ai_quant.algorithms.base import Encoding, Moments, WeightRequest
+from ai_quant.algorithms.base import Encoding, Hessian, WeightRequest
 from ai_quant.base.progress import track
-from ai_quant.calibration.layer_inputs import WEIGHT_SHARE, layer_input, moments_on
-from ai_quant.data.samples import StatePairs
-from ai_quant.data.tokens import made_up_text
+from ai_quant.calibration.layer_inputs import WEIGHT_SHARE, hessian_of, layer_input
+from ai_quant.data.tokens import synthetic_text
 from ai_quant.errors import listing
+from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph
 from ai_quant.ops.roles import Slot
 from ai_quant.params.apply_transforms import apply_transforms
 from ai_quant.params.plan import Plan
-from ai_quant.runtime.activation_cache import Tape
-from ai_quant.runtime.isolated import Sample
-from ai_quant.runtime.segments import cut_into_stages
+from ai_quant.runtime.activation_cache import ActivationCache
+from ai_quant.runtime.segments import cut_into_segments
 
 
 @dataclass(eq=False)
@@ -30,17 +29,19 @@ class _Matrix:
     inputs: set[int] = field(default_factory=set)
 
 
-def fit_layer_by_layer(plan: Plan, samples: Iterable[Sample] | None, state: StatePairs, memory: int) -> Plan:
+def reconstruct_layer_by_layer(plan: Plan, samples: Iterable[Sample] | None, state: StatePairs, memory: int) -> Plan:
     """The plan with its stand-in encodings replaced."""
     if not (matrices := _pending(plan)):
         return plan
     graph, fitted, warnings = plan.graph, dict[_Matrix, Encoding](), list[str]()
     if layers := [matrix for matrix in matrices if matrix.inputs]:
-        damping = layerwise.MADE_UP_DAMPING if samples is None else layerwise.DAMPING
+        damping = layerwise.SYNTHETIC_DAMPING if samples is None else layerwise.DAMPING
         if samples is None:
-            samples, warnings = made_up_text(graph, state)
+            samples, warnings = synthetic_text(graph, state)
         with tempfile.TemporaryDirectory(prefix="ai_quant_", ignore_cleanup_errors=True) as folder:
-            for group, moments in _as_reached(graph, layers, Tape(graph, samples, Path(folder)), state, memory):
+            for group, moments in _as_reached(
+                graph, layers, ActivationCache(graph, samples, Path(folder)), state, memory
+            ):
                 encodings = layerwise.encode_together([matrix.request for matrix in group], moments, damping)
                 fitted.update(zip(group, encodings, strict=True))
     if unreached := [plan.ops[matrix.slots[0].op].op for matrix in layers if matrix not in fitted]:
@@ -66,10 +67,10 @@ def _pending(plan: Plan) -> list[_Matrix]:
 
 
 def _as_reached(
-    graph: Graph, matrices: Iterable[_Matrix], tape: Tape, state: StatePairs, memory: int
-) -> Iterator[tuple[list[_Matrix], Moments]]:
+    graph: Graph, matrices: Iterable[_Matrix], cache: ActivationCache, state: StatePairs, memory: int
+) -> Iterator[tuple[list[_Matrix], Hessian]]:
     """Each group of matrices with the same inputs, while those are on the tape."""
-    keys = set(tape.keys)
+    keys = set(cache.keys)
     reached = {i for entry in graph.entries if entry.key in keys for i in graph.subgraphs[entry.subgraph].tensors}
     waiting: dict[tuple[frozenset[int], int, Hashable], list[_Matrix]] = {}
     for matrix in matrices:
@@ -82,14 +83,14 @@ def _as_reached(
 
     spent: set[int] = set()
     for stage in track(
-        [None, *cut_into_stages(graph, keys, state, needed(), memory // WEIGHT_SHARE)], "fitting", "stage"
+        [None, *cut_into_segments(graph, keys, state, needed(), memory // WEIGHT_SHARE)], "fitting", "stage"
     ):
         if stage:
-            tape.run(stage)
+            cache.run(stage)
             spent |= stage.spent
-        for key in [key for key in waiting if all(i in tape for i in key[0])]:
+        for key in [key for key in waiting if all(i in cache for i in key[0])]:
             group = waiting.pop(key)
-            if moments := moments_on(tape, sorted(key[0]), key[1]):
+            if moments := hessian_of(cache, sorted(key[0]), key[1]):
                 yield group, moments
-        tape.drop(done := spent - needed())
+        cache.drop(done := spent - needed())
         spent -= done

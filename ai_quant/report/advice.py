@@ -10,7 +10,7 @@ from ai_quant.model.constants import Cast
 from ai_quant.model.graph import Graph, Op
 from ai_quant.params.plan import Plan
 from ai_quant.recipes.config import RANGE_KEYS, Mode
-from ai_quant.recipes.rules import Choice, Recipe
+from ai_quant.recipes.rules import Recipe, RuleMatch
 from ai_quant.recipes.settings import Settings
 from ai_quant.recipes.support import NO_WEIGHTS, why_invalid
 from ai_quant.targets import latency
@@ -20,7 +20,7 @@ SLOWER_FROM = 1.1  # a smaller ratio is within the error of the estimate
 _CPU_NAMES = {latency.AVX2: "an x86 CPU without VNNI", latency.DOT_PRODUCT: "a CPU with int8 dot products"}
 
 
-def on_rules(graph: Graph, recipe: Recipe, choices: Mapping[int, Choice]) -> Iterator[str]:
+def on_rules(graph: Graph, recipe: Recipe, choices: Mapping[int, RuleMatch]) -> Iterator[str]:
     for name in recipe.settings.custom_ops.keys() - {op.title for op in graph.ops("CUSTOM")}:
         yield f"the model has no custom op {shown(name)}; `ai-quant inspect` lists its ops"
     unmatched = list(recipe.unmatched(graph))

@@ -9,10 +9,9 @@ from ai_quant.base import text
 from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph, Op
 from ai_quant.ops.roles import Slot
-from ai_quant.params.generator import Choices
 from ai_quant.params.plan import OpPlan, Plan
 from ai_quant.recipes.config import Mode
-from ai_quant.recipes.rules import Scope
+from ai_quant.recipes.rules import RuleMatches, Scope
 
 REMOVED = "removed"
 
@@ -87,13 +86,15 @@ class Explanation:
         return text.paragraph([*text.table(rows), "", *self.summary()])
 
 
-def explain_plan(original: Graph, choices: Choices, plan: Plan, recipe: str, warnings: tuple[str, ...]) -> Explanation:
+def explain_plan(
+    original: Graph, choices: RuleMatches, plan: Plan, recipe: str, warnings: tuple[str, ...]
+) -> Explanation:
     notes: dict[int, list[str]] = {}
     for note in plan.graph.notes:
         notes.setdefault(note.op.origin, []).append(note.why)
     rows = []
     for subgraph in original.subgraphs:
-        for index, op in enumerate(subgraph.steps, -1):
+        for index, op in enumerate(subgraph.all_ops, -1):
             planned, choice = plan.ops.get(op.id), choices[op.id]
             rule = planned and planned.rule
             reasons = [*(planned.reasons if planned else ()), *notes.get(op.id, ())]
@@ -126,5 +127,5 @@ def _result(plan: OpPlan, op: Op) -> str:
 def _form(weights: Encoding) -> str:
     if weights.block:
         return f"{weights.dtype} weights in blocks of {weights.block}"
-    per_channel = weights.quantization and weights.quantization.per_channel
+    per_channel = weights.qparams and weights.qparams.per_channel
     return f"{weights.dtype} weights per {'channel' if per_channel else 'tensor'}"

@@ -11,7 +11,7 @@ from ai_quant.data.coercion import accepted_shape
 from ai_quant.model.graph import Graph, Tensor
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelLike, ModelSource
-from ai_quant.runtime.ports import entries_of
+from ai_quant.runtime.ports import signature_specs
 
 _LARGEST_SHOWN = 10
 
@@ -125,7 +125,7 @@ def inspection_of(source: ModelSource, graph: Graph) -> Inspection:
 
 def port_infos(graph: Graph) -> tuple[PortInfo, ...]:
     infos = []
-    for signature, entry in zip(graph.entries, entries_of(graph), strict=True):
+    for signature, entry in zip(graph.entries, signature_specs(graph), strict=True):
         for side, tensors, ports in (
             ("input", signature.inputs, entry.inputs),
             ("output", signature.outputs, entry.outputs),

@@ -3,8 +3,7 @@
 from typing import Any
 
 from ai_quant.algorithms.base import Encoding
-from ai_quant.evaluation.matching import EQUALIZED
-from ai_quant.model.graph import ABSENT
+from ai_quant.model.graph import ABSENT, EQUALIZED
 from ai_quant.params.plan import Plan
 from ai_quant.params.quant_specs import consumer_name
 from ai_quant.recipes.overrides import SCALES_FORMAT, SCALES_VERSION
@@ -29,13 +28,13 @@ def scales_json(plan: Plan) -> dict[str, Any]:
 
 
 def _form(encoding: Encoding) -> dict[str, Any] | None:
-    grid = encoding.quantization
+    qparams = encoding.qparams
     if encoding.block_scales:
         scales = encoding.block_scales.values().reshape(-1).tolist()
         return {"type": encoding.dtype, "scale": scales, "block_size": encoding.block}
-    if grid is None:
+    if qparams is None:
         return None
-    if not grid.per_channel:
-        return {"type": encoding.dtype, "scale": float(grid.scale[0]), "zero_point": int(grid.zero_point[0])}
-    zero_point = grid.zero_point.tolist() if grid.zero_point.any() else 0
-    return {"type": encoding.dtype, "scale": grid.scale.tolist(), "zero_point": zero_point, "axis": grid.axis}
+    if not qparams.per_channel:
+        return {"type": encoding.dtype, "scale": float(qparams.scale[0]), "zero_point": int(qparams.zero_point[0])}
+    zero_point = qparams.zero_point.tolist() if qparams.zero_point.any() else 0
+    return {"type": encoding.dtype, "scale": qparams.scale.tolist(), "zero_point": zero_point, "axis": qparams.axis}

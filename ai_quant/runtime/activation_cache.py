@@ -10,13 +10,13 @@ import numpy as np
 from ai_quant.base.frozen import frozen
 from ai_quant.base.parallel import thread_count
 from ai_quant.errors import InterpreterError
+from ai_quant.model.calls import Sample
 from ai_quant.model.constants import Shape
 from ai_quant.model.graph import Graph
 from ai_quant.model.writer import save_model
 from ai_quant.runtime.forked import in_child, run_seconds
-from ai_quant.runtime.isolated import Sample
-from ai_quant.runtime.ports import entries_of
-from ai_quant.runtime.segments import Stage, port_name, stage_key
+from ai_quant.runtime.ports import signature_specs
+from ai_quant.runtime.segments import Segment, port_name, segment_key
 from ai_quant.runtime.session import Session
 
 _BATCH_VALUES = 1 << 21
@@ -30,7 +30,7 @@ class _Record:
     shape: Shape
 
 
-class Tape:
+class ActivationCache:
     """Starts with the samples' inputs. Each tensor has one file in `folder`."""
 
     def __init__(self, graph: Graph, samples: Iterable[Sample], folder: Path) -> None:
@@ -46,7 +46,7 @@ class Tape:
     def __contains__(self, tensor: int) -> bool:
         return tensor in self._records
 
-    def run(self, stage: Stage, graph: Graph | None = None) -> None:
+    def run(self, stage: Segment, graph: Graph | None = None) -> None:
         """Take every sample through a stage, or through `graph`, which is another form of it."""
         graph, path = graph or stage.graph, self._folder / "stage.tflite"
         save_model(graph, path)
@@ -55,16 +55,16 @@ class Tape:
         threads = thread_count() if size >= _THREADED_FROM_BYTES else 1
 
         def record(numbers: Iterator[int]) -> dict[int, dict[int, _Record]]:
-            session = Session(path, entries_of(graph, stage.state), threads=threads)
+            session = Session(path, signature_specs(graph, stage.state), threads=threads)
             for number in numbers:
-                signature = signatures[stage_key(self.keys[number])]
+                signature = signatures[segment_key(self.keys[number])]
                 known = ((name, i) for name, i in signature.inputs.items() if number in self._records.get(i, ()))
                 outputs = session.run(signature.key, {name: self._get(i, number) for name, i in known})
                 for tensor in stage.made.intersection(signature.outputs.values()):
                     self._put(tensor, number, outputs[port_name(tensor)])
             return {tensor: self._records[tensor] for tensor in stage.made if tensor in self}
 
-        reaching = (number for number, key in enumerate(self.keys) if stage_key(key) in signatures)
+        reaching = (number for number, key in enumerate(self.keys) if segment_key(key) in signatures)
         try:
             # In a child process, a crash of the interpreter is an error like any other.
             self._records |= in_child(record, reaching, run_seconds(any(graph.ops("WHILE")), size))

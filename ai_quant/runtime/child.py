@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from ai_quant.errors import InterpreterError, one_line
+from ai_quant.model.calls import Feed
 from ai_quant.runtime.forked import limit_time
-from ai_quant.runtime.ports import Entry, Feed
+from ai_quant.runtime.ports import SignatureSpec
 from ai_quant.runtime.session import Session
 
 _TIMING_SECONDS, _TIMING_RUNS = 0.15, 200
@@ -32,7 +33,7 @@ def main(folder: Path, number: int) -> None:
 
 def _run(folder: Path, number: int, trial: dict[str, Any]) -> dict[str, Any]:
     limit_time(trial["seconds"])
-    session = Session(Path(trial["model"]), [Entry.from_json(e) for e in trial["entries"]], trial["xnnpack"])
+    session = Session(Path(trial["model"]), [SignatureSpec.from_json(e) for e in trial["entries"]], trial["xnnpack"])
     if trial["load_only"]:
         session.allocate()
         return {}

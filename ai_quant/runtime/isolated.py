@@ -15,18 +15,18 @@ import numpy as np
 
 from ai_quant.base.frozen import frozen
 from ai_quant.base.parallel import thread_count
+from ai_quant.model.calls import Sample
 from ai_quant.runtime import child
 from ai_quant.runtime.forked import CAN_FORK, Fork, cause_of_death, run_seconds
-from ai_quant.runtime.ports import Entry, Feed
+from ai_quant.runtime.ports import SignatureSpec
 
 _SIDE_BY_SIDE_BYTES = 32 << 20
-Sample = tuple[str, Feed]  # a signature's key, and its inputs
 
 
 @frozen
-class Trial:
+class RunRequest:
     model: Path
-    entries: Sequence[Entry]
+    entries: Sequence[SignatureSpec]
     xnnpack: bool = True
     load_only: bool = False
     timed: bool = False
@@ -36,7 +36,7 @@ class Trial:
 
 @frozen
 class Outcome:
-    trial: Trial
+    trial: RunRequest
     _keys: Sequence[str]
     _results: Path
     error: str | None = None
@@ -83,7 +83,7 @@ class Sandbox:
             file.write(model)
         return Path(name)
 
-    def run(self, *trials: Trial) -> list[Outcome]:
+    def run(self, *trials: RunRequest) -> list[Outcome]:
         """Each trial has a process of its own. Small ones that are not timed run side by side."""
         first, self._trial_count = self._trial_count, self._trial_count + len(trials)
         load = max((trial.model.stat().st_size for trial in trials), default=0) + self._largest_sample
@@ -102,7 +102,7 @@ class Sandbox:
                 process.wait()
         return [self._outcome(first + i, trial, statuses[i]) for i, trial in enumerate(trials)]
 
-    def _start(self, number: int, trial: Trial) -> Child:
+    def _start(self, number: int, trial: RunRequest) -> Child:
         job = {**dataclasses.asdict(trial), "samples": self._samples[: trial.sample_limit]}
         job["seconds"] = run_seconds(trial.has_loop, trial.model.stat().st_size + self._largest_sample)
         (self.folder / f"{number}.job").write_text(json.dumps(job, default=os.path.abspath), encoding="utf-8")
@@ -118,7 +118,7 @@ class Sandbox:
         nothing = subprocess.DEVNULL
         return subprocess.Popen(command, env=environment, stdin=nothing, stdout=nothing, stderr=nothing)
 
-    def _outcome(self, number: int, trial: Trial, status: int) -> Outcome:
+    def _outcome(self, number: int, trial: RunRequest, status: int) -> Outcome:
         record = self.folder / f"{number}.json"
         values = json.loads(record.read_bytes()) if record.exists() else {"error": cause_of_death(status)}
         if "errno" in values:  # such as a full disk, which is no verdict on the model

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.errors import InterpreterError
-from ai_quant.runtime.ports import Entry, Feed
+from ai_quant.model.calls import Feed
+from ai_quant.runtime.ports import SignatureSpec
 from ai_quant.runtime.session import Session
 from ai_quant.runtime.worker import Worker, worker
 
@@ -20,7 +21,7 @@ _TIMING_TURNS, _TURN_SECONDS, _TURN_RUNS = 3, 0.05, 100
 class Runnable:
     name: str  # in messages
     path: Path
-    entries: Sequence[Entry]
+    entries: Sequence[SignatureSpec]
 
 
 class Pair:
@@ -67,7 +68,7 @@ def _result(model: Runnable, side: Worker) -> Any:
 class _Host:
     """The child's side."""
 
-    def load(self, path: Path, entries: list[Entry], xnnpack: bool) -> None:
+    def load(self, path: Path, entries: list[SignatureSpec], xnnpack: bool) -> None:
         self._session = Session(path, entries, xnnpack)
         self._last_feeds: dict[str, Feed] = {}
 

@@ -14,8 +14,8 @@ from ai_quant.numerics import affine
 if TYPE_CHECKING:
     from ai_quant.model.graph import Graph, Signature
 
-Feed = dict[str, np.ndarray]
-MAX_MADE_UP_VALUES = 1 << 26
+
+MAX_SYNTHETIC_VALUES = 1 << 26
 
 
 @frozen
@@ -37,7 +37,7 @@ class Port:
         return affine.dequantize(value, self.scale, self.zero_point) if self.scale else value
 
     def zeros(self) -> np.ndarray:
-        if min(self.shape, default=0) < 0 or math.prod(size or 1 for size in self.shape) > MAX_MADE_UP_VALUES:
+        if min(self.shape, default=0) < 0 or math.prod(size or 1 for size in self.shape) > MAX_SYNTHETIC_VALUES:
             raise InterpreterError(f"no input of shape {list(self.shape)} can be made up; pass samples")
         try:
             return np.zeros(self.shape, "float32" if self.scale else {"string": "S1"}.get(self.dtype, self.dtype))
@@ -46,7 +46,7 @@ class Port:
 
 
 @frozen
-class Entry:
+class SignatureSpec:
     """A signature, or the whole model under the key "" if it has none."""
 
     key: str
@@ -56,7 +56,7 @@ class Entry:
     key_in_file: str | None = None  # where the model is called by the names of another
 
     @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> "Entry":
+    def from_json(cls, values: Mapping[str, Any]) -> "SignatureSpec":
         inputs, outputs = (
             {name: Port(**port | {"shape": tuple(port["shape"])}) for name, port in values[side].items()}
             for side in ("inputs", "outputs")
@@ -64,7 +64,7 @@ class Entry:
         return cls(values["key"], inputs, outputs, values["state"], values["key_in_file"])
 
 
-def entries_of(graph: "Graph", state: Mapping[str, Mapping[str, str]] | None = None) -> list[Entry]:
+def signature_specs(graph: "Graph", state: Mapping[str, Mapping[str, str]] | None = None) -> list[SignatureSpec]:
     entries = []
     for signature in graph.entries:
         indices = {tensor: index for index, tensor in enumerate(graph.subgraphs[signature.subgraph].tensors)}
@@ -72,13 +72,18 @@ def entries_of(graph: "Graph", state: Mapping[str, Mapping[str, str]] | None = N
             {name: _port(graph, tensor, indices[tensor]) for name, tensor in side.items()}
             for side in (signature.inputs, signature.outputs)
         )
-        entries.append(Entry(signature.key, inputs, outputs, (state or {}).get(signature.key, {})))
+        entries.append(SignatureSpec(signature.key, inputs, outputs, (state or {}).get(signature.key, {})))
     return entries
 
 
-def aligned_entries(graph: "Graph", reference: "Graph", state: Mapping[str, Mapping[str, str]]) -> list[Entry]:
+def aligned_signatures(
+    graph: "Graph", reference: "Graph", state: Mapping[str, Mapping[str, str]]
+) -> list[SignatureSpec]:
     """The entries of `graph` under the keys and names of `reference`: by name where they agree, else by order."""
-    own = {signature.key: (signature, entry) for signature, entry in zip(graph.entries, entries_of(graph), strict=True)}
+    own = {
+        signature.key: (signature, entry)
+        for signature, entry in zip(graph.entries, signature_specs(graph), strict=True)
+    }
     aligned = []
     for wanted in reference.entries:
         signature, entry = own.get(wanted.key) or next(iter(own.values()))
@@ -93,7 +98,7 @@ def aligned_entries(graph: "Graph", reference: "Graph", state: Mapping[str, Mapp
                 order = zip(_in_order(reference, wanted, side), _in_order(graph, signature, side), strict=True)
                 ports = {name: ports[own_name] for name, own_name in order}
             sides.append({name: ports[name] for name in names})
-        aligned.append(Entry(wanted.key, sides[0], sides[1], state.get(wanted.key, {}), signature.key))
+        aligned.append(SignatureSpec(wanted.key, sides[0], sides[1], state.get(wanted.key, {}), signature.key))
     return aligned
 
 
@@ -105,7 +110,7 @@ def _in_order(graph: "Graph", signature: "Signature", side: str) -> list[str]:
 
 def _port(graph: "Graph", tensor_id: int, index: int) -> Port:
     tensor = graph.tensors[tensor_id]
-    grid = tensor.quantization
-    if grid is None or not tensor.is_quantized or len(grid.scale) != 1 or not 0 < grid.scale[0] < math.inf:
+    qparams = tensor.qparams
+    if qparams is None or not tensor.is_quantized or len(qparams.scale) != 1 or not 0 < qparams.scale[0] < math.inf:
         return Port(index, tensor.dtype, tensor.shape)
-    return Port(index, tensor.dtype, tensor.shape, float(grid.scale[0]), int(grid.zero_point[0]))
+    return Port(index, tensor.dtype, tensor.shape, float(qparams.scale[0]), int(qparams.zero_point[0]))

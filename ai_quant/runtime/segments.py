@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from ai_quant.base.frozen import frozen
-from ai_quant.data.samples import StatePairs
+from ai_quant.model.calls import StatePairs
 from ai_quant.model.graph import ABSENT, Graph, Op, Signature, Subgraph
 from ai_quant.numerics import dtypes
 
@@ -17,16 +17,16 @@ Node = Op | tuple[str, Hashable]  # an op, or a piece of state that ties ops tog
 
 
 @frozen(eq=False)
-class Stage:
+class Segment:
     graph: Graph  # with a signature for each one of the model that has ops here
     state: StatePairs
     made: frozenset[int]  # tensors that later stages, or the caller, want
     spent: frozenset[int]  # tensors that no later stage reads
 
 
-def cut_into_stages(
+def cut_into_segments(
     graph: Graph, keys: Collection[str], state: StatePairs, wanted: Collection[int], weight_bytes: int
-) -> Iterator[Stage]:
+) -> Iterator[Segment]:
     """The stages that compute the tensors `wanted` under the signatures `keys`, each with about `weight_bytes`."""
     entries = [entry for entry in graph.entries if entry.key in keys]
     ops = [op for index in sorted({entry.subgraph for entry in entries}) for op in graph.subgraphs[index].ops]
@@ -42,7 +42,7 @@ def cut_into_stages(
         made = {i for op in group for i in op.outputs} | (touched & state_inputs)
         made = {i for i in made if i in wanted or last_read.get(i, -1) > number}
         spent = frozenset(i for i in touched if last_read.get(i, -1) <= number)
-        yield Stage(*_cut(graph, entries, state, _with_fixed(graph, group, fixed), made), frozenset(made), spent)
+        yield Segment(*_cut(graph, entries, state, _with_fixed(graph, group, fixed), made), frozenset(made), spent)
 
 
 def port_name(tensor: int) -> str:
@@ -171,18 +171,18 @@ def _cut(
             i for i in sorted(used - written) if not (graph.tensors[i].is_constant or graph.tensors[i].is_variable)
         ]
         used.update(i for op in ops for i in op.intermediates)
-        used.update([i for tensor in used if (grid := graph.tensors[tensor].quantization) for i in grid.tensor_ids])
+        used.update([i for tensor in used if (qparams := graph.tensors[tensor].qparams) for i in qparams.tensor_ids])
         inputs, outputs = {names.get(i) or port_name(i): i for i in given}, {port_name(i): i for i in results}
         # LiteRT applies XNNPACK to no subgraph if the first is empty.
         index = len(subgraphs) if subgraphs[0].ops else 0
-        signatures.append(Signature(stage_key(entry.key), index, inputs, outputs))
-        pairs[stage_key(entry.key)] = {name: port_name(i) for name, i in carried.items()}
+        signatures.append(Signature(segment_key(entry.key), index, inputs, outputs))
+        pairs[segment_key(entry.key)] = {name: port_name(i) for name, i in carried.items()}
         subgraphs[index : index + 1] = [Subgraph(index, tuple(sorted(used)), ops, tuple(given), tuple(results))]
     tensors = {i: graph.tensors[i] for subgraph in subgraphs for i in subgraph.tensors}
     bare = replace(graph, metadata=(), unnamed_metadata=(), archive=None, notes=())
     return replace(bare, tensors=tensors, subgraphs=tuple(subgraphs), signatures=tuple(signatures)), pairs
 
 
-def stage_key(key: str) -> str:
+def segment_key(key: str) -> str:
     """Every stage has signatures, even if the model has none."""
     return f"stage/{key}"

@@ -13,8 +13,9 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, InterpreterWithCustomOps, OpResolverType
 
 from ai_quant.errors import InterpreterError, one_line
+from ai_quant.model.calls import Feed
 from ai_quant.runtime.kernels import interpreter_options
-from ai_quant.runtime.ports import Entry, Feed
+from ai_quant.runtime.ports import SignatureSpec
 
 _STDERR = 2
 _stderr_lock = threading.RLock()
@@ -24,7 +25,7 @@ class Session:
     def __init__(
         self,
         model: Path | bytes,
-        entries: Sequence[Entry],
+        entries: Sequence[SignatureSpec],
         xnnpack: bool = True,
         threads: int = 1,
         keep_activations: bool = False,
@@ -93,7 +94,7 @@ class Session:
                     pending += nodes.NodeInputs(op).tolist()
         return [op for op in range(op_count) if op not in taken]
 
-    def _runner(self, entry: Entry, signature: str) -> Callable[..., Feed]:
+    def _runner(self, entry: SignatureSpec, signature: str) -> Callable[..., Feed]:
         runner = self.interpreter.get_signature_runner(signature)
         sides = runner.get_input_details(), runner.get_output_details()
         inputs, outputs = ({details["index"]: name for name, details in side.items()} for side in sides)
@@ -104,7 +105,7 @@ class Session:
 
         return call
 
-    def _call_main(self, entry: Entry, /, **feed: np.ndarray) -> Feed:
+    def _call_main(self, entry: SignatureSpec, /, **feed: np.ndarray) -> Feed:
         interpreter = self.interpreter
         shapes = [value.shape for value in feed.values()]
         if shapes != self._shapes:

@@ -10,14 +10,14 @@ from ai_quant.model.graph import ABSENT, Graph, Op, Subgraph
 from ai_quant.model.schema import schema
 from ai_quant.model.writer import model_bytes
 from ai_quant.numerics import dtypes
-from ai_quant.runtime.ports import entries_of
+from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.session import Session
 
 Values = Callable[[int], np.ndarray | None]  # the real values of a tensor, by its id
 _PART_BYTES = 48 << 20  # of weights and activations in one interpreter
 
 
-class Excerpt:
+class Submodel:
     """Some ops as a model of their own. Its inputs are the tensors that they read and do not make."""
 
     def __init__(self, graph: Graph, ops: Sequence[Op], outputs: Mapping[int, int]) -> None:
@@ -35,7 +35,7 @@ class Excerpt:
 
     def run(self, values: Values) -> dict[int, np.ndarray]:
         if self._session is None:
-            self._session = Session(model_bytes(self._graph), entries_of(self._graph))
+            self._session = Session(model_bytes(self._graph), signature_specs(self._graph))
         feed = {tensor.label: value for tensor in self._inputs if (value := values(tensor.id)) is not None}
         results = self._session.run("", feed)
         return {key: results[label] for key, label in self._outputs.items()}
@@ -44,7 +44,7 @@ class Excerpt:
         self._session = None
 
 
-def layers_apart(graph: Graph, layers: Mapping[int, Sequence[Op]], cut: Collection[int]) -> Iterator[Excerpt]:
+def layers_apart(graph: Graph, layers: Mapping[int, Sequence[Op]], cut: Collection[int]) -> Iterator[Submodel]:
     """Models that compute each layer's tensor, and take every tensor of `cut` that they read as an input.
 
     Each op writes copies of its outputs, so that no layer sees another's result.
@@ -55,16 +55,16 @@ def layers_apart(graph: Graph, layers: Mapping[int, Sequence[Op]], cut: Collecti
     for part in _parts(graph, {i: ops for i, ops in layers.items() if ops and can_run_apart(graph, ops)}):
         ops = sorted({op for i in part for op in layers[i]}, key=lambda op: op.id)
         ops = [replace(op, outputs=tuple(copies.get(i, i) for i in op.outputs)) for op in ops]
-        yield Excerpt(whole, ops, {i: copies[i] for i in part})
+        yield Submodel(whole, ops, {i: copies[i] for i in part})
 
 
-def with_noise(graph: Graph, subgraph: Subgraph, tensors: Collection[int]) -> tuple[Excerpt, dict[int, int]]:
+def with_noise(graph: Graph, subgraph: Subgraph, tensors: Collection[int]) -> tuple[Submodel, dict[int, int]]:
     """The subgraph with an input added to each of `tensors`, and for each such input the tensor that it disturbs."""
     edit = Edit(graph)
     ops: list[Op] = []
     noisy: dict[int, int] = {}
     targets: dict[int, int] = {}
-    for op in subgraph.steps:
+    for op in subgraph.all_ops:
         if not op.is_boundary:
             ops.append(replace(op, inputs=tuple(noisy.get(i, i) for i in op.inputs)))
         for tensor in (i for i in op.outputs if i in tensors):
@@ -73,7 +73,7 @@ def with_noise(graph: Graph, subgraph: Subgraph, tensors: Collection[int]) -> tu
             targets[noise] = tensor
     made = {i for op in ops for i in op.outputs}
     outputs = {i: noisy.get(i, i) for i in subgraph.outputs if noisy.get(i, i) in made}
-    return Excerpt(replace(graph, tensors=edit.tensors), ops, outputs), targets
+    return Submodel(replace(graph, tensors=edit.tensors), ops, outputs), targets
 
 
 def can_run_apart(graph: Graph, ops: Sequence[Op]) -> bool:

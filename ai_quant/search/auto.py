@@ -23,18 +23,18 @@ def plan_auto(job: Job) -> Planned:
     # Whoever trained a model for int8, or gave it scales or kernels, wants it static.
     if not job.is_calibrated or has_own_ranges(job.expanded) or settings.overrides or settings.custom_ops:
         return plan_recipe(job, writer.all_int8)
-    from ai_quant.search.mixed_precision import Promotion
+    from ai_quant.search.mixed_precision import MixedPrecisionSearch
     from ai_quant.search.space import steps_of
 
     if job.samples is None or job.source.size > LARGE_MODEL_BYTES:
-        return Promotion(job, writer, ()).unmeasured()
+        return MixedPrecisionSearch(job, writer, ()).unmeasured()
     with contextlib.suppress(InterpreterError):  # as in a form that is only for export
-        return Promotion(job, writer, steps_of(settings)).measured()
+        return MixedPrecisionSearch(job, writer, steps_of(settings)).measured()
     return plan_recipe(job, writer.all_int8)
 
 
 def _without_data(job: Job, writer: RecipeWriter) -> Recipe:
-    graph = normalize(job.expanded, writer.of_rules().choose_all(job.original))
+    graph = normalize(job.expanded, writer.of_rules().match(job.original))
     layers, cpu = (op for op in graph.ops() if has_weights(op)), cpu_of(writer.settings)
     dynamic = (op for op in layers if without_data(graph, op, cpu).for_kind(op.kind) is DYNAMIC_8)
     rules = exact_rules(job.original, {op.origin: (DYNAMIC_8, "") for op in dynamic}, TITLE)

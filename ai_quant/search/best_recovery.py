@@ -8,13 +8,13 @@ from typing import TypeVar
 
 from ai_quant.base.progress import track
 from ai_quant.errors import InterpreterError
-from ai_quant.evaluation.metrics import SNR_LIMIT_DB, Closeness
+from ai_quant.evaluation.metrics import SNR_LIMIT_DB, ErrorStats
 from ai_quant.job import Job
+from ai_quant.model.calls import Sample
 from ai_quant.model.graph import Graph
 from ai_quant.model.writer import save_model
 from ai_quant.recipes.settings import RECOVERY_STEPS
-from ai_quant.runtime.isolated import Sample
-from ai_quant.runtime.ports import aligned_entries, entries_of
+from ai_quant.runtime.ports import aligned_signatures, signature_specs
 from ai_quant.runtime.session import Session
 
 Steps = tuple[str, ...]
@@ -61,16 +61,16 @@ def output_snr(job: Job, quantized: Graph) -> float:
     """The mean over the outputs, on all samples."""
 
     def compare(samples: Iterator[Sample]) -> float:
-        outputs: dict[tuple[str, str], Closeness] = {}
+        outputs: dict[tuple[str, str], ErrorStats] = {}
         with tempfile.TemporaryDirectory(prefix="ai_quant_", ignore_cleanup_errors=True) as folder:
             save_model(quantized, path := Path(folder, "model.tflite"))
-            exact = Session(job.source.runnable, entries_of(job.original, job.state))
-            actual = Session(path, aligned_entries(quantized, job.original, job.state))
+            exact = Session(job.source.runnable, signature_specs(job.original, job.state))
+            actual = Session(path, aligned_signatures(quantized, job.original, job.state))
             for key, feed in samples:
                 got = actual.run(key, feed)
                 for name, wanted in exact.run(key, feed).items():
                     if wanted.dtype.kind in "fiub":
-                        outputs.setdefault((key, name), Closeness()).add(wanted, got[name])
+                        outputs.setdefault((key, name), ErrorStats()).add(wanted, got[name])
         return statistics.fmean([output.snr_db for output in outputs.values()] or [SNR_LIMIT_DB])
 
     assert job.samples

@@ -11,10 +11,10 @@ from ai_quant.base import text
 from ai_quant.data.held_out import ONE_IN, SamplesWithHeldOut
 from ai_quant.errors import DataError
 from ai_quant.evaluation.accuracy import Guesses, KeptOutputs, Metric, Score, read_labels
-from ai_quant.evaluation.evaluator import Bench
+from ai_quant.evaluation.evaluator import Evaluator
 from ai_quant.job import Job
+from ai_quant.model.calls import Sample
 from ai_quant.model.graph import Graph
-from ai_quant.runtime.isolated import Sample
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Grade:
 
 
 class Grader:
-    def __init__(self, bench: Bench, labels: Any, metric: Metric | None, is_score_needed: bool) -> None:
+    def __init__(self, bench: Evaluator, labels: Any, metric: Metric | None, is_score_needed: bool) -> None:
         self.bench, self._labels, self._metric, self._is_score_needed = bench, labels, metric, is_score_needed
         self.warnings: list[str] = []
 
@@ -103,7 +103,7 @@ def graders(job: Job, labels: Any, metric: Metric | None, is_score_needed: bool)
         def stream() -> Iterator[Sample]:
             return (sample for sample, is_held_out in samples.marked() if is_held_out == side)
 
-        bench = Bench(job, stream)
+        bench = Evaluator(job, stream)
         if not bench.outputs:
             raise DataError(f"{job.source.name}: it has no output of numbers to measure; use `ai-quant quantize`")
         places = np.flatnonzero(marks == side)[: len(bench.expected)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from absl import logging
 
-from ai_quant.evaluation.evaluator import Bench
+from ai_quant.evaluation.evaluator import Evaluator
 from ai_quant.job import Job
 from ai_quant.lowering.fused import lower
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16, WEIGHTS_8
@@ -53,13 +53,13 @@ class _Attempt:
         return min(self.worst_db, GOAL_DB) + float(self.snrs.mean())
 
 
-class Promotion:
+class MixedPrecisionSearch:
     def __init__(self, job: Job, writer: RecipeWriter, steps: tuple[str, ...]) -> None:
         self._job, self._steps, settings = job, steps, writer.settings
         has_floats = latency.runs_on_xnnpack(settings) or settings.format == "qdq"
         precisions = (STATIC_8, WEIGHTS_8, DYNAMIC_8, FLOAT16) if has_floats else (STATIC_8, STATIC_16)
         self._space = Space(job, writer, precisions, steps)
-        self._bench = Bench(job, lambda: job.chosen_samples)
+        self._bench = Evaluator(job, lambda: job.chosen_samples)
         self._attempts: dict[tuple[Assignment, tuple[str, ...]], _Attempt] = {}
         problem = self._space.problem
         self._all_int8 = problem.uniform(0)

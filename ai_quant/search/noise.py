@@ -8,12 +8,12 @@ import numpy as np
 from absl import logging
 
 from ai_quant.errors import InterpreterError
+from ai_quant.model.calls import Sample
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.precisions import DYNAMIC_8, Precision
-from ai_quant.runtime.isolated import Sample
 from ai_quant.search import sensitivity
 from ai_quant.search.op_groups import has_weights, results_of
-from ai_quant.search.problem import NOISE, Junction, Problem
+from ai_quant.search.problem import NOISE, ConversionCost, Problem
 from ai_quant.search.sensitivity import Output, Probe
 from ai_quant.search.space import Space
 from ai_quant.targets import latency
@@ -40,12 +40,12 @@ def with_noise(
     for (unit, index), sources in shares.items():
         costs[unit, index, NOISE] = sum(share * found[change] for change, share in sources.items())
     junctions = [
-        Junction(j.units, *np.pad([j.if_any, j.if_mixed], ((0, 0), (0, len(outputs))))) for j in problem.junctions
+        ConversionCost(j.units, *np.pad([j.if_any, j.if_mixed], ((0, 0), (0, len(outputs))))) for j in problem.junctions
     ]
     for index in rounded:
         # No probe rounds the tensors of a subgraph that the unit calls.
         rounding = np.pad(found[index, None] + _GUESSED_NOISE * len(space.units[index].inner), (NOISE.start, 0))
-        junctions.append(Junction(around[index], rounding, 0 * rounding))
+        junctions.append(ConversionCost(around[index], rounding, 0 * rounding))
     return replace(problem, costs=costs, junctions=_merged(junctions))
 
 
@@ -107,9 +107,11 @@ def _spread(space: Space, samples: Sequence[Sample], affordable: float) -> list[
     return chosen
 
 
-def _merged(junctions: Sequence[Junction]) -> list[Junction]:
-    by_units: dict[tuple[int, ...], Junction] = {}
+def _merged(junctions: Sequence[ConversionCost]) -> list[ConversionCost]:
+    by_units: dict[tuple[int, ...], ConversionCost] = {}
     for new in junctions:
         old = by_units.get(new.units)
-        by_units[new.units] = Junction(new.units, old.if_any + new.if_any, old.if_mixed + new.if_mixed) if old else new
+        by_units[new.units] = (
+            ConversionCost(new.units, old.if_any + new.if_any, old.if_mixed + new.if_mixed) if old else new
+        )
     return list(by_units.values())

@@ -10,7 +10,7 @@ MAX_UNITS = 160  # measuring costs a run of the model for each
 
 
 @dataclass(frozen=True, eq=False)
-class Unit:
+class OpGroup:
     subgraph: int
     ops: tuple[Op, ...]  # in running order; or a virtual op alone
     inner: tuple[Op, ...] = ()  # those of the subgraphs that they call
@@ -24,7 +24,7 @@ class Unit:
         return self.ops + self.inner
 
 
-def cut_into_units(graph: Graph) -> list[Unit]:
+def cut_into_op_groups(graph: Graph) -> list[OpGroup]:
     """In running order. Each op is one, with the ops that only move its result, unless that makes too many."""
     entries = {entry.subgraph for entry in graph.entries}
     called = {index for op in graph.ops() for index in op.called_subgraphs} - entries
@@ -33,14 +33,14 @@ def cut_into_units(graph: Graph) -> list[Unit]:
     units = []
     for subgraph in outer:
         groups = _fewer(_groups(graph, subgraph), max(MAX_UNITS * len(subgraph.ops) // max(total, 1), 1))
-        order = {op: place for place, op in enumerate(subgraph.steps)}
+        order = {op: place for place, op in enumerate(subgraph.all_ops)}
         for group in ([subgraph.input_op], *groups, [subgraph.output_op]):
             ops = tuple(sorted(group, key=order.__getitem__))
-            units.append(Unit(subgraph.index, ops, tuple(_claim_called(graph, ops, called))))
+            units.append(OpGroup(subgraph.index, ops, tuple(_claim_called(graph, ops, called))))
     return units
 
 
-def results_of(graph: Graph, unit: Unit) -> Iterator[int]:
+def results_of(graph: Graph, unit: OpGroup) -> Iterator[int]:
     """The tensors that a unit makes for others."""
     own = set(unit.ops)
     return (i for op in unit.ops for i in op.outputs if i != ABSENT and not own.issuperset(graph.consumers(i)))

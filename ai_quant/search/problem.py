@@ -19,7 +19,7 @@ _BISECTIONS = 14
 
 
 @dataclass(frozen=True, eq=False)
-class Junction:
+class ConversionCost:
     units: tuple[int, ...]
     if_any: np.ndarray  # the cost if any of them is int8
     if_mixed: np.ndarray  # the further cost if not all are
@@ -30,7 +30,7 @@ class Problem:
     costs: np.ndarray  # by unit and precision
     is_allowed: np.ndarray  # likewise
     is_int8: np.ndarray  # by precision
-    junctions: Sequence[Junction]
+    junctions: Sequence[ConversionCost]
 
     def prices(self, size: float = 0, seconds: float = 0, noise: np.ndarray | float = 0) -> np.ndarray:
         prices = np.zeros(self.costs.shape[2])

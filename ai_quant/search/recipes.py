@@ -8,7 +8,7 @@ from ai_quant.job import Job
 from ai_quant.model.graph import INPUT, OUTPUT, Graph, Op
 from ai_quant.params.generator import decide_ops
 from ai_quant.params.requests import make_requests
-from ai_quant.params.sensitive_ops import find_hazards
+from ai_quant.params.sensitive_ops import find_sensitive_ops
 from ai_quant.recipes.precisions import FLOAT32, STATIC_8, WEIGHTS_4, Precision, exact_rules, without_data
 from ai_quant.recipes.rules import ALL_OPS, Recipe, Rule
 from ai_quant.stages import prepare, statistics_for
@@ -78,11 +78,11 @@ class RecipeWriter:
         """The graph that they were sought in, and why each op of the file needs float activations."""
         if not (job := self._job).is_calibrated or self.settings.target.integer_only:
             return job.original, {}
-        choices = self._unprotected.choose_all(job.original)
+        choices = self._unprotected.match(job.original)
         graph, statistics = prepare(job, choices, statistics_for(job, choices))
         plans = decide_ops(graph, make_requests(graph, choices, self.settings), statistics)
         reasons: dict[int, str] = {}
-        for hazard in find_hazards(graph, plans, statistics.ranges):
+        for hazard in find_sensitive_ops(graph, plans, statistics.ranges):
             for op in hazard.protected:
                 reasons.setdefault(op.origin, f"{self._title} protects {graph.describe(hazard.op)}, as {hazard.why}")
         return graph, reasons

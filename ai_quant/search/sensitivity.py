@@ -10,15 +10,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ai_quant.evaluation.metrics import power
+from ai_quant.model.calls import Sample
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op
 from ai_quant.model.qparams import Decoded
 from ai_quant.ops.roles import Slot
 from ai_quant.params.plan import Plan
-from ai_quant.runtime.isolated import Sample
-from ai_quant.runtime.ports import entries_of
-from ai_quant.runtime.submodels import Excerpt, can_run_apart
-from ai_quant.search.op_groups import Unit, results_of
+from ai_quant.runtime.ports import signature_specs
+from ai_quant.runtime.submodels import Submodel, can_run_apart
+from ai_quant.search.op_groups import OpGroup, results_of
 
 Values = dict[int, np.ndarray]  # by tensor
 Output = tuple[str, str]  # the key of a signature, and the name of one of its outputs
@@ -33,12 +33,12 @@ class Probe:
 
 
 def measure(
-    plan: Plan, units: Sequence[Unit], probes: Sequence[Probe], outputs: Sequence[Output], samples: Sequence[Sample]
+    plan: Plan, units: Sequence[OpGroup], probes: Sequence[Probe], outputs: Sequence[Output], samples: Sequence[Sample]
 ) -> np.ndarray:
     """By probe and output, the noise over the signal. NaN for a probe that no sample reaches."""
     graph = plan.graph
     noises = np.full((len(probes), len(outputs)), np.nan)
-    for entry, ports in zip(graph.entries, entries_of(graph), strict=True):
+    for entry, ports in zip(graph.entries, signature_specs(graph), strict=True):
         own = [feed for key, feed in samples if key == entry.key]
         if not own or not can_run_apart(graph, graph.subgraphs[entry.subgraph].ops):
             continue
@@ -62,9 +62,9 @@ def measure(
 
 
 class _Chain:
-    def __init__(self, graph: Graph, units: Mapping[int, Unit]) -> None:
+    def __init__(self, graph: Graph, units: Mapping[int, OpGroup]) -> None:
         self._links = [
-            (index, {i for op in unit.ops for i in op.inputs}, Excerpt(graph, unit.ops, {i: i for i in results}))
+            (index, {i for op in unit.ops for i in op.inputs}, Submodel(graph, unit.ops, {i: i for i in results}))
             for index, unit in units.items()
             if not unit.is_boundary and (results := list(results_of(graph, unit)))
         ]
@@ -77,17 +77,17 @@ class _Chain:
         return changed
 
 
-def _run(part: Excerpt, values: Callable[[int], np.ndarray | None]) -> Values:
+def _run(part: Submodel, values: Callable[[int], np.ndarray | None]) -> Values:
     if part.has_state:
         part.unload()  # every run starts from the same state
     return part.run(values)
 
 
-def _quantized(graph: Graph, unit: Unit, lowered: Graph) -> Excerpt | None:
+def _quantized(graph: Graph, unit: OpGroup, lowered: Graph) -> Submodel | None:
     ops = [lowered.producers[op.outputs[0]] for op in unit.ops if op.outputs]
     unpacking = {lowered.producers[i]: None for op in ops for i in op.inputs if _is_unpacked(lowered, i)}
     results = {i: i for i in results_of(graph, unit)}
-    return Excerpt(lowered, [*(op for op in unpacking if op not in ops), *ops], results) if results else None
+    return Submodel(lowered, [*(op for op in unpacking if op not in ops), *ops], results) if results else None
 
 
 def _is_unpacked(graph: Graph, tensor: int) -> bool:
@@ -95,7 +95,7 @@ def _is_unpacked(graph: Graph, tensor: int) -> bool:
     return op is not None and op.kind == "DEQUANTIZE" and graph.tensors[op.inputs[0]].is_constant
 
 
-def _rounded(plan: Plan, unit: Unit) -> Excerpt | None:
+def _rounded(plan: Plan, unit: OpGroup) -> Submodel | None:
     """The float ops, with their results and the constants that count as activations on the grids of the plan."""
     graph, edit = plan.graph, Edit(plan.graph)
     ops: list[Op] = []
@@ -103,8 +103,8 @@ def _rounded(plan: Plan, unit: Unit) -> Excerpt | None:
     for op in unit.ops:
         own, inputs = plan.ops[op.id], [twins.get(i, i) for i in op.inputs]
         for slot, stored in own.encodings.items():
-            if stored.data and stored.quantization and stored.dtype == "int8" and slot not in own.formats:
-                inputs[slot.position] = edit.add_constant("rounded", Decoded(stored.data, stored.quantization))
+            if stored.data and stored.qparams and stored.dtype == "int8" and slot not in own.formats:
+                inputs[slot.position] = edit.add_constant("rounded", Decoded(stored.data, stored.qparams))
         if not op.is_boundary:
             ops.append(replace(op, inputs=tuple(inputs)))
         for position, tensor in enumerate(op.outputs):
@@ -112,12 +112,12 @@ def _rounded(plan: Plan, unit: Unit) -> Excerpt | None:
             slots += [Slot(reader.id, False, reader.inputs.index(tensor)) for reader in graph.consumers(tensor)]
             stored_forms = [found for slot in slots if (found := plan.ops[slot.op].encodings.get(slot))]
             if stored_forms and (exact := graph.tensors[tensor]).is_float:
-                grid = {"dtype": stored_forms[0].dtype, "quantization": stored_forms[0].quantization}
-                codes, twins[tensor] = edit.copy_tensor(exact, "codes", **grid), edit.copy_tensor(exact, "rounded")
+                qparams = {"dtype": stored_forms[0].dtype, "qparams": stored_forms[0].qparams}
+                codes, twins[tensor] = edit.copy_tensor(exact, "codes", **qparams), edit.copy_tensor(exact, "rounded")
                 ops.append(edit.new_op("QUANTIZE", [tensor], [codes]))
                 ops.append(edit.new_op("DEQUANTIZE", [codes], [twins[tensor]], version=2))
     results = {i: twins.get(i, i) for i in results_of(graph, unit) if i in twins or not unit.is_boundary}
-    return Excerpt(replace(graph, tensors=edit.tensors), ops, results) if twins and results else None
+    return Submodel(replace(graph, tensors=edit.tensors), ops, results) if twins and results else None
 
 
 def _power(values: np.ndarray | None) -> float:

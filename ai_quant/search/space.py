@@ -18,8 +18,8 @@ from ai_quant.recipes.config import Mode
 from ai_quant.recipes.precisions import DYNAMIC_8, STATIC_8, STATIC_16, WEIGHTS_8, Precision
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import RECOVERY_STEPS, Settings
-from ai_quant.search.op_groups import Unit, cut_into_units, has_weights, results_of
-from ai_quant.search.problem import NOISE, Assignment, Junction, Problem
+from ai_quant.search.op_groups import OpGroup, cut_into_op_groups, has_weights, results_of
+from ai_quant.search.problem import NOISE, Assignment, ConversionCost, Problem
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.stages import plan_recipe
 from ai_quant.targets import latency
@@ -53,7 +53,7 @@ class Space:
         self._settings = replace(writer.settings, format="fused", recovery=steps)
         self.reference = plan_recipe(job, replace(writer.all_int8, settings=self._settings))
         self.graph = self.reference.plan.graph
-        self.units = cut_into_units(self.graph)
+        self.units = cut_into_op_groups(self.graph)
         self._unit_of = {op.id: index for index, unit in enumerate(self.units) for op in unit.members}
         self.is_timed = latency.runs_on_xnnpack(writer.settings)
         self.cpu = latency.cpu_of(writer.settings)
@@ -79,7 +79,7 @@ class Space:
     def precision_of(self, op: Op, choice: int) -> Precision:
         return self._writer.precision_of(self.graph, op, self.precisions[choice])
 
-    def stored_as(self, unit: Unit) -> Precision | None:
+    def stored_as(self, unit: OpGroup) -> Precision | None:
         """The precision of a unit whose weights are all integers already, which only a static rule changes."""
         stored = {self._integer_layers.get(op.origin) for op in unit.members if has_weights(op)}
         return None if not stored or None in stored else DYNAMIC_8 if DYNAMIC_8 in stored else WEIGHTS_8
@@ -123,7 +123,7 @@ class Space:
                 replace(rule, algorithm_key=WEIGHTS_8.algorithm) if rule.algorithm_key == precision.algorithm else rule
                 for rule in rules
             )
-        choices = replace(recipe, rules=tuple(rules)).choose_all(self.job.original)
+        choices = replace(recipe, rules=tuple(rules)).match(self.job.original)
         plan = make_plan(self.graph, choices, self._statistics, self.job.state, False, settings, can_rewrite)
         return mark_rewrites(plan, settings)
 
@@ -133,9 +133,9 @@ class Space:
         ranges: dict[str, Range] = {}
         for plan in self.reference.plan.ops.values():
             for slot, stored in plan.encodings.items():
-                if (grid := stored.quantization) and stored.data is None and stored.dtype == "int8":
+                if (qparams := stored.qparams) and stored.data is None and stored.dtype == "int8":
                     tensor = self.graph.tensors[(plan.op.outputs if slot.is_output else plan.op.inputs)[slot.position]]
-                    low, high = (float(grid.scale[0] * (code - grid.zero_point[0])) for code in (-128, 127))
+                    low, high = (float(qparams.scale[0] * (code - qparams.zero_point[0])) for code in (-128, 127))
                     ranges[tensor.label] = low, high
         return self.reference.statistics.with_ranges(ranges)
 
@@ -159,7 +159,7 @@ class Space:
                 is_allowed[owners[op]] = False
         return costs, is_allowed
 
-    def _suits(self, unit: Unit, precision: Precision, plan: Plan) -> bool:
+    def _suits(self, unit: OpGroup, precision: Precision, plan: Plan) -> bool:
         """Whether the unit gets the precision without a warning, and no other stands for the same."""
         plans = [plan.ops[op.id] for op in unit.members]
         if precision is not STATIC_8 and any(own.is_warned for own in plans):
@@ -202,7 +202,7 @@ class Space:
     def _owners(self, lowered: Graph) -> dict[Op, int]:
         """The unit that each op stands for or serves."""
         owners: dict[Op, int] = {}
-        for op in reversed(list(lowered.steps())):
+        for op in reversed(list(lowered.ops(virtual=True))):
             maker = next((self.graph.producers[i] for i in op.outputs if i in self.graph.producers), op)
             readers = (owners[reader] for i in op.outputs for reader in lowered.consumers(i) if reader in owners)
             if (unit := self._unit_of.get(maker.id, next(readers, None))) is not None:
@@ -216,12 +216,12 @@ class Space:
         source, result = (lowered.tensors[i] for i in op.operands)
         return not source.is_constant and source.dtype != result.dtype
 
-    def _conversions(self) -> Iterator[Junction]:
+    def _conversions(self) -> Iterator[ConversionCost]:
         for index, unit in enumerate(self.units):
             for tensor in (self.graph.tensors[i] for i in results_of(self.graph, unit)):
                 if tensor.is_float:
                     cost = np.array([_OP_BYTES + _TENSOR_BYTES + _GRID_BYTES, latency.conversion_seconds(tensor.size)])
-                    yield Junction(self.units_at(index, tensor.id), 0 * cost, cost)
+                    yield ConversionCost(self.units_at(index, tensor.id), 0 * cost, cost)
 
     def units_at(self, maker: int, *tensors: int) -> tuple[int, ...]:
         """A unit, and those that read these tensors of it."""
@@ -237,8 +237,10 @@ def _bytes(graph: Graph, op: Op) -> float:
 
 def _tensor_bytes(graph: Graph, tensor: Tensor) -> int:
     size = _TENSOR_BYTES + len(tensor.name) + 4 * len(tensor.shape) + (tensor.data.nbytes + 24 if tensor.data else 0)
-    if grid := tensor.quantization:
+    if qparams := tensor.qparams:
         size += (
-            _GRID_BYTES + 4 * grid.scale_count + sum(_tensor_bytes(graph, graph.tensors[i]) for i in grid.tensor_ids)
+            _GRID_BYTES
+            + 4 * qparams.scale_count
+            + sum(_tensor_bytes(graph, graph.tensors[i]) for i in qparams.tensor_ids)
         )
     return size

@@ -13,7 +13,7 @@ _STEP_DB, _LONGEST_STEP_DB = 6.0, 10.0  # for accuracy, which tells only whether
 
 
 @dataclass(frozen=True)
-class Bar:
+class Threshold:
     budget: Budget
     # What held-out samples have shown that the worst output needs, by whether the layers are fitted.
     least_db: Mapping[bool, float] = field(default_factory=dict)
@@ -29,7 +29,7 @@ class Bar:
             return over_least if self.is_met(grade) else -math.inf
         return min(grade.cautious_snr_db - floor - _OVERFIT_DB * is_fitted, over_least)
 
-    def raised(self, searched: Grade, held_out: Grade, is_fitted: bool) -> "Bar":
+    def raised(self, searched: Grade, held_out: Grade, is_fitted: bool) -> "Threshold":
         """After a candidate has failed its check."""
         floor = self.budget.min_snr_db
         shortfall = _STEP_DB if floor is None else floor - held_out.cautious_snr_db

@@ -19,7 +19,7 @@ from ai_quant.search.noise import with_noise
 from ai_quant.search.problem import BYTES, NOISE, Assignment, Problem
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import Space, steps_of, without_fitting
-from ai_quant.search.threshold import NEAR_DB, Bar
+from ai_quant.search.threshold import NEAR_DB, Threshold
 from ai_quant.stages import Planned, plan_recipe, refine
 from ai_quant.targets import latency
 
@@ -55,7 +55,7 @@ class Trial:
     def is_fitted(self) -> bool:
         return self.steps != without_fitting(self.steps)
 
-    def surplus(self, bar: Bar) -> float:
+    def surplus(self, bar: Threshold) -> float:
         return bar.surplus(self.grade, self.is_fitted)
 
 
@@ -91,7 +91,9 @@ class Search:
         ends = self.problem.prices(size=1, noise=1e-3), self.problem.prices(size=1e-12, noise=1e3)
         smallest, _ = [self._try(self.problem.cheapest(prices), self._quick_steps) for prices in ends]
         return (
-            self._meet_quality(Bar(budget)) if budget.max_bytes is None else self._meet_size(budget.max_bytes, smallest)
+            self._meet_quality(Threshold(budget))
+            if budget.max_bytes is None
+            else self._meet_size(budget.max_bytes, smallest)
         )
 
     def _meet_size(self, limit: int, smallest: Trial) -> Outcome:
@@ -117,7 +119,7 @@ class Search:
                 return like.assignment
         return None
 
-    def _meet_quality(self, bar: Bar) -> Outcome:
+    def _meet_quality(self, bar: Threshold) -> Outcome:
         """A candidate that fails on the held-out samples raises the bar for the next."""
         self._approach(bar, self._quick_steps, _TRIES)
         if self._steps != self._quick_steps:
@@ -137,7 +139,7 @@ class Search:
         assert outcome
         return outcome
 
-    def _approach(self, bar: Bar, steps: tuple[str, ...], tries: int) -> None:
+    def _approach(self, bar: Threshold, steps: tuple[str, ...], tries: int) -> None:
         """Try candidates ever nearer to the smallest that passes."""
         for _ in track(range(tries), "tuning", "model"):
             own = [trial for trial in self.trials if trial.steps == steps]
@@ -163,7 +165,7 @@ class Search:
             self._try(assignment, steps)
 
     @staticmethod
-    def _smallest_passing(bar: Bar, trials: list[Trial]) -> Trial | None:
+    def _smallest_passing(bar: Threshold, trials: list[Trial]) -> Trial | None:
         return next((trial for trial in trials if trial.surplus(bar) >= 0), None)
 
     def _build(self, assignment: Assignment, steps: tuple[str, ...]) -> Trial:

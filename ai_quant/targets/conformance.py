@@ -11,7 +11,7 @@ from ai_quant.targets.target import Limits, Target
 
 def violations(plan: Plan, lowered: Graph, target: Target) -> Iterator[tuple[Op, str]]:
     """Each op that the target cannot take, and why."""
-    for op in () if target.is_open else lowered.steps():
+    for op in () if target.is_open else lowered.ops(virtual=True):
         tensors = [lowered.tensors[i] for i in op.operands]
         if target.integer_only and any(tensor.dtype.startswith("float") for tensor in tensors):
             planned = plan.ops.get(op.id)
@@ -42,8 +42,10 @@ def _breach(graph: Graph, op: Op, limits: Limits, target: Target) -> str | None:
     if lacking := sorted(types - set(limits.types)):
         return f"the target has no {lacking[0]} kernel for it"
     for tensor in weights:
-        grid = tensor.quantization
-        granularity = "block" if grid and grid.details else "channel" if grid and grid.per_channel else "tensor"
+        qparams = tensor.qparams
+        granularity = (
+            "block" if qparams and qparams.details else "channel" if qparams and qparams.per_channel else "tensor"
+        )
         if tensor.dtype not in limits.weights:
             return f"the target has no {tensor.dtype} weights for it"
         if granularity not in limits.granularities:

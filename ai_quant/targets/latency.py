@@ -74,7 +74,7 @@ def kernel_of(graph: Graph, op: Op) -> str:
     if kernel == FLOAT and not is_dequantized:
         kernel = DYNAMIC
     # XNNPACK unpacks no narrow or asymmetric weights, and then leaves their op to slower kernels.
-    is_offset = is_dequantized and (grid := weights.quantization) and not grid.pending and grid.zero_point.any()
+    is_offset = is_dequantized and (qparams := weights.qparams) and not qparams.pending and qparams.zero_point.any()
     return kernel + NARROW * bool(weights.is_constant and (dtypes.bits(weights.dtype) < 8 or is_offset))
 
 

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from ai_quant.errors import DataError, suggest
+from ai_quant.model.calls import Feed
 from ai_quant.model.constants import along_axis
 from ai_quant.model.graph import Graph, Signature
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.model_validator import DEFAULT_SIGNATURE_KEY
 from ai_quant.numerics import affine
-from ai_quant.runtime.ports import Feed, Port, entries_of
+from ai_quant.runtime.ports import Port, signature_specs
 from ai_quant.runtime.session import make_interpreter
 
 Details = Mapping[str, Any]
@@ -59,9 +60,9 @@ def get_tensor_data(
     values = tflite_interpreter.get_tensor(tensor_detail["index"], subgraph_index)
     if not (dequantize and has_quantization_params(tensor_detail)):
         return values
-    grid = tensor_detail["quantization_parameters"]
+    qparams = tensor_detail["quantization_parameters"]
     scale, zero_point = (
-        along_axis(grid[key], grid["quantized_dimension"], values, 0) for key in ("scales", "zero_points")
+        along_axis(qparams[key], qparams["quantized_dimension"], values, 0) for key in ("scales", "zero_points")
     )
     return affine.dequantize(values, scale, zero_point)
 
@@ -121,7 +122,7 @@ def create_random_normal_input_data(
         entry.key or DEFAULT_SIGNATURE_KEY: [
             {n: draw(port) for n, port in entry.inputs.items()} for _ in range(num_samples)
         ]
-        for entry in entries_of(read_model(tflite_model))
+        for entry in signature_specs(read_model(tflite_model))
     }
 
 

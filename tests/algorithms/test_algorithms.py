@@ -100,9 +100,9 @@ def test_the_search_comes_close_to_trying_every_step(dtype, degrees):
 def test_groups_that_do_not_fit_in_memory_get_the_same_steps(axis, monkeypatch):
     weights = InMemory(np.random.default_rng(0).standard_t(4, (40, 30, 50)).astype(np.float32))
     request = WeightRequest(weights, WeightFormat("int4", axis))
-    whole = mse.encode(request).quantization.scale
+    whole = mse.encode(request).qparams.scale
     monkeypatch.setattr(groups, "_GATHERED_VALUES", 5000)
-    assert mse.encode(request).quantization.scale == pytest.approx(whole, rel=1e-3)
+    assert mse.encode(request).qparams.scale == pytest.approx(whole, rel=1e-3)
 
 
 @pytest.mark.parametrize("granularity", ["TENSORWISE", "CHANNELWISE", "BLOCKWISE_32"])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ai_quant.algorithms.gptq_solver import round_with_feedback
+from ai_quant.algorithms.gptq_solver import gptq_round
 
 
 def layer(columns, samples=400):
@@ -30,14 +30,14 @@ def test_it_gives_the_codes_of_the_papers_column_by_column_update(columns):
         expected[:, column] = np.clip(np.rint(rest[:, k] / scale), -8, 7)
         rest -= np.outer((rest[:, k] - expected[:, column] * scale) / inverse[k, k], inverse[k])
         inverse -= np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
-    assert np.mean(round_with_feedback(weights, hessian, scale, -8, 7) == expected) > 0.99
+    assert np.mean(gptq_round(weights, hessian, scale, -8, 7) == expected) > 0.99
 
 
 @pytest.mark.parametrize("damping", [0.0, 0.01])
 def test_dead_columns_and_a_singular_hessian_still_beat_rounding_to_nearest(damping):
     weights, inputs, scale = layer(64, samples=20)
     inputs[:, ::5] = 0
-    codes = round_with_feedback(weights, inputs.T @ inputs, scale, -7, 7, damping)
+    codes = gptq_round(weights, inputs.T @ inputs, scale, -7, 7, damping)
     assert np.abs(codes).max() == 7
     assert np.array_equal(codes[:, ::5], nearest(weights, scale)[:, ::5])
     plain = output_error(weights, nearest(weights, scale), scale, inputs)
@@ -47,4 +47,4 @@ def test_dead_columns_and_a_singular_hessian_still_beat_rounding_to_nearest(damp
 @pytest.mark.parametrize("fill", [0.0, np.nan, np.inf])
 def test_a_useless_hessian_rounds_to_nearest(fill):
     weights, _, scale = layer(16)
-    assert np.array_equal(round_with_feedback(weights, np.full((16, 16), fill), scale, -8, 7), nearest(weights, scale))
+    assert np.array_equal(gptq_round(weights, np.full((16, 16), fill), scale, -8, 7), nearest(weights, scale))

@@ -15,7 +15,7 @@ from ai_quant import example
 from ai_quant.errors import DataError, InterpreterError
 from ai_quant.evaluation.logits import LOGITS, Divergence
 from ai_quant.model.builder import Builder
-from ai_quant.model.qparams import Quantization
+from ai_quant.model.qparams import QParams
 from ai_quant.model.writer import model_bytes
 from ai_quant.runtime.worker import worker
 from tests.support import damaged, litert
@@ -166,7 +166,7 @@ def test_a_metric_function_sees_all_outputs(digits):
 def test_a_kernel_that_aborts_becomes_an_error(tmp_path):
     def doubling(dtype, *scales):
         net = Builder()
-        grids = [{"quantization": Quantization.single(scale)} if scale else {} for scale in scales]
+        grids = [{"qparams": QParams.single(scale)} if scale else {} for scale in scales]
         x, y = net.input("x", (1, 4), dtype, **grids[0]), net.tensor("y", (1, 4), dtype, **grids[1])
         net.add_op("ADD", [x, x], [y], options=options("Add"))
         net.end_subgraph({"y": y}, "serving_default")

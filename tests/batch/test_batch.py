@@ -17,7 +17,7 @@ from ai_quant import example
 from ai_quant.algorithms.registry import PLUGINS
 from ai_quant.batch.job_file import Options
 from ai_quant.batch.jobs import list_jobs
-from ai_quant.batch.manifest import open_ledger
+from ai_quant.batch.manifest import open_manifest
 from ai_quant.batch.run import run_batch
 from ai_quant.batch.steps import sections_of
 from ai_quant.data.sources.table import CsvFile
@@ -269,7 +269,7 @@ def test_files_that_no_batch_wrote_are_safe(models):
         run_batch("models", "fp16", "models/results.csv", output="models", overwrite=True)
     assert not run_batch("models", "fp16", output="models", overwrite=True).failed
     assert [job.output for job in list_jobs("models", Options(), "models")[0]] == ["a_auto.tflite"]
-    with open_ledger(Path("models")), pytest.raises(OutputError, match="another batch"):
+    with open_manifest(Path("models")), pytest.raises(OutputError, match="another batch"):
         run_batch("models", "fp16", output="models")
 
 

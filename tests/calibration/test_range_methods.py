@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ai_quant
-from ai_quant.calibration.histograms import Distribution
+from ai_quant.calibration.histograms import Histogram
 from ai_quant.calibration.statistics import Statistics
 from ai_quant.errors import DataError, RecipeError
 from tests.support import litert, rules
@@ -31,7 +31,7 @@ def tailed():
 
 
 def span(model, layer=0, side="inputs"):
-    (scale,), (zero,) = getattr(litert.ops(model, "FULLY_CONNECTED")[layer], side)[0].grid
+    (scale,), (zero,) = getattr(litert.ops(model, "FULLY_CONNECTED")[layer], side)[0].qparams
     return (-128 - zero) * scale, (127 - zero) * scale
 
 
@@ -101,8 +101,8 @@ def test_saved_and_merged_statistics_give_the_same_model(tailed, tmp_path, metho
 @given(st.lists(st.floats(width=32, allow_nan=False), min_size=2, max_size=12), st.integers(1, 11))
 def test_histograms_merge_exactly(values, cut):
     values, cut = np.array(values, np.float32), min(cut, len(values) - 1)
-    whole, parts = Distribution.of(values), Distribution.of(values[:cut]).then(Distribution.of(values[cut:]))
-    again = Distribution.from_entry(json.loads(json.dumps({k: v.tolist() for k, v in parts.to_entry().items()})))
+    whole, parts = Histogram.of(values), Histogram.of(values[:cut]).then(Histogram.of(values[cut:]))
+    again = Histogram.from_entry(json.loads(json.dumps({k: v.tolist() for k, v in parts.to_entry().items()})))
     assert (again.exponent, again.zeros) == (whole.exponent, whole.zeros)
     assert np.array_equal(again.counts, whole.counts)
 

@@ -34,7 +34,7 @@ def test_quantize_says_what_it_did_and_how_to_feed_the_result(cli):
     assert err == ""
     (first, _) = litert.ops(Path("model_static_wi8_ai8.tflite"))
     formula = next(line for line in out.splitlines() if line.startswith("input")).partition("feed clip")[2]
-    (scale,), (zero_point,) = first.inputs[0].grid
+    (scale,), (zero_point,) = first.inputs[0].qparams
     assert eval(formula, {"real": 0.5}) == round(0.5 / scale) + zero_point
 
 

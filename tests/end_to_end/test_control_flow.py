@@ -49,7 +49,13 @@ def test_while(recipe, counter, passes_weights):
     if recipe.startswith(("static", "auto")):
         (op,) = litert.ops(result, "WHILE")
         assert op.inputs[0].dtype == counter  # a float counter is never rounded
-        assert op.inputs[1].grid == op.outputs[1].grid == inner.inputs[0].grid == inner.outputs[0].grid != ((), ())
+        assert (
+            op.inputs[1].qparams
+            == op.outputs[1].qparams
+            == inner.inputs[0].qparams
+            == inner.outputs[0].qparams
+            != ((), ())
+        )
     assert inner.inputs[1].dtype == "int8" or "DEQUANTIZE" in litert.kinds(result)
 
 
@@ -137,7 +143,7 @@ def test_a_variable_has_one_scale(recipe):
     model, data = variable()
     result = ai_quant.quantize(model, recipe, data)
     accesses = [(op.inputs + op.outputs)[1] for op in litert.ops(result, "READ_VARIABLE", "ASSIGN_VARIABLE")]
-    assert len(accesses) == 3 and len({tensor.grid for tensor in accesses}) == 1
+    assert len(accesses) == 3 and len({tensor.qparams for tensor in accesses}) == 1
     assert not litert.float_ops(result)
     assert litert.worst_snr(model, result, data) > 30
 

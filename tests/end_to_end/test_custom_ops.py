@@ -50,7 +50,7 @@ def test_a_real_custom_op_is_calibrated_quantized_and_checked(net, library, rout
     assert result.report.verdict.status == "verified" and not litert.float_ops(result)
     (op,) = litert.ops(result, "CUSTOM")
     assert [tensor.dtype for tensor in op.inputs + op.outputs] == ["int8", "int8", "int32", "int8", "int8"]
-    assert len({tensor.grid for tensor in op.inputs[:2] + op.outputs}) == 4
+    assert len({tensor.qparams for tensor in op.inputs[:2] + op.outputs}) == 4
     assert litert.snr_db(run(net.content, net.data, library), run(result, net.data, library)) > 35
     assert result.warnings == ['the model has no custom op "Other"; `ai-quant inspect` lists its ops']
     assert not any(name.startswith(("AI_QUANT_DELEGATES", "AI_QUANT_REGISTERERS")) for name in os.environ)
@@ -76,20 +76,20 @@ def test_the_json_form_and_the_command_line_give_the_same_bytes(net, library, cl
 def test_operands_share_a_spec_in_separate_sets(net, library):
     first, second = ({"same_as": {"input": index}} for index in (0, 1))
     op = custom_op(net, library, CustomOps().register(NAME, OWN, {0: first, 1: second}))
-    assert op.outputs[0].grid == op.inputs[0].grid != op.inputs[1].grid == op.outputs[1].grid
+    assert op.outputs[0].qparams == op.inputs[0].qparams != op.inputs[1].qparams == op.outputs[1].qparams
 
 
 def test_inputs_share_a_spec_with_an_output(net, library):
     same = {"same_as": {"output": 0}}
     op = custom_op(net, library, CustomOps().register(NAME, {0: same, 1: same}, {0: {"symmetric": True}, 1: {}}))
-    assert op.inputs[0].grid == op.inputs[1].grid == op.outputs[0].grid != op.outputs[1].grid
+    assert op.inputs[0].qparams == op.inputs[1].qparams == op.outputs[0].qparams != op.outputs[1].qparams
     assert op.outputs[0].zero_point == (0,)
 
 
 def test_fixed_grids_are_kept_and_unlisted_operands_stay_float(net, library):
     op = custom_op(net, library, CustomOps().register(NAME, {1: {"scale": 0.03125, "zero_point": 5}}, {0: {}}))
     assert [tensor.dtype for tensor in op.inputs + op.outputs] == ["float32", "int8", "int32", "int8", "float32"]
-    assert op.inputs[1].grid == ((0.03125,), (5,))
+    assert op.inputs[1].qparams == ((0.03125,), (5,))
 
 
 @pytest.mark.parametrize("recipe", ["dynamic_wi8_afp32", [rules.static(), rules.skip(operation="CUSTOM_OP")]])

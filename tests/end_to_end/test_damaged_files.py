@@ -10,17 +10,17 @@ import pytest
 import ai_quant
 from ai_quant import stages
 from ai_quant.errors import InterpreterError, ModelError
-from ai_quant.evaluation.metrics import Closeness
+from ai_quant.evaluation.metrics import ErrorStats
 from ai_quant.model.reader import read_model
 from ai_quant.model.schema import schema
 from ai_quant.model.writer import model_bytes
 from ai_quant.passes import fold_constants
 from benchmarks import fuzz
+from tests.end_to_end.test_control_flow import loop
+from tests.model.test_model_files import packed
 from tests.support import litert, seeds
 from tests.support.fast import quantized
 from tests.support.nets import Net, options, two_layers
-from tests.test_control_flow import loop
-from tests.test_model_files import packed
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs fork and resource limits")
 MODEL, DATA = two_layers()
@@ -188,5 +188,5 @@ def test_a_stage_that_trips_blames_the_model_only_if_litert_refuses_it(monkeypat
 
 
 def test_an_output_with_a_signalling_nan_is_a_fault_and_no_warning():
-    (result := Closeness()).add(np.ones(1, np.float32), np.uint32([0x7F800001]).view(np.float32))
+    (result := ErrorStats()).add(np.ones(1, np.float32), np.uint32([0x7F800001]).view(np.float32))
     assert result.fault

@@ -102,7 +102,7 @@ def expanded(word):
         ("recipes", list(AlgorithmName)),
         ("recipes", field_names(Settings, config.OpQuantizationConfig, config.TensorQuantizationConfig)),
         ("qdq", field_names(qdq.QdqOptions)),
-        ("overrides", quant_spec.FORM_KEYS),
+        ("overrides", quant_spec.SPEC_KEYS),
         ("targets", [*target.builtin_targets(), *set(target.KEYS) - {"$schema"}]),
         ("api", ai_quant.__all__),
         ("architecture", [f"{path.parent.name}/" for path in PROJECT.glob("ai_quant/*/__init__.py")]),

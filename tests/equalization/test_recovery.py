@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import ai_quant
 from ai_quant.api.quantize import make_job
-from ai_quant.calibration.channel_statistics import Sketcher
+from ai_quant.calibration.channel_statistics import ChannelObserver
 from ai_quant.data.subset import spread_subset
 from ai_quant.equalization.channels import Layer
 from ai_quant.errors import InterpreterError, NothingToQuantizeError, PlanError, RecipeError
@@ -15,7 +15,7 @@ from ai_quant.recipes.settings import RECOVERY_STEPS
 from ai_quant.reconstruction.layer_solver import gather_rows, matrix_of
 from ai_quant.stages import plan_recipe
 from benchmarks.coverage import few_samples
-from tests import test_random_graphs as random_graphs
+from tests.end_to_end import test_random_graphs as random_graphs
 from tests.support import litert, outside, rules
 from tests.support.nets import RELU, RELU6, SAME, VALID, Net, ints, options
 
@@ -236,7 +236,7 @@ def test_ranges_clip_a_channel_that_nothing_needs_but_never_an_output():
     won, result = gain(model, net.data, "ranges")
     assert won > 10
     plain = ai_quant.quantize(model, STATIC, {"x": net.data["x"][::2]})
-    assert litert.ops(result)[-1].outputs[0].grid == litert.ops(plain)[-1].outputs[0].grid
+    assert litert.ops(result)[-1].outputs[0].qparams == litert.ops(plain)[-1].outputs[0].qparams
 
 
 @given(st.data())
@@ -346,12 +346,12 @@ def test_recovery_needs_samples_and_known_steps():
 
 
 def test_a_sketch_keeps_rare_rows_at_their_true_weight():
-    random, sketcher = np.random.default_rng(0), Sketcher(1, 1 << 18)
+    random, channel_observer = np.random.default_rng(0), ChannelObserver(1, 1 << 18)
     values = random.standard_normal((50, 1000, 16)).astype(np.float32)
     values[::10, 7, 3] = 300
     for sample in values:
-        sketcher.add("x", sample)
-    sketch = sketcher.sketches()["x"]
+        channel_observer.add("x", sample)
+    sketch = channel_observer.channel_statistics()["x"]
     assert len(sketch.rows) <= 1024 and sketch.high[3] >= 300
     assert sketch.power == pytest.approx(np.mean(values**2, (0, 1)), rel=0.3)
 

@@ -12,7 +12,7 @@ from ai_quant.errors import CheckError
 from ai_quant.evaluation import check
 from ai_quant.model.constants import InMemory
 from ai_quant.model.edit import Edit
-from ai_quant.model.qparams import Quantization
+from ai_quant.model.qparams import QParams
 from ai_quant.runtime import isolated
 from tests.support import rules
 from tests.support.nets import Net, options, two_layers
@@ -39,7 +39,7 @@ def test_a_kernel_that_aborts_fails_the_job_and_keeps_the_old_output(sabotage, c
     net = Net()
     Path("add.tflite").write_bytes(net.model(net.binary("ADD", net.feed("x", (1, 64)), 1.0, name="sum")))
     Path("out.tflite").write_bytes(b"old")
-    sabotage("sum", quantization=Quantization.single(1e-12))
+    sabotage("sum", qparams=QParams.single(1e-12))
     _, err = cli("quantize add.tflite -r static_wi8_ai16 -d data.npz -o out.tflite --force", status=1)
     assert "the interpreter crashed" in err
     assert Path("out.tflite").read_bytes() == b"old" and not list(folder.glob(".*"))
@@ -47,7 +47,7 @@ def test_a_kernel_that_aborts_fails_the_job_and_keeps_the_old_output(sabotage, c
 
 def test_a_failure_in_one_mode_only_is_a_failure(sabotage):
     model, data = two_layers()
-    sabotage("fc2", quantization=Quantization.single(1e-9))
+    sabotage("fc2", qparams=QParams.single(1e-9))
     with pytest.raises(CheckError, match="with XNNPACK"):
         ai_quant.quantize(model, "static_wi8_ai8", data)
 
@@ -87,7 +87,7 @@ def test_without_a_fork_the_verdicts_are_the_same(monkeypatch, sabotage):
     forked = ai_quant.quantize(model, "static_wi8_ai8", data).report.verdict
     monkeypatch.setattr(isolated, "CAN_FORK", False)
     assert ai_quant.quantize(model, "static_wi8_ai8", data).report.verdict == forked
-    sabotage("fc2", quantization=Quantization.single(1e-9))
+    sabotage("fc2", qparams=QParams.single(1e-9))
     with pytest.raises(CheckError, match="with XNNPACK"):
         ai_quant.quantize(model, "static_wi8_ai8", data)
 

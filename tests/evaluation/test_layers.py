@@ -8,7 +8,7 @@ import pytest
 
 import ai_quant
 from ai_quant.errors import RecipeError
-from ai_quant.evaluation.matching import find_twins
+from ai_quant.evaluation.matching import match_tensors
 from ai_quant.model.reader import read_model
 from ai_quant.model.writer import model_bytes
 from ai_quant.passes.expand import expand_constants
@@ -127,10 +127,10 @@ def test_twins_are_found_without_names_across_fused_ops_and_branches(recipe):
     left, right = net.conv(scaled, 4, name="left"), net.conv(scaled, 4, name="right")
     model = net.model(net.pool("MAX_POOL_2D", net.binary("ADD", net.binary("SUB", right, left), scaled)))
     result = quantized(model, recipe, net.data)
-    wanted = find_twins(read_model(model), read_model(result))
+    wanted = match_tensors(read_model(model), read_model(result))
     assert len(wanted) == 7
     for naming in ("missing", "repeated"):
-        assert find_twins(*(read_model(damaged.renamed(m, NAMINGS[naming])) for m in (model, result))) == wanted
+        assert match_tensors(*(read_model(damaged.renamed(m, NAMINGS[naming])) for m in (model, result))) == wanted
 
 
 def test_rescaled_channels_are_no_error():
@@ -187,7 +187,7 @@ def test_the_converters_models(path):
     assert len(found.layers) == len(litert.kinds(original)) + 1
     assert np.median([layer.own_snr_db for layer in found.layers]) > 25
     nameless = read_model(damaged.renamed(path, NAMINGS["missing"]))
-    assert find_twins(read_model(original), nameless) == find_twins(read_model(original), read_model(path))
+    assert match_tensors(read_model(original), nameless) == match_tensors(read_model(original), read_model(path))
 
 
 @outside.needed

@@ -39,7 +39,7 @@ def behind(model, tensor):
 def grids(model):
     """The grids at which each computing op reads and writes."""
     computing = (op for op in litert.ops(model) if op.kind not in litert.CONVERSIONS)
-    return [(op.kind, [(t.dtype, t.grid) for t in op.inputs + op.outputs if t]) for op in computing]
+    return [(op.kind, [(t.dtype, t.qparams) for t in op.inputs + op.outputs if t]) for op in computing]
 
 
 def test_every_op_is_float_between_pairs(net):
@@ -77,9 +77,9 @@ def test_a_pair_per_consumer(net):
         [op for op in litert.ops(qdq(net, pairs=pairs)) if op.inputs[0].name == "a"]
         for pairs in ("shared", "per_consumer")
     ]
-    assert [len(found) for found in readers] == [1, 2] and readers[1][0].outputs[0].grid == readers[1][1].outputs[
+    assert [len(found) for found in readers] == [1, 2] and readers[1][0].outputs[0].qparams == readers[1][1].outputs[
         0
-    ].grid
+    ].qparams
 
 
 def test_biases_are_float_rounded_or_int32(net):
@@ -223,7 +223,7 @@ def test_fake_quant_ranges_are_used_as_they_are(bits, with_data):
     x, weights, _ = (op := litert.ops(result, "FULLY_CONNECTED")[0]).inputs
     assert weights.scale == pytest.approx([0.005] * 8) and x.dtype == ("int16" if bits == 16 else "int8")
     if bits == 8:
-        assert (x.scale, op.outputs[0].grid) == (pytest.approx([2 / 255]), (pytest.approx([0.004]), (-128,)))
+        assert (x.scale, op.outputs[0].qparams) == (pytest.approx([2 / 255]), (pytest.approx([0.004]), (-128,)))
 
 
 def test_the_options_survive_in_the_saved_recipe(net):

@@ -78,7 +78,7 @@ def test_a_given_grid(variant, values, dtype, narrow, exponent, seed):
     random = np.random.default_rng(seed)
     scale = random.choice([1.0, 0.013, 2.0**exponent], len(values)).astype(np.float32)
     zero_point = random.integers(*dtypes.integer_range(dtype), len(values), endpoint=True)
-    assert_same_bits(variant, kernels.encode_on_grid, values, scale, zero_point, dtype, narrow)
+    assert_same_bits(variant, kernels.encode_with_qparams, values, scale, zero_point, dtype, narrow)
 
 
 @each_variant

@@ -6,12 +6,12 @@ import pytest
 import ai_quant
 from ai_quant.errors import RecipeError
 from ai_quant.model.edit import Edit
-from ai_quant.model.qparams import Quantization
+from ai_quant.model.qparams import QParams
 from ai_quant.model.writer import model_bytes
 from ai_quant.ops.table import OPS
 from ai_quant.recipes.parsing import parse_rules
-from ai_quant.runtime.isolated import Trial, sandbox
-from ai_quant.runtime.ports import entries_of
+from ai_quant.runtime.isolated import RunRequest, sandbox
+from ai_quant.runtime.ports import signature_specs
 from tests.support import litert, op_cases, rules
 from tests.support.fast import quantized
 from tests.support.nets import Net
@@ -100,10 +100,10 @@ def test_the_table_lacks_no_kernel(dtype):
         edit = Edit(net.graph())
         for tensor in net.tensors.values():
             if tensor.is_float:
-                edit.change_tensor(tensor.id, dtype=dtype, quantization=Quantization.single(1 / 128))
+                edit.change_tensor(tensor.id, dtype=dtype, qparams=QParams.single(1 / 128))
         graph = edit.finish()
         with sandbox([("serving_default", litert.feeds_of(net.data)[0])]) as box:
-            (outcome,) = box.run(Trial(box.file_of(model_bytes(graph)), entries_of(graph), xnnpack=False))
+            (outcome,) = box.run(RunRequest(box.file_of(model_bytes(graph)), signature_specs(graph), xnnpack=False))
         assert outcome.error, kind
 
 
@@ -146,7 +146,7 @@ def test_op_version(case, rule, version):
 def test_fixed_output_range(kind, bits, scale, zero_point):
     net = Net()
     (op,) = litert.ops(quantized(op_cases.build(net, kind), [rules.static(bits)], net.data))
-    assert op.outputs[0].grid == ((scale,), (zero_point,))
+    assert op.outputs[0].qparams == ((scale,), (zero_point,))
 
 
 @pytest.mark.parametrize(("bits", "bias_type"), [(8, "int32"), (16, "int64")])

@@ -66,7 +66,7 @@ def test_what_is_left_out_comes_from_calibration(net, form):
     low, high = ai_quant.calibrate(net.content, net.data).ranges["a"]
     assert codes(build(net, {"a": {"max": 4.0}}, form), "a").scale == pytest.approx([(4 - low) / 255])
     centred = codes(build(net, {"a": {"symmetric": True}}, form), "a")
-    assert centred.grid == (pytest.approx([max(-low, high) / 127]), (0,))
+    assert centred.qparams == (pytest.approx([max(-low, high) / 127]), (0,))
 
 
 @both_forms
@@ -115,7 +115,7 @@ def test_a_conversion_to_another_grid_for_one_reader(net, form):
 @both_forms
 def test_an_unsigned_input(net, form):
     result = build(net, {"x": {"type": "uint8", "scale": 1 / 128, "zero_point": 128}}, form)
-    assert litert.port_types(result)[0] == "uint8" and codes(result, "x").grid == ((1 / 128,), (128,))
+    assert litert.port_types(result)[0] == "uint8" and codes(result, "x").qparams == ((1 / 128,), (128,))
 
 
 def test_an_op_that_moves_codes_is_requantized_between_two_grids(net):
@@ -127,7 +127,7 @@ def test_an_op_that_moves_codes_is_requantized_between_two_grids(net):
 
 def test_a_narrow_result_does_not_clip_what_other_ops_read(net):
     model = quantized(net.content, STATIC, net.data, overrides={"flat": {"min": -0.1, "max": 0.1}})
-    assert codes(model, "a").grid == codes(quantized(net.content, STATIC, net.data), "a").grid
+    assert codes(model, "a").qparams == codes(quantized(net.content, STATIC, net.data), "a").qparams
 
 
 def test_an_activation_per_channel_is_for_the_qdq_form(net):

@@ -12,11 +12,11 @@ from ai_quant.params_generator import ParamsGenerator
 from ai_quant.qtyping import OpToTensorParams, QuantizeMode, TensorTransformationParams
 from ai_quant.qtyping import QuantTransformation as Step
 from ai_quant.utils import tfl_flatbuffer_utils as flatbuffer_utils
+from tests.model.test_model_files import packed
+from tests.params.test_planning import tied
 from tests.support import litert, rules
 from tests.support.fast import quantized
 from tests.support.nets import Net, two_layers
-from tests.test_model_files import packed
-from tests.test_planning import tied
 
 MODEL, DATA = two_layers()
 DENSE = qtyping.TFLOperationName.FULLY_CONNECTED
@@ -56,7 +56,7 @@ def test_static_recipe_gives_the_parameters_that_quantize_writes():
     assert results["fc1"].producer.parameters == results["fc1"].consumers[0].parameters
     for tensor in litert.ops(quantized(MODEL, "static_wi8_ai8", DATA))[1].inputs:
         parameters = results[tensor.name].consumers[0].parameters
-        assert (tuple(parameters.scale.ravel()), tuple(parameters.zero_point.ravel())) == tensor.grid
+        assert (tuple(parameters.scale.ravel()), tuple(parameters.zero_point.ravel())) == tensor.qparams
         assert tensor.data is None or parameters.quantized_data.tobytes() == tensor.data.tobytes()
 
 

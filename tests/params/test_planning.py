@@ -16,7 +16,7 @@ def test_a_chain_of_moving_ops_has_one_scale():
     net = Net()
     pooled = net.pool("MAX_POOL_2D", net.conv(net.feed("x", (1, 6, 6, 3))))
     conv, *moves = litert.ops(quantized(net.model(net.reshape(pooled, 1, 72)), STATIC[8], net.data))
-    assert {t.grid for op in moves for t in (op.inputs[0], op.outputs[0])} == {conv.outputs[0].grid}
+    assert {t.qparams for op in moves for t in (op.inputs[0], op.outputs[0])} == {conv.outputs[0].qparams}
 
 
 def test_branches_that_only_a_concatenation_reads_need_no_requantizing():

@@ -24,7 +24,7 @@ def cleaned(model, data, recipe="static_wi8_ai8"):
     """The kinds of the ops after the clean-up, which must change neither its input nor the results."""
     graph = read_model(model)
     before = model_bytes(graph)
-    result = normalize(expand_constants(graph), load_recipe(recipe).choose_all(graph))
+    result = normalize(expand_constants(graph), load_recipe(recipe).match(graph))
     check_graph(result)
     assert model_bytes(graph) == before
     assert litert.worst_snr(model, model_bytes(result), data) > 99

@@ -8,16 +8,16 @@ import pytest
 import ai_quant
 from ai_quant.base.sizes import parse_size
 from ai_quant.data import tokens
-from ai_quant.data.tokens import made_up_text
+from ai_quant.data.tokens import synthetic_text
 from ai_quant.errors import InterpreterError, RecipeError
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import model_bytes
 from ai_quant.ops.state import state_pairs
-from ai_quant.runtime.activation_cache import Tape
+from ai_quant.runtime.activation_cache import ActivationCache
 from ai_quant.runtime.forked import CAN_FORK
-from ai_quant.runtime.ports import entries_of
-from ai_quant.runtime.segments import cut_into_stages
+from ai_quant.runtime.ports import signature_specs
+from ai_quant.runtime.segments import cut_into_segments
 from ai_quant.runtime.session import Session
 from tests.support import language, litert
 from tests.support.language import Decoder
@@ -44,7 +44,7 @@ def conversation(seed):
 
 def whole_run(model, calls, xnnpack=True):
     graph = graph_of(model)
-    session = Session(model, entries_of(graph, state_pairs(graph)), xnnpack)
+    session = Session(model, signature_specs(graph, state_pairs(graph)), xnnpack)
     return [session.run(key, feed) for key, feed in calls]
 
 
@@ -52,12 +52,12 @@ def assert_stages_give_the_models_outputs(model, calls, tmp_path, budget=1 << 30
     graph, expected = graph_of(model), whole_run(model, calls)
     results = {entry.key: entry.outputs.get("logits", next(iter(entry.outputs.values()))) for entry in graph.entries}
     wanted = {*results.values(), *(op.inputs[0] for op in graph.ops("FULLY_CONNECTED"))}
-    tape = Tape(graph, calls, tmp_path)
-    stages = list(cut_into_stages(graph, set(tape.keys), state_pairs(graph), wanted, budget))
+    cache = ActivationCache(graph, calls, tmp_path)
+    stages = list(cut_into_segments(graph, set(cache.keys), state_pairs(graph), wanted, budget))
     for stage in stages:
-        tape.run(stage)
-        tape.drop(stage.spent - set(results.values()))
-    streams = {key: tape.values(results[key]) for key in set(tape.keys)}
+        cache.run(stage)
+        cache.drop(stage.spent - set(results.values()))
+    streams = {key: cache.values(results[key]) for key in set(cache.keys)}
     for (key, _), outputs in zip(calls, expected, strict=True):
         assert litert.snr_db(outputs.get("logits", next(iter(outputs.values()))), next(streams[key])) > 90
     return stages
@@ -74,8 +74,8 @@ def test_stages_carry_kv_caches_from_one_signature_to_another(budget, tmp_path):
 def test_xnnpack_runs_the_stages():
     graph = graph_of(Decoder(layers=1).whole())
     wanted = {op.inputs[0] for op in graph.ops("FULLY_CONNECTED")}
-    for stage in list(cut_into_stages(graph, {"serving_default"}, {}, wanted, 1 << 30))[1:]:
-        session = Session(model_bytes(stage.graph), entries_of(stage.graph))
+    for stage in list(cut_into_segments(graph, {"serving_default"}, {}, wanted, 1 << 30))[1:]:
+        session = Session(model_bytes(stage.graph), signature_specs(stage.graph))
         session.allocate()
         assert any(op.kind == "FULLY_CONNECTED" for op in stage.graph.subgraphs[0].ops)
         assert not session.undelegated_ops()
@@ -159,7 +159,7 @@ def test_signatures_with_kv_caches_share_their_fitted_weights(samples):
 
 def test_made_up_calls_have_valid_tokens_positions_and_masks():
     graph = graph_of(Decoder(layers=1).cached())
-    calls, warnings = made_up_text(graph, state_pairs(graph))
+    calls, warnings = synthetic_text(graph, state_pairs(graph))
     assert not warnings
     for _, feed in calls:
         start, length = feed["input_pos"][0], len(feed["tokens"])

@@ -9,14 +9,14 @@ import pytest
 import ai_quant
 from ai_quant.api.quantize import make_job
 from ai_quant.data.held_out import SamplesWithHeldOut
-from ai_quant.evaluation.evaluator import Bench
+from ai_quant.evaluation.evaluator import Evaluator
 from ai_quant.model.reader import read_model
 from ai_quant.model.writer import model_bytes
 from ai_quant.pipeline import finished_graph
 from ai_quant.recipes import precisions as menu
 from ai_quant.search.noise import with_noise
-from ai_quant.search.op_groups import MAX_UNITS, cut_into_units, has_weights
-from ai_quant.search.problem import BYTES, NOISE, Junction, Problem
+from ai_quant.search.op_groups import MAX_UNITS, cut_into_op_groups, has_weights
+from ai_quant.search.problem import BYTES, NOISE, ConversionCost, Problem
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import Space
 from ai_quant.stages import plan_recipe
@@ -31,7 +31,9 @@ def random_problem(seed, units=6):
     is_allowed = random.random((units, 3)) < 0.8
     is_allowed[np.arange(units), random.integers(0, 3, units)] = True
     junctions = [
-        Junction(tuple(random.choice(units, random.integers(1, 4), replace=False).tolist()), *random.random((2, 4)) / 3)
+        ConversionCost(
+            tuple(random.choice(units, random.integers(1, 4), replace=False).tolist()), *random.random((2, 4)) / 3
+        )
         for _ in range(units)
     ]
     problem = Problem(random.random((units, 3, 4)), is_allowed, np.array([True, False, False]), junctions)
@@ -68,8 +70,8 @@ def test_a_deep_model_has_few_units_and_keeps_its_layers_apart():
         for _ in range(4):
             x = net.op("TANH", x, shapes=[(1, 4)])
     graph = read_model(net.model(x))
-    units = cut_into_units(graph)
-    assert [op for unit in units for op in unit.ops] == list(graph.steps())
+    units = cut_into_op_groups(graph)
+    assert [op for unit in units for op in unit.ops] == list(graph.ops(virtual=True))
     assert len(units) <= MAX_UNITS + 2
     assert max(sum(map(has_weights, unit.ops)) for unit in units) == 1
 
@@ -99,7 +101,7 @@ def random_assignments(problem, count):
 def test_the_estimates_foretell_the_size_and_the_noise_of_any_mix():
     model, data = branched()
     job, space = space_of(model, data)
-    problem = with_noise(space, space.problem, Bench(job, lambda: job.samples).outputs, job.chosen_samples, 10)
+    problem = with_noise(space, space.problem, Evaluator(job, lambda: job.samples).outputs, job.chosen_samples, 10)
     offsets = []
     for assignment in [problem.uniform(0), problem.uniform(1), *random_assignments(problem, 6)]:
         content = model_bytes(finished_graph(plan_recipe(job, space.recipe(assignment, ())))[0])

@@ -11,9 +11,9 @@ from ai_quant.data.held_out import SamplesWithHeldOut
 from ai_quant.errors import BudgetError, DataError, OutputError, RecipeError
 from ai_quant.model.reader import read_model
 from ai_quant.recipes.library import builtin_json
+from tests.end_to_end.test_control_flow import loop
 from tests.support import litert
 from tests.support.nets import Net, two_layers
-from tests.test_control_flow import loop
 
 
 @pytest.fixture(scope="module")

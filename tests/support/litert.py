@@ -119,8 +119,10 @@ def port_types(model):
 
 
 def _tensor(root, table):
-    grid = table.quantization or schema.QuantizationParametersT()
-    scale, zero_point = (() if vector is None else tuple(vector.tolist()) for vector in (grid.scale, grid.zeroPoint))
+    qparams = table.quantization or schema.QuantizationParametersT()
+    scale, zero_point = (
+        () if vector is None else tuple(vector.tolist()) for vector in (qparams.scale, qparams.zeroPoint)
+    )
     return SimpleNamespace(
         name=(table.name or b"").decode(),
         dtype=TYPE_NAMES[table.type],
@@ -129,7 +131,7 @@ def _tensor(root, table):
         data=root.buffers[table.buffer].data,
         scale=scale,
         zero_point=zero_point,
-        grid=(scale, zero_point),
-        axis=grid.quantizedDimension,
-        details=grid.details,
+        qparams=(scale, zero_point),
+        axis=qparams.quantizedDimension,
+        details=qparams.details,
     )

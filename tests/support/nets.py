@@ -150,7 +150,7 @@ class Net(Builder):
                 inputs.append(alone.tensor("state", tensor.shape, is_variable=True))
             elif tensor:
                 data = tensor.data or InMemory(np.asarray(self._values[operand]))
-                inputs.append(alone.constant("operand", data, quantization=tensor.quantization))
+                inputs.append(alone.constant("operand", data, qparams=tensor.qparams))
             else:
                 inputs.append(None)
         outputs = [alone.tensor("result", (), dtype) for dtype in types]

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from ai_quant.data.samples import made_up_samples
+from ai_quant.data.samples import synthetic_samples
 from ai_quant.model.reader import read_model
 from ai_quant.model.writer import model_bytes
 from benchmarks.outside import PROJECT, SHARED
+from tests.end_to_end.test_control_flow import branch, loop
+from tests.model.test_model_files import with_labels
+from tests.passes.test_passes import sparse_model
 from tests.support import op_cases
 from tests.support.damaged import language_model
 from tests.support.fast import quantized
 from tests.support.nets import RELU, Net, options, two_layers
-from tests.test_control_flow import branch, loop
-from tests.test_model_files import with_labels
-from tests.test_passes import sparse_model
 
 _MAX_OUTSIDE_BYTES = 60_000
 
@@ -47,7 +47,7 @@ def networks():
 def outside_models():
     for path in sorted(SHARED.glob("models/*/*.tflite")):
         if path.stat().st_size < _MAX_OUTSIDE_BYTES and path.stem != "embedding_lookup":
-            (_, feed), *_ = made_up_samples(read_model(path))
+            (_, feed), *_ = synthetic_samples(read_model(path))
             yield path.stem, path.read_bytes(), {name: value[None] for name, value in feed.items()}
 
 

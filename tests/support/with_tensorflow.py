@@ -82,7 +82,7 @@ graph, ours = read_model(theirs.convert()), ai_quant.calibrate(several, theirs.r
 notes["tops"] = [
     (
         ours.ranges[graph.tensors[i].label][1],
-        255 * float(graph.tensors[graph.consumers(i)[0].outputs[0]].quantization.scale[0]),
+        255 * float(graph.tensors[graph.consumers(i)[0].outputs[0]].qparams.scale[0]),
     )
     for i in graph.subgraphs[0].inputs
 ]

@@ -233,7 +233,7 @@ def test_adjusted_convolutions_fit_exactly_and_give_the_same_bits(size, window, 
     for length, count in zip(op.inputs[0].shape[1:3], op.outputs[0].shape[1:3], strict=True):
         reached = (count - 1) * stride + dilation * (kernel - 1) + 1
         assert length == reached or (padding == schema.Padding.SAME and length < reached)
-    assert all(cut.inputs[0].grid == cut.outputs[0].grid for cut in litert.ops(adjusted, "SLICE"))
+    assert all(cut.inputs[0].qparams == cut.outputs[0].qparams for cut in litert.ops(adjusted, "SLICE"))
 
 
 def test_uneven_same_padding_and_dynamic_ops_get_no_slice():
