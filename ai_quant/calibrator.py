@@ -41,7 +41,8 @@ class Calibrator:
         mode: CalibrationMode = CalibrationMode.CALIBRATION_PRESERVE_ALL_TENSORS,
         qsv_update_func: QsvUpdate = min_max_update,
     ) -> None:
-        self._job = Job(ModelSource.open(float_tflite), Recipe())
+        self._job = Job(ModelSource.open(float_tflite))
+        self._recipe = Recipe()
         self._inputs = paths_among(self._job.source.origin)
         self._signatures = self._job.original.signatures
         self._mode, self._update = mode, qsv_update_func
@@ -55,14 +56,16 @@ class Calibrator:
         model_recipe_manager: RecipeManager | None = None,
         cache_output: bool = False,
     ) -> None:
-        if model_recipe_manager and model_recipe_manager.recipe is not self._job.recipe:
-            self._job, self._observer = replace(self._job, recipe=model_recipe_manager.recipe), None
-        observer = self._observer = self._observer or self._job.observer()
+        if model_recipe_manager and model_recipe_manager.recipe is not self._recipe:
+            self._recipe = model_recipe_manager.recipe
+            self._job = replace(self._job, settings=self._recipe.settings)
+            self._observer = None
+        observer = self._observer = self._observer or self._job.observer(self._recipe.match(self._job.original))
         observer.forget()
         self._inputs += paths_among(calibration_dataset)
         samples = Samples(self._job.original, calibration_dataset, self._job.state)
-        if self._job.recipe.reads_hessians and self._mode is not CalibrationMode.INFERENCE:
-            moments = self._job.hessians_of(samples.replayable(), layerwise=True)
+        if self._recipe.reads_hessians and self._mode is not CalibrationMode.INFERENCE:
+            moments = self._job.hessians(self._recipe.match(self._job.original), samples.replayable(), layerwise=True)
             self._statistics = self._statistics.with_extras(moments)
         for key, feed in samples:
             outputs = observer.run(key, feed)

@@ -1,52 +1,66 @@
-"""A model and what is wanted of it, with the work that all its plans share."""
+"""One model with its samples, and the work that all builds of it share."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeVar
 
-from ai_quant.algorithms.registry import PLUGINS
+from ai_quant.algorithms.registry import Plugin
 from ai_quant.base.progress import track
 from ai_quant.calibration.channel_statistics import ChannelObserver, ChannelStatisticsByTensor
 from ai_quant.calibration.histograms import HistogramObserver
 from ai_quant.calibration.layer_inputs import collect_hessians, wanted_hessians
+from ai_quant.calibration.needs import Needs
 from ai_quant.calibration.observe import Observer, TensorObserver
 from ai_quant.calibration.statistics import Statistics, StatisticsLike
 from ai_quant.data.held_out import SamplesWithHeldOut
 from ai_quant.data.samples import DataLike, Samples
-from ai_quant.data.subset import spread_subset
-from ai_quant.errors import InterpreterError, PlanError
+from ai_quant.errors import PlanError
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelSource
 from ai_quant.ops.soundness import refuse_unsound_ops
 from ai_quant.ops.state import state_pairs
-from ai_quant.params.generator import refuse_unless_pristine
-from ai_quant.params.given_ranges import given_ranges, has_own_ranges
+from ai_quant.params.given_ranges import given_ranges, has_given_ranges
+from ai_quant.params.preconditions import refuse_unless_pristine, refuse_unrelated_statistics
 from ai_quant.passes import expand, masks
 from ai_quant.passes.trained_ranges import unify_ranges
-from ai_quant.recipes.config import Mode, RangeMethod
-from ai_quant.recipes.rules import Recipe
-from ai_quant.runtime.forked import Crash, in_child, run_seconds
-
-Result = TypeVar("Result")
+from ai_quant.recipes.config import Mode
+from ai_quant.recipes.rules import Recipe, RuleMatches
+from ai_quant.recipes.settings import Settings
+from ai_quant.runtime.isolation import run_isolated
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A model and what is wanted of it. Reading and calibration happen once, however often it is planned."""
+    """A model and its samples. It is read and calibrated once, however many recipes are built from it."""
 
     source: ModelSource
-    recipe: Recipe
+    settings: Settings = field(default_factory=Settings)  # only those that calibration depends on are read
     data: DataLike | None = None
     given_statistics: StatisticsLike | None = None
-    io: str | None = None
     strict: bool = False
+    rereads_samples: bool = True  # if so, a stream that can be read only once is cached on disk
+    _ranges: dict[Hashable, Statistics] = field(default_factory=dict, init=False, repr=False)
+    _hessians: dict[Hashable, Statistics] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def for_recipe(
+        cls,
+        source: ModelSource,
+        recipe: Recipe,
+        data: DataLike | None = None,
+        stats: StatisticsLike | None = None,
+        strict: bool = False,
+    ) -> "Job":
+        """Open the job that serves `recipe`, and every recipe that a search writes from it."""
+        rereads_samples = bool(recipe.reads_hessians or recipe.is_auto or recipe.settings.recovery)
+        return cls(source, recipe.settings, data, stats, strict, rereads_samples)
 
     @cached_property
     def original(self) -> Graph:
+        """The model as it is in the file. Rules match its ops."""
         graph = read_model(self.source)
         refuse_unsound_ops(graph)
         if self.strict:
@@ -55,124 +69,144 @@ class Job:
 
     @cached_property
     def expanded(self) -> Graph:
-        graph, settings = unify_ranges(expand.expand_constants(self.original)), self.recipe.settings
-        return masks.floor_all_masks(graph, settings.mask_floor) if settings.masks == "everywhere" else graph
+        """The model with plain float32 constants. No op is merged yet, so its statistics serve every recipe."""
+        graph = unify_ranges(expand.expand_constants(self.original))
+        if self.settings.masks == "everywhere":
+            return masks.floor_all_masks(graph, self.settings.mask_floor)
+        return graph
 
     @cached_property
     def state(self) -> StatePairs:
-        return state_pairs(self.original, self.recipe.settings.state)
+        return state_pairs(self.original, self.settings.state)
 
     @cached_property
     def samples(self) -> Samples | None:
-        kind = SamplesWithHeldOut if self.recipe.settings.hold_out else Samples
-        samples = None if self.data is None else kind(self.original, self.data, self.state)
-        is_reread = self.recipe.reads_hessians or self.recipe.is_auto or self.recipe.settings.recovery
-        return samples.replayable() if samples and is_reread else samples
-
-    @cached_property
-    def chosen_samples(self) -> list[Sample]:
-        """Those that recovery learns from."""
-        if self.samples is None:
-            raise PlanError(
-                f"{self.recipe.name}: its recovery needs the samples themselves; pass them (-d, data=), "
-                "or use a recipe without recovery, such as static_wi8_ai8"
-            )
-        graph = self.original
-        has_state = any(self.state.values()) or any(tensor.is_variable for tensor in graph.tensors.values())
-        return spread_subset(self.samples, has_state or any(graph.ops("VAR_HANDLE")))
-
-    @cached_property
-    def channel_statistics(self) -> ChannelStatisticsByTensor:
-        def sketch(samples: Iterator[Sample]) -> ChannelStatisticsByTensor:
-            channel_observer = ChannelObserver(
-                sum(len(op.outputs) for op in self.original.ops(virtual=True)), self.recipe.settings.memory
-            )
-            self._observe(samples, channel_observer.add)
-            return channel_observer.channel_statistics()
-
-        return self.isolated(sketch, track(self.chosen_samples, "sketching", "sample"))
-
-    @cached_property
-    def has_range_methods(self) -> bool:
-        static = (rule.op_config.activations for rule in self.recipe.ordered if rule.mode is Mode.STATIC)
-        return any(config.range_method is not RangeMethod.MIN_MAX for config in static)
+        if self.data is None:
+            return None
+        kind = SamplesWithHeldOut if self.settings.hold_out else Samples
+        samples = kind(self.original, self.data, self.state)
+        return samples.replayable() if self.rereads_samples else samples
 
     @property
     def is_calibrated(self) -> bool:
         return self.data is not None or self.given_statistics is not None
 
-    @property
+    @cached_property
     def has_ranges(self) -> bool:
         """Whether activations can be quantized: from calibration, from training, or from overrides."""
-        return self.is_calibrated or has_own_ranges(self.expanded) or bool(self._overridden_ranges)
+        return self.is_calibrated or has_given_ranges(self.expanded, self.settings.overrides)
 
-    @cached_property
-    def _overridden_ranges(self) -> dict[str, tuple[float, float]]:
-        overrides = self.recipe.settings.overrides
-        ranges = given_ranges(self.expanded, overrides) if overrides else {}
-        return ranges if any(self.expanded.by_name[label].data is None for label in ranges) else {}
+    def statistics(self, needs: Needs) -> Statistics:
+        """Return the statistics that `needs` lists. Each kind is collected once."""
+        if needs.recipe.settings.recovery:
+            self.require_samples(needs.recipe)
+        has_floats = any(tensor.is_float for tensor in self.original.tensors.values())
+        statistics = Statistics()
+        if needs.ranges and has_floats:
+            statistics = self._collect_ranges(needs)
+            refuse_unrelated_statistics(self.original, statistics)
+        elif self.given_statistics is not None:
+            statistics = self._collect_ranges(needs)
+        if needs.channels:
+            statistics = replace(statistics, channels=self._channel_statistics)
+        if needs.hessians and self.given_statistics is None:  # saved statistics hold their own
+            statistics = statistics.with_extras(self._collect_hessians(needs))
+        return statistics
 
-    @cached_property
-    def statistics(self) -> Statistics:
-        if self.given_statistics is not None:
-            return Statistics.load(self.given_statistics)
-        if self.samples is None and self.has_ranges:
-            return Statistics(given_ranges(self.expanded, self.recipe.settings.overrides))
+    def statistics_to_save(self, recipe: Recipe) -> Statistics:
+        """Return what `calibrate` stores: all that `recipe` would read, so that it needs no samples later."""
+        rules = recipe.match(self.original)
+        hessians = Statistics()
+        if self.samples and recipe.reads_hessians:
+            hessians = self.hessians(rules, self.samples, layerwise=True)
+        if hessians and not any(rule.mode is Mode.STATIC for rule in recipe.ordered):
+            return hessians
+        ranges = self._collect_ranges(Needs(recipe, rules, ranges=True, histograms=recipe.has_range_methods))
+        return ranges.with_extras(hessians)
+
+    def hessians(self, rules: RuleMatches, samples: Samples, layerwise: bool) -> Statistics:
+        """Collect the Hessians of layer inputs for GPTQ and OSCAR, and with `layerwise` for `llm_wi4` too."""
+        graph = expand.dequantize_weights(self.expanded)
+        wanted = wanted_hessians(graph, rules, layerwise)
+        if not wanted:
+            return Statistics()
+        hessians = collect_hessians(graph, wanted, samples, self.state, self.settings.memory)
+        return replace(hessians, model_id=self.source.fingerprint)
+
+    def observer(self, rules: RuleMatches, tensor_observer: TensorObserver | None = None) -> Observer:
+        """Return an observer of every activation's range. It also calls the functions that users registered."""
+        graph = expand.dequantize_weights(self.expanded)
+        source = self.source if graph is self.original else None
+        return Observer(graph, self.state, source, self._observing_plugins(rules), tensor_observer)
+
+    def require_samples(self, recipe: Recipe) -> Samples:
+        """Return the samples, which the recipe's recovery needs."""
         if self.samples is None:
             raise PlanError(
-                f"{self.recipe.name}: it needs calibration; pass samples (-d, data=) or statistics "
-                "(--stats), or use a recipe such as dynamic_wi8_afp32"
+                f"{recipe.name}: its recovery needs the samples themselves; pass them (-d, data=), "
+                "or use a recipe without recovery, such as static_wi8_ai8"
             )
-        observed = self.isolated(self._calibrate, track(self.samples, "calibrating", "sample"))
+        return self.samples
+
+    def _collect_ranges(self, needs: Needs) -> Statistics:
+        key = needs.histograms, tuple(self._observing_plugins(needs.rules).items())
+        if key not in self._ranges:
+            self._ranges[key] = self._load_or_calibrate(needs)
+        return self._ranges[key]
+
+    def _load_or_calibrate(self, needs: Needs) -> Statistics:
+        if self.given_statistics is not None:
+            return Statistics.load(self.given_statistics)
+        if self.samples is not None:
+            return self._calibrate(needs, track(self.samples, "calibrating", "sample"))
+        if self.has_ranges:
+            return Statistics(given_ranges(self.expanded, self.settings.overrides))
+        raise PlanError(
+            f"{needs.recipe.name}: it needs calibration; pass samples (-d, data=) or statistics "
+            "(--stats), or use a recipe such as dynamic_wi8_afp32"
+        )
+
+    def _calibrate(self, needs: Needs, samples: Iterable[Sample]) -> Statistics:
+        def calibrate(stream: Iterator[Sample]) -> Statistics:
+            histograms = HistogramObserver()
+            observed = self._observe(needs.rules, stream, histograms.add if needs.histograms else None)
+            return observed.with_extras(Statistics(extras=histograms.entries()))
+
+        if self._observing_plugins(needs.rules):
+            # A user's function may keep state of its own, which would be lost with a child process.
+            observed = calibrate(iter(samples))
+        else:
+            observed = run_isolated(self.original, calibrate, samples)
         return replace(observed, model_id=self.source.fingerprint)
 
-    @cached_property
-    def moments(self) -> Statistics:
-        """What GPTQ and OSCAR read. Given statistics hold their own."""
-        if self.given_statistics is not None or not self.recipe.reads_hessians:
-            return Statistics()
+    def _collect_hessians(self, needs: Needs) -> Statistics:
         if self.samples is None:
-            return self.statistics if self.recipe.needs_calibration else Statistics()  # the first says what is missing
-        return self.hessians_of(self.samples, layerwise=False)
+            # GPTQ cannot do without them, and this says what is missing. The other algorithms fall back.
+            return self._collect_ranges(needs) if needs.recipe.needs_calibration else Statistics()
+        key = tuple(match.rule and match.rule.algorithm_key for match in needs.rules.values())
+        if key not in self._hessians:
+            self._hessians[key] = self.hessians(needs.rules, self.samples, layerwise=False)
+        return self._hessians[key]
 
-    def hessians_of(self, samples: Samples, layerwise: bool) -> Statistics:
-        """With `layerwise`, also those that llm_wi4 would otherwise measure by itself."""
-        graph = expand.dequantize_weights(self.expanded)
-        if not (wanted := wanted_hessians(graph, self.recipe.match(self.original), layerwise)):
-            return Statistics()
-        moments = collect_hessians(graph, wanted, samples, self.state, self.recipe.settings.memory)
-        return replace(moments, model_id=self.source.fingerprint)
+    @cached_property
+    def _channel_statistics(self) -> ChannelStatisticsByTensor:
+        def collect(samples: Iterator[Sample]) -> ChannelStatisticsByTensor:
+            tensor_count = sum(len(op.outputs) for op in self.original.ops(virtual=True))
+            channels = ChannelObserver(tensor_count, self.settings.memory)
+            self._observe({}, samples, channels.add)
+            return channels.channel_statistics()
 
-    def calibrated(self) -> Statistics:
-        """The statistics to save for this recipe."""
-        moments = self.hessians_of(self.samples, True) if self.samples and self.recipe.reads_hessians else Statistics()
-        if moments and not any(rule.mode is Mode.STATIC for rule in self.recipe.ordered):
-            return moments
-        return self.statistics.with_extras(moments)
+        assert self.samples
+        return run_isolated(self.original, collect, track(self.samples.subset, "observing channels", "sample"))
 
-    def _calibrate(self, samples: Iterator[Sample]) -> Statistics:
-        distributions = HistogramObserver()
-        observed = self._observe(samples, distributions.add if self.has_range_methods else None)
-        return observed.with_extras(Statistics(extras=distributions.entries()))
-
-    def _observe(self, samples: Iterator[Sample], gauge: TensorObserver | None) -> Statistics:
-        with contextlib.closing(self.observer(gauge)) as observer:
+    def _observe(
+        self, rules: RuleMatches, samples: Iterator[Sample], tensor_observer: TensorObserver | None
+    ) -> Statistics:
+        with contextlib.closing(self.observer(rules, tensor_observer)) as observer:
             observer.run_all(samples)
             return observer.statistics()
 
-    def isolated(self, work: Callable[[Iterator[Sample]], Result], samples: Iterable[Sample]) -> Result:
-        """`work(samples)` in a child process, so that a crash of the interpreter is an error like any other."""
-        if PLUGINS:  # a user's function may keep state of its own
-            return work(iter(samples))
-        seconds = run_seconds(any(self.original.ops("WHILE")), self.source.size)
-        try:
-            return in_child(work, samples, seconds)
-        except Crash as cause:
-            fix = "check the model and the samples, or use a recipe that needs no data, such as dynamic_wi8_afp32"
-            raise InterpreterError(f"{self.source.name}: LiteRT cannot run it to calibrate ({cause}); {fix}") from None
-
-    def observer(self, gauge: TensorObserver | None = None) -> Observer:
-        """It sees the graph before any op is merged, so that its statistics serve every recipe."""
-        graph, choices = expand.dequantize_weights(self.expanded), self.recipe.match(self.original)
-        plugins = {op.id: plugin for op in self.original.ops(virtual=True) if (plugin := choices[op.id].plugin_for(op))}
-        return Observer(graph, self.state, self.source if graph is self.original else None, plugins, gauge)
+    def _observing_plugins(self, rules: RuleMatches) -> Mapping[int, Plugin]:
+        """Return, by op id, the registered algorithms that bring a calibration function."""
+        plugins = {op.id: rules[op.id].plugin_for(op) for op in self.original.ops(virtual=True) if op.id in rules}
+        return {op_id: plugin for op_id, plugin in plugins.items() if plugin and plugin.observe}

@@ -23,20 +23,22 @@ from typing import Any
 import numpy as np
 
 import ai_quant
-from ai_quant.api.quantize import make_job
 from ai_quant.base import text
 from ai_quant.data.samples import Samples, synthetic_samples
+from ai_quant.job import Job
 from ai_quant.model.builder import Builder
 from ai_quant.model.graph import Graph
 from ai_quant.model.reader import read_model
 from ai_quant.model.schema import schema
+from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import model_bytes
+from ai_quant.pipeline import build
 from ai_quant.recipes.config import dynamic_config, static_config, weight_only_config
 from ai_quant.recipes.rules import Recipe, Rule
+from ai_quant.recipes.settings import Settings
 from ai_quant.recipes.support import operation_name
 from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.session import Session
-from ai_quant.stages import lower_plan, plan_recipe
 from ai_quant.targets import latency
 from benchmarks.outside import SHARED, tool
 
@@ -148,10 +150,12 @@ def cases(kinds: Sequence[str]) -> Iterator[Graph]:
             count += 1
             yield graph
             ranges = ai_quant.Statistics({tensor.label: (1.0, 2.0) for tensor in graph.tensors.values()})
-            job = make_job(model_bytes(graph), None, None, ranges, None, False, {"rewrites": "off"})
+            job = Job(ModelSource.open(model_bytes(graph)), given_statistics=ranges)
             for config in LAYER_CONFIGS if is_layer else CONFIGS:
-                recipe = Recipe((Rule(".*", operation_name(kind), op_config=config),), settings=job.recipe.settings)
-                for part in alone(lower_plan(plan_recipe(job, recipe).plan, recipe.settings)):
+                recipe = Recipe(
+                    (Rule(".*", operation_name(kind), op_config=config),), settings=Settings(rewrites="off")
+                )
+                for part in alone(build(job, recipe).graph):
                     if part.subgraphs[0].ops[-1].kind == kind or kind == "ADD":  # its conversions stand for all
                         yield part
 

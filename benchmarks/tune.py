@@ -22,17 +22,19 @@ from pathlib import Path
 from typing import Any
 
 import ai_quant
-from ai_quant.api.quantize import make_job
 from ai_quant.base import text
 from ai_quant.data.samples import Samples
+from ai_quant.job import Job
 from ai_quant.model.reader import read_model
+from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import model_bytes
+from ai_quant.pipeline import build
 from ai_quant.recipes.config import weight_only_config
+from ai_quant.recipes.library import load_recipe
 from ai_quant.recipes.rules import Recipe, Rule
 from ai_quant.recipes.support import operation_name
 from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.session import Session, quiet
-from ai_quant.stages import lower_plan, plan_recipe
 from benchmarks.auto import cpu_seconds
 from benchmarks.outside import SHARED, tool
 
@@ -51,13 +53,14 @@ class Mixes:
     """The model with int4 weights in some layers, and int8 weights in the others."""
 
     def __init__(self, model: Path) -> None:
-        self.job = make_job(model, "weight_only_wi8_afp32", None, None, None, False, {})
-        self.layers = [row for row in ai_quant.explain(model, self.job.recipe).real_ops if row.is_quantized]
+        self.job = Job(ModelSource.open(model))
+        self.recipe = load_recipe("weight_only_wi8_afp32")
+        self.layers = [row for row in ai_quant.explain(model, self.recipe).real_ops if row.is_quantized]
 
     def content(self, narrow: Sequence[Any]) -> bytes:
         rules = (Rule(f"^{re.escape(r.scope)}$", operation_name(r.op), op_config=weight_only_config(4)) for r in narrow)
-        recipe = Recipe((*self.job.recipe.rules, *rules))
-        return model_bytes(lower_plan(plan_recipe(self.job, recipe).plan, recipe.settings))
+        recipe = Recipe((*self.recipe.rules, *rules))
+        return model_bytes(build(self.job, recipe).graph)
 
     def random_within(self, limit: int, seed: int) -> bytes:
         order = random.Random(seed).sample(self.layers, len(self.layers))

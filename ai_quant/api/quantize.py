@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ai_quant.api.explaining import explain_recipe
+from ai_quant.api.writing import write_checked
 from ai_quant.base.files import PathLike, check_destination, replacing, write_json
 from ai_quant.calibration.statistics import Statistics, StatisticsLike
 from ai_quant.data.samples import DataLike
@@ -18,13 +20,14 @@ from ai_quant.errors import DataError, OutputError, QuantizationWarning
 from ai_quant.evaluation.blame import blaming_damage
 from ai_quant.job import Job
 from ai_quant.model.source import ModelLike, ModelSource
-from ai_quant.pipeline import explain_job, plan_job, write_checked
+from ai_quant.pipeline import Build
 from ai_quant.recipes.library import AUTO, RecipeLike, load_recipe
+from ai_quant.recipes.rules import Recipe
 from ai_quant.report.explanation import Explanation
 from ai_quant.report.report import Report
 from ai_quant.report.result import QuantizationResult
 from ai_quant.report.scales import scales_json
-from ai_quant.stages import Planned, refine
+from ai_quant.search.resolve import resolve
 
 Result = TypeVar("Result", bound=QuantizationResult)
 
@@ -64,9 +67,10 @@ def quantize(
         each = partial(quantize, io=io, strict=strict)
         write = partial(ContainerJob(source, recipe, data, stats, settings).write, each)
     else:
-        job = make_job(source, recipe, data, stats, io, strict, settings)
+        loaded = read_recipe(recipe, io, settings)
+        job = Job.for_recipe(source, loaded, data, stats, strict)
         with blaming_damage(source):
-            write = partial(_write, job, refine(job, plan_job(job)), export_scales)
+            write = partial(_write, job, resolve(job, loaded), export_scales)
     return deliver(write, target, source.suffix, inputs, QuantizationResult)
 
 
@@ -101,12 +105,12 @@ def deliver(
     return result
 
 
-def _write(job: Job, planned: Planned, export_scales: PathLike | None, path: Path) -> tuple[Any, Report]:
+def _write(job: Job, built: Build, export_scales: PathLike | None, path: Path) -> tuple[Any, Report]:
     with blaming_damage(job.source):
-        report = write_checked(job, planned, path)
+        report = write_checked(job, built, path)
     if export_scales is not None:
-        write_json(export_scales, scales_json(planned.plan))
-    return planned.recipe.to_json(), report
+        write_json(export_scales, scales_json(built.plan))
+    return built.recipe.to_json(), report
 
 
 def explain(
@@ -125,20 +129,9 @@ def explain(
         from ai_quant.api.containers import ContainerJob
 
         return ContainerJob(source, recipe, data, stats, settings).explain(partial(explain, io=io, strict=strict))
+    loaded = read_recipe(recipe, io, settings)
     with blaming_damage(source):
-        return _explain(make_job(source, recipe, data, stats, io, strict, settings))
-
-
-def _explain(job: Job) -> Explanation:
-    is_static = job.recipe.needs_calibration or job.io not in (None, "float") or job.recipe.settings.target.integer_only
-    if job.has_ranges or not is_static:
-        return explain_job(job, plan_job(job), name_violations=True)
-    # Ranges of this width raise no hazard and suit every kernel, so the result shows the rules alone.
-    ranges = {tensor.label: (1.0, 2.0) for tensor in job.original.tensors.values()}
-    job = replace(job, given_statistics=Statistics(ranges))
-    explanation = explain_job(job, plan_job(job), name_violations=True)
-    caveat = "without data, ops that their ranges would keep float or make fragile are not shown; pass samples"
-    return replace(explanation, warnings=(*explanation.warnings, caveat))
+        return explain_recipe(Job.for_recipe(source, loaded, data, stats, strict), loaded)
 
 
 def calibrate(model: ModelLike, data: DataLike, recipe: RecipeLike | None = None, **settings: Any) -> Statistics:
@@ -149,19 +142,16 @@ def calibrate(model: ModelLike, data: DataLike, recipe: RecipeLike | None = None
     """
     if data is None:
         raise DataError("calibration needs samples; pass data")
-    job = make_job(model, recipe, data, None, None, False, settings)
-    with blaming_damage(job.source):
-        return job.calibrated()
-
-
-def make_job(
-    model: ModelLike | ModelSource,
-    recipe: RecipeLike | None,
-    data: DataLike | None,
-    stats: StatisticsLike | None,
-    io: str | None,
-    strict: bool,
-    settings: Mapping[str, Any],
-) -> Job:
     source = ModelSource.open(model)
-    return Job(source, load_recipe(AUTO if recipe is None else recipe, options=settings), data, stats, io, strict)
+    loaded = read_recipe(recipe, None, settings)
+    job = Job.for_recipe(source, loaded, data)
+    with blaming_damage(source):
+        statistics = job.statistics_to_save(loaded)
+    for message in job.samples.warnings if job.samples else ():
+        warnings.warn(message, QuantizationWarning, stacklevel=2)
+    return statistics
+
+
+def read_recipe(recipe: RecipeLike | None, io: str | None, settings: Mapping[str, Any]) -> Recipe:
+    """Load a recipe, or `auto` if there is none, with the caller's options in place of its own."""
+    return replace(load_recipe(AUTO if recipe is None else recipe, options=settings), io=io)

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ai_quant.api.quantize import deliver, files_among, make_job
+from ai_quant.api.quantize import deliver, files_among, read_recipe
+from ai_quant.api.writing import write_checked
 from ai_quant.base import text
 from ai_quant.base.files import PathLike, check_destination
 from ai_quant.data.samples import DataLike
@@ -15,8 +16,7 @@ from ai_quant.evaluation.accuracy import Metric
 from ai_quant.evaluation.blame import blaming_damage
 from ai_quant.evaluation.metrics import decibels
 from ai_quant.job import Job
-from ai_quant.model.source import ModelLike
-from ai_quant.pipeline import write_checked
+from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.recipes.precisions import WEIGHTS_4, WEIGHTS_8
 from ai_quant.report.report import Report
 from ai_quant.report.tuning import Candidate, LayerChoice, Tuning, TuningResult
@@ -50,13 +50,14 @@ def tune(
     budget = Budget.of(max_size, min_snr, max_drop)
     if data is None:
         raise DataError("tune needs samples; pass them (-d, data=)")
-    job = make_job(model, None, data, None, io, False, {**settings, "hold_out": True})
-    job = replace(job, recipe=replace(job.recipe, name=TITLE))
+    source = ModelSource.open(model)
+    recipe = replace(read_recipe(None, io, {**settings, "hold_out": True}), name=TITLE)
+    job = Job.for_recipe(source, recipe, data)
     inputs = files_among(job.source.origin, data, labels, settings=settings)
     target = None if output is None else check_destination(output, overwrite, inputs).absolute()
     with blaming_damage(job.source):
         grader, checker = graders(job, labels, metric, budget.max_drop is not None)
-        search = Search(job, grader, checker)
+        search = Search(job, recipe, grader, checker)
         outcome = search.run(budget)
     if not outcome.is_met:
         raise BudgetError(_unreachable(job, budget, outcome))
@@ -65,9 +66,9 @@ def tune(
     tuning = Tuning(budget, outcome.held_out, outcome.checks, tuple(candidates), tuple(_layers(search, chosen)))
 
     def write(path: Path) -> tuple[Any, Report]:
-        report = write_checked(job, chosen.planned, path)
+        report = write_checked(job, chosen.built, path)
         warnings = (*report.warnings, *grader.warnings, *_doubts(budget, outcome))
-        return chosen.planned.recipe.to_json(), replace(report, warnings=warnings)
+        return chosen.built.recipe.to_json(), replace(report, warnings=warnings)
 
     return deliver(write, target, ".tflite", inputs, partial(TuningResult, tuning))
 

@@ -18,6 +18,11 @@ def apply_range_methods(graph: Graph, choices: RuleMatches, statistics: Statisti
         choice = choices[op.origin]
         return choice.rule.op_config.activations if choice.rule and choice.mode is Mode.STATIC else None
 
+    configs = (
+        match.rule.op_config.activations for match in choices.values() if match.rule and match.mode is Mode.STATIC
+    )
+    if not statistics.ranges or all(config.range_method is RangeMethod.MIN_MAX for config in configs):
+        return bounded
     ranges = {}
     for tensor, producer in graph.producers.items():
         config = next(filter(None, map(config_of, (producer, *graph.consumers(tensor)))), None)

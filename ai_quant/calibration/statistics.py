@@ -29,6 +29,7 @@ class Statistics(Mapping[str, dict[str, Any]]):
     sample_count: int = 0
     model_id: str | None = None  # tells apart the statistics of two models whose tensors have the same names
     extras: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)  # other keys, by label
+    channels: Mapping[str, Any] = field(default_factory=dict, repr=False)  # for equalization; never saved
 
     def __getitem__(self, label: str) -> dict[str, Any]:
         if label not in self.ranges:

@@ -5,17 +5,18 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from ai_quant.base.files import PathLike
 from ai_quant.data.feeding import Example, Feeder
-from ai_quant.model.calls import StatePairs
 from ai_quant.data.sample_cache import SampleCache
 from ai_quant.data.scaling import scale_warnings
+from ai_quant.data.subset import spread_subset
 from ai_quant.errors import DataError
-from ai_quant.model.calls import Sample
+from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph
 from ai_quant.runtime.ports import signature_specs
 
@@ -36,6 +37,7 @@ class Samples:
         self.labels: np.ndarray | None = None
         self._feeder = Feeder(graph, state or {}, self.name)
         self._data = data
+        self._state = state or {}
         self._is_steady = _is_steady(data)
         self._spool: SampleCache | None = None
         self._head: list[Sample] | None = None
@@ -55,6 +57,13 @@ class Samples:
         """What deserves a look in the data. It is complete after one pass."""
         doubts = scale_warnings(self._feeder.graph, self._head or ())
         return (*self._feeder.warnings, *(f"{self.name}: {doubt}" for doubt in doubts))
+
+    @cached_property
+    def subset(self) -> list[Sample]:
+        """The bounded subset of the samples that equalization, reconstruction and the searches use."""
+        graph = self._feeder.graph
+        has_variables = any(tensor.is_variable for tensor in graph.tensors.values()) or any(graph.ops("VAR_HANDLE"))
+        return spread_subset(self, is_stream=has_variables or any(self._state.values()))
 
     def replayable(self) -> Self:
         """Make every pass give the same samples, even of a generator or a shuffled loader. Call it before the first."""

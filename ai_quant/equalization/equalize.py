@@ -24,7 +24,7 @@ _MIN_GAIN = 0.9  # the share of the estimated noise that may remain
 _INT8_STEPS = 255
 
 
-def equalize(subject: CalibratedGraph) -> CalibratedGraph:
+def equalize_channels(subject: CalibratedGraph) -> CalibratedGraph:
     variables = ChannelScaleGroups(subject)
     rooms, importance = [_room(subject, variables, share) for share in (0, _SHORT_SIDE)], channel_importance(subject)
     factors: dict[int, np.ndarray] = {}

@@ -14,6 +14,7 @@ from ai_quant.job import Job
 from ai_quant.model.calls import Sample
 from ai_quant.model.graph import Graph
 from ai_quant.model.writer import save_model
+from ai_quant.runtime.isolation import run_isolated
 from ai_quant.runtime.ports import SignatureSpec, aligned_signatures, signature_specs
 from ai_quant.runtime.session import Session
 from ai_quant.search.sensitivity import Output
@@ -30,8 +31,10 @@ class Evaluator:
     def expected(self) -> list[Sample]:
         """The float model's outputs."""
         job = self.job
-        return job.isolated(
-            lambda samples: _run(job.source.runnable, signature_specs(job.original, job.state), samples), self.samples()
+        return run_isolated(
+            job.original,
+            lambda samples: _run(job.source.runnable, signature_specs(job.original, job.state), samples),
+            self.samples(),
         )
 
     @cached_property
@@ -46,7 +49,7 @@ class Evaluator:
                 save_model(quantized, path := Path(folder, "model.tflite"))
                 return _run(path, aligned_signatures(quantized, self.job.original, self.job.state), samples)
 
-        return self.job.isolated(work, itertools.islice(self.samples(), len(self.expected)))
+        return run_isolated(self.job.original, work, itertools.islice(self.samples(), len(self.expected)))
 
     def snrs(self, actual: Sequence[Sample]) -> tuple[np.ndarray, np.ndarray]:
         """For each of `outputs`, in decibels: its SNR, and by how much less it could be on other samples."""

@@ -19,7 +19,7 @@ from ai_quant.params.plan import OpPlan, Plan
 from ai_quant.recipes.config import Mode
 
 
-def lower(plan: Plan) -> Graph:
+def lower_fused(plan: Plan) -> Graph:
     edit = Edit(plan.graph)
     for subgraph in plan.graph.subgraphs:
         SubgraphLowering(plan, edit, subgraph).run()

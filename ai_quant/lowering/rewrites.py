@@ -4,7 +4,6 @@ XNNPACK takes no int8 PRELU, HARD_SWISH, AVERAGE_POOL_2D or lone RELU. Their ref
 a model several times slower than float. The replacements keep the op's input and output grids.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,13 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ai_quant.model.constants import InMemory, Shape
+from ai_quant.model.constants import InMemory
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op, Tensor
 from ai_quant.model.qparams import Encoded, QParams
 from ai_quant.model.schema import schema
 from ai_quant.numerics import affine
 from ai_quant.ops import limits
+from ai_quant.ops.rewrites import MAX_RESCALE, can_rewrite, is_global_pool, pool_window
 from ai_quant.ops.roles import Slot
 from ai_quant.ops.table import OPS
 from ai_quant.params.plan import OpPlan, Plan
@@ -28,8 +28,6 @@ from ai_quant.recipes.settings import Settings
 LARGE_VALUES = 1 << 15
 _LOWEST, _HIGHEST = -128, 127
 _FUSED = "fusedActivationFunction"
-_MAX_WINDOW = 64
-_MAX_RESCALE = 100.0  # XNNPACK takes ratios of scales from 2^-8 to 2^7
 
 
 class _Writer:
@@ -96,8 +94,8 @@ def _hard_swish(writer: _Writer) -> None:
 
 def _average_pool(writer: _Writer) -> None:
     op, channels = writer.op, writer.source.shape[-1]
-    height, width = _window(op)
-    if _is_global(writer.source, op):
+    height, width = pool_window(op)
+    if is_global_pool(writer.source, op):
         axes = writer.edit.add_constant("part", np.array([1, 2], np.int32))
         writer.add("MEAN", [writer.source.id, axes], options=schema.ReducerOptionsT(keepDims=True))
     else:
@@ -119,57 +117,18 @@ def _negate(writer: _Writer) -> None:
     writer.add("MUL", [writer.source.id, minus_one], options=schema.MulOptionsT())
 
 
-def _window(op: Op) -> Shape:
-    return op.option("filterHeight"), op.option("filterWidth")
-
-
-def _is_global(source: Tensor, op: Op) -> bool:
-    return source.shape[1:3] == _window(op) and -1 not in (source.shape_signature or ())[1:] and not op.option(_FUSED)
-
-
-def _has_channels(graph: Graph, op: Op) -> bool:
-    source = graph.tensors[op.inputs[0]]
-    return len(source.shape) == 4 and (source.shape_signature or source.shape)[-1] > 0
-
-
-def _has_channel_slopes(graph: Graph, op: Op) -> bool:
-    alpha, channels = graph.constant(op.inputs[1]), graph.tensors[op.inputs[0]].shape[-1:]
-    if not alpha or len(alpha.shape) > 4 or max(map(abs, alpha.bounds())) > _MAX_RESCALE:
-        return False
-    return _has_channels(graph, op) and (alpha.size == 1 or (alpha.size,) == alpha.shape[-1:] == channels)
-
-
-def _is_unpadded(graph: Graph, op: Op) -> bool:
-    """An average over a padded window counts only the real values, which no convolution does."""
-    source, result = graph.tensors[op.inputs[0]], graph.tensors[op.outputs[0]]
-    if not _has_channels(graph, op) or len(result.shape) != 4:
-        return False
-    spans = zip(
-        source.shape[1:3], result.shape[1:3], _window(op), (op.option("strideH"), op.option("strideW")), strict=True
-    )
-    fits = all((count - 1) * stride + window <= size for size, count, window, stride in spans)
-    is_certain = op.option("padding") == schema.Padding.VALID or (fits and -1 not in (source.shape_signature or ())[1:])
-    return is_certain and (_is_global(source, op) or math.prod(_window(op)) <= _MAX_WINDOW)
-
-
 class _Rewrite(NamedTuple):
     write: Callable[[_Writer], None]
     result: str
-    applies: Callable[[Graph, Op], bool] = lambda graph, op: True
 
 
 _FOR_SPEED = {
-    "PRELU": _Rewrite(_prelu, "two clamps, a DEPTHWISE_CONV_2D and an ADD", _has_channel_slopes),
-    "HARD_SWISH": _Rewrite(_hard_swish, "a DEPTHWISE_CONV_2D and a MUL", _has_channels),
-    "AVERAGE_POOL_2D": _Rewrite(_average_pool, "a MEAN or a DEPTHWISE_CONV_2D", _is_unpadded),
+    "PRELU": _Rewrite(_prelu, "two clamps, a DEPTHWISE_CONV_2D and an ADD"),
+    "HARD_SWISH": _Rewrite(_hard_swish, "a DEPTHWISE_CONV_2D and a MUL"),
+    "AVERAGE_POOL_2D": _Rewrite(_average_pool, "a MEAN or a DEPTHWISE_CONV_2D"),
     **dict.fromkeys(("RELU", "RELU6", "RELU_N1_TO_1"), _Rewrite(_relu, "an ADD of zero with a fused activation")),
 }
 _FOR_CORRECTNESS = {"NEG": _Rewrite(_negate, "a MUL by -1, since its own kernel wraps around at the lowest code")}
-
-
-def can_rewrite(graph: Graph, op: Op) -> bool:
-    """Whether other int8 ops can stand for this one."""
-    return op.kind in _FOR_SPEED and not graph.constant(op.inputs[0]) and _FOR_SPEED[op.kind].applies(graph, op)
 
 
 def mark_rewrites(plan: Plan, settings: Settings) -> Plan:
@@ -196,7 +155,7 @@ def _is_slow(graph: Graph, plan: OpPlan) -> bool:
     if plan.kernel != "int8" or not can_rewrite(graph, op):
         return False
     source, result = (_scale(plan.encodings[Slot(op.id, side, 0)].qparams) for side in (False, True))
-    return 1 / _MAX_RESCALE < source / result < _MAX_RESCALE
+    return 1 / MAX_RESCALE < source / result < MAX_RESCALE
 
 
 def rewrite(edit: Edit, op: Op) -> list[Op]:

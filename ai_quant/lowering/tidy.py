@@ -13,12 +13,15 @@ def make_names_unique(graph: Graph) -> Graph:
     return replace(graph, tensors={**graph.tensors, **repeated}) if repeated else graph
 
 
-def drop_stale_metadata(graph: Graph) -> tuple[Graph, list[str]]:
-    """The graph without the metadata that a rewrite makes wrong, and a warning for each entry dropped."""
-    kept = tuple(entry for entry in graph.metadata if entry[0] not in STALE_METADATA)
-    warnings = [
+def drop_stale_metadata(graph: Graph) -> Graph:
+    """Return the graph without the metadata that a rewrite makes wrong."""
+    return replace(graph, metadata=tuple(entry for entry in graph.metadata if entry[0] not in STALE_METADATA))
+
+
+def stale_metadata_warnings(original: Graph) -> list[str]:
+    """Return a warning for each entry that `drop_stale_metadata` takes from this model."""
+    return [
         f'the metadata "{name}" refers to the old ops and tensors, so it is dropped; make it again if you need it'
-        for name, _ in graph.metadata
+        for name, _ in original.metadata
         if name in STALE_METADATA
     ]
-    return replace(graph, metadata=kept), warnings

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 
 from ai_quant.base.disjoint import DisjointSets
+from ai_quant.model.calls import StatePairs
 from ai_quant.model.graph import ABSENT, Graph, Op
 from ai_quant.ops.roles import Slot
 
@@ -85,3 +86,19 @@ def ops_after(graph: Graph, tensor: int) -> set[int]:
                 )
                 pending += [output for output in op.outputs if output != ABSENT]
     return found
+
+
+def state_links(graph: Graph, state: StatePairs) -> list[Link]:
+    """One link per piece of state, across all signatures that call it by one name."""
+    links: dict[str, Link] = {}
+    for entry in graph.entries:
+        subgraph = graph.subgraphs[entry.subgraph]
+        for source, result in state.get(entry.key, {}).items():
+            links.setdefault(source, []).extend(
+                end for end in ends(subgraph.output_op, False) if end[1] == entry.outputs[result]
+            )
+    for entry in graph.entries:
+        inputs = ends(graph.subgraphs[entry.subgraph].input_op, True)
+        for name in links.keys() & entry.inputs.keys():
+            links[name].extend(end for end in inputs if end[1] == entry.inputs[name])
+    return list(links.values())

@@ -1,170 +1,163 @@
-"""Make a Plan from a graph, each op's rule and the statistics."""
+"""`ParamsGenerator`: from each op's rule and the statistics to the type and the scale of every operand."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
+from ai_quant.algorithms.base import Encoding
 from ai_quant.calibration.statistics import Statistics
-from ai_quant.errors import DataError, ModelError, PlanError, listing
 from ai_quant.model.calls import StatePairs
-from ai_quant.model.graph import ABSENT, Graph, Op
-from ai_quant.ops.links import Link, ends, find_links
-from ai_quant.ops.table import OPS
+from ai_quant.model.graph import Graph
+from ai_quant.model.reader import graph_from_tables, unpack_tables
+from ai_quant.model.source import ModelSource
+from ai_quant.model.writer import model_bytes
+from ai_quant.ops.links import find_links, state_links
+from ai_quant.ops.rewrites import can_rewrite
+from ai_quant.ops.roles import Slot
+from ai_quant.ops.state import state_pairs
+from ai_quant.params import scales
 from ai_quant.params.boundaries import settle_boundaries
 from ai_quant.params.encoders import Encoders
-from ai_quant.params.modes import UNBOUNDED, decide, refuse_bad_weights, with_weight_formats, without_activations
+from ai_quant.params.modes import with_weight_formats, without_activations
+from ai_quant.params.op_plans import decide_ops
 from ai_quant.params.plan import OpPlan, Plan
-from ai_quant.params.requests import CanRewrite, Request, make_requests
-from ai_quant.params.scales import solve_scales, wrong_comparisons
+from ai_quant.params.preconditions import refuse_unless_pristine
+from ai_quant.params.requests import make_requests
 from ai_quant.params.sensitive_ops import SensitiveOp, find_sensitive_ops
 from ai_quant.params.sharing import check_shared_buffers
+from ai_quant.params.warnings import plan_warnings
 from ai_quant.params.weights import encode_weights
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.rules import RuleMatches
 from ai_quant.recipes.settings import Settings
 
+if TYPE_CHECKING:
+    from ai_quant.qtyping import TensorTransformationParams
+    from ai_quant.recipe_manager import RecipeManager
 
-def make_plan(
-    graph: Graph,
-    choices: RuleMatches,
-    statistics: Statistics,
-    state: StatePairs | None = None,
-    strict: bool = False,
-    settings: Settings | None = None,
-    can_rewrite: CanRewrite = lambda graph, op: False,
-) -> Plan:
-    settings = settings or Settings()
-    ranges, links = statistics.ranges, find_links(graph)
-    plans = decide_ops(graph, make_requests(graph, choices, settings, can_rewrite), statistics)
-    hazards = find_sensitive_ops(graph, plans, ranges)
-    for hazard in hazards:
-        for op in hazard.protected if hazard.is_fatal else ():
-            if plans[op.id].mode is Mode.STATIC and not plans[op.id].formats:
-                why = hazard.why if op is hazard.op else "it feeds a DIV that stays float"
-                plans[op.id] = without_activations(plans[op.id], why, warn=op is hazard.op)
-    plans, floats = settle_boundaries(graph, plans, links, ranges)
-    links += _state_links(graph, state or {})
-    while True:
-        activations = solve_scales(graph, plans.values(), ranges, links, floats, not settings.takes_any_type)
-        if not (wrong := wrong_comparisons(plans.values(), activations)):
-            break
-        for plan in wrong:
-            fallback = without_activations(plan, "its integer kernel is wrong at this scale")
-            plans[plan.op.id] = with_weight_formats(graph, fallback)
-    encoders = Encoders(graph, statistics, settings.memory)
-    encoded = encode_weights(graph, plans.values(), activations, encoders, settings.bias_scale_factor)
-    finished = check_shared_buffers(graph, encoded, strict)
-    warnings = (*_departures(graph, finished), *_idle_forms(finished), *_hazard_warnings(graph, hazards))
-    return Plan(graph, {plan.op.id: plan for plan in finished}, warnings)
+OpPlans = dict[int, OpPlan]  # by op id
 
 
-def decide_ops(graph: Graph, requests: Mapping[int, Request], statistics: Statistics) -> dict[int, OpPlan]:
-    """Each op's mode, before any scale is chosen."""
-    _check_structure(graph)
-    for op in graph.ops():
-        if (choice := requests[op.id].choice).mode is not Mode.FLOAT:
-            refuse_bad_weights(graph, op, OPS.get(op.kind), choice)
-    _check_inputs(graph, statistics)
-    return {op.id: _plan_op(graph, op, requests[op.id], statistics) for op in graph.ops(virtual=True)}
+class ParamsGenerator:
+    """Decides how each operand of a model is quantized. It changes nothing, so it can plan any number of recipes.
 
+    `float_tflite` is a path, bytes, the schema's `ModelT` or a `Graph`. With `strict`, a shared buffer whose uses
+    disagree is a `RuntimeError`, and a file with repeated tensor names or quantized tensors is a `ValueError`.
+    """
 
-def refuse_unless_pristine(graph: Graph) -> None:
-    """What strict mode asks of a model: unique tensor names, and nothing quantized yet."""
-    seen: set[str] = set()
-    for tensor in graph.tensors.values():
-        if tensor.is_quantized:
-            raise ModelError(
-                f'{graph.source}: the tensor "{tensor.label}" is already quantized; '
-                f"pass a float model, or turn strict mode off"
+    def __init__(self, float_tflite: Any, strict: bool = True) -> None:
+        self._strict = strict
+        self._source: ModelSource | None = None
+        self.model_quant_results: dict[str, TensorTransformationParams] = {}
+        if isinstance(float_tflite, Graph):
+            self._graph = float_tflite
+            return
+        if hasattr(float_tflite, "subgraphs"):
+            self.flatbuffer_model = float_tflite
+        else:
+            self._source = ModelSource.open(float_tflite)
+            self.flatbuffer_model = unpack_tables(self._source)
+        self._graph = graph_from_tables(self.flatbuffer_model, self._source)
+        if strict:
+            refuse_unless_pristine(self._graph)
+
+    def plan(
+        self,
+        rules: RuleMatches,
+        statistics: Statistics,
+        state: StatePairs | None = None,
+        settings: Settings | None = None,
+    ) -> Plan:
+        """Return the Plan under `rules`, which holds the winner for each op. `state` ties outputs to inputs."""
+        graph = self._graph
+        settings = settings or Settings()
+        op_plans, sensitive_ops = self.choose_modes(rules, statistics, settings)
+        op_plans, activations = self.solve_scales(op_plans, statistics, state or {}, settings)
+        materialized = self.materialize(op_plans, activations, statistics, settings)
+        finished = check_shared_buffers(graph, materialized, self._strict)
+        return Plan(graph, {plan.op.id: plan for plan in finished}, plan_warnings(graph, finished, sensitive_ops))
+
+    def choose_modes(
+        self, rules: RuleMatches, statistics: Statistics, settings: Settings
+    ) -> tuple[OpPlans, list[SensitiveOp]]:
+        """Make each op static, dynamic, weight-only or float. Also return the ops that integers would harm."""
+        requests = make_requests(self._graph, rules, settings, can_rewrite)
+        op_plans = decide_ops(self._graph, requests, statistics)
+        sensitive_ops = find_sensitive_ops(self._graph, op_plans, statistics.ranges)
+        for sensitive in sensitive_ops:
+            if sensitive.is_fatal:
+                _keep_float(op_plans, sensitive)
+        return op_plans, sensitive_ops
+
+    def solve_scales(
+        self, op_plans: OpPlans, statistics: Statistics, state: StatePairs, settings: Settings
+    ) -> tuple[OpPlans, Mapping[Slot, Encoding]]:
+        """Choose the scales of all activations at once. An op whose kernel is wrong at its scale becomes float."""
+        graph, ranges = self._graph, statistics.ranges
+        links = find_links(graph)
+        op_plans, floats = settle_boundaries(graph, op_plans, links, ranges)
+        links += state_links(graph, state)
+        while True:
+            activations = scales.solve_scales(
+                graph, op_plans.values(), ranges, links, floats, not settings.takes_any_type
             )
-        if tensor.name in seen:
-            raise ModelError(
-                f'{graph.source}: the tensor name "{tensor.name}" is not unique; rename one, or turn strict mode off'
-            )
-        seen.add(tensor.name)
+            wrong = scales.wrong_comparisons(op_plans.values(), activations)
+            if not wrong:
+                return op_plans, activations
+            for plan in wrong:
+                fallback = without_activations(plan, "its integer kernel is wrong at this scale")
+                op_plans[plan.op.id] = with_weight_formats(graph, fallback)
+
+    def materialize(
+        self, op_plans: OpPlans, activations: Mapping[Slot, Encoding], statistics: Statistics, settings: Settings
+    ) -> list[OpPlan]:
+        """Give each weight to its rule's algorithm, and each bias the scale that its op's operands dictate."""
+        encoders = Encoders(self._graph, statistics, settings.memory)
+        return list(encode_weights(self._graph, op_plans.values(), activations, encoders, settings.bias_scale_factor))
+
+    def generate_quantization_parameters(
+        self,
+        model_recipe_manager: "RecipeManager",
+        model_qsvs: Mapping[str, Any] | None = None,
+        enable_progress_bar: bool | None = None,
+    ) -> "dict[str, TensorTransformationParams]":
+        """Plan the model as it is, without the passes that `quantize` runs first, and key the result by tensor name."""
+        from ai_quant.params import by_tensor_name
+        from ai_quant.params.schema_tables import Tables
+
+        # The caller may have edited the tables since the last call.
+        graph = self._graph = graph_from_tables(self.flatbuffer_model, self._source)
+        if all(tensor.name == tensor.label for tensor in graph.tensors.values()):
+            Tables(graph, self.flatbuffer_model)  # registered functions then see the caller's own objects
+        recipe = by_tensor_name.recipe_of(model_recipe_manager)
+        rules = by_tensor_name.match_rules(graph, recipe, model_recipe_manager)
+        statistics = by_tensor_name.statistics_of(graph, recipe, rules, model_recipe_manager, model_qsvs)
+        plan = self.plan(rules, statistics, state_pairs(graph, recipe.settings.state), recipe.settings)
+        self.model_quant_results = by_tensor_name.tensor_results(plan)
+        return self.model_quant_results
+
+    @cached_property
+    def flatbuffer_model(self) -> Any:
+        """The model as the schema's `ModelT`."""
+        return unpack_tables(ModelSource(model_bytes(self._graph)))
+
+    @cached_property
+    def float_model(self) -> Any:
+        """Another name for `flatbuffer_model`."""
+        return self.flatbuffer_model
+
+    @cached_property
+    def buffer_to_tensors(self) -> dict[int, list[Any]]:
+        """The schema's tensors that ops use, by buffer index."""
+        from ai_quant.params.schema_tables import buffer_to_tensors
+
+        return buffer_to_tensors(self.flatbuffer_model)
 
 
-def refuse_unrelated_statistics(graph: Graph, statistics: Statistics) -> None:
-    activations = [tensor.label for tensor in graph.tensors.values() if tensor.is_float and not tensor.is_constant]
-    if activations and not statistics:
-        raise PlanError(f"{graph.source}: the recipe needs calibration, but the statistics are empty; calibrate first")
-    if activations and statistics.ranges.keys().isdisjoint(activations):
-        raise DataError(f"{graph.source}: the statistics name none of its tensors; calibrate this model")
-
-
-def _plan_op(graph: Graph, op: Op, request: Request, statistics: Statistics) -> OpPlan:
-    choice = request.choice
-    plugin = choice.plugin_for(op)
-    if not (plugin and choice.rule):
-        return decide(graph, op, request, statistics.ranges)
-    result = plugin.plan(graph, op, choice.rule.op_config, statistics)
-    if any(slot.is_output or not encoding.data for slot, encoding in result.encodings.items()):
-        mode = Mode.STATIC
-    elif result.encodings:
-        mode = Mode.WEIGHT_ONLY if result.dequantized >= result.encodings.keys() else Mode.DYNAMIC
-    else:
-        mode = Mode.FLOAT
-    reasons = (f"planned by the function registered for {choice.rule.algorithm_key}",)
-    plan = OpPlan(op, OPS.get(op.kind), choice.rule, mode, reasons, plugin_result=result)
-    return replace(plan, encodings=result.encodings, dequantized=result.dequantized)
-
-
-def _check_structure(graph: Graph) -> None:
-    written: set[int] = set()
-    for op in graph.ops():
-        for tensor in op.outputs:
-            if tensor in written and tensor != ABSENT:
-                label = graph.tensors[tensor].label
-                raise PlanError(
-                    f'{graph.source}: the tensor "{label}" has more than one producer; export the model again'
-                )
-            written.add(tensor)
-
-
-def _check_inputs(graph: Graph, statistics: Statistics) -> None:
-    for entry in graph.entries:
-        for name, tensor in entry.inputs.items():
-            is_read_by_layer = any(op.kind in OPS and OPS[op.kind].weight for op in graph.consumers(tensor))
-            if is_read_by_layer and statistics.ranges.get(graph.tensors[tensor].label, (0,))[0] <= -UNBOUNDED:
-                raise DataError(f'the data of the input "{name}" holds minus infinity; remove or repair that sample')
-
-
-def _state_links(graph: Graph, state: StatePairs) -> list[Link]:
-    """One link per piece of state, across all signatures that call it by one name."""
-    links: dict[str, Link] = {}
-    for entry in graph.entries:
-        subgraph = graph.subgraphs[entry.subgraph]
-        for source, result in state.get(entry.key, {}).items():
-            links.setdefault(source, []).extend(
-                end for end in ends(subgraph.output_op, False) if end[1] == entry.outputs[result]
-            )
-    for entry in graph.entries:
-        inputs = ends(graph.subgraphs[entry.subgraph].input_op, True)
-        for name in links.keys() & entry.inputs.keys():
-            links[name].extend(end for end in inputs if end[1] == entry.inputs[name])
-    return list(links.values())
-
-
-def _departures(graph: Graph, plans: Iterable[OpPlan]) -> Iterator[str]:
-    by_reason: dict[tuple[str, Mode], list[Op]] = {}
-    for plan in plans:
-        if plan.is_warned and (not plan.op.is_boundary or plan.mode is Mode.STATIC):
-            for reason in dict.fromkeys((plan.reasons[0], *plan.surprises)):
-                by_reason.setdefault((reason, plan.mode), []).append(plan.op)
-    for (reason, mode), ops in by_reason.items():
-        yield f"{listing(map(graph.describe, ops), 2)}: {reason}; the result is {mode}"
-
-
-def _idle_forms(plans: list[OpPlan]) -> Iterator[str]:
-    uses = [(form.where, slot in plan.encodings) for plan in plans for slot, form in plan.forms.items()]
-    used = {where for where, is_used in uses if is_used}
-    if idle := list(dict.fromkeys(where for where, _ in uses if where not in used)):
-        yield f"{listing(idle, 2)}: no effect, as no op quantizes that operand; see `ai-quant explain`"
-
-
-def _hazard_warnings(graph: Graph, hazards: Iterable[SensitiveOp], most: int = 5) -> Iterator[str]:
-    fragile = [hazard for hazard in hazards if not hazard.is_fatal]
-    fix = "use the auto recipe, 16-bit activations or a no_quantize rule"
-    for hazard in fragile[:most]:
-        yield f"{graph.describe(hazard.op)} is fragile, as {hazard.why}; {fix}"
-    if len(fragile) > most:
-        yield f"{listing((graph.describe(hazard.op) for hazard in fragile[most:]), 2)} are fragile too; {fix}"
+def _keep_float(op_plans: OpPlans, sensitive: SensitiveOp) -> None:
+    """Take the integer activations from an op that they would ruin, and from the ops that protect it."""
+    for op in sensitive.protected:
+        plan = op_plans[op.id]
+        if plan.mode is Mode.STATIC and not plan.formats:
+            why = sensitive.why if op is sensitive.op else "it feeds a DIV that stays float"
+            op_plans[op.id] = without_activations(plan, why, warn=op is sensitive.op)

@@ -41,6 +41,13 @@ def has_own_ranges(graph: Graph) -> bool:
     return any(reader.kind == "DEQUANTIZE" for tensor in quantized for reader in graph.consumers(tensor))
 
 
+def has_given_ranges(graph: Graph, overrides: Mapping[str, Override]) -> bool:
+    """Tell whether training or the overrides give a range to any activation."""
+    if has_own_ranges(graph):
+        return True
+    return bool(overrides) and any(graph.by_name[label].data is None for label in given_ranges(graph, overrides))
+
+
 def given_ranges(graph: Graph, overrides: Mapping[str, Override]) -> dict[str, Range]:
     """By label. An op that only moves values, or has a fixed output range, passes a range on."""
     spans: dict[int, Range] = {}

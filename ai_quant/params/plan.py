@@ -51,4 +51,3 @@ class Plan:
     graph: Graph
     ops: Mapping[int, OpPlan]  # by op id, in running order, the virtual ops included
     warnings: tuple[str, ...] = ()
-    remarks: tuple[str, ...] = ()  # on choices that concern the whole model

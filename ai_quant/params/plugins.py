@@ -2,60 +2,26 @@
 
 import copy
 import inspect
-import weakref
-from collections.abc import Callable, Mapping, MutableMapping
-from dataclasses import replace
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from ai_quant.algorithms.registry import Plugin, PluginResult
+from ai_quant.calibration.qsv_updates import min_max_update
 from ai_quant.calibration.statistics import Statistics
 from ai_quant.model.graph import ABSENT, INPUT, OUTPUT, Graph, Op
-from ai_quant.model.reader import graph_from_tables, unpack_tables
+from ai_quant.model.reader import graph_from_tables
 from ai_quant.model.schema import decode, op_code, schema
-from ai_quant.model.source import ModelSource
-from ai_quant.model.writer import model_bytes
-from ai_quant.params.generator import make_plan
+from ai_quant.params.generator import ParamsGenerator
+from ai_quant.params.schema_tables import Tables
 from ai_quant.params.tensor_params import plugin_result, tensor_params
-from ai_quant.qtyping import GraphInfo, IOOperator, OpInfo, TensorTransformationParams, TFLOperationName
+from ai_quant.qtyping import GraphInfo, OpInfo, TensorTransformationParams
 from ai_quant.recipes.config import OpQuantizationConfig
 from ai_quant.recipes.rules import Rule, RuleMatch
-from ai_quant.recipes.support import op_kind, operation_name
-from ai_quant.utils.qsv_utils import min_max_update
+from ai_quant.recipes.support import op_kind
 
 Function = Callable[..., Any]
-
-
-class Tables:
-    """A graph as the schema's objects, which is what the peer's functions see."""
-
-    _known: ClassVar[MutableMapping[Graph, "Tables"]] = weakref.WeakKeyDictionary()
-
-    def __init__(self, graph: Graph, model: Any) -> None:
-        self._model = model
-        self.places = {op.id: (s.index, i) for s in graph.subgraphs for i, op in enumerate(s.ops)}
-        self.places |= {op.id: (s.index, -1) for s in graph.subgraphs for op in (s.input_op, s.output_op)}
-        self.cache: dict[Any, Any] = {}
-        self._known[graph] = self
-
-    @classmethod
-    def of(cls, graph: Graph) -> "Tables":
-        if graph not in cls._known:
-            named = replace(
-                graph, tensors={i: replace(t, name=t.label) for i, t in graph.tensors.items()}, archive=None
-            )
-            cls(graph, unpack_tables(ModelSource(model_bytes(named))))
-        return cls._known[graph]
-
-    def infos(self, op: Op, config: OpQuantizationConfig) -> tuple[OpInfo, GraphInfo]:
-        number, index = self.places[op.id]
-        subgraph, name = self._model.subgraphs[number], TFLOperationName(operation_name(op.kind))
-        if op.kind == INPUT:
-            table = IOOperator([], list(subgraph.inputs), name)
-        else:
-            table = IOOperator(list(subgraph.outputs), [], name) if op.kind == OUTPUT else subgraph.operators[index]
-        return OpInfo(table, name, index, config), GraphInfo(subgraph.tensors, self._model.buffers)
 
 
 def as_plugin(materialize: Function, calibrate: Function | None, update: Function | None) -> Plugin:
@@ -104,7 +70,9 @@ def builtin_materialize(algorithm: str) -> Function:
         )
         labels = (tensor.label for tensor in graph.tensors.values())
         qsvs = tensor_name_to_qsv or {}
-        plan = make_plan(graph, choices, Statistics.load({label: qsvs[label] for label in labels if label in qsvs}))
+        plan = ParamsGenerator(graph, strict=False).plan(
+            choices, Statistics.load({label: qsvs[label] for label in labels if label in qsvs})
+        )
         return tensor_params(graph, plan.ops[op.id], op_info.subgraph_op_index, {})
 
     return materialize

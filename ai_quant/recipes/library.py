@@ -153,11 +153,11 @@ def _resolve(recipe: Any, name: str, beside: Path | None) -> Found:
     raise RecipeError(f'"{text}" is neither a file nor a built-in recipe; {suggest(text, names)}')
 
 
-def with_io(recipe: Recipe, io: str | None) -> Recipe:
-    """The recipe with the type of the model's inputs and outputs set."""
-    if io is None:
+def with_io_rules(recipe: Recipe) -> Recipe:
+    """Return the recipe with the rules for the model's inputs and outputs that its `io` stands for."""
+    if recipe.io is None:
         return recipe
-    io = pick(io, IO_TYPES, "io")
+    io = pick(recipe.io, IO_TYPES, "io")
     # A regex of its own keeps these rules last when the recipe is saved and loaded.
     rule = Rule("^", algorithm_key=AlgorithmName.NO_QUANTIZE, title=f"--io {io}")
     if io != "float":

@@ -11,7 +11,7 @@ from ai_quant.errors import RecipeError, suggest
 from ai_quant.model.graph import ABSENT, Graph, Op
 from ai_quant.ops.links import ops_after
 from ai_quant.ops.table import OPS
-from ai_quant.recipes.config import Mode, OpQuantizationConfig
+from ai_quant.recipes.config import Mode, OpQuantizationConfig, RangeMethod
 from ai_quant.recipes.patterns import Pattern
 from ai_quant.recipes.settings import FORMAT_VERSION, Settings
 from ai_quant.recipes.support import CUSTOM_OP, operation_name, why_unsupported
@@ -104,6 +104,7 @@ class Recipe:
     # Rules from options such as --io, which come after the others whatever their regex.
     final_rules: tuple[Rule, ...] = ()
     star_names_all: bool = False
+    io: str | None = None  # the type that the caller wants for the inputs and outputs, which becomes `final_rules`
 
     @cached_property
     def ordered(self) -> tuple[Rule, ...]:
@@ -128,6 +129,12 @@ class Recipe:
     def reads_hessians(self) -> bool:
         """Whether an algorithm can use the second moments of layers' inputs."""
         return any(ALGORITHMS[key].reads for rule in self.ordered if (key := rule.algorithm_key) in ALGORITHMS)
+
+    @property
+    def has_range_methods(self) -> bool:
+        """Whether a static rule takes its ranges from histograms, and not from the minimum and maximum."""
+        static = (rule.op_config.activations for rule in self.ordered if rule.mode is Mode.STATIC)
+        return any(config.range_method is not RangeMethod.MIN_MAX for config in static)
 
     def choose(self, operation: str, scope: Scope) -> RuleMatch:
         """The last matching rule whose config the operation supports wins."""

@@ -18,7 +18,9 @@ from ai_quant.targets.target import REWRITE_MODES, Target, parse_target
 FORMAT_VERSION = 1
 MASK_MODES = ("softmax", "everywhere", "off")
 FORMATS = ("fused", "qdq")
-RECOVERY_STEPS = ("restructure", "equalize", "ranges", "rounding", "bias")  # in the order in which they run
+EQUALIZATION_STEPS = ("restructure", "equalize", "ranges")  # quick: they read statistics alone
+RECONSTRUCTION_STEPS = ("rounding", "bias")  # slow: they run the model, layer by layer
+RECOVERY_STEPS = (*EQUALIZATION_STEPS, *RECONSTRUCTION_STEPS)  # in the order in which they run
 BEST = "best"
 CPUS = ("avx2", "dot-product")  # x86 without VNNI, where int8 is at its slowest; and VNNI, or Arm since Cortex-A55
 MIN_MEMORY = 10**6
@@ -50,6 +52,11 @@ class Settings:
     def takes_any_type(self) -> bool:
         """Whether types are free of the fused kernels."""
         return self.format == "qdq" or self.export_only
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """The recovery steps that are listed. It is empty while a search has still to choose them."""
+        return self.recovery if isinstance(self.recovery, tuple) else ()
 
     def to_json(self) -> dict[str, Any]:
         defaults = vars(Settings())

@@ -10,7 +10,7 @@ import numpy as np
 from ai_quant.algorithms.base import Encoding
 from ai_quant.calibration.layer_inputs import WEIGHT_SHARE
 from ai_quant.equalization.channels import Layer
-from ai_quant.lowering.fused import lower
+from ai_quant.lowering.fused import lower_fused
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.constants import InMemory
 from ai_quant.model.graph import Graph
@@ -49,7 +49,7 @@ def fit_layers(
         for stage in [None, *cut_into_segments(graph, keys, state, wanted, memory // WEIGHT_SHARE)]:
             if stage:
                 exact.run(stage)
-                actual.run(stage, lower(with_fits(_part(plan, stage.graph), fits)))
+                actual.run(stage, lower_fused(with_fits(_part(plan, stage.graph), fits)))
             for layer in (layer for layer in waiting if layer.source in exact):
                 if fit := _fit(plan, layer, exact, actual, steps):
                     fits[layer.op.id] = fit

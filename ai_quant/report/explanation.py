@@ -115,7 +115,7 @@ def explain_plan(
                     tuple(reasons) or ("as its rule asks",),
                 )
             )
-    return Explanation(recipe, tuple(rows), warnings, plan.remarks)
+    return Explanation(recipe, tuple(rows), warnings)
 
 
 def _result(plan: OpPlan, op: Op) -> str:

@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,20 +14,35 @@ from ai_quant.job import Job
 from ai_quant.model.calls import Sample
 from ai_quant.model.graph import Graph
 from ai_quant.model.writer import save_model
-from ai_quant.recipes.settings import RECOVERY_STEPS
+from ai_quant.pipeline import Build, build
+from ai_quant.recipes.rules import Recipe
+from ai_quant.recipes.settings import BEST, EQUALIZATION_STEPS, RECONSTRUCTION_STEPS, RECOVERY_STEPS
+from ai_quant.runtime.isolation import run_isolated
 from ai_quant.runtime.ports import aligned_signatures, signature_specs
 from ai_quant.runtime.session import Session
 
 Steps = tuple[str, ...]
 Result = TypeVar("Result")
 
-_CHEAP_STEPS, _FITTING_STEPS = RECOVERY_STEPS[:-2], RECOVERY_STEPS[-2:]
 _CHANCE_DB = 1.0  # until the layers are fitted, chance offsets move the SNR by this much
+
+
+def build_explicit(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
+    """Build a recipe whose rules are explicit. Under `"recovery": "best"`, choose its steps first."""
+    if recipe.settings.recovery != BEST:
+        return build(job, recipe, plan_only)
+
+    def attempt(steps: Steps) -> tuple[Build, Graph]:
+        built = build(job, replace(recipe, settings=replace(recipe.settings, recovery=steps)))
+        return built, built.graph
+
+    job.require_samples(recipe)
+    built, outcome = best_steps(job, attempt)
+    return replace(built, remarks=(outcome,))
 
 
 def best_steps(job: Job, attempt: Callable[[Steps], tuple[Result, Graph]]) -> tuple[Result, str]:
     """The result of the attempt whose outputs are closest to the float model's, and a line that tells of it."""
-    job.chosen_samples  # noqa: B018 (refuses a job without samples before any work)
     plain, graph = attempt(())
     try:
         baseline = output_snr(job, graph)
@@ -47,10 +63,10 @@ def best_steps(job: Job, attempt: Callable[[Steps], tuple[Result, Graph]]) -> tu
         return tried[steps]
 
     kept: Steps = ()
-    for step in track(_CHEAP_STEPS, "recovering", "step"):
+    for step in track(EQUALIZATION_STEPS, "recovering", "step"):
         if measure((*kept, step)) > tried[best] - _CHANCE_DB:
             kept = (*kept, step)
-    for steps in dict.fromkeys((RECOVERY_STEPS, (*kept, *_FITTING_STEPS))):
+    for steps in dict.fromkeys((RECOVERY_STEPS, (*kept, *RECONSTRUCTION_STEPS))):
         measure(steps)
     if not best:
         return plain, f"no step of recovery beats plain min-max, at {baseline:.1f} dB on the samples"
@@ -74,4 +90,4 @@ def output_snr(job: Job, quantized: Graph) -> float:
         return statistics.fmean([output.snr_db for output in outputs.values()] or [SNR_LIMIT_DB])
 
     assert job.samples
-    return job.isolated(compare, job.samples)
+    return run_isolated(job.original, compare, job.samples)

@@ -7,14 +7,14 @@ from absl import logging
 
 from ai_quant.evaluation.evaluator import Evaluator
 from ai_quant.job import Job
-from ai_quant.lowering.fused import lower
+from ai_quant.lowering.fused import lower_fused
+from ai_quant.pipeline import Build, build
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16, WEIGHTS_8
 from ai_quant.recipes.rules import Recipe
 from ai_quant.search.noise import with_noise
 from ai_quant.search.problem import BYTES, NOISE, SECONDS, Assignment, Problem
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import ROUNDING_SHARE, Space, steps_of, without_fitting
-from ai_quant.stages import Planned, lower_plan, plan_recipe, refine
 from ai_quant.targets import latency
 
 GOAL_DB = 30.0  # at every output
@@ -36,7 +36,7 @@ _SLOWER = {
 @dataclass(frozen=True, eq=False)
 class _Attempt:
     assignment: Assignment
-    planned: Planned
+    built: Build
     snrs: np.ndarray  # of each output
     cautious_snrs: np.ndarray  # the lowest that other samples are likely to give
 
@@ -56,10 +56,11 @@ class _Attempt:
 class MixedPrecisionSearch:
     def __init__(self, job: Job, writer: RecipeWriter, steps: tuple[str, ...]) -> None:
         self._job, self._steps, settings = job, steps, writer.settings
+        self._asked = writer.asked
         has_floats = latency.runs_on_xnnpack(settings) or settings.format == "qdq"
         precisions = (STATIC_8, WEIGHTS_8, DYNAMIC_8, FLOAT16) if has_floats else (STATIC_8, STATIC_16)
         self._space = Space(job, writer, precisions, steps)
-        self._bench = Evaluator(job, lambda: job.chosen_samples)
+        self._bench = Evaluator(job, lambda: job.require_samples(self._asked).subset)
         self._attempts: dict[tuple[Assignment, tuple[str, ...]], _Attempt] = {}
         problem = self._space.problem
         self._all_int8 = problem.uniform(0)
@@ -69,19 +70,21 @@ class MixedPrecisionSearch:
         is_float = np.array([precisions[choice] is WEIGHTS_8 for choice in self._fastest])
         self._problem = problem.without(is_float[:, None] & self._space.marks(STATIC_8, DYNAMIC_8))
 
-    def unmeasured(self) -> Planned:
+    def unmeasured(self) -> Recipe:
         """Statistics tell nothing of the noise. A model that is too large to run goes by guesses at it."""
         assignment = self._fastest
         if self._job.samples:
             assignment = self._choose(with_noise(self._space, self._problem, [("", "")], (), 0), _GOAL_NOISE)
-        asked = self._job.recipe.settings.recovery
-        return plan_recipe(self._job, self._recipe(assignment, steps_of(self._job.recipe.settings) if asked else ()))
+        asked = self._asked.settings.recovery
+        return self._recipe(assignment, steps_of(self._asked.settings) if asked else ())
 
-    def measured(self) -> Planned:
+    def measured(self) -> Build:
         job, space, bench = self._job, self._space, self._bench
         if not bench.outputs:
-            return self.unmeasured()
-        problem = with_noise(space, self._problem, bench.outputs, job.chosen_samples, _PROBING_SECONDS)
+            return build(job, self.unmeasured())
+        problem = with_noise(
+            space, self._problem, bench.outputs, job.require_samples(self._asked).subset, _PROBING_SECONDS
+        )
         share = ROUNDING_SHARE if "rounding" in self._steps else 1
         best = self._settle(problem, share)
         if best.worst_db < GOAL_DB + _AMPLE_DB:
@@ -90,9 +93,9 @@ class MixedPrecisionSearch:
             assignment = self._choose(problem.corrected(best.assignment, best.noises), _GOAL_NOISE)
             best = max(best, self._attempt(assignment, self._steps), key=_Attempt.merit)
         best = max(self._attempt(best.assignment, ()), best, key=_Attempt.merit)
-        steps = ", ".join(best.planned.recipe.settings.recovery or ["none"])
+        steps = ", ".join(best.built.recipe.settings.recovery or ["none"])
         remark = f"the worst output has {best.snrs.min():.1f} dB, where auto aims at {GOAL_DB:.0f} (recovery: {steps})"
-        return replace(best.planned, plan=replace(best.planned.plan, remarks=(remark,)))
+        return replace(best.built, remarks=(remark,))
 
     def _settle(self, problem: Problem, share: float) -> _Attempt:
         """Correct the estimates by attempts without the slow steps, which will leave `share` of the weights' noise."""
@@ -107,20 +110,19 @@ class MixedPrecisionSearch:
 
     def _attempt(self, assignment: Assignment, steps: tuple[str, ...]) -> _Attempt:
         if (assignment, steps) not in self._attempts:
-            planned = refine(self._job, self._plan(assignment, steps))
-            snrs, doubts = self._bench.snrs(self._bench.run(lower_plan(planned.plan, planned.recipe.settings)))
+            built = build(self._job, self._recipe(assignment, self._affordable(assignment, steps)))
+            snrs, doubts = self._bench.snrs(self._bench.run(built.graph))
             logging.debug("%s dB with %s units per precision, after %s", snrs, np.bincount(assignment), steps)
-            self._attempts[assignment, steps] = _Attempt(assignment, planned, snrs, snrs - doubts)
+            self._attempts[assignment, steps] = _Attempt(assignment, built, snrs, snrs - doubts)
         return self._attempts[assignment, steps]
 
-    def _plan(self, assignment: Assignment, steps: tuple[str, ...]) -> Planned:
+    def _affordable(self, assignment: Assignment, steps: tuple[str, ...]) -> tuple[str, ...]:
         """The costs know nothing of the ops that restructuring brings in, so those must prove that they are fast."""
-        planned = plan_recipe(self._job, self._recipe(assignment, steps))
         if "restructure" in steps and self._space.is_timed:
-            seconds = latency.model_seconds(lower(planned.plan), self._space.cpu)
-            if not self._is_fast(seconds / _COSTING_ERROR):
-                return self._plan(assignment, tuple(step for step in steps if step != "restructure"))
-        return planned
+            plan = build(self._job, self._recipe(assignment, steps), plan_only=True).plan
+            if not self._is_fast(latency.model_seconds(lower_fused(plan), self._space.cpu) / _COSTING_ERROR):
+                return tuple(step for step in steps if step != "restructure")
+        return steps
 
     def _recipe(self, assignment: Assignment, steps: tuple[str, ...]) -> Recipe:
         precisions, slower = self._space.precisions, _SLOWER[self._space.cpu]

@@ -11,6 +11,7 @@ from ai_quant.errors import InterpreterError
 from ai_quant.model.calls import Sample
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.precisions import DYNAMIC_8, Precision
+from ai_quant.runtime.isolation import run_isolated
 from ai_quant.search import sensitivity
 from ai_quant.search.op_groups import has_weights, results_of
 from ai_quant.search.problem import NOISE, ConversionCost, Problem
@@ -75,7 +76,7 @@ def _noises(
         return sensitivity.measure(space.reference.plan, space.units, probes, outputs, taken)
 
     try:
-        noises = space.job.isolated(work, chosen)
+        noises = run_isolated(space.job.original, work, chosen)
     except InterpreterError as cause:
         logging.debug("the ops do not run apart: %s", cause)
         return guesses

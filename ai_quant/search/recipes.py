@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
+from ai_quant.calibration.needs import Needs
 from ai_quant.job import Job
 from ai_quant.model.graph import INPUT, OUTPUT, Graph, Op
-from ai_quant.params.generator import decide_ops
+from ai_quant.params.op_plans import decide_ops
 from ai_quant.params.requests import make_requests
 from ai_quant.params.sensitive_ops import find_sensitive_ops
+from ai_quant.passes.simplify import simplify
 from ai_quant.recipes.precisions import FLOAT32, STATIC_8, WEIGHTS_4, Precision, exact_rules, without_data
 from ai_quant.recipes.rules import ALL_OPS, Recipe, Rule
-from ai_quant.stages import prepare, statistics_for
 from ai_quant.targets.latency import cpu_of
 
 Wishes = Mapping[Op, tuple[Precision, str]]  # each with its reason, if that is worth telling
@@ -20,15 +21,15 @@ Wishes = Mapping[Op, tuple[Precision, str]]  # each with its reason, if that is 
 class RecipeWriter:
     """`title` names the rules in explanations."""
 
-    def __init__(self, job: Job, title: str) -> None:
-        self._job, self._title = job, title
-        settings = job.recipe.settings
+    def __init__(self, job: Job, asked: Recipe, title: str) -> None:
+        self._job, self.asked, self._title = job, asked, title
+        settings = asked.settings
         # The planner would otherwise leave small slow ops alone, which the latency of a choice must not depend on.
         is_free = settings.rewrites is None and settings.target.rewrites != "off" and job.is_calibrated
         self.settings = replace(settings, rewrites="all") if is_free else settings
 
     def of_rules(self, *rules: Rule) -> Recipe:
-        return replace(self._job.recipe, rules=rules, settings=self.settings, is_auto=False)
+        return replace(self.asked, rules=rules, settings=self.settings, is_auto=False)
 
     @cached_property
     def all_int8(self) -> Recipe:
@@ -79,7 +80,9 @@ class RecipeWriter:
         if not (job := self._job).is_calibrated or self.settings.target.integer_only:
             return job.original, {}
         choices = self._unprotected.match(job.original)
-        graph, statistics = prepare(job, choices, statistics_for(job, choices))
+        graph, statistics = simplify(
+            job.expanded, choices, job.statistics(Needs(self.asked, choices, ranges=True)), self.settings
+        )
         plans = decide_ops(graph, make_requests(graph, choices, self.settings), statistics)
         reasons: dict[int, str] = {}
         for hazard in find_sensitive_ops(graph, plans, statistics.ranges):

@@ -9,19 +9,19 @@ import numpy as np
 from ai_quant.calibration.statistics import Range, Statistics
 from ai_quant.errors import PlanError, RecipeError
 from ai_quant.job import Job
-from ai_quant.lowering.fused import lower
-from ai_quant.lowering.rewrites import can_rewrite, mark_rewrites
+from ai_quant.lowering.fused import lower_fused
+from ai_quant.lowering.rewrites import mark_rewrites
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
-from ai_quant.params.generator import make_plan
+from ai_quant.params.generator import ParamsGenerator
 from ai_quant.params.plan import Plan
+from ai_quant.pipeline import build
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.precisions import DYNAMIC_8, STATIC_8, STATIC_16, WEIGHTS_8, Precision
 from ai_quant.recipes.rules import Recipe
-from ai_quant.recipes.settings import RECOVERY_STEPS, Settings
+from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, RECOVERY_STEPS, Settings
 from ai_quant.search.op_groups import OpGroup, cut_into_op_groups, has_weights, results_of
 from ai_quant.search.problem import NOISE, Assignment, ConversionCost, Problem
 from ai_quant.search.recipes import RecipeWriter
-from ai_quant.stages import plan_recipe
 from ai_quant.targets import latency
 from ai_quant.targets.conformance import violations
 from ai_quant.targets.target import Target
@@ -38,7 +38,7 @@ def steps_of(settings: Settings) -> tuple[str, ...]:
 
 def without_fitting(steps: tuple[str, ...]) -> tuple[str, ...]:
     """Fitting the layers takes dozens of passes over the samples for each candidate, and the other steps none."""
-    return tuple(step for step in steps if step not in ("rounding", "bias"))
+    return tuple(step for step in steps if step not in RECONSTRUCTION_STEPS)
 
 
 class Space:
@@ -51,7 +51,7 @@ class Space:
         # Restructuring gives ops that exist only in int8, so other precisions could not be costed on its graph.
         steps = tuple(step for step in recovery if step in ("equalize", "ranges"))
         self._settings = replace(writer.settings, format="fused", recovery=steps)
-        self.reference = plan_recipe(job, replace(writer.all_int8, settings=self._settings))
+        self.reference = build(job, replace(writer.all_int8, settings=self._settings), plan_only=True)
         self.graph = self.reference.plan.graph
         self.units = cut_into_op_groups(self.graph)
         self._unit_of = {op.id: index for index, unit in enumerate(self.units) for op in unit.members}
@@ -111,7 +111,7 @@ class Space:
     def lowered(self, precision: Precision) -> Graph:
         """The model with this precision throughout, whatever the target."""
         if precision not in self._lowered:
-            self._lowered[precision] = lower(self._uniform(precision, replace(self._settings, target=Target())))
+            self._lowered[precision] = lower_fused(self._uniform(precision, replace(self._settings, target=Target())))
         return self._lowered[precision]
 
     def _uniform(self, precision: Precision, settings: Settings) -> Plan:
@@ -124,7 +124,7 @@ class Space:
                 for rule in rules
             )
         choices = replace(recipe, rules=tuple(rules)).match(self.job.original)
-        plan = make_plan(self.graph, choices, self._statistics, self.job.state, False, settings, can_rewrite)
+        plan = ParamsGenerator(self.graph, strict=False).plan(choices, self._statistics, self.job.state, settings)
         return mark_rewrites(plan, settings)
 
     @cached_property
@@ -144,7 +144,7 @@ class Space:
         costs = np.zeros((len(self.units), NOISE.start))
         try:
             plan = self.reference.plan if precision is STATIC_8 else self._uniform(precision, self._settings)
-            lowered = lower(plan)
+            lowered = lower_fused(plan)
         except (PlanError, RecipeError):  # such as from overrides that suit only int8
             return costs, np.zeros(len(self.units), bool)
         if self._settings.target.is_open:

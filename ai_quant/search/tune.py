@@ -10,8 +10,9 @@ from ai_quant.base.progress import track
 from ai_quant.job import Job
 from ai_quant.model.graph import Graph
 from ai_quant.model.writer import model_bytes
-from ai_quant.pipeline import finished_graph
+from ai_quant.pipeline import Build, build
 from ai_quant.recipes import precisions as menu
+from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import Settings
 from ai_quant.search.budget import Budget
 from ai_quant.search.grading import Grade, Grader
@@ -20,7 +21,6 @@ from ai_quant.search.problem import BYTES, NOISE, Assignment, Problem
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import Space, steps_of, without_fitting
 from ai_quant.search.threshold import NEAR_DB, Threshold
-from ai_quant.stages import Planned, plan_recipe, refine
 from ai_quant.targets import latency
 
 TITLE = "tune"
@@ -39,7 +39,7 @@ _TIME_FOR_NOISE, _TIME_FOR_SIZE = 0.1, 0.03
 class Trial:
     assignment: Assignment
     steps: tuple[str, ...]  # of recovery
-    planned: Planned
+    built: Build
     graph: Graph
     bytes: int
     grader: Grader
@@ -68,9 +68,10 @@ class Outcome:
 
 
 class Search:
-    def __init__(self, job: Job, grader: Grader, checker: Grader) -> None:
+    def __init__(self, job: Job, recipe: Recipe, grader: Grader, checker: Grader) -> None:
         self._job, self._grader, self._checker = job, grader, checker
-        writer = RecipeWriter(job, TITLE)
+        writer = RecipeWriter(job, recipe, TITLE)
+        assert job.samples
         count = len(grader.bench.expected) + len(checker.bench.expected)
         one_pass = count * latency.model_seconds(job.original)
         self._steps = steps_of(writer.settings)
@@ -80,7 +81,7 @@ class Search:
         self._fitted_tries = 1 if writer.settings.recovery is None else _TRIES
         self.space = space = Space(job, writer, _precisions(writer.settings), self._quick_steps)
         seconds = max((_THRIFTY_PROBING_PASSES if is_thrifty else _PROBING_PASSES) * one_pass, _LEAST_PROBING_SECONDS)
-        self.problem = with_noise(space, space.problem, grader.bench.outputs, job.chosen_samples, seconds)
+        self.problem = with_noise(space, space.problem, grader.bench.outputs, job.samples.subset, seconds)
         self._size_price = 1 / max(self.problem.cost(self.problem.uniform(0))[BYTES], 1)
         self._time_price = 1 / (space.float_seconds or 1)
         self._built: dict[tuple[Assignment, tuple[str, ...]], Trial] = {}
@@ -174,10 +175,10 @@ class Search:
             reasons = {
                 i: "tune chose float activations" for i, own in enumerate(assignment) if not precisions[own].is_static
             }
-            planned = refine(self._job, plan_recipe(self._job, self.space.recipe(assignment, steps, reasons)))
-            graph, _ = finished_graph(planned)
+            built = build(self._job, self.space.recipe(assignment, steps, reasons))
+            graph = built.graph
             self._built[assignment, steps] = Trial(
-                assignment, steps, planned, graph, len(model_bytes(graph)), self._grader
+                assignment, steps, built, graph, len(model_bytes(graph)), self._grader
             )
         return self._built[assignment, steps]
 
@@ -207,8 +208,9 @@ class Search:
 
 def _affords_all_recovery(job: Job, one_pass: float) -> bool:
     """Equalizing and choosing ranges cost as much for a light op as for a heavy one, and fitting gains more."""
+    assert job.samples
     ops = sum(1 for _ in job.expanded.ops())
-    needed = _NEEDED_PASSES * one_pass + ops * (_SECONDS_PER_OP + _SECONDS_PER_OP_AND_SAMPLE * len(job.chosen_samples))
+    needed = _NEEDED_PASSES * one_pass + ops * (_SECONDS_PER_OP + _SECONDS_PER_OP_AND_SAMPLE * len(job.samples.subset))
     return needed <= max(_ALLOWED_PASSES * one_pass * max(ops / 60, 1), _ALLOWED_SECONDS)
 
 

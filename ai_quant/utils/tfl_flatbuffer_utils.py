@@ -13,6 +13,8 @@ from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.model.writer import save_model
 from ai_quant.numerics import packing
 from ai_quant.ops.table import OPS
+from ai_quant.params.schema_tables import buffer_to_tensors as buffer_to_tensors
+from ai_quant.params.schema_tables import parse_op_tensors as parse_op_tensors
 from ai_quant.qtyping import IOOperator, TFLOperationName
 from ai_quant.recipes.rules import MAX_SCOPE_LENGTH
 from ai_quant.recipes.support import operation_name
@@ -66,12 +68,6 @@ def get_tensor_data(tensor: Any, buffers: list[Any]) -> np.ndarray | None:
     )
 
 
-def parse_op_tensors(op: Any, subgraph_tensors: list[Any]) -> list[Any]:
-    """An op's outputs, then those of its inputs that are present."""
-    sides = (() if side is None else side for side in (op.outputs, op.inputs))
-    return [subgraph_tensors[index] for side in sides for index in side if index != ABSENT]
-
-
 def parse_fc_bmm_conv_tensors(
     op: Any,
     subgraph_tensors: list[Any],
@@ -85,16 +81,6 @@ def parse_fc_bmm_conv_tensors(
     source, weights = (subgraph_tensors[op.inputs[index]] for index in (input_index, weight_index))
     bias = subgraph_tensors[op.inputs[bias_index]] if has_bias else None
     return source, weights, bias, subgraph_tensors[op.outputs[output_index]]
-
-
-def buffer_to_tensors(flatbuffer_model: Any) -> dict[int, list[Any]]:
-    """The tensors that ops use, by buffer index."""
-    users: dict[int, dict[int, Any]] = {}
-    for subgraph in flatbuffer_model.subgraphs:
-        for op in subgraph.operators or ():
-            for tensor in parse_op_tensors(op, subgraph.tensors):
-                users.setdefault(tensor.buffer, {})[id(tensor)] = tensor
-    return {buffer: list(tensors.values()) for buffer, tensors in users.items()}
 
 
 def is_float_model(flatbuffer_model: Any) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ai_quant
-from ai_quant import stages
+from ai_quant import pipeline
 from ai_quant.errors import InterpreterError, ModelError
 from ai_quant.evaluation.metrics import ErrorStats
 from ai_quant.model.reader import read_model
@@ -180,7 +180,7 @@ def test_a_kernel_that_crashes_while_constants_are_folded_leaves_its_op(monkeypa
 
 
 def test_a_stage_that_trips_blames_the_model_only_if_litert_refuses_it(monkeypatch):
-    monkeypatch.setattr(stages, "make_plan", np.zeros)
+    monkeypatch.setattr(pipeline, "ParamsGenerator", np.zeros)
     with pytest.raises(TypeError):
         ai_quant.quantize(MODEL, "fp16")
     with pytest.raises(ModelError, match=r"damaged \(LiteRT refuses it: .+\)"):

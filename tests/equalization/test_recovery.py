@@ -4,19 +4,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ai_quant
-from ai_quant.api.quantize import make_job
 from ai_quant.calibration.channel_statistics import ChannelObserver
 from ai_quant.data.subset import spread_subset
 from ai_quant.equalization.channels import Layer
 from ai_quant.errors import InterpreterError, NothingToQuantizeError, PlanError, RecipeError
-from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import model_bytes
+from ai_quant.pipeline import build
 from ai_quant.recipes.settings import RECOVERY_STEPS
 from ai_quant.reconstruction.layer_solver import gather_rows, matrix_of
-from ai_quant.stages import plan_recipe
 from benchmarks.coverage import few_samples
 from tests.end_to_end import test_random_graphs as random_graphs
 from tests.support import litert, outside, rules
+from tests.support.fast import open_job
 from tests.support.nets import RELU, RELU6, SAME, VALID, Net, ints, options
 
 STATIC, BEST = "static_wi8_ai8", "static_wi8_ai8_best"
@@ -72,8 +71,8 @@ def gain(model, data, steps, recipe=STATIC, **more):
 
 
 def recovered_float(model, data, steps):
-    job = make_job(ModelSource.open(model), STATIC, data, None, None, False, {"recovery": steps})
-    return model_bytes(plan_recipe(job, job.recipe).plan.graph)
+    job, recipe = open_job(model, STATIC, data, recovery=steps)
+    return model_bytes(build(job, recipe, plan_only=True).plan.graph)
 
 
 @pytest.mark.parametrize("between", BETWEEN)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ai_quant
-from ai_quant import stages
+from ai_quant import pipeline
 from ai_quant.errors import CheckError
 from ai_quant.evaluation import check
 from ai_quant.model.constants import InMemory
@@ -23,14 +23,14 @@ def sabotage(monkeypatch):
     """Changes a tensor of the lowered graph, as a fault in a stage would."""
 
     def install(label, **changes):
-        lower = stages.lower
+        lower = pipeline.lower
 
-        def faulty(plan):
-            edit = Edit(lower(plan))
+        def faulty(plan, settings):
+            edit = Edit(lower(plan, settings))
             edit.change_tensor(next(t.id for t in edit.tensors.values() if t.label == label), **changes)
             return edit.finish()
 
-        monkeypatch.setattr(stages, "lower", faulty)
+        monkeypatch.setattr(pipeline, "lower", faulty)
 
     return install
 

@@ -60,6 +60,62 @@ def test_static_recipe_gives_the_parameters_that_quantize_writes():
         assert tensor.data is None or parameters.quantized_data.tobytes() == tensor.data.tobytes()
 
 
+PERCENTILE = rules.static()
+PERCENTILE["op_config"]["activation_tensor_config"] |= {"range_method": "percentile", "percentile": 90}
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"rules": [rules.static()], "overrides": {"fc1": {"scale": 0.5, "zero_point": 3}}},
+        {"rules": [rules.static()], "overrides": {"fc2/weights": {"scale": 0.25}}},
+        {"rules": [rules.static()], "bias_scale_factor": 1.01},
+        {"rules": [rules.static(), rules.static(16) | {"after": "fc1"}]},
+        {"rules": [rules.dynamic()], "target": {"version": 1, "name": "npu", "granularities": ["tensor"]}},
+        {"rules": [PERCENTILE]},
+    ],
+    ids=["activation override", "weight override", "bias factor", "after", "target", "range method"],
+)
+def test_it_agrees_with_the_written_file_under_settings(recipe):
+    recipe = {"version": 1, **recipe}
+    qsvs = dict(ai_quant.calibrate(MODEL, DATA, recipe))
+    results = generate(MODEL, recipe, qsvs)
+    assert results != generate(MODEL, [rules.dynamic() if "target" in recipe else rules.static()], qsvs)
+    layers = [op for op in litert.ops(ai_quant.quantize(MODEL, recipe, DATA)) if op.kind == "FULLY_CONNECTED"]
+    assert len(layers) == 2
+    for layer, names in zip(
+        layers, (("x", "fc1/weights", "fc1/bias"), ("fc1", "fc2/weights", "fc2/bias")), strict=True
+    ):
+        for tensor, name in zip(layer.inputs, names, strict=True):
+            planned = results[name].consumers[0].parameters
+            assert tensor.scale == (tuple(planned.scale.ravel()) if planned else ())
+
+
+def test_overrides_can_stand_for_calibration():
+    overrides = {name: {"scale": 0.5} for name in ("x", "fc1", "fc2")}
+    results = generate(MODEL, {"version": 1, "rules": [rules.static()], "overrides": overrides})
+    assert results["fc1"].producer.parameters.scale == 0.5
+
+
+@pytest.mark.parametrize(
+    "setting", [{"recovery": ["bias"]}, {"masks": "everywhere"}, {"rewrites": "all"}, {"adjust_convolutions": True}]
+)
+def test_it_names_the_settings_that_only_quantize_applies(setting):
+    with pytest.warns(ai_quant.QuantizationWarning, match=f"does not apply {next(iter(setting))};"):
+        generate(MODEL, {"version": 1, "rules": [rules.dynamic()], **setting})
+
+
+def test_the_answer_of_a_managers_subclass_wins():
+    class Sparing(recipe_manager.RecipeManager):
+        def get_quantization_configs(self, name, scope):
+            return super().get_quantization_configs("INPUT" if scope == "fc2;" else name, scope)
+
+    manager = Sparing()
+    manager.load_quantization_recipe("dynamic_wi8_afp32")
+    results = ParamsGenerator(MODEL).generate_quantization_parameters(manager)
+    assert [steps(results[f"{name}/weights"])[1][1] for name in ("fc1", "fc2")] == ["QUANTIZE_TENSOR", "NO_QUANTIZE"]
+
+
 def test_it_takes_a_path_bytes_or_tables_and_changes_nothing(tmp_path):
     (tmp_path / "m.tflite").write_bytes(MODEL)
     tables, qsvs = litert.tables(MODEL), dict(ai_quant.calibrate(MODEL, DATA))

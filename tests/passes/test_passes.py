@@ -11,8 +11,8 @@ from ai_quant.model.schema import schema
 from ai_quant.model.validation import check_graph
 from ai_quant.model.writer import model_bytes
 from ai_quant.passes.expand import expand_constants
+from ai_quant.passes.simplify import fold_and_fuse
 from ai_quant.recipes.library import load_recipe
-from ai_quant.stages import normalize
 from tests.support import litert, rules
 from tests.support.fast import quantized
 from tests.support.nets import RELU, Net, Ref, ints, two_layers
@@ -24,7 +24,7 @@ def cleaned(model, data, recipe="static_wi8_ai8"):
     """The kinds of the ops after the clean-up, which must change neither its input nor the results."""
     graph = read_model(model)
     before = model_bytes(graph)
-    result = normalize(expand_constants(graph), load_recipe(recipe).match(graph))
+    result = fold_and_fuse(expand_constants(graph), load_recipe(recipe).match(graph))
     check_graph(result)
     assert model_bytes(graph) == before
     assert litert.worst_snr(model, model_bytes(result), data) > 99

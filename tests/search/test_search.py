@@ -7,20 +7,19 @@ import numpy as np
 import pytest
 
 import ai_quant
-from ai_quant.api.quantize import make_job
 from ai_quant.data.held_out import SamplesWithHeldOut
 from ai_quant.evaluation.evaluator import Evaluator
 from ai_quant.model.reader import read_model
 from ai_quant.model.writer import model_bytes
-from ai_quant.pipeline import finished_graph
+from ai_quant.pipeline import build
 from ai_quant.recipes import precisions as menu
 from ai_quant.search.noise import with_noise
 from ai_quant.search.op_groups import MAX_UNITS, cut_into_op_groups, has_weights
 from ai_quant.search.problem import BYTES, NOISE, ConversionCost, Problem
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import Space
-from ai_quant.stages import plan_recipe
 from tests.support import litert
+from tests.support.fast import open_job
 from tests.support.nets import RELU, Net, two_layers
 
 MENU = (menu.STATIC_8, menu.WEIGHTS_8, menu.WEIGHTS_4, menu.STATIC_4, menu.DYNAMIC_8, menu.FLOAT16, menu.BLOCKS_4)
@@ -89,8 +88,8 @@ def branched(names=None):
 
 
 def space_of(model, data):
-    job = make_job(model, None, data, None, None, False, {})
-    return job, Space(job, RecipeWriter(job, "test"), MENU, ())
+    job, recipe = open_job(model, None, data)
+    return job, Space(job, RecipeWriter(job, recipe, "test"), MENU, ())
 
 
 def random_assignments(problem, count):
@@ -101,10 +100,10 @@ def random_assignments(problem, count):
 def test_the_estimates_foretell_the_size_and_the_noise_of_any_mix():
     model, data = branched()
     job, space = space_of(model, data)
-    problem = with_noise(space, space.problem, Evaluator(job, lambda: job.samples).outputs, job.chosen_samples, 10)
+    problem = with_noise(space, space.problem, Evaluator(job, lambda: job.samples).outputs, job.samples.subset, 10)
     offsets = []
     for assignment in [problem.uniform(0), problem.uniform(1), *random_assignments(problem, 6)]:
-        content = model_bytes(finished_graph(plan_recipe(job, space.recipe(assignment, ())))[0])
+        content = model_bytes(build(job, space.recipe(assignment, ())).graph)
         cost = problem.cost(assignment)
         assert -10 * np.log10(cost[NOISE][0]) == pytest.approx(
             litert.worst_snr(model, content, data, modes=[True]), abs=2.5
@@ -116,10 +115,10 @@ def test_the_estimates_foretell_the_size_and_the_noise_of_any_mix():
 @pytest.mark.parametrize("names", [None, "", "same", "a.(b]+#"])
 def test_rules_single_out_each_op_whatever_the_names(names):
     model, data = branched(names)
-    job, space = space_of(model, list(data["x"]))
+    _, space = space_of(model, list(data["x"]))
     for assignment in random_assignments(space.problem, 3):
         recipe = space.recipe(assignment, ())
-        explanation = ai_quant.explain(model, recipe.to_json(), stats=job.statistics)
+        explanation = ai_quant.explain(model, recipe.to_json(), stats=space.reference.statistics)
         assert not explanation.warnings
         assert explanation.counts()["removed"] == 1  # the RELU is merged in every mix
         for unit, choice in zip(space.units, assignment, strict=True):

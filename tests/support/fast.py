@@ -1,11 +1,20 @@
-"""Quantize without the check's child process, for tests that run the result themselves."""
+"""Build as `quantize` does, but without the check's child process, for tests that run the result themselves."""
 
-from ai_quant.api.quantize import make_job
+from ai_quant.api.quantize import read_recipe
+from ai_quant.job import Job
+from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import model_bytes
-from ai_quant.pipeline import plan_job
-from ai_quant.stages import lower_plan
+from ai_quant.search.resolve import resolve
 
 
-def quantized(model, recipe, data=None, io=None, stats=None, **settings):
-    planned = plan_job(make_job(model, recipe, data, stats, io, False, settings))
-    return model_bytes(lower_plan(planned.plan, planned.recipe.settings))
+def open_job(model, recipe, data=None, io=None, stats=None, **settings):
+    loaded = read_recipe(recipe, io, settings)
+    return Job.for_recipe(ModelSource.open(model), loaded, data, stats), loaded
+
+
+def built(*arguments, **options):
+    return resolve(*open_job(*arguments, **options))
+
+
+def quantized(*arguments, **options):
+    return model_bytes(built(*arguments, **options).graph)

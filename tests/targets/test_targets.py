@@ -12,16 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ai_quant
-from ai_quant.api.quantize import make_job
 from ai_quant.errors import RecipeError, TargetError
 from ai_quant.model.schema import schema
 from ai_quant.model.writer import model_bytes
-from ai_quant.pipeline import plan_job
 from ai_quant.recipes.library import load_recipe
-from ai_quant.stages import lower_plan
 from ai_quant.targets.conformance import violations
 from tests.support import litert, op_cases, outside, rules
-from tests.support.fast import quantized
+from tests.support.fast import built, quantized
 from tests.support.nets import SAME, VALID, Net, ints, two_layers
 
 STATIC = "static_wi8_ai8"
@@ -54,8 +51,8 @@ def each_conforming_op(target, folder):
         recipe = load_recipe(name, options={"target": target})
         for case in (*op_cases.WEIGHTLESS, *op_cases.WEIGHTED):
             net, model, statistics = calibrated(case)
-            plan = plan_job(make_job(model, recipe, None, statistics, None, False, {})).plan
-            lowered = lower_plan(plan, recipe.settings)
+            result = built(model, recipe, stats=statistics)
+            plan, lowered = result.plan, result.graph
             if not any(violations(plan, lowered, recipe.settings.target)) and not litert.float_ops(
                 content := model_bytes(lowered)
             ):

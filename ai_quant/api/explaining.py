@@ -1,0 +1,56 @@
+"""Explain a Build: for each op the rule that won, the result and why, with the warnings about the whole."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ai_quant.calibration.statistics import Statistics
+from ai_quant.job import Job
+from ai_quant.lowering.steps import lower
+from ai_quant.pipeline import Build
+from ai_quant.recipes.rules import Recipe
+from ai_quant.report import advice
+from ai_quant.report.explanation import Explanation, explain_plan
+from ai_quant.search.resolve import resolve
+from ai_quant.targets.conformance import violations
+
+_HARMLESS_RANGE = (1.0, 2.0)  # it makes no op sensitive, and suits every kernel
+
+
+def explain_recipe(job: Job, recipe: Recipe) -> Explanation:
+    """Plan a recipe and explain it, naming each op that its target cannot take."""
+    is_static = recipe.needs_calibration or recipe.io not in (None, "float") or recipe.settings.target.integer_only
+    caveats = []
+    if is_static and not job.has_ranges:
+        ranges = {tensor.label: _HARMLESS_RANGE for tensor in job.original.tensors.values()}
+        job = replace(job, given_statistics=Statistics(ranges))
+        caveats.append(
+            "without data, ops that their ranges would keep float or make fragile are not shown; pass samples"
+        )
+    built = resolve(job, recipe, plan_only=True)
+    explanation = explain_build(job, built)
+    return replace(explanation, warnings=(*explanation.warnings, *_violations(built), *caveats))
+
+
+def explain_build(job: Job, built: Build) -> Explanation:
+    warnings = (
+        *advice.on_rules(job.original, built.recipe, built.rules),
+        *_stale_statistics(job, built.statistics),
+        *(job.samples.warnings if job.samples else ()),
+        *built.plan.warnings,
+    )
+    explanation = explain_plan(job.original, built.rules, built.plan, built.recipe.name, warnings)
+    return replace(explanation, remarks=built.remarks)
+
+
+def _violations(built: Build) -> Iterator[str]:
+    settings = built.recipe.settings
+    if settings.target.is_open:
+        return
+    lowered = lower(built.plan, settings)
+    for op, why in violations(built.plan, lowered, settings.target):
+        yield f"{settings.target.name} cannot take {lowered.describe(op)}: {why}"
+
+
+def _stale_statistics(job: Job, statistics: Statistics) -> Iterator[str]:
+    if job.given_statistics is not None and statistics.model_id not in (None, job.source.fingerprint):
+        yield "the statistics were made from another file; calibrate again if the weights have changed"

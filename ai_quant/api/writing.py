@@ -1,0 +1,94 @@
+"""Write a Build to a file, and refuse it unless its target and LiteRT take it."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from absl import logging
+
+from ai_quant.api.explaining import explain_build
+from ai_quant.base import text
+from ai_quant.errors import NothingToQuantizeError, RecipeError, TargetError, listing
+from ai_quant.evaluation.check import UNVERIFIED, Verdict, check
+from ai_quant.job import Job
+from ai_quant.lowering.export_forms import export_forms
+from ai_quant.lowering.tidy import stale_metadata_warnings
+from ai_quant.model.graph import Graph, Op
+from ai_quant.model.writer import save_model
+from ai_quant.pipeline import Build
+from ai_quant.report import advice
+from ai_quant.report.explanation import Explanation
+from ai_quant.report.inspection import port_infos
+from ai_quant.report.report import Report
+from ai_quant.targets.conformance import violations
+
+_MOST_NAMED = 20  # ops per reason in one message
+
+
+def write_checked(job: Job, built: Build, path: Path) -> Report:
+    """Write the quantized model to `path`, and raise unless LiteRT takes it as well as it takes the original."""
+    settings = built.recipe.settings
+    samples = job.samples.head() if job.samples else []
+    explanation = explain_build(job, built)
+    _refuse_if_unchanged(job, explanation)
+    unrunnable = _unrunnable_ops(job, built)
+    refused = _by_reason(built.graph, violations(built.plan, built.graph, settings.target), _MOST_NAMED)
+    if refused:
+        raise _not_conforming(job, built, refused)
+    logging.debug("writing %s", path)
+    save_model(built.graph, path)
+    logging.debug("checking %s", path)
+    if unrunnable:
+        detail = f"it is for export, as LiteRT cannot run {unrunnable}"
+        verdict = Verdict(UNVERIFIED, detail, warnings=(f"the output is unverified: {detail}",))
+    else:
+        verdict = check(job.source, job.original, path, built.graph, samples, built.statistics.ranges, job.state)
+    if settings.target.all_delegated and verdict.outside_xnnpack:
+        left = text.tally(verdict.outside_xnnpack, _MOST_NAMED)
+        raise _not_conforming(job, built, f"{left} (the delegate left them)")
+    sizes = job.source.size, path.stat().st_size
+    warnings = (
+        *explanation.warnings,
+        *stale_metadata_warnings(job.original),
+        *advice.on_result(built.plan, built.graph, *sizes),
+        *advice.on_latency(job.original, built.graph, settings),
+        *verdict.warnings,
+    )
+    return Report(job.source.name, *sizes, explanation, verdict, port_infos(built.graph), warnings)
+
+
+def _unrunnable_ops(job: Job, built: Build) -> str:
+    """Name the ops whose form LiteRT cannot run. They are an error, unless the file is only for export."""
+    settings = built.recipe.settings
+    unrunnable = _by_reason(built.graph, export_forms(built.plan, built.graph, settings), 2)
+    if unrunnable and not settings.export_only:
+        fix = "change that, try --format qdq," if settings.format == "fused" else "change that,"
+        raise RecipeError(
+            f"{job.source.name}: LiteRT cannot run {unrunnable}; "
+            f"{fix} or pass --export-only for a file that is not checked"
+        )
+    return unrunnable
+
+
+def _by_reason(graph: Graph, findings: Iterable[tuple[Op, str]], most: int) -> str:
+    ops: dict[str, list[Op]] = {}
+    for op, why in findings:
+        ops.setdefault(why, []).append(op)
+    return "; ".join(f"{listing(map(graph.describe, found), most)} ({why})" for why, found in ops.items())
+
+
+def _not_conforming(job: Job, built: Build, ops: str) -> TargetError:
+    return TargetError(
+        f"{job.source.name}: the target {built.recipe.settings.target.name} cannot take {ops}, so nothing was written; "
+        "`ai-quant explain` lists them all, so change those ops, the recipe or the target"
+    )
+
+
+def _refuse_if_unchanged(job: Job, explanation: Explanation) -> None:
+    if any(row.is_quantized for row in explanation.ops):
+        return
+    reasons = explanation.left_alone()
+    causes = listing((f"{text.tally(kinds, 2)}: {reason}" for reason, kinds in reasons.items()), 3) or "it has no op"
+    raise NothingToQuantizeError(
+        f"{job.source.name}: nothing to quantize under {explanation.recipe} ({causes}); "
+        "see `ai-quant explain`, and pass a float model or another recipe"
+    )

@@ -1,0 +1,31 @@
+"""The recovery steps that run before planning, in their order."""
+
+import numpy as np
+
+from ai_quant.calibration.statistics import Statistics
+from ai_quant.model.graph import Graph
+from ai_quant.recipes.rules import RuleMatches
+from ai_quant.recipes.settings import EQUALIZATION_STEPS, Settings
+
+
+@np.errstate(over="ignore")  # weights or ranges near the end of float32, which planning then refuses
+def equalize(graph: Graph, rules: RuleMatches, statistics: Statistics, settings: Settings) -> tuple[Graph, Statistics]:
+    """Apply those of `restructure`, `equalize` and `ranges` that the recipe's `recovery` lists."""
+    steps = settings.steps
+    if not any(step in EQUALIZATION_STEPS for step in steps):
+        return graph, statistics
+    # Imported here, as most runs have no recovery and start-up time counts.
+    from ai_quant.equalization.calibrated_graph import CalibratedGraph
+    from ai_quant.equalization.equalize import equalize_channels
+    from ai_quant.equalization.ranges import narrow_ranges
+    from ai_quant.equalization.restructure import restructure
+
+    overridden = {graph.by_name[name].label for name in settings.overrides if name in graph.by_name}
+    calibrated = CalibratedGraph(graph, rules, statistics.ranges, statistics.channels, overridden)
+    if "restructure" in steps:
+        calibrated = restructure(calibrated, settings.target)
+    if "equalize" in steps:
+        calibrated = equalize_channels(calibrated)
+    if "ranges" in steps:
+        calibrated = narrow_ranges(calibrated)
+    return calibrated.graph, statistics.with_ranges(calibrated.ranges)

@@ -1,0 +1,30 @@
+"""The two steps of lowering: make a Plan fit its target, and turn it into the graph that is written."""
+
+from ai_quant.lowering import tidy
+from ai_quant.lowering.conv_sizes import adjust_convolutions
+from ai_quant.lowering.fused import lower_fused
+from ai_quant.lowering.qdq import lower_qdq
+from ai_quant.lowering.rewrites import mark_rewrites
+from ai_quant.model.graph import Graph
+from ai_quant.params.apply_transforms import apply_transforms
+from ai_quant.params.plan import Plan
+from ai_quant.recipes.settings import Settings
+
+
+def legalize(plan: Plan, settings: Settings) -> Plan:
+    """Add the ops that undo changes of basis, adjust convolutions, and choose the ops to rewrite."""
+    plan = apply_transforms(plan)
+    adjusts = settings.adjust_convolutions
+    if adjusts is None:
+        adjusts = settings.target.adjust_convolutions
+    if adjusts:
+        plan = adjust_convolutions(plan)
+    if settings.format == "fused":
+        plan = mark_rewrites(plan, settings)
+    return plan
+
+
+def lower(plan: Plan, settings: Settings) -> Graph:
+    """Return the quantized graph, with fused integer ops or in the QDQ form."""
+    graph = lower_fused(plan) if settings.format == "fused" else lower_qdq(plan, settings.qdq)
+    return tidy.drop_stale_metadata(tidy.make_names_unique(graph))

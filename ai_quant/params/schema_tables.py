@@ -1,0 +1,61 @@
+"""A graph as the objects of LiteRT's schema, which registered functions and `ParamsGenerator`'s users see."""
+
+import weakref
+from collections.abc import MutableMapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from ai_quant.model.graph import ABSENT, INPUT, OUTPUT, Graph, Op
+from ai_quant.model.reader import unpack_tables
+from ai_quant.model.source import ModelSource
+from ai_quant.model.writer import model_bytes
+from ai_quant.qtyping import GraphInfo, IOOperator, OpInfo, TFLOperationName
+from ai_quant.recipes.config import OpQuantizationConfig
+from ai_quant.recipes.support import operation_name
+
+
+class Tables:
+    """A graph as the schema's objects, which is what the peer's functions see."""
+
+    _known: ClassVar[MutableMapping[Graph, "Tables"]] = weakref.WeakKeyDictionary()
+
+    def __init__(self, graph: Graph, model: Any) -> None:
+        self._model = model
+        self.places = {op.id: (s.index, i) for s in graph.subgraphs for i, op in enumerate(s.ops)}
+        self.places |= {op.id: (s.index, -1) for s in graph.subgraphs for op in (s.input_op, s.output_op)}
+        self.cache: dict[Any, Any] = {}
+        self._known[graph] = self
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Tables":
+        if graph not in cls._known:
+            named = replace(
+                graph, tensors={i: replace(t, name=t.label) for i, t in graph.tensors.items()}, archive=None
+            )
+            cls(graph, unpack_tables(ModelSource(model_bytes(named))))
+        return cls._known[graph]
+
+    def infos(self, op: Op, config: OpQuantizationConfig) -> tuple[OpInfo, GraphInfo]:
+        number, index = self.places[op.id]
+        subgraph, name = self._model.subgraphs[number], TFLOperationName(operation_name(op.kind))
+        if op.kind == INPUT:
+            table = IOOperator([], list(subgraph.inputs), name)
+        else:
+            table = IOOperator(list(subgraph.outputs), [], name) if op.kind == OUTPUT else subgraph.operators[index]
+        return OpInfo(table, name, index, config), GraphInfo(subgraph.tensors, self._model.buffers)
+
+
+def buffer_to_tensors(flatbuffer_model: Any) -> dict[int, list[Any]]:
+    """Return the tensors that ops use, by buffer index."""
+    users: dict[int, dict[int, Any]] = {}
+    for subgraph in flatbuffer_model.subgraphs:
+        for op in subgraph.operators or ():
+            for tensor in parse_op_tensors(op, subgraph.tensors):
+                users.setdefault(tensor.buffer, {})[id(tensor)] = tensor
+    return {buffer: list(tensors.values()) for buffer, tensors in users.items()}
+
+
+def parse_op_tensors(op: Any, subgraph_tensors: list[Any]) -> list[Any]:
+    """An op's outputs, then those of its inputs that are present."""
+    sides = (() if side is None else side for side in (op.outputs, op.inputs))
+    return [subgraph_tensors[index] for side in sides for index in side if index != ABSENT]

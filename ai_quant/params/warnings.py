@@ -1,0 +1,39 @@
+"""The warnings that a Plan carries: ops that depart from their rule, idle overrides, and sensitive ops."""
+
+from collections.abc import Iterable, Iterator
+
+from ai_quant.errors import listing
+from ai_quant.model.graph import Graph, Op
+from ai_quant.params.plan import OpPlan
+from ai_quant.params.sensitive_ops import SensitiveOp
+from ai_quant.recipes.config import Mode
+
+
+def plan_warnings(graph: Graph, plans: list[OpPlan], sensitive_ops: Iterable[SensitiveOp]) -> tuple[str, ...]:
+    return (*_departures(graph, plans), *_idle_forms(plans), *_hazard_warnings(graph, sensitive_ops))
+
+
+def _departures(graph: Graph, plans: Iterable[OpPlan]) -> Iterator[str]:
+    by_reason: dict[tuple[str, Mode], list[Op]] = {}
+    for plan in plans:
+        if plan.is_warned and (not plan.op.is_boundary or plan.mode is Mode.STATIC):
+            for reason in dict.fromkeys((plan.reasons[0], *plan.surprises)):
+                by_reason.setdefault((reason, plan.mode), []).append(plan.op)
+    for (reason, mode), ops in by_reason.items():
+        yield f"{listing(map(graph.describe, ops), 2)}: {reason}; the result is {mode}"
+
+
+def _idle_forms(plans: list[OpPlan]) -> Iterator[str]:
+    uses = [(form.where, slot in plan.encodings) for plan in plans for slot, form in plan.forms.items()]
+    used = {where for where, is_used in uses if is_used}
+    if idle := list(dict.fromkeys(where for where, _ in uses if where not in used)):
+        yield f"{listing(idle, 2)}: no effect, as no op quantizes that operand; see `ai-quant explain`"
+
+
+def _hazard_warnings(graph: Graph, hazards: Iterable[SensitiveOp], most: int = 5) -> Iterator[str]:
+    fragile = [hazard for hazard in hazards if not hazard.is_fatal]
+    fix = "use the auto recipe, 16-bit activations or a no_quantize rule"
+    for hazard in fragile[:most]:
+        yield f"{graph.describe(hazard.op)} is fragile, as {hazard.why}; {fix}"
+    if len(fragile) > most:
+        yield f"{listing((graph.describe(hazard.op) for hazard in fragile[most:]), 2)} are fragile too; {fix}"

@@ -1,0 +1,18 @@
+"""From any recipe to its Build: directly, or through the search that the recipe asks for."""
+
+from ai_quant.job import Job
+from ai_quant.pipeline import Build
+from ai_quant.recipes.rules import Recipe
+from ai_quant.search.best_recovery import build_explicit
+
+
+def resolve(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
+    """Build `recipe`. Under `auto` and `"recovery": "best"`, a search writes the explicit recipe first.
+
+    A search that measures builds its candidates whole, even with `plan_only`.
+    """
+    if recipe.is_auto:
+        from ai_quant.search.auto import build_auto
+
+        return build_auto(job, recipe, plan_only)
+    return build_explicit(job, recipe, plan_only)
