@@ -32,6 +32,7 @@ NAMED_RECIPES = ("dynamic_wi8_afp32", "weight_only_wi4_afp32", "fp16", "static_w
 SEARCHED_MODELS = ("digits", "tiny_keywords", "tiny_resnet", "hand_recrop", "attention_mask", "layer_norm_quiet_rows")
 WEIGHT_ALGORITHMS = ("MSE", "OCTAV", "GPTQ", "OSCAR", "HADAMARD_ROTATION")
 _TIMING_KEY = re.compile("latency|seconds|_ms$")
+_MEASURED_RATIO = re.compile(r"takes [\d.]+ times as long")
 
 
 def main() -> int:
@@ -128,11 +129,11 @@ def _fingerprint(line: str) -> dict[str, Any]:
     output, errors = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
         status = run_command(line.split())
-    text = output.getvalue()
+    text, messages = (_MEASURED_RATIO.sub("takes", stream.getvalue()) for stream in (output, errors))
     return {
         "status": status,
         "output": _without_timings(json.loads(text)) if "--json" in line else text.splitlines(),
-        "messages": re.findall(r"(?:warning|error): .*", errors.getvalue()),
+        "messages": re.findall(r"(?:warning|error): .*", messages),
         "files": {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(Path("out").glob("*"))},
     }
 

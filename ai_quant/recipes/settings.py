@@ -22,6 +22,7 @@ EQUALIZATION_STEPS = ("restructure", "equalize", "ranges")  # quick: they read s
 RECONSTRUCTION_STEPS = ("rounding", "bias")  # slow: they run the model, layer by layer
 RECOVERY_STEPS = (*EQUALIZATION_STEPS, *RECONSTRUCTION_STEPS)  # in the order in which they run
 BEST = "best"
+EFFORTS = ("quick", "normal", "thorough")
 CPUS = ("avx2", "dot-product")  # x86 without VNNI, where int8 is at its slowest; and VNNI, or Arm since Cortex-A55
 MIN_MEMORY = 10**6
 _OTHER_KEYS = ("version", "rules", "description", "$schema")

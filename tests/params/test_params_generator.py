@@ -69,7 +69,7 @@ PERCENTILE["op_config"]["activation_tensor_config"] |= {"range_method": "percent
     [
         {"rules": [rules.static()], "overrides": {"fc1": {"scale": 0.5, "zero_point": 3}}},
         {"rules": [rules.static()], "overrides": {"fc2/weights": {"scale": 0.25}}},
-        {"rules": [rules.static()], "bias_scale_factor": 1.01},
+        {"rules": [rules.static()], "bias_scale_factor": 2, "export_only": True},
         {"rules": [rules.static(), rules.static(16) | {"after": "fc1"}]},
         {"rules": [rules.dynamic()], "target": {"version": 1, "name": "npu", "granularities": ["tensor"]}},
         {"rules": [PERCENTILE]},

@@ -52,7 +52,7 @@ def test_scope_falls_back_on_inputs_and_is_cut():
     net = Net()
     net.model(net.dense(net.feed("x", (1, 4)), name="n" * 20_000))
     graph = net.graph()
-    source, dense, result = graph.subgraphs[0].steps
+    source, dense, result = graph.subgraphs[0].all_ops
     assert Scope.of(graph, source).names == "x;"
     assert Scope.of(graph, dense).names == Scope.of(graph, result).names == "n" * 10_000
 
