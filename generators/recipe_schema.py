@@ -75,6 +75,7 @@ def _object_form() -> Schema:
             {"anyOf": [_enum((settings.BEST, "none")), _one_or_list(_enum(settings.RECOVERY_STEPS))]},
             "The steps that win back accuracy from samples, or best to choose them by measuring.",
         ),
+        "effort": (_enum(settings.EFFORTS), "How long the searches of auto, best and tune go on."),
         "memory": ({"type": ["number", "string"]}, "What data-aware algorithms may work in: bytes, or such as 2GB."),
     }
     own = {key: {**schema, "description": text} for key, (schema, text) in described.items()}

@@ -32,6 +32,17 @@ def shown(value: Any) -> str:
     return one_line(printable(json.dumps(value, default=str, ensure_ascii=False)), 60)
 
 
+def plain(value: Any) -> Any:
+    """Return `value` as JSON values. It may hold NumPy arrays, and objects that have `to_json`."""
+    if hasattr(value, "to_json"):
+        return value.to_json()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def pick(value: Any, choices: Iterable[str], where: str) -> str:
     """The choice that `value` names, in any letter case."""
     known = list(choices)

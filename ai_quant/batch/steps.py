@@ -27,7 +27,7 @@ WORKER_BYTES, TENSORFLOW_BYTES = 150 << 20, 800 << 20
 _BYTES_PER_MODEL_BYTE = {"convert": 8, "calibrate": 3, "quantize": 2}
 _SETTINGS_AFTER_CALIBRATION = (
     *("rewrites", "target", "adjust_convolutions", "format", "qdq"),
-    *("overrides", "custom_ops", "export_only", "bias_scale_factor", "recovery", "memory", "cpu"),
+    *("overrides", "custom_ops", "export_only", "bias_scale_factor", "recovery", "memory", "cpu", "effort"),
 )
 
 

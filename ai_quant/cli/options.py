@@ -36,6 +36,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 
 
 def add_recovery(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--effort", metavar="quick|normal|thorough", help="how long to search (default: normal)")
     parser.add_argument(
         "--recovery",
         action="extend",
@@ -77,7 +78,7 @@ def settings_of(arguments: argparse.Namespace) -> dict[str, Any]:
 def planning_of(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords for the options of `add_planning`."""
     keys = ("stats", "recovery", "io", "target", "cpu", "format", "overrides", "export_only", "adjust_convolutions")
-    own = {key: getattr(arguments, key) for key in (*keys, "rewrites", "strict")}
+    own = {key: getattr(arguments, key) for key in (*keys, "rewrites", "effort", "strict")}
     return {"data": data_of(arguments, arguments.data), **own, **settings_of(arguments)}
 
 

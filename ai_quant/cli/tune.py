@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> Answer:
         if (place := check_destination(path, arguments.force, inputs).resolve()) in places:
             raise OutputError(f"{path}: named for two outputs; give each its own file")
         places.add(place)
-    keys = ("max_size", "min_snr", "max_drop", "labels", "io", "target", "cpu", "recovery")
+    keys = ("max_size", "min_snr", "max_drop", "labels", "io", "target", "cpu", "recovery", "effort")
     options = {key: getattr(arguments, key) for key in keys} | settings_of(arguments)
     result = ai_quant.tune(
         arguments.model, data_of(arguments, arguments.data), output=output, overwrite=arguments.force, **options

@@ -5,10 +5,9 @@ from dataclasses import field
 from pathlib import Path
 from typing import Any
 
-from ai_quant.base.fields import Fields, shown
+from ai_quant.base.fields import Fields, plain, shown
 from ai_quant.base.frozen import frozen
 from ai_quant.errors import RecipeError
-from ai_quant.recipes.overrides import plain
 from ai_quant.recipes.quant_spec import QuantSpec, parse_quant_spec
 
 SIDES = ("inputs", "outputs")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.base.fields import Fields, shown
+from ai_quant.base.fields import plain as plain
 from ai_quant.base.frozen import frozen
 from ai_quant.base.jsonc import read_json
 from ai_quant.errors import RecipeError
@@ -30,17 +31,6 @@ class Override:
 
     def to_json(self) -> Any:
         return plain(self.given)
-
-
-def plain(value: Any) -> Any:
-    """JSON values, from settings that know their own, and from NumPy's arrays."""
-    if hasattr(value, "to_json"):
-        return value.to_json()
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def parse_overrides(fields: Fields, key: str, folder: Path | None) -> dict[str, Override]:

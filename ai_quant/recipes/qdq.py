@@ -6,11 +6,10 @@ from dataclasses import fields as dataclass_fields
 from pathlib import Path
 from typing import Any
 
-from ai_quant.base.fields import Fields, pick
+from ai_quant.base.fields import Fields, pick, plain
 from ai_quant.base.frozen import frozen
 from ai_quant.model.schema import OP_NAMES
 from ai_quant.ops.table import OPS
-from ai_quant.recipes.overrides import plain
 from ai_quant.recipes.support import op_kind, operation_name
 
 CHOICES = {

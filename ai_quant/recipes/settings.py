@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.algorithms.base import DEFAULT_MEMORY
-from ai_quant.base.fields import Fields, pick
+from ai_quant.base.fields import Fields, pick, plain
 from ai_quant.base.frozen import frozen
 from ai_quant.base.sizes import parse_size
 from ai_quant.errors import RecipeError
 from ai_quant.recipes.custom_ops import CustomOp, parse_custom_ops
-from ai_quant.recipes.overrides import Override, parse_overrides, plain
+from ai_quant.recipes.overrides import Override, parse_overrides
 from ai_quant.recipes.qdq import QdqOptions, parse_qdq
 from ai_quant.targets.target import REWRITE_MODES, Target, parse_target
 
@@ -48,6 +48,7 @@ class Settings:
     bias_scale_factor: float = 1.0
     recovery: tuple[str, ...] | str | None = None  # steps, or BEST to choose them; None leaves it to `auto` or `tune`
     memory: int = DEFAULT_MEMORY  # bytes that data-aware algorithms may work in
+    effort: str = "normal"
 
     @property
     def takes_any_type(self) -> bool:
@@ -125,6 +126,7 @@ _READERS: dict[str, Callable[[Fields, str, Path | None], Any]] = {
     "hold_out": _flag,
     "adjust_convolutions": _flag,
     "format": _one_of(*FORMATS),
+    "effort": _one_of(*EFFORTS),
     "qdq": parse_qdq,
     "overrides": parse_overrides,
     "custom_ops": parse_custom_ops,
