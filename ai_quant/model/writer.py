@@ -11,7 +11,7 @@ import io
 import struct
 import threading
 from collections.abc import Hashable, Mapping, Sequence
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,28 @@ class _Piece(NamedTuple):
     stop: int
 
 
+class _Layout(NamedTuple):
+    """The place of everything in a file, which is known before any weight is encoded."""
+
+    tables: bytearray
+    payloads: list[Payload]
+    positions: list[int]  # of each payload
+    end: int  # of the last payload
+
+
+class _CountingFile(io.BytesIO):
+    """A seekable file that keeps only its position and its size."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = self.seek(size)
+
+    def write(self, content: Any, /) -> int:
+        count = memoryview(content).nbytes
+        self.size = max(self.size, self.seek(count, io.SEEK_CUR))
+        return count
+
+
 def save_model(graph: Graph, path: PathLike) -> None:
     with open_for_writing(path) as file:
         write_model(graph, file)
@@ -50,32 +72,49 @@ def model_bytes(graph: Graph) -> bytes:
     return stream.getvalue()
 
 
+def size_of(graph: Graph, max_inline_bytes: int = MAX_INLINE_BYTES) -> int:
+    """Return the exact size of the file that `write_model` gives, without reading or encoding the weights."""
+    file = _CountingFile(_lay_out(graph, max_inline_bytes).end + _SLACK_BYTES)
+    if graph.archive:
+        graph.archive.append_to(file)
+    return file.size
+
+
 def write_model(graph: Graph, file: BinaryIO, max_inline_bytes: int = MAX_INLINE_BYTES) -> None:
-    """`file` is empty, and can seek."""
-    tables, payloads = build_tables(graph, use_offsets=False)
-    if _room_for(tables, payloads) > max_inline_bytes:
-        tables, payloads = build_tables(graph, use_offsets=True)
-        # Inline data must lie within reach of a 32-bit offset.
-        payloads.sort(key=lambda payload: payload.reference is Reference.FILE_OFFSET)
-        if _room_for(tables, [p for p in payloads if p.reference is not Reference.FILE_OFFSET]) > MAX_INLINE_BYTES:
-            raise ModelError(f"{graph.source}: its tables and metadata pass the format's limit of 2 GB; shrink them")
-    positions, end = _link(tables, payloads)
-    reserve(file, end + _SLACK_BYTES)
-    file.write(tables)
-    _write_payloads(file, payloads, positions)
-    file.seek(end)
+    """Write the model to `file`, which must be empty and seekable."""
+    layout = _lay_out(graph, max_inline_bytes)
+    reserve(file, layout.end + _SLACK_BYTES)
+    file.write(layout.tables)
+    _write_payloads(file, layout.payloads, layout.positions)
+    file.seek(layout.end)
     file.write(bytes(_SLACK_BYTES))
     if graph.archive:
         graph.archive.append_to(file)
 
 
-def _room_for(tables: bytearray, payloads: Sequence[Payload]) -> int:
+def _lay_out(graph: Graph, max_inline_bytes: int) -> _Layout:
+    """Build the tables, with inline buffers if the file stays within `max_inline_bytes`, and else with offsets."""
+    tables, payloads = build_tables(graph, use_offsets=False)
+    if _size_bound(tables, payloads) > max_inline_bytes:
+        tables, payloads = build_tables(graph, use_offsets=True)
+        # Inline data must lie within reach of a 32-bit offset, so it goes first.
+        inline = [payload for payload in payloads if payload.reference is not Reference.FILE_OFFSET]
+        by_offset = [payload for payload in payloads if payload.reference is Reference.FILE_OFFSET]
+        if _size_bound(tables, inline) > MAX_INLINE_BYTES:
+            raise ModelError(f"{graph.source}: its tables and metadata pass the format's limit of 2 GB; shrink them")
+        payloads = inline + by_offset
+    return _link(tables, payloads)
+
+
+def _size_bound(tables: bytearray, payloads: Sequence[Payload]) -> int:
+    """Return a size that the tables and these payloads cannot exceed, whatever padding they need."""
     return len(tables) + sum(payload.data.nbytes + 2 * ALIGNMENT for payload in payloads) + _SLACK_BYTES
 
 
-def _link(tables: bytearray, payloads: Sequence[Payload]) -> tuple[list[int], int]:
-    """Give each payload its place after the tables, and point its fields there. Also returns the end."""
-    positions, end = [], len(tables)
+def _link(tables: bytearray, payloads: list[Payload]) -> _Layout:
+    """Give each payload its place after the tables, and point its fields there."""
+    positions = []
+    end = len(tables)
     for payload in payloads:
         position = -(-(end + _LENGTH_BYTES) // ALIGNMENT) * ALIGNMENT
         for from_end in payload.fields:
@@ -86,7 +125,7 @@ def _link(tables: bytearray, payloads: Sequence[Payload]) -> tuple[list[int], in
                 struct.pack_into("<I", tables, field, position - _LENGTH_BYTES - field)
         positions.append(position)
         end = position + payload.data.nbytes
-    return positions, end
+    return _Layout(tables, payloads, positions, end)
 
 
 def _write_payloads(file: BinaryIO, payloads: Sequence[Payload], positions: Sequence[int]) -> None:
