@@ -1,15 +1,12 @@
 """How channels, the slices of the last axis, pass through ops."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ai_quant.model.constants import Constant
-from ai_quant.model.graph import ABSENT, Graph, Op
+from ai_quant.model.graph import Graph, Op
 from ai_quant.model.schema import schema
-from ai_quant.ops.roles import Bias
-from ai_quant.ops.table import OPS
+from ai_quant.ops.layer import Layer as Layer
 
 FRESH = -1  # a channel that comes from no channel of the source
 Routes = list[tuple[int, np.ndarray]]  # each source tensor, with its channel for every channel of the result
@@ -21,64 +18,6 @@ _SPATIAL = (
 _RECTIFIERS = ("RELU", "RELU6", "RELU_N1_TO_1", "LEAKY_RELU", "PRELU")
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 _GATES = ("LOGISTIC", "TANH", "RELU6", "RELU_0_TO_1", "RSQRT")
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A convolution or a fully connected op with float weights."""
-
-    op: Op
-    source: int
-    weights: Constant
-    bias_at: int
-    groups: int
-
-    @classmethod
-    def of(cls, graph: Graph, op: Op) -> "Layer | None":
-        if op.kind not in ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"):
-            return None
-        bias_at, role = next((at, role) for at, role in enumerate(OPS[op.kind].inputs) if isinstance(role, Bias))
-        source, weights = graph.tensors[op.input(role.input)], graph.constant(op.input(1))
-        is_dense = op.kind == "FULLY_CONNECTED"
-        if not (weights and weights.dtype == "float32" and len(weights.shape) == (2 if is_dense else 4)):
-            return None
-        has_usable_bias = op.input(bias_at) == ABSENT or graph.constant(op.input(bias_at))
-        if not (source.is_float and source.shape and has_usable_bias) or source.is_constant:
-            return None
-        channels, depth = source.shape[-1], 1 if op.kind == "DEPTHWISE_CONV_2D" else weights.shape[-1]
-        layer = cls(op, source.id, weights, bias_at, 1 if is_dense else channels // depth)
-        return layer if layer.groups and layer.outputs % layer.groups == 0 else None
-
-    @property
-    def is_depthwise(self) -> bool:
-        return self.op.kind == "DEPTHWISE_CONV_2D"
-
-    @property
-    def result(self) -> int:
-        return self.op.outputs[0]
-
-    @property
-    def bias(self) -> int:
-        return self.op.input(self.bias_at)
-
-    @property
-    def outputs(self) -> int:
-        return self.weights.shape[3 if self.is_depthwise else 0]
-
-    @property
-    def channels(self) -> int:
-        return self.groups * (1 if self.is_depthwise else self.weights.shape[-1])
-
-    def grouped(self, values: np.ndarray) -> np.ndarray:
-        """Weights as [group, output, tap, input]."""
-        if self.is_depthwise:
-            return values.reshape(-1, self.groups, self.outputs // self.groups, 1).transpose(1, 2, 0, 3)
-        return values.reshape(self.groups, self.outputs // self.groups, -1, values.shape[-1])
-
-    def ungrouped(self, values: np.ndarray) -> np.ndarray:
-        """The way back, also from [group, output, tap * input]."""
-        by_output = values.reshape(self.outputs, -1)
-        return (by_output.T if self.is_depthwise else by_output).reshape(self.weights.shape)
 
 
 def pointwise(activation: int = 0) -> Any:

@@ -10,6 +10,8 @@ import numpy as np
 from ai_quant.model.constants import Constant, InMemory, Shape
 from ai_quant.model.graph import ABSENT, Graph, Note, Op, Signature, Subgraph, Tensor
 
+Operand = int | np.ndarray  # the id of a tensor, or the values of a new constant
+
 
 class Edit:
     """Collects changes to `graph`, which stays as it is. Tensors that nothing uses any more are dropped."""
@@ -50,11 +52,20 @@ class Edit:
     def make_constant(self, tensor: int, data: Constant) -> None:
         self.change_tensor(tensor, data=data, shape=data.shape, shape_signature=None, sparsity=None)
 
+    def emit(self, origin: Op, kind: str, inputs: Sequence[Operand], outputs: Sequence[int], **fields: Any) -> Op:
+        """Return a new op that stands for `origin`, and so falls under its rule. Arrays become constants.
+
+        The op joins the graph when it is passed to `replace_op` or `set_subgraph`.
+        """
+        ids = tuple(self.add_constant("part", i) if isinstance(i, np.ndarray) else i for i in inputs)
+        return Op(next(self._op_ids), kind, ids, tuple(outputs), made_from=origin.origin, **fields)
+
     def new_op(self, kind: str, inputs: Sequence[int], outputs: Sequence[int], **fields: Any) -> Op:
-        """An op with a fresh id, which is not yet part of any subgraph."""
+        """Return an op that stands for no op of the file. It is for graphs that no recipe is applied to."""
         return Op(next(self._op_ids), kind, tuple(inputs), tuple(outputs), **fields)
 
     def replace_op(self, op: Op, ops: Sequence[Op], why: str | None = None) -> None:
+        """Put `ops`, in running order, in the place of `op`. `explain` shows `why` beside it."""
         self._replacements[op.id] = ops
         if why:
             self.note(op, why)
@@ -80,10 +91,11 @@ class Edit:
         self._subgraphs[subgraph.index : subgraph.index + 1] = [subgraph]
 
     def finish_if_changed(self) -> Graph:
-        """For passes that only ever replace ops: the graph itself if none was replaced."""
+        """Return the changed graph, or the original if no op was replaced. Other changes do not count."""
         return self.finish() if self._replacements else self.graph
 
     def finish(self) -> Graph:
+        """Return the changed graph."""
         subgraphs = tuple(self._rebuild(subgraph) for subgraph in self._subgraphs)
         return replace(
             self.graph,
@@ -118,5 +130,22 @@ class Edit:
             if signature.subgraph == subgraph.index:
                 used.update(signature.inputs.values(), self._resolve_all(list(signature.outputs.values())))
         used.discard(ABSENT)
-        used.update([i for tensor in used if (q := self.tensors[tensor].qparams) for i in q.tensor_ids])
+        for tensor in list(used):
+            qparams = self.tensors[tensor].qparams
+            if qparams:
+                used.update(qparams.tensor_ids)  # blockwise scales are tensors that no op reads
         return replace(subgraph, ops=tuple(ops), outputs=outputs, tensors=tuple(sorted(used)))
+
+
+class Emitter:
+    """Collects, in running order, the new ops that stand for one op."""
+
+    def __init__(self, edit: Edit, origin: Op) -> None:
+        self.edit = edit
+        self.origin = origin
+        self.ops: list[Op] = []
+
+    def emit(self, kind: str, inputs: Sequence[Operand], output: int, **fields: Any) -> Tensor:
+        """Append an op with one output, and return that tensor."""
+        self.ops.append(self.edit.emit(self.origin, kind, inputs, [output], **fields))
+        return self.edit.tensors[output]

@@ -1,9 +1,9 @@
-"""A model as plain immutable values. Tensors and ops keep their ids through every stage."""
+"""A model as plain immutable values. Tensors and ops keep their ids through every step."""
 
 import copy
 import math
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import field, replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from ai_quant.model.qparams import QParams
 ABSENT = -1  # an optional operand that is left out
 INPUT, OUTPUT = "INPUT", "OUTPUT"
 EQUALIZED = "~equalized"  # ends the name of a tensor whose channels were rescaled
+_MAX_SHOWN_LABEL = 80
 
 # Fields of option tables that name subgraphs. A WHILE's condition comes before its body.
 _SUBGRAPH_FIELDS = (
@@ -26,6 +27,8 @@ _SUBGRAPH_FIELDS = (
 
 @frozen(eq=False)
 class Tensor:
+    """A tensor of the model. Its id is unique across all subgraphs."""
+
     id: int
     name: str  # as in the file: perhaps empty or repeated
     label: str  # unique in the model: the name where possible, else with "#" and a number
@@ -65,6 +68,8 @@ class Tensor:
 
 @frozen(eq=False)
 class Op:
+    """An operator. Its inputs and outputs are tensor ids, and its own id is unique across all subgraphs."""
+
     id: int
     kind: str  # the schema's name, or INPUT or OUTPUT
     inputs: tuple[int, ...]
@@ -81,10 +86,12 @@ class Op:
 
     @property
     def origin(self) -> int:
+        """The id of the op of the file that this one stands for, and whose rule governs it."""
         return self.id if self.made_from is None else self.made_from
 
     @property
     def title(self) -> str:
+        """The op's kind, or the name of a custom op."""
         return self.custom_code if self.kind == "CUSTOM" and self.custom_code else self.kind
 
     @property
@@ -97,9 +104,18 @@ class Op:
 
     @cached_property
     def called_subgraphs(self) -> tuple[int, ...]:
-        fields = vars(self.options) if self.options is not None else {}
-        values = [fields[name] for name in _SUBGRAPH_FIELDS if fields.get(name) is not None]
-        return tuple(int(i) for value in values for i in ([value] if isinstance(value, int) else value))
+        """The indices of the subgraphs that the op's options name."""
+        if self.options is None:
+            return ()
+        fields = vars(self.options)
+        indices: list[int] = []
+        for name in _SUBGRAPH_FIELDS:
+            value = fields.get(name)
+            if isinstance(value, int):
+                indices.append(value)
+            elif value is not None:
+                indices.extend(int(index) for index in value)
+        return tuple(indices)
 
     def input(self, index: int) -> int:
         return self.inputs[index] if index < len(self.inputs) else ABSENT
@@ -115,6 +131,8 @@ class Op:
 
 @frozen(eq=False)
 class Subgraph:
+    """A list of ops in running order, with the tensors that they use."""
+
     index: int
     tensors: tuple[int, ...]
     ops: tuple[Op, ...]
@@ -140,6 +158,8 @@ class Subgraph:
 
 @frozen
 class Signature:
+    """A named way to call a subgraph, with the tensor behind each input and output name."""
+
     key: str
     subgraph: int
     inputs: Mapping[str, int]
@@ -157,6 +177,8 @@ class Note:
 
 @frozen(eq=False)
 class Graph:
+    """A whole model. `Edit` makes changed copies of it."""
+
     tensors: Mapping[int, Tensor]
     subgraphs: tuple[Subgraph, ...]
     signatures: tuple[Signature, ...] = ()
@@ -173,7 +195,10 @@ class Graph:
         """Yield the ops of all subgraphs, or only those of `kinds`. `virtual` adds each INPUT and OUTPUT op."""
         for subgraph in self.subgraphs:
             ops = subgraph.all_ops if virtual else subgraph.ops
-            yield from (op for op in ops if op.kind in kinds) if kinds else ops
+            if kinds:
+                yield from (op for op in ops if op.kind in kinds)
+            else:
+                yield from ops
 
     @cached_property
     def producers(self) -> Mapping[int, Op]:
@@ -188,25 +213,61 @@ class Graph:
         return readers
 
     def consumers(self, tensor: int) -> list[Op]:
-        """The ops that read a tensor, once per use, the virtual OUTPUT op included."""
+        """Return the ops that read a tensor, once per use, the virtual OUTPUT op included."""
         return self._consumers.get(tensor, [])
 
+    def upstream(
+        self, tensors: Iterable[int], through: Callable[[Op], object] | None = None, borders: Container[int] = ()
+    ) -> Iterator[Op]:
+        """Yield the ops that `tensors` depend on, nearest first and each once, the virtual INPUT op included.
+
+        An op for which `through` is false is yielded, but the walk does not go past it. Nor does the walk go on to
+        a tensor in `borders`. It stays in its subgraph.
+        """
+        seen: set[int] = set()
+        pending = deque(tensors)
+        while pending:
+            op = self.producers.get(pending.popleft())
+            if op is None or op.id in seen:
+                continue
+            seen.add(op.id)
+            yield op
+            if through is None or through(op):
+                pending.extend(i for i in op.inputs if i != ABSENT and i not in borders)
+
+    def downstream(self, tensors: Iterable[int], through: Callable[[Op], object] | None = None) -> Iterator[Op]:
+        """Yield the ops that depend on `tensors`, nearest first and each once, the virtual OUTPUT op included.
+
+        An op for which `through` is false is yielded, but the walk does not go past it. It stays in its subgraph.
+        """
+        seen: set[int] = set()
+        pending = deque(tensors)
+        while pending:
+            for op in self.consumers(pending.popleft()):
+                if op.id in seen:
+                    continue
+                seen.add(op.id)
+                yield op
+                if through is None or through(op):
+                    pending.extend(i for i in op.outputs if i != ABSENT)
+
     def subgraphs_called(self, ops: Iterable[Op]) -> set[int]:
-        """The indices of the subgraphs that these ops call, at any depth."""
+        """Return the indices of the subgraphs that these ops call, at any depth."""
         found: set[int] = set()
         pending = [index for op in ops for index in op.called_subgraphs]
         while pending:
-            if (index := pending.pop()) not in found:
+            index = pending.pop()
+            if index not in found:
                 found.add(index)
                 pending += [inner for op in self.subgraphs[index].ops for inner in op.called_subgraphs]
         return found
 
     def buffer_uses(self) -> Counter[Hashable]:
-        """How many operands read each dense constant, by its key."""
+        """Count the operands that read each dense constant, by the constant's key."""
         return Counter(data.key for op in self.ops() for i in op.inputs if (data := self.constant(i)))
 
     def constant(self, tensor: int) -> Constant | None:
-        """The data of an operand, if it is present, constant and dense."""
+        """Return the data of an operand, if it is present, constant and dense."""
         return None if tensor == ABSENT else self.tensors[tensor].dense
 
     @cached_property
@@ -215,20 +276,24 @@ class Graph:
         if self.signatures:
             return self.signatures
         main = self.subgraphs[0]
-        inputs, outputs = ({self.tensors[i].label: i for i in ids} for ids in (main.inputs, main.outputs))
+        inputs = {self.tensors[i].label: i for i in main.inputs}
+        outputs = {self.tensors[i].label: i for i in main.outputs}
         return (Signature("", 0, inputs, outputs),)
 
     @cached_property
     def by_name(self) -> Mapping[str, Tensor]:
         """Tensors as users name them: by label, or else by the name of a signature's input or output."""
-        ports = (side for entry in self.entries for side in (entry.inputs, entry.outputs))
+        ports = (side for signature in self.entries for side in (signature.inputs, signature.outputs))
         aliases = {name: self.tensors[tensor] for side in ports for name, tensor in side.items()}
         return aliases | {tensor.label: tensor for tensor in self.tensors.values()}
 
     def label_of(self, op: Op) -> str:
+        """Return the label of the op's first output, or else of its first input."""
         return next((self.tensors[i].label for i in op.outputs + op.inputs if i != ABSENT), "")
 
     def describe(self, op: Op) -> str:
-        """An op as messages name it. Converters join the names of fused layers, so long ones are cut."""
+        """Name an op for a message. Converters join the names of fused layers, so long labels are cut."""
         label = self.label_of(op)
-        return f'{op.title} "{label if len(label) <= 80 else label[:77] + "..."}"'
+        if len(label) > _MAX_SHOWN_LABEL:
+            label = label[: _MAX_SHOWN_LABEL - 3] + "..."
+        return f'{op.title} "{label}"'

@@ -18,7 +18,7 @@ class Act:
 
 @frozen
 class Shared(Act):
-    """The kernel moves or compares codes, so all Shared operands of an op need one scale."""
+    """The kernel moves or compares quantized values, so all Shared operands of an op need one scale."""
 
     group: int = 0  # a custom op may have several such sets of operands
 
@@ -50,7 +50,7 @@ class Weight:
     static_per_channel: bool = True
     repeats_scale: Callable[[Graph, Op], bool] | None = None  # its dynamic kernel reads only per-channel scales
     whole_byte_rows: bool = False
-    narrow_if_named: bool = False  # a `*` rule of under 8 bits passes this op by, as the peer's does
+    narrow_if_named: bool = False  # a `*` rule of under 8 bits passes this op by, as litert-quantizer's does
     if_computed: Act | None = None  # its role under a static recipe if it is not constant
     if_static: Act | None = None  # its role under a static recipe in any case
 
@@ -79,6 +79,8 @@ class Slot(NamedTuple):
 
 @frozen
 class OpSpec:
+    """One row of the op table."""
+
     name: str
     inputs: tuple[Role, ...]
     outputs: tuple[Role, ...]
@@ -94,16 +96,32 @@ class OpSpec:
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # to set, per kernel
     keeps_values: bool = False  # each output value is one of the input values, or zero
     intermediates: int = 0  # how many the static kernel expects; the last has the output's scale
+    is_layer: bool = False  # it sums the products of an activation and its second input
+    weight_rank: int | None = None  # of a convolution or a fully connected op, whose last input is a bias
+
+    @property
+    def bias_position(self) -> int:
+        """The position of a layer's bias among its inputs."""
+        return next(position for position, role in enumerate(self.inputs) if isinstance(role, Bias))
+
+    @property
+    def data_position(self) -> int:
+        """The position of the activation that a layer applies its weights to."""
+        return next(position for position, role in enumerate(self.inputs) if isinstance(role, Act))
 
     @property
     def weight(self) -> Weight | None:
         return next((role for role in self.inputs if isinstance(role, Weight)), None)
 
     def roles(self, op: Op) -> Iterator[tuple[Slot, int, Role]]:
-        """The slot, tensor and role of each operand that is present and has a role."""
+        """Yield the slot, tensor and role of each operand that is present and has a role."""
         for is_output, tensors, roles in ((False, op.inputs, self.inputs), (True, op.outputs, self.outputs)):
+            repeated = roles[-1] if self.variadic and roles else None
             for position, tensor in enumerate(tensors):
-                last = roles[-1] if self.variadic and roles else None
-                role = roles[position] if position < len(roles) else last
+                role = roles[position] if position < len(roles) else repeated
                 if role is not None and tensor != ABSENT:
                     yield Slot(op.id, is_output, position), tensor, role
+
+    def shared_inputs(self, op: Op) -> list[int]:
+        """Return the input tensors whose quantized values the kernel moves or compares as they are."""
+        return [tensor for slot, tensor, role in self.roles(op) if isinstance(role, Shared) and not slot.is_output]

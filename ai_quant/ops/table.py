@@ -11,7 +11,7 @@ from ai_quant.ops import limits
 from ai_quant.ops.roles import Act, Bias, CellState, Fixed, OpSpec, Role, Shared, Weight
 
 ACT, SHARED = Act(), Shared()
-# For kernels that fill with the code 0, or test for it, whatever the zero point.
+# For kernels that fill with the quantized value 0, or test for it, whatever the zero point.
 CENTRED = Shared(symmetric=True)
 PROBABILITY = Fixed(qparams_by_type={"int8": (1 / 256, -128), "int16": (1 / 32768, 0)})
 UNIT = Fixed(qparams_by_type={"int8": (1 / 128, 0), "int16": (1 / 32768, 0)})
@@ -23,9 +23,10 @@ _ANY_SCALE = {"int16": {"potScaleInt16": False}}
 
 
 def _row(name: str, inputs: tuple[Role, ...], outputs: tuple[Role, ...], /, **fields: Any) -> OpSpec:
-    """Whole numbers among `fields` are op versions."""
-    versions = {key: fields.pop(key) for key in list(fields) if type(fields[key]) is int}
-    return OpSpec(name, inputs, outputs, versions, **fields)
+    """Build a row. A keyword that is no field of `OpSpec` names a kernel, and gives the op version that it needs."""
+    own = {key: value for key, value in fields.items() if key in OpSpec.__annotations__}
+    versions = {key: value for key, value in fields.items() if key not in own}
+    return OpSpec(name, inputs, outputs, versions, **own)
 
 
 def _unary(name: str, output: Role = ACT, **fields: Any) -> OpSpec:
@@ -37,7 +38,7 @@ def _binary(name: str, **fields: Any) -> OpSpec:
 
 
 def _moves(name: str, *inputs: Role, **fields: Any) -> OpSpec:
-    """An op that moves or picks values. Its first input is the data unless `inputs` says otherwise."""
+    """Build the row of an op that moves or picks values: those of its first input, unless `inputs` is given."""
     roles = inputs or (SHARED,)
     return _row(name, roles, (next(role for role in roles if role),), **{"keeps_values": True, **fields})
 
@@ -51,7 +52,7 @@ def _compares(name: str, **fields: Any) -> OpSpec:
 
 
 def _calls(name: str) -> OpSpec:
-    """An op that hands tensors to a subgraph or a variable. `ops.links` ties the two sides together."""
+    """Build the row of an op that hands tensors to a subgraph or a variable. `ops.links` ties the two sides."""
     return _row(name, (ACT,), (ACT,), int8=1, int16=1, variadic=True)
 
 
@@ -64,7 +65,7 @@ def _is_grouped(graph: Graph, op: Op) -> bool:
 
 
 def _layer(name: str, *inputs: Role, **fields: Any) -> OpSpec:
-    return _row(name, inputs, (ACT,), min_output_scale=limits.product, **fields)
+    return _row(name, inputs, (ACT,), min_output_scale=limits.product, is_layer=True, **fields)
 
 
 def _recurrent(name: str, *inputs: Role, output: Role = None, **fields: Any) -> OpSpec:
@@ -93,18 +94,19 @@ _WEIGHTED = (
         "FULLY_CONNECTED",
         ACT, _filter(0, dynamic=_ALL_BITS, int8=_ALL_BITS, int16=_ALL_BITS, blockwise=(4,)), Bias(),
         int8=4, int16=7, dynamic=9, dynamic_per_channel=12, w4=10, int16_w4=13, w2=14, options=_ASYMMETRIC_INPUTS,
+        weight_rank=2,
     ),
     _layer(
         "CONV_2D",
         ACT, _filter(0, dynamic=_TWO_WIDTHS, int8=_TWO_WIDTHS, int16=_TWO_WIDTHS, repeats_scale=_is_grouped), Bias(),
-        int8=3, int16=4, dynamic=2, dynamic_per_channel=5, w4=7,
+        int8=3, int16=4, dynamic=2, dynamic_per_channel=5, w4=7, weight_rank=4,
     ),
     _layer(
         "DEPTHWISE_CONV_2D",
         ACT, _filter(3, int8=_TWO_WIDTHS, repeats_scale=lambda graph, op: True, narrow_if_named=True), Bias(),
-        int8=3, int16=5, dynamic=6, w4=7,
+        int8=3, int16=5, dynamic=6, w4=7, weight_rank=4,
     ),
-    _layer("TRANSPOSE_CONV", None, _filter(0), ACT, Bias(2, 1), int8=2, int16=2, dynamic=2),
+    _layer("TRANSPOSE_CONV", None, _filter(0), ACT, Bias(2, 1), int8=2, int16=2, dynamic=2, weight_rank=4),
     _layer(
         "BATCH_MATMUL",
         ACT, Weight(_matmul_axis, static_per_channel=False, if_computed=ACT),
@@ -144,7 +146,7 @@ _ARITHMETIC = (
     _unary("ELU", int8=1),
     _unary("GELU", int8=2, int16=2),
     _unary("ABS", int8=2, int16=3),
-    # The kernel negates codes, so the lowest wraps around. Lowering writes a MUL by -1 instead.
+    # The kernel negates quantized values, so the lowest wraps around. Lowering writes a MUL by -1 instead.
     _unary("NEG", int8=1, int16=1, min_output_scale=limits.rescale),
     _unary("EXP", int8=2, int16=2),
     _unary("LOG", int8=2, int16=2),
@@ -227,4 +229,6 @@ _WITHOUT_FLOAT_RESULT = (
 _CALLS = tuple(map(_calls, ("WHILE", "IF", "STABLEHLO_COMPOSITE", "READ_VARIABLE", "ASSIGN_VARIABLE", INPUT, OUTPUT)))
 
 OPS = {spec.name: spec for spec in (*_WEIGHTED, *_ARITHMETIC, *_MOVEMENT, *_WITHOUT_FLOAT_RESULT, *_CALLS)}
+LAYERS = tuple(spec.name for spec in OPS.values() if spec.is_layer)
+BIASED_LAYERS = tuple(spec.name for spec in OPS.values() if spec.weight_rank)  # convolutions and FULLY_CONNECTED
 COMPARISONS = frozenset(spec.name for spec in _WITHOUT_FLOAT_RESULT if len(spec.inputs) == 2)
