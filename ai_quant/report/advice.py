@@ -1,6 +1,6 @@
 """Warnings about rules that do nothing, and about results that are not what a user would expect."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from ai_quant.algorithms.registry import ALGORITHMS
 from ai_quant.base import text
@@ -10,22 +10,25 @@ from ai_quant.model.constants import Cast
 from ai_quant.model.graph import Graph, Op
 from ai_quant.params.plan import Plan
 from ai_quant.recipes.config import RANGE_KEYS, Mode
-from ai_quant.recipes.rules import Recipe, RuleMatch
+from ai_quant.recipes.rules import Recipe, Rule, RuleMatches
 from ai_quant.recipes.settings import Settings
 from ai_quant.recipes.support import NO_WEIGHTS, why_invalid
 from ai_quant.targets import latency
 
 _READ_PARAMETERS = {*RANGE_KEYS, *(name for algorithm in ALGORITHMS.values() for name in algorithm.parameters)}
 SLOWER_FROM = 1.1  # a smaller ratio is within the error of the estimate
+_NAMED_SHARE = 1 / 20  # an op is named if it loses this share of the time that the worst one loses
 _CPU_NAMES = {latency.AVX2: "an x86 CPU without VNNI", latency.DOT_PRODUCT: "a CPU with int8 dot products"}
 
 
-def on_rules(graph: Graph, recipe: Recipe, choices: Mapping[int, RuleMatch]) -> Iterator[str]:
+def on_rules(graph: Graph, recipe: Recipe, rules: RuleMatches) -> Iterator[str]:
+    """Yield a warning for each rule, parameter or custom op of the recipe that has no effect on this model."""
     for name in recipe.settings.custom_ops.keys() - {op.title for op in graph.ops("CUSTOM")}:
         yield f"the model has no custom op {shown(name)}; `ai-quant inspect` lists its ops"
     unmatched = list(recipe.unmatched(graph))
-    winners = {id(choice.rule) for choice in choices.values()}
-    declined = {id(rule): why for choice in choices.values() for rule, why in choice.declined if why != NO_WEIGHTS}
+    # Rules go by identity, as a recipe may hold the same rule twice.
+    winners = {id(match.rule) for match in rules.values()}
+    declined = {id(rule): why for match in rules.values() for rule, why in match.declined if why != NO_WEIGHTS}
     counted = set(map(id, recipe.ordered))
     for rule in recipe.rules:
         name = f"{recipe.name}, {rule.title} (regex {shown(rule.regex)}, operation {rule.operation})"
@@ -36,17 +39,24 @@ def on_rules(graph: Graph, recipe: Recipe, choices: Mapping[int, RuleMatch]) -> 
         elif id(rule) not in winners and id(rule) in declined:
             why = why_invalid(rule.algorithm_key, rule.op_config, recipe.settings.takes_any_type) or declined[id(rule)]
             yield f"{name} applies to no op ({why}); change its config"
-        elif rule.mode is not Mode.FLOAT and not any(
-            c.plugin_for(op) for op in graph.ops() if (c := choices[op.id]).rule is rule
-        ):
-            configs = (rule.op_config.weight_tensor_config, rule.op_config.activation_tensor_config)
-            for key in sorted(
-                {key for config in configs if config for key in config.algorithm_params} - _READ_PARAMETERS
-            ):
+        else:
+            for key in _unread_parameters(graph, rule, rules):
                 yield f'{name}: {rule.algorithm_key} does not read "{key}"; check its spelling'
 
 
+def _unread_parameters(graph: Graph, rule: Rule, rules: RuleMatches) -> list[str]:
+    """Return the keys of a rule's `algorithm_params` that no built-in algorithm knows."""
+    configs = (rule.op_config.weight_tensor_config, rule.op_config.activation_tensor_config)
+    unread = {key for config in configs if config for key in config.algorithm_params} - _READ_PARAMETERS
+    if not unread or rule.mode is Mode.FLOAT:
+        return []
+    if any(rules[op.id].rule is rule and rules[op.id].plugin_for(op) for op in graph.ops()):
+        return []  # a user's function may read them
+    return sorted(unread)
+
+
 def on_result(plan: Plan, quantized: Graph, old_bytes: int, new_bytes: int) -> Iterator[str]:
+    """Yield a warning if the result gains nothing, grows, or has inputs that MediaPipe refuses."""
     changed = [op for op in plan.ops.values() if op.mode is not Mode.FLOAT]
     if all(op.op.is_boundary for op in changed):
         yield "only the inputs and outputs are quantized, and no op is; see `ai-quant explain`"
@@ -65,17 +75,18 @@ def on_result(plan: Plan, quantized: Graph, old_bytes: int, new_bytes: int) -> I
 
 
 def on_latency(original: Graph, quantized: Graph, settings: Settings) -> Iterator[str]:
-    """For the CPU that the recipe names, or else for this one."""
+    """Yield a warning if the result is estimated to be slower than float, on the recipe's CPU or else on this one."""
     if not latency.runs_on_xnnpack(settings):
         return
     cpu = latency.cpu_of(settings)
     seconds = {op: latency.op_seconds(quantized, op, cpu) for op in quantized.ops()}
     before = latency.CALL_SECONDS + latency.model_seconds(original, cpu)
-    if (ratio := (latency.CALL_SECONDS + sum(seconds.values())) / before) < SLOWER_FROM:
+    ratio = (latency.CALL_SECONDS + sum(seconds.values())) / before
+    if ratio < SLOWER_FROM:
         return
-    lost = {op: time - _as_float(quantized, op, cpu) for op, time in seconds.items()}
+    lost = {op: time - _seconds_as_float(quantized, op, cpu) for op, time in seconds.items()}
     ranked = sorted(lost, key=lambda op: -lost[op])
-    slow = [op for op in ranked if lost[op] >= lost[ranked[0]] / 20] or ranked[:1]
+    slow = [op for op in ranked if lost[op] >= lost[ranked[0]] * _NAMED_SHARE] or ranked[:1]
     names = listing(map(quantized.describe, slow), 3)
     yield (
         f"it is slower than float on {_CPU_NAMES[cpu]}, by an estimated {ratio:.1f} times, because of "
@@ -84,5 +95,5 @@ def on_latency(original: Graph, quantized: Graph, settings: Settings) -> Iterato
     )
 
 
-def _as_float(graph: Graph, op: Op, cpu: str) -> float:
+def _seconds_as_float(graph: Graph, op: Op, cpu: str) -> float:
     return 0 if op.kind in ("QUANTIZE", "DEQUANTIZE") else latency.op_seconds(graph, op, cpu, latency.FLOAT)

@@ -1,104 +1,28 @@
-"""What `compare` found, as text, JSON, HTML and recipe rules."""
+"""What `compare` found, as text, HTML and files."""
 
-import dataclasses
-import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ai_quant.base import text
 from ai_quant.base.files import PathLike, check_destination, replacing, write_json
-from ai_quant.errors import RecipeError
-from ai_quant.evaluation.accuracy import Score
-from ai_quant.evaluation.fixes import rules_of
-from ai_quant.evaluation.layers import Layer, worst_first
-from ai_quant.evaluation.outputs import OutputComparison
-from ai_quant.recipes.library import RecipeLike, load_recipe
 from ai_quant.report import tables
-from ai_quant.report.inspection import Inspection
+from ai_quant.report.findings import Findings
 from ai_quant.report.node_data import node_data
-from ai_quant.report.verdict import Judgement
+from ai_quant.report.report_page import report_html
 
-FORMAT_VERSION = 1
 _LAYERS_IN_TEXT = 5
-_PLAIN_KEYS = (
-    *("snr_db", "worst_snr_db", "float_bytes", "quantized_bytes", "size_ratio"),
-    *("float_latency_ms", "quantized_latency_ms", "latency_ratio", "samples", "layer_samples"),
-)
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
-    verdict: Judgement
-    models: tuple[Inspection, Inspection]  # the float one, and the quantized one
-    float_latency_ms: float  # the best time of one call, on one thread
-    quantized_latency_ms: float
-    outputs: dict[str, OutputComparison]
-    samples: int
-    score: Score | None = None
-    layers: tuple[Layer, ...] = ()  # in running order
-    layer_samples: int = 0
-    warnings: tuple[str, ...] = ()
-    recipe: Any = None  # that made the quantized model, as JSON values, if it is known
+class Comparison(Findings):
+    """The result of `compare`. It prints as tables, shows in a notebook, and saves a report."""
+
     inputs: tuple[Path, ...] = field(default=(), compare=False)  # files that nothing may be written over
-
-    @property
-    def float_bytes(self) -> int:
-        return self.models[0].bytes
-
-    @property
-    def quantized_bytes(self) -> int:
-        return self.models[1].bytes
-
-    @property
-    def size_ratio(self) -> float:
-        return round(self.quantized_bytes / self.float_bytes, 4)
-
-    @property
-    def latency_ratio(self) -> float:
-        return round(self.quantized_latency_ms / self.float_latency_ms, 3)
-
-    @property
-    def snr_db(self) -> float:
-        """The mean over the outputs."""
-        return round(statistics.fmean(output.snr_db for output in self.outputs.values()), 2)
-
-    @property
-    def worst_snr_db(self) -> float:
-        return min(output.snr_db for output in self.outputs.values())
-
-    @property
-    def worst_layers(self) -> list[Layer]:
-        """The layers that add error, the most harmful first."""
-        return worst_first(self.layers)
-
-    @property
-    def rules(self) -> list[dict[str, Any]]:
-        """The rules that fix every bad layer, to add at the end of the recipe."""
-        return rules_of(layer.fix for layer in self.layers if layer.is_bad and layer.fix)
-
-    @property
-    def may_recover(self) -> bool:
-        """Whether a bad layer is int8, and nothing shows that accuracy recovery has been tried."""
-        is_tried = isinstance(self.recipe, dict) and bool(self.recipe.get("recovery"))
-        is_tried = is_tried or any(layer.is_rescaled for layer in self.layers)
-        bad = (layer for layer in self.layers if layer.is_bad and not layer.loses_channels)
-        return not is_tried and any(layer.form.startswith("int8") for layer in bad)
-
-    def fixed_recipe(self, recipe: RecipeLike | None = None) -> Any:
-        """The recipe that made the quantized model, with `rules` added, as JSON values."""
-        if recipe is None and self.recipe is None:
-            raise RecipeError("a model file does not tell its recipe; pass the one that made it")
-        content = load_recipe(self.recipe if recipe is None else recipe).to_json()
-        if isinstance(content, list):
-            return [*content, *self.rules]
-        if not isinstance(content["rules"], list):
-            raise RecipeError(f"{content['rules']} writes its rules anew for each model; pass the result's `recipe`")
-        return {**content, "rules": [*content["rules"], *self.rules]}
 
     def save_report(self, path: PathLike, overwrite: bool = False) -> None:
         """Write one HTML page that needs no other file."""
-        target, page = check_destination(path, overwrite, self.inputs), self._html(is_page=True)
+        target = check_destination(path, overwrite, self.inputs)
+        page = report_html(self, is_page=True)
         with replacing(target) as scratch:
             scratch.write_text(page, encoding="utf-8")
 
@@ -106,48 +30,30 @@ class Comparison:
         """Write each layer's own SNR as Model Explorer's node data, for the float model."""
         write_json(check_destination(path, overwrite, self.inputs), node_data(self.layers))
 
-    def to_json(self) -> dict[str, Any]:
-        values = {
-            "version": FORMAT_VERSION,
-            "verdict": vars(self.verdict),
-            **{key: getattr(self, key) for key in _PLAIN_KEYS},
-        }
-        if score := self.score:
-            kind = "metric" if score.output is None else "accuracy"
-            values |= {f"float_{kind}": score.before, kind: score.after}
-        return values | {
-            "outputs": {name: dataclasses.asdict(output) for name, output in self.outputs.items()},
-            "layers": [layer.to_json() for layer in self.layers],
-            "rules": self.rules,
-            "warnings": list(self.warnings),
-        }
-
     def __repr__(self) -> str:
-        latencies = map(tables.duration, (self.float_latency_ms, self.quantized_latency_ms))
-        overall = [
-            ("", "float", "quantized", "ratio"),
-            ("size", text.size(self.float_bytes), text.size(self.quantized_bytes), f"{self.size_ratio:.2f}"),
-            ("latency", *latencies, f"{self.latency_ratio:.2f}"),
-        ]
-        if score := self.score:
-            overall.append((score.name, score.shown(score.before), score.shown(score.after), ""))
-        lines = [f"{self.verdict.headline}. {self.verdict.reason}", "", *text.table(overall)]
+        lines = [f"{self.verdict.headline}. {self.verdict.reason}", "", *text.table(self._overall_rows())]
         worst = tables.worst_layers(self.worst_layers[:_LAYERS_IN_TEXT], self.layer_samples)
         for table in (tables.outputs(self.outputs, self.samples), worst):
-            lines += ["", table.title, *text.table([table.header, *table.rows], "  ")] if table.rows else []
-        if bad := sum(layer.is_bad for layer in self.layers):
-            lines += [
-                "",
-                f"--report FILE.html gives the cause and the recipe rules for {text.counted(bad, 'bad layer')}.",
-            ]
+            if table.rows:
+                lines += ["", table.title, *text.table([table.header, *table.rows], "  ")]
+        bad_count = sum(layer.is_bad for layer in self.layers)
+        if bad_count:
+            bad_layers = text.counted(bad_count, "bad layer")
+            lines += ["", f"--report FILE.html gives the cause and the recipe rules for {bad_layers}."]
         if self.may_recover:
             lines.append("To keep the model in integers, quantize it with --recovery best.")
         return text.paragraph(lines)
 
     def _repr_html_(self) -> str:
-        return self._html(is_page=False)
+        return report_html(self, is_page=False)
 
-    def _html(self, is_page: bool) -> str:
-        from ai_quant.report.report_page import report_html
-
-        return report_html(self, is_page)
+    def _overall_rows(self) -> list[tuple[str, ...]]:
+        latencies = map(tables.duration, (self.float_latency_ms, self.quantized_latency_ms))
+        rows = [
+            ("", "float", "quantized", "ratio"),
+            ("size", text.size(self.float_bytes), text.size(self.quantized_bytes), f"{self.size_ratio:.2f}"),
+            ("latency", *latencies, f"{self.latency_ratio:.2f}"),
+        ]
+        if score := self.score:
+            rows.append((score.name, score.shown(score.before), score.shown(score.after), ""))
+        return rows

@@ -7,17 +7,21 @@ from typing import Any
 from ai_quant.algorithms.base import Encoding
 from ai_quant.base import text
 from ai_quant.base.frozen import frozen
-from ai_quant.model.graph import Graph, Op
-from ai_quant.ops.roles import Slot
+from ai_quant.model.graph import Graph
 from ai_quant.params.plan import OpPlan, Plan
 from ai_quant.recipes.config import Mode
-from ai_quant.recipes.rules import RuleMatches, Scope
+from ai_quant.recipes.rules import RuleMatch, RuleMatches, Scope
+from ai_quant.report.page import Bars, Panel, Table, sentence
 
 REMOVED = "removed"
+_AS_ASKED = "as its rule asks"
+_HEADER = ("#", "op", "name", "rule", "result", "why")
 
 
 @frozen
 class OpExplanation:
+    """What becomes of one op of the file."""
+
     subgraph: int
     index: int | None  # in the file; None for the virtual INPUT and OUTPUT
     op: str
@@ -33,9 +37,17 @@ class OpExplanation:
     def is_quantized(self) -> bool:
         return self.mode not in (Mode.FLOAT, REMOVED)
 
+    def cells(self, with_subgraph: bool, name_length: int) -> tuple[str, ...]:
+        """Return this op's row of the table."""
+        place = text_of_place(self.subgraph if with_subgraph else None, self.index)
+        name = text.shortened(self.name, name_length)
+        return place, self.op, name, self.rule or "-", self.result, "; ".join(self.reasons)
+
 
 @frozen
 class Explanation:
+    """The result of `explain`. `remarks` tell of choices that concern the whole model."""
+
     recipe: str
     ops: tuple[OpExplanation, ...]
     warnings: tuple[str, ...] = ()
@@ -46,11 +58,11 @@ class Explanation:
         return [row for row in self.ops if row.index is not None]
 
     def counts(self) -> dict[str, int]:
-        """How many of the file's ops end in each mode."""
+        """Count how many of the file's ops end in each mode."""
         return dict(Counter(row.mode for row in self.real_ops).most_common())
 
     def left_alone(self) -> dict[str, list[str]]:
-        """The kinds of the ops that are not quantized, by reason, the commonest first."""
+        """Return the kinds of the ops that are not quantized, by reason, the commonest first."""
         kinds: dict[str, list[str]] = {}
         for row in self.real_ops:
             if row.mode == Mode.FLOAT:
@@ -58,6 +70,7 @@ class Explanation:
         return dict(sorted(kinds.items(), key=lambda item: -len(item[1])))
 
     def summary(self) -> list[str]:
+        """Return a line of counts, a line for each reason to leave ops float, and the remarks."""
         counts = self.counts()
         removed = counts.pop(REMOVED, 0)
         total = sum(counts.values())
@@ -70,61 +83,83 @@ class Explanation:
     def to_json(self) -> dict[str, Any]:
         return {"counts": self.counts(), **dataclasses.asdict(self)}
 
-    def _repr_html_(self) -> str:
-        from ai_quant.report.views import explanation_html
+    def mode_bars(self) -> Bars:
+        return Bars("Ops", list(self.counts().items()), str)
 
-        return explanation_html(self)
+    def _repr_html_(self) -> str:
+        rows = [row.cells(with_subgraph=row.subgraph > 0, name_length=60) for row in self.ops]
+        return Panel(
+            f"The plan of {self.recipe}",
+            [sentence(line.strip()) for line in self.summary()],
+            tables=[Table("Each op", _HEADER, rows, wrapped=[2, 4, 5])],
+            bars=[self.mode_bars()],
+            warnings=self.warnings,
+        ).fragment()
 
     def __str__(self) -> str:
         is_nested = any(row.subgraph for row in self.ops)
-        rows = [("#", "op", "name", "rule", "result", "why")]
-        for row in self.ops:
-            place = (f"{row.subgraph}:" if is_nested else "") + ("-" if row.index is None else str(row.index))
-            rows.append(
-                (place, row.op, text.shortened(row.name, 48), row.rule or "-", row.result, "; ".join(row.reasons))
-            )
-        return text.paragraph([*text.table(rows), "", *self.summary()])
+        rows = [row.cells(with_subgraph=is_nested, name_length=48) for row in self.ops]
+        return text.paragraph([*text.table([_HEADER, *rows]), "", *self.summary()])
 
 
 def explain_plan(
-    original: Graph, choices: RuleMatches, plan: Plan, recipe: str, warnings: tuple[str, ...]
+    original: Graph, rules: RuleMatches, plan: Plan, recipe: str, warnings: tuple[str, ...]
 ) -> Explanation:
+    """Explain each op of `original`, the model as it is in the file. `recipe` is the recipe's name."""
     notes: dict[int, list[str]] = {}
     for note in plan.graph.notes:
         notes.setdefault(note.op.origin, []).append(note.why)
     rows = []
     for subgraph in original.subgraphs:
         for index, op in enumerate(subgraph.all_ops, -1):
-            planned, choice = plan.ops.get(op.id), choices[op.id]
-            rule = planned and planned.rule
-            reasons = [*(planned.reasons if planned else ()), *notes.get(op.id, ())]
-            if rule:
-                reasons += [f"{other.title} does not apply, as {why}" for other, why in choice.declined]
-                reasons += [rule.why] if rule.why and rule.why not in reasons else []
-            rows.append(
-                OpExplanation(
-                    subgraph.index,
-                    None if op.is_boundary else index,
-                    op.title,
-                    original.label_of(op),
-                    Scope.of(original, op).names,
-                    rule.title if rule else None,
-                    rule.regex if rule else None,
-                    planned.mode.value if planned else REMOVED,
-                    _result(planned, op) if planned else REMOVED,
-                    tuple(reasons) or ("as its rule asks",),
-                )
+            planned = plan.ops.get(op.id)
+            rule = planned.rule if planned else None
+            row = OpExplanation(
+                subgraph=subgraph.index,
+                index=None if op.is_boundary else index,
+                op=op.title,
+                name=original.label_of(op),
+                scope=Scope.of(original, op).names,
+                rule=rule.title if rule else None,
+                regex=rule.regex if rule else None,
+                mode=planned.mode.value if planned else REMOVED,
+                result=_result(planned) if planned else REMOVED,
+                reasons=_reasons(planned, notes.get(op.id, []), rules[op.id]),
             )
+            rows.append(row)
     return Explanation(recipe, tuple(rows), warnings)
 
 
-def _result(plan: OpPlan, op: Op) -> str:
-    mode = f"static {plan.kernel}" if plan.mode is Mode.STATIC and plan.plugin_result is None else plan.mode.value
-    weights = plan.encodings.get(next(iter(plan.formats), Slot(op.id, False, -1)))
-    return f"{mode}, {_form(weights)}" if weights and plan.mode is not Mode.FLOAT16 else mode
+def text_of_place(subgraph: int | None, index: int | None) -> str:
+    """Return an op's place as tables show it: its index, or "-" if it is virtual, after its subgraph if given."""
+    place = "-" if index is None else str(index)
+    return place if subgraph is None else f"{subgraph}:{place}"
 
 
-def _form(weights: Encoding) -> str:
+def _reasons(planned: OpPlan | None, notes: list[str], match: RuleMatch) -> tuple[str, ...]:
+    """Gather an op's reasons: the planner's, those of the passes, and those of the rules."""
+    if planned is None:
+        return tuple(notes) or (_AS_ASKED,)
+    reasons = [*planned.reasons, *notes]
+    if planned.rule:
+        reasons += [f"{other.title} does not apply, as {why}" for other, why in match.declined]
+        if planned.rule.why and planned.rule.why not in reasons:
+            reasons.append(planned.rule.why)
+    return tuple(reasons) or (_AS_ASKED,)
+
+
+def _result(plan: OpPlan) -> str:
+    """Describe an op's mode, with the type of its activations and the storage of its weights."""
+    mode = plan.mode.value
+    if plan.mode is Mode.STATIC and plan.plugin_result is None:
+        mode = f"static {plan.kernel}"
+    if plan.mode is Mode.FLOAT16 or not plan.formats:
+        return mode
+    weights = plan.encodings.get(next(iter(plan.formats)))
+    return f"{mode}, {_storage(weights)}" if weights else mode
+
+
+def _storage(weights: Encoding) -> str:
     if weights.block:
         return f"{weights.dtype} weights in blocks of {weights.block}"
     per_channel = weights.qparams and weights.qparams.per_channel

@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from pathlib import PurePath
 from typing import Any
 
 from ai_quant.base import text
@@ -11,13 +12,18 @@ from ai_quant.data.coercion import accepted_shape
 from ai_quant.model.graph import Graph, Tensor
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelLike, ModelSource
+from ai_quant.report.page import Bars, Panel, Table, sentence
 from ai_quant.runtime.ports import signature_specs
 
 _LARGEST_SHOWN = 10
+_LARGEST_IN_HTML = 5
+_UNPACKING_OPS = ("DENSIFY", "DEQUANTIZE")
 
 
 @frozen
 class PortInfo:
+    """One input or output of a signature."""
+
     signature: str
     side: str  # "input" or "output"
     name: str
@@ -31,9 +37,10 @@ class PortInfo:
         """How the caller gets between real values and this port's integers."""
         if self.scale is None or self.zero_point is None:
             return ""
+        add, subtract = ("+", "-") if self.zero_point >= 0 else ("-", "+")
         if self.side == "input":
-            return f"feed clip(round(real / {self.scale:.9g}) {'-+'[self.zero_point >= 0]} {abs(self.zero_point)})"
-        return f"real = {self.scale:.9g} * (value {'+-'[self.zero_point >= 0]} {abs(self.zero_point)})"
+            return f"feed clip(round(real / {self.scale:.9g}) {add} {abs(self.zero_point)})"
+        return f"real = {self.scale:.9g} * (value {subtract} {abs(self.zero_point)})"
 
 
 @frozen
@@ -46,6 +53,8 @@ class ConstantInfo:
 
 @frozen
 class Inspection:
+    """The result of `inspect`."""
+
     model: str
     bytes: int
     subgraphs: int
@@ -62,42 +71,57 @@ class Inspection:
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
-    def _repr_html_(self) -> str:
-        from ai_quant.report.views import inspection_html
+    def constants_table(self, title: str) -> Table:
+        rows = self._constant_rows(name_length=80)[:_LARGEST_IN_HTML]
+        return Table(title, ("size", "type", "shape", "name"), rows, wrapped=[3])
 
-        return inspection_html(self)
+    def _repr_html_(self) -> str:
+        return Panel(
+            PurePath(self.model).name,
+            [sentence(line) for line in (self._headline(), *self._extras())],
+            tables=[ports_table(self.ports), self.constants_table("The largest constants")],
+            bars=[
+                Bars("Where the bytes are", list(self.bytes_by_kind.items())),
+                Bars("Ops", list(self.ops.items()), str),
+            ],
+            warnings=self.warnings,
+        ).fragment()
 
     def __str__(self) -> str:
-        counts = f"{text.counted(sum(self.ops.values()), 'op')} in {text.counted(self.subgraphs, 'subgraph')}"
-        lines = [f"{self.model}: {text.size(self.bytes)}, {counts}"]
+        lines = [f"{self.model}: {self._headline()}"]
         for key in self.signatures or ("",):
             ports = [(p.side, p.name, p.dtype, list(p.shape), p.conversion) for p in self.ports if p.signature == key]
             lines += ["", f"signature {key}" if key else "no signature", *text.table(ports, "  ")]
-        ops = [
-            (kind, count, text.size(self.bytes_by_op[kind]) if kind in self.bytes_by_op else "")
-            for kind, count in self.ops.items()
-        ]
-        kinds = [(kind, text.size(count), f"{count / self.bytes:.0%}") for kind, count in self.bytes_by_kind.items()]
-        largest = [
-            (text.size(c.bytes), c.dtype, list(c.shape), text.shortened(c.name, 60)) for c in self.largest_constants
-        ]
-        for title, rows in (("ops, and their constants", ops), ("bytes", kinds), ("largest constants", largest)):
-            lines += ["", title, *text.table(rows, "  ")] if rows else []
-        for title, names in (("metadata", self.metadata), ("appended files", self.appended_files)):
-            lines += ["", f"{title}: {', '.join(names)}"] if names else []
+        op_sizes = {kind: text.size(count) for kind, count in self.bytes_by_op.items()}
+        tables: dict[str, Sequence[Sequence[object]]] = {
+            "ops, and their constants": [(kind, count, op_sizes.get(kind, "")) for kind, count in self.ops.items()],
+            "bytes": [(kind, text.size(n), f"{n / self.bytes:.0%}") for kind, n in self.bytes_by_kind.items()],
+            "largest constants": self._constant_rows(name_length=60),
+        }
+        for title, rows in tables.items():
+            if rows:
+                lines += ["", title, *text.table(rows, "  ")]
+        for extra in self._extras():
+            lines += ["", extra]
         return text.paragraph(lines)
 
+    def _headline(self) -> str:
+        ops = text.counted(sum(self.ops.values()), "op")
+        return f"{text.size(self.bytes)}, {ops} in {text.counted(self.subgraphs, 'subgraph')}"
 
-def inspect(model: ModelLike | ModelSource) -> Inspection:
-    source = ModelSource.open_whole(model)
-    if source.is_container:
-        from ai_quant.report.sections import inspect_sections
+    def _extras(self) -> list[str]:
+        extras = {"metadata": self.metadata, "appended files": self.appended_files}
+        return [f"{title}: {', '.join(names)}" for title, names in extras.items() if names]
 
-        return inspect_sections(source, inspect)
-    return inspection_of(source, read_model(source))
+    def _constant_rows(self, name_length: int) -> list[tuple[object, ...]]:
+        return [
+            (text.size(info.bytes), info.dtype, list(info.shape), text.shortened(info.name, name_length))
+            for info in self.largest_constants
+        ]
 
 
 def inspection_of(source: ModelSource, graph: Graph) -> Inspection:
+    """Count the ops and the bytes of one model. A constant that tensors share counts once."""
     constants: dict[Hashable, ConstantInfo] = {}
     by_kind: Counter[str] = Counter()
     by_op: Counter[str] = Counter()
@@ -124,24 +148,49 @@ def inspection_of(source: ModelSource, graph: Graph) -> Inspection:
 
 
 def port_infos(graph: Graph) -> tuple[PortInfo, ...]:
+    """Describe the inputs and outputs of every signature."""
     infos = []
-    for signature, entry in zip(graph.entries, signature_specs(graph), strict=True):
-        for side, tensors, ports in (
-            ("input", signature.inputs, entry.inputs),
-            ("output", signature.outputs, entry.outputs),
-        ):
+    for signature, spec in zip(graph.entries, signature_specs(graph), strict=True):
+        sides = (("input", signature.inputs, spec.inputs), ("output", signature.outputs, spec.outputs))
+        for side, tensors, ports in sides:
             for name, port in ports.items():
-                scaling = (port.scale, port.zero_point) if port.scale else (None, None)
-                infos.append(
-                    PortInfo(entry.key, side, name, port.dtype, accepted_shape(graph.tensors[tensors[name]]), *scaling)
-                )
+                shape = accepted_shape(graph.tensors[tensors[name]])
+                qparams = (port.scale, port.zero_point) if port.scale else (None, None)
+                infos.append(PortInfo(spec.key, side, name, port.dtype, shape, *qparams))
     return tuple(infos)
 
 
+def port_names(ports: Sequence[PortInfo]) -> list[str]:
+    """Return each port's name, after its signature's if the model has several."""
+    if len({port.signature for port in ports}) > 1:
+        return [f"{port.signature}/{port.name}" for port in ports]
+    return [port.name for port in ports]
+
+
+def ports_table(ports: Sequence[PortInfo]) -> Table:
+    header = ["", "name", "type", "shape"]
+    if any(port.conversion for port in ports):
+        header.append("conversion")
+    rows = [
+        (port.side, name, port.dtype, list(port.shape), port.conversion)[: len(header)]
+        for port, name in zip(ports, port_names(ports), strict=True)
+    ]
+    return Table("Inputs and outputs", header, rows, wrapped=[1, 4])
+
+
 def _first_reader(graph: Graph, tensor: Tensor) -> str:
-    """The kind of op that uses a constant, seen through the ops that only unpack it."""
+    """Return the kind of op that uses a constant, seen through the ops that only unpack it."""
     readers = graph.consumers(tensor.id)
-    for _ in ("DENSIFY", "DEQUANTIZE"):
-        if readers and readers[0].kind in ("DENSIFY", "DEQUANTIZE") and readers[0].outputs:
+    for _ in _UNPACKING_OPS:  # a sparse float16 constant passes both
+        if readers and readers[0].kind in _UNPACKING_OPS and readers[0].outputs:
             readers = graph.consumers(readers[0].outputs[0])
     return readers[0].title if readers else "unread"
+
+
+def inspect(model: ModelLike | ModelSource) -> Inspection:
+    source = ModelSource.open_whole(model)
+    if source.is_container:
+        from ai_quant.report.sections import inspect_sections
+
+        return inspect_sections(source, inspect)
+    return inspection_of(source, read_model(source))

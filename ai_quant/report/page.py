@@ -2,20 +2,20 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ai_quant.base import text
+from ai_quant.base.frozen import frozen
 
 FOLDED_FROM_ROWS = 25
 MAX_ROWS = 3000
 _MAX_CELL_LENGTH = 160
 
 
-@dataclass(frozen=True)
+@frozen
 class Table:
-    """A long one shows folded, and is cut after `MAX_ROWS`."""
+    """Rows under a header. A long table shows folded, and is cut after `MAX_ROWS`."""
 
     title: str
     header: Sequence[str]
@@ -23,7 +23,7 @@ class Table:
     wrapped: Sequence[int] = ()  # the columns of names or prose; the others keep to one line
 
 
-@dataclass(frozen=True)
+@frozen
 class Bars:
     """Named amounts, drawn to one scale."""
 
@@ -33,7 +33,7 @@ class Bars:
     full: int = 0  # the amount that fills the width, if not the largest
 
 
-@dataclass(frozen=True)
+@frozen
 class Panel:
     """A title with lines of text, then plots and tables."""
 
@@ -45,12 +45,17 @@ class Panel:
     warnings: Sequence[str] = ()
 
     def fragment(self) -> str:
-        """HTML for `_repr_html_`."""
+        """Return the panel as HTML for `_repr_html_`."""
         return render("panel.html", self.title, False, panel=self)
 
     def page(self) -> str:
-        """A whole document that loads nothing."""
+        """Return the panel as a whole document that loads nothing."""
         return render("panel.html", self.title, True, panel=self)
+
+
+def sentence(line: str) -> str:
+    """Return a line of terminal output with a capital and a full stop."""
+    return f"{line[:1].upper()}{line[1:]}."
 
 
 def render(template: str, title: str, is_page: bool, **values: Any) -> str:
@@ -75,5 +80,5 @@ def _environment() -> Any:
 
 
 def _printable(value: Any) -> Any:
-    """Control characters in a name could hide or reorder the text around it."""
+    """Escape control characters, which in a name could hide or reorder the text around it."""
     return "\n".join(map(text.printable, value.split("\n"))) if type(value) is str else value

@@ -1,4 +1,4 @@
-"""Plots as inline SVG. Their text and grid take the colour of the page, so one drawing suits light and dark."""
+"""Plots as inline SVG. Their text and grid lines take the colour of the page, so one drawing suits light and dark."""
 
 import contextlib
 import io
@@ -39,7 +39,7 @@ def frontier_svg(
     budget_bytes: int | None = None,
     floor: float | None = None,
 ) -> str:
-    """Size in bytes against quality, for the candidates of a search and the one that it chose."""
+    """Plot size in bytes against quality, for the candidates of a search and the one that it chose."""
 
     def draw(axes: Any) -> None:
         if points:
@@ -57,7 +57,7 @@ def frontier_svg(
 
 
 def error_svg(places: Sequence[int], total: Sequence[float], own: Sequence[float], marks: Mapping[int, int]) -> str:
-    """SNRs along a graph. `own` is NaN where unknown, and `marks` numbers some of the layers, by index."""
+    """Plot SNRs along a graph. `own` is NaN where unknown, and `marks` numbers some of the layers, by index."""
     # A layer that adds no error is at the limit of 100 dB, which would flatten the rest.
     shown = [value for value in (*total, *own) if value < 80]
     top = min(max(shown, default=70) + 6, 80)
@@ -79,7 +79,7 @@ def error_svg(places: Sequence[int], total: Sequence[float], own: Sequence[float
 
 
 def ranges_svg(ranges: Sequence[tuple[float, float]]) -> str:
-    """The lowest and the highest value of each tensor."""
+    """Plot the lowest and the highest value of each tensor."""
     # Masks reach float32's limits, and would leave no room for the others.
     lows, highs = np.clip(np.array(ranges).reshape(-1, 2), -1e6, 1e6).T
 
@@ -96,12 +96,10 @@ def ranges_svg(ranges: Sequence[tuple[float, float]]) -> str:
 
 
 def histogram_svg(span: Sequence[float], counts: Sequence[int], chosen: Sequence[float] | None) -> str:
-    """A tensor's float values in even bins over `span`, and the range that its integers cover."""
+    """Plot a tensor's float values in even bins over `span`, and the range that its integers cover."""
     with _figure(_SMALL) as axes:
-        axes.stairs(
-            np.maximum(counts, 0.5), np.linspace(span[0], span[1], len(counts) + 1), baseline=0.5, fill=True, color=BLUE
-        )
-        axes.patches[0].set_label("float values")
+        edges = np.linspace(span[0], span[1], len(counts) + 1)
+        axes.stairs(np.maximum(counts, 0.5), edges, baseline=0.5, fill=True, color=BLUE, label="float values")
         if chosen:
             axes.axvspan(*chosen, color=ORANGE, alpha=0.13, linewidth=0, zorder=0, label="chosen range")
             for end in chosen:
@@ -116,13 +114,13 @@ def histogram_svg(span: Sequence[float], counts: Sequence[int], chosen: Sequence
 
 
 def _size(count: float) -> str:
-    """Finer than `text.size`, as candidates can lie close together."""
+    """Format a size with more digits than `text.size`, as candidates can lie close together."""
     unit = text.size(int(abs(count))).split()[1]
     return f"{count / 1000 ** ('B', 'kB', 'MB', 'GB').index(unit):.4g} {unit}"
 
 
 def _for_any_width(draw: Callable[[Any], None], description: str) -> str:
-    """Two drawings, of which the style sheet shows one. A wide one, shrunk to a phone, could not be read."""
+    """Draw a plot wide and narrow, for the style sheet to pick one. A wide one cannot be read on a phone."""
     drawings = []
     for inches, css_class in ((_WIDE, "aq-plot aq-wide"), (_NARROW, "aq-plot aq-narrow")):
         with _figure(inches) as axes:
@@ -152,5 +150,7 @@ def _svg(axes: Any, description: str, css_class: str) -> str:
     box = re.findall(r'viewBox="[^"]*"', drawing)[0]
     # The style sheet that matplotlib writes would apply to the whole page.
     body = re.sub(r'<style.*?</style>|(?<=<g) id="[^"]*"', "", drawing.partition("</metadata>")[2], flags=re.DOTALL)
-    body = re.sub(r"\s+", " ", re.sub(r"( -?\d+\.\d\d)\d+(?=\s)", r"\1", body)).replace(_INK, "currentColor")
+    body = re.sub(r"( -?\d+\.\d\d)\d+(?=\s)", r"\1", body)  # two decimals are finer than a pixel
+    body = re.sub(r"\s+", " ", body)
+    body = body.replace(_INK, "currentColor")
     return f'<svg class="{css_class}" role="img" aria-label="{escape(description)}" {box}>{body}'

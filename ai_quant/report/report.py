@@ -1,6 +1,7 @@
 """What `quantize` tells of its result."""
 
 import dataclasses
+from pathlib import PurePath
 from typing import Any
 
 from ai_quant.base import text
@@ -9,11 +10,14 @@ from ai_quant.errors import listing
 from ai_quant.evaluation.check import Verdict
 from ai_quant.numerics import kernels
 from ai_quant.report.explanation import Explanation
-from ai_quant.report.inspection import PortInfo
+from ai_quant.report.inspection import PortInfo, port_names, ports_table
+from ai_quant.report.page import Bars, Panel, Table, sentence
 
 
 @frozen
 class Report:
+    """The sizes, the Plan and the outcome of the check, for one quantized model."""
+
     model: str
     float_bytes: int
     quantized_bytes: int
@@ -24,7 +28,7 @@ class Report:
 
     @property
     def snr_db(self) -> float | None:
-        """The mean over the outputs, or None without data."""
+        """The mean SNR of the outputs, or None without data."""
         snrs = self.verdict.output_snr_db.values()
         return round(sum(snrs) / len(snrs), 2) if snrs else None
 
@@ -59,9 +63,28 @@ class Report:
         if snrs := self.verdict.output_snr_db:
             worst_first = listing(f"{snrs[name]:.1f} dB ({name})" for name in sorted(snrs, key=snrs.__getitem__))
             lines.append(f"output SNR on {text.counted(self.verdict.sample_count, 'sample')}: {worst_first}")
-        qualify = len({port.signature for port in self.ports}) > 1
-        for port in self.ports:
+        for port, name in zip(self.ports, port_names(self.ports), strict=True):
             if port.conversion:
-                name = f"{port.signature}/{port.name}" if qualify else port.name
                 lines.append(f'{port.side} "{name}" is {port.dtype}: {port.conversion}')
         return text.paragraph(lines)
+
+    def html(self) -> str:
+        """Return the report as a fragment for a notebook."""
+        verdict, explanation = self.verdict, self.explanation
+        lines = [f"{verdict.status}: {verdict.detail}", explanation.summary()[0], *explanation.remarks]
+        if verdict.outside_xnnpack:
+            lines.append(f"XNNPACK does not accelerate {text.tally(verdict.outside_xnnpack)}")
+        snrs = [(name, f"{snr:.1f} dB") for name, snr in verdict.output_snr_db.items()]
+        left_alone = [(text.tally(kinds), reason) for reason, kinds in explanation.left_alone().items()]
+        sizes = [("float", self.float_bytes), ("quantized", self.quantized_bytes)]
+        return Panel(
+            f"{PurePath(self.model).name}, {explanation.recipe}",
+            [sentence(line) for line in lines],
+            tables=[
+                Table(f"Outputs, on {text.counted(verdict.sample_count, 'sample')}", ("output", "SNR"), snrs, [0]),
+                Table("Not quantized", ("ops", "why"), left_alone, [0, 1]),
+                ports_table(self.ports),
+            ],
+            bars=[Bars("Size", sizes), explanation.mode_bars()],
+            warnings=self.warnings,
+        ).fragment()

@@ -4,77 +4,91 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ai_quant.base import text
 from ai_quant.evaluation.layers import Layer
 from ai_quant.report import plots, tables
+from ai_quant.report.findings import Findings
 from ai_quant.report.page import Bars, render
-from ai_quant.report.views import largest_constants
 
-if TYPE_CHECKING:
-    from ai_quant.report.comparison import Comparison
+_CARDS = 6  # layers that are shown in full, with a histogram
+_CARDS_IF_GOOD = 3
+# These two keep the page of a model with 2,000 ops under 2 MB.
+_MAX_FIXES = 200
+_MAX_CURVES = 8
 
-_CARDS, _CARDS_IF_GOOD = 6, 3
-_MORE_ROWS, _CURVES = 200, 8
 
-
-def report_html(comparison: "Comparison", is_page: bool) -> str:
-    ranked = comparison.worst_layers
+def report_html(findings: Findings, is_page: bool) -> str:
+    """Return the report as a whole document, or as a fragment for a notebook."""
+    ranked = findings.worst_layers
     bad = [layer for layer in ranked if layer.is_bad]
     shown = ranked[: min(max(len(bad), _CARDS_IF_GOOD), _CARDS)]
-    paths = [PurePath(model.model) for model in comparison.models]
-    names = [str(PurePath(*path.parts[-1 - (paths[0].name == paths[1].name) :])) for path in paths]
-    kinds = {title: m.bytes_by_kind for title, m in zip(("Float", "Quantized"), comparison.models, strict=True)}
-    full = max(count for amounts in kinds.values() for count in amounts.values())
-    subgraphs: dict[int, list[Layer]] = {}
-    for layer in comparison.layers:
-        subgraphs.setdefault(layer.subgraph, []).append(layer)
+    has_recipe = bool(bad) and findings.recipe is not None
     return render(
         "report.html",
-        f"Quantization report: {paths[0].name}",
+        f"Quantization report: {PurePath(findings.models[0].model).name}",
         is_page,
-        it=comparison,
-        names=names,
-        figures=_figures(comparison),
-        outputs=tables.outputs(comparison.outputs, comparison.samples),
-        curves={index: _curve(subgraphs[index], shown) for index in list(subgraphs)[:_CURVES]},
+        it=findings,
+        names=_model_names(findings),
+        figures=_figures(findings),
+        outputs=tables.outputs(findings.outputs, findings.samples),
+        curves=_curves(findings.layers, shown),
         cards=[_card(layer) for layer in shown],
         bad=bad,
-        may_recover=comparison.may_recover,
-        more=[(layer, _as_text(layer.fix.rules)) for layer in bad[len(shown) : _MORE_ROWS] if layer.fix],
-        rules=_as_text(comparison.rules),
-        recipe=json.dumps(comparison.fixed_recipe(), indent=2) if bad and comparison.recipe is not None else "",
-        bytes=[Bars(title, list(amounts.items()), full=full) for title, amounts in kinds.items()],
-        largest=largest_constants(comparison.models[1], "The largest constants after quantizing"),
-        every_layer=tables.all_layers(comparison.layers),
+        may_recover=findings.may_recover,
+        more=[(layer, _as_text(layer.fix.rules)) for layer in bad[len(shown) : _MAX_FIXES] if layer.fix],
+        rules=_as_text(findings.rules),
+        recipe=json.dumps(findings.fixed_recipe(), indent=2) if has_recipe else "",
+        bytes=_byte_bars(findings),
+        largest=findings.models[1].constants_table("The largest constants after quantizing"),
+        every_layer=tables.all_layers(findings.layers),
         snr=tables.snr,
         place=tables.place,
     )
 
 
-def _figures(it: "Comparison") -> list[tuple[str, str, str]]:
-    """A caption, a value, and what it was in float."""
-    sizes = f"{it.size_ratio:.0%} of {text.size(it.float_bytes)}"
-    latency = f"{it.latency_ratio:.2f} times {tables.duration(it.float_latency_ms)}"
-    several = len(it.outputs) > 1
-    figures = [
-        (
-            "Lowest output SNR" if several else "Output SNR",
-            tables.snr(it.worst_snr_db),
-            f"on {text.counted(it.samples, 'sample')}",
-        ),
-        ("Size", text.size(it.quantized_bytes), sizes),
-        ("Latency", tables.duration(it.quantized_latency_ms), latency),
+def _model_names(findings: Findings) -> list[str]:
+    """Return the two file names, each with its folder if they are the same."""
+    paths = [PurePath(model.model) for model in findings.models]
+    depth = 2 if paths[0].name == paths[1].name else 1
+    return [str(PurePath(*path.parts[-depth:])) for path in paths]
+
+
+def _byte_bars(findings: Findings) -> list[Bars]:
+    """Return where the bytes of each model are, drawn to one scale."""
+    amounts = [list(model.bytes_by_kind.items()) for model in findings.models]
+    full = max(count for own in amounts for _, count in own)
+    return [Bars(title, own, full=full) for title, own in zip(("Float", "Quantized"), amounts, strict=True)]
+
+
+def _figures(findings: Findings) -> list[tuple[str, str, str]]:
+    """Return the headline figures, each as a caption, a value, and what it was in float."""
+    figures = []
+    if score := findings.score:
+        figures.append((score.name.capitalize(), score.shown(score.after), f"float: {score.shown(score.before)}"))
+    for output in findings.outputs.values():
+        before, after = output.float_perplexity, output.quantized_perplexity
+        if before and after:
+            figures.append(("Perplexity", f"{after:.4g}", f"float: {before:.4g}"))
+            break
+    snr_caption = "Lowest output SNR" if len(findings.outputs) > 1 else "Output SNR"
+    float_size = f"{findings.size_ratio:.0%} of {text.size(findings.float_bytes)}"
+    float_latency = f"{findings.latency_ratio:.2f} times {tables.duration(findings.float_latency_ms)}"
+    return [
+        *figures,
+        (snr_caption, tables.snr(findings.worst_snr_db), f"on {text.counted(findings.samples, 'sample')}"),
+        ("Size", text.size(findings.quantized_bytes), float_size),
+        ("Latency", tables.duration(findings.quantized_latency_ms), float_latency),
     ]
-    for output in it.outputs.values():
-        if output.quantized_perplexity and output.float_perplexity and len(figures) == 3:
-            figures.insert(
-                0, ("Perplexity", f"{output.quantized_perplexity:.4g}", f"float: {output.float_perplexity:.4g}")
-            )
-    if score := it.score:
-        figures.insert(0, (score.name.capitalize(), score.shown(score.after), f"float: {score.shown(score.before)}"))
-    return figures
+
+
+def _curves(layers: Sequence[Layer], numbered: Sequence[Layer]) -> dict[int, str]:
+    """Return a plot of the error along each subgraph, by its index."""
+    subgraphs: dict[int, list[Layer]] = {}
+    for layer in layers:
+        subgraphs.setdefault(layer.subgraph, []).append(layer)
+    return {index: _curve(subgraphs[index], numbered) for index in list(subgraphs)[:_MAX_CURVES]}
 
 
 def _curve(layers: Sequence[Layer], numbered: Sequence[Layer]) -> str:
@@ -93,7 +107,7 @@ def _card(layer: Layer) -> dict[str, Any]:
         "Its own SNR": tables.snr(layer.own_snr_db),
         "Inherited SNR": tables.snr(layer.inherited_snr_db),
         "SNR of its weights": tables.snr(layer.weight_snr_db),
-        "Float values" + ", rescaled" * layer.is_rescaled: span(layer.value_range),
+        "Float values, rescaled" if layer.is_rescaled else "Float values": span(layer.value_range),
         "Chosen range": span(layer.chosen_range),
         "Clipped": tables.number(layer.clipped, ".2%"),
     }
@@ -106,6 +120,6 @@ def _card(layer: Layer) -> dict[str, Any]:
 
 
 def _as_text(rules: Sequence[dict[str, Any]]) -> str:
-    """JSON without the brackets of the list, to paste inside one. ASCII survives any editor."""
+    """Return the rules as JSON without the brackets of the list, to paste inside one."""
     members = (",\n  ".join(f'"{key}": {json.dumps(value)}' for key, value in rule.items()) for rule in rules)
     return ",\n".join(f"{{ {lines} }}" for lines in members)

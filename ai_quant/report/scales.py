@@ -10,24 +10,26 @@ from ai_quant.recipes.overrides import SCALES_FORMAT, SCALES_VERSION
 
 
 def scales_json(plan: Plan) -> dict[str, Any]:
-    """A tensor has the grid of its producer, or of its first reader. Readers with another are conversions."""
+    """List each tensor with the qparams of its producer or first reader. Readers with others are conversions."""
     graph = plan.graph
     tensors: dict[str, dict[str, Any]] = {}
     for planned in plan.ops.values():
         for slot, encoding in planned.encodings.items():
             tensor = (planned.op.outputs if slot.is_output else planned.op.inputs)[slot.position]
-            if tensor == ABSENT or not (form := _form(encoding)):
+            spec = _quant_spec(encoding)
+            if tensor == ABSENT or not spec:
                 continue
-            entry = tensors.setdefault(graph.tensors[tensor].label, form)
-            if form != {key: value for key, value in entry.items() if key != "convert"}:
-                conversion = {**form, "consumers": [consumer_name(graph, planned.op)]}
+            entry = tensors.setdefault(graph.tensors[tensor].label, spec)
+            if spec != {key: value for key, value in entry.items() if key != "convert"}:
+                conversion = {**spec, "consumers": [consumer_name(graph, planned.op)]}
                 if conversion not in entry.setdefault("convert", []):
                     entry["convert"].append(conversion)
     mark = {"equalized": True} if any(label.endswith(EQUALIZED) for label in tensors) else {}
     return {"format": SCALES_FORMAT, "version": SCALES_VERSION, **mark, "tensors": tensors}
 
 
-def _form(encoding: Encoding) -> dict[str, Any] | None:
+def _quant_spec(encoding: Encoding) -> dict[str, Any] | None:
+    """Return an encoding as the keys of an override, or None if it has no scale."""
     qparams = encoding.qparams
     if encoding.block_scales:
         scales = encoding.block_scales.values().reshape(-1).tolist()

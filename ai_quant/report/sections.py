@@ -18,6 +18,8 @@ KEPT = "kept as it is"
 
 @dataclass(frozen=True)
 class SectionResult:
+    """What a command made of one section of a container."""
+
     section: Section
     result: Any = None  # a model's `Report`, `Explanation` or `Inspection`
     note: str = ""  # why there is none
@@ -35,13 +37,15 @@ class SectionResult:
         return values | {"bytes": section.end - section.begin, "note": self.note or None, "result": result}
 
     def __str__(self) -> str:
-        lines = [f"  {line}".rstrip() for line in str(self.result).split("\n")] if self.result else []
-        return "\n".join([text.printable(self.title + (f": {self.note}" if self.note else "")), *lines])
+        lines = [text.printable(f"{self.title}: {self.note}" if self.note else self.title)]
+        if self.result:
+            lines += [f"  {line}".rstrip() for line in str(self.result).split("\n")]
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
 class _BySection:
-    """Put before a result class, whose own fields then sum the models up."""
+    """A mixin that adds the sections to a result class, whose own fields then sum the models up."""
 
     headline: str = field(default="", kw_only=True)
     sections: tuple[SectionResult, ...] = field(default=(), kw_only=True)
@@ -56,20 +60,21 @@ class _BySection:
 
 @dataclass(frozen=True)
 class ContainerReport(_BySection, Report):
-    pass
+    """The result of `quantize` for a container."""
 
 
 @dataclass(frozen=True)
 class ContainerExplanation(_BySection, Explanation):
-    pass
+    """The result of `explain` for a container."""
 
 
 @dataclass(frozen=True)
 class ContainerInspection(_BySection, Inspection):
-    pass
+    """The result of `inspect` for a container."""
 
 
 def report_of(source: ModelSource, size: int, sections: Sequence[SectionResult], warnings: Sequence[str]) -> Report:
+    """Sum up the reports of the sections. The check of the whole is that of its least checked model."""
     reports = _results(source, sections)
     verdicts = [report.verdict for report in reports.values()]
     weakest = max(verdicts, key=lambda verdict: (VERIFIED, LOADED, UNVERIFIED).index(verdict.status))
@@ -106,7 +111,8 @@ def inspect_sections(source: ModelSource, inspect: Callable[[ModelSource], Inspe
 
     by_kind = summed("bytes_by_kind")
     for section in container.sections:
-        by_kind[section.kind] += (section.end - section.begin) * (section.kind != MODEL)
+        if section.kind != MODEL:
+            by_kind[section.kind] += section.end - section.begin
     by_kind["header and padding"] = source.size - by_kind.total()
     whole = Inspection(
         model=source.name,
@@ -135,6 +141,7 @@ def _headline(source: ModelSource) -> str:
 
 
 def _results(source: ModelSource, sections: Sequence[SectionResult]) -> dict[str, Any]:
+    """Return the result of each model, by the selector that names it in a path."""
     return {source.container.selector(entry.section): entry.result for entry in sections if entry.result}
 
 

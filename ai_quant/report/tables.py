@@ -6,6 +6,7 @@ from ai_quant.base import text
 from ai_quant.evaluation.layers import Layer
 from ai_quant.evaluation.metrics import SNR_LIMIT_DB
 from ai_quant.evaluation.outputs import OutputComparison
+from ai_quant.report.explanation import text_of_place
 from ai_quant.report.page import Table
 
 
@@ -14,31 +15,31 @@ def duration(milliseconds: float) -> str:
 
 
 def snr(decibels: float | None) -> str:
-    return "" if decibels is None else "exact" if decibels >= SNR_LIMIT_DB else f"{decibels:z.1f} dB"
+    if decibels is None:
+        return ""
+    return "exact" if decibels >= SNR_LIMIT_DB else f"{round(decibels, 1) + 0.0:.1f} dB"  # adding zero avoids "-0.0"
 
 
-def number(value: float | None, form: str) -> str:
-    return "" if value is None else format(value, form)
+def number(value: float | None, spec: str) -> str:
+    return "" if value is None else format(value, spec)
 
 
 def place(layer: Layer) -> str:
-    return (f"{layer.subgraph}:" if layer.subgraph else "") + ("-" if layer.index is None else str(layer.index))
+    return text_of_place(layer.subgraph or None, layer.index)
 
 
 def outputs(results: Mapping[str, OutputComparison], samples: int) -> Table:
     rows = [
         (
             name,
-            snr(o.snr_db),
-            number(o.mse, ".3g"),
-            number(o.cosine, ".5f"),
-            number(o.top1_agreement, ".1%"),
-            number(o.kl_divergence, ".3g"),
-            f"{o.float_perplexity:.4g} -> {o.quantized_perplexity:.4g}"
-            if o.quantized_perplexity and o.float_perplexity
-            else "",
+            snr(output.snr_db),
+            number(output.mse, ".3g"),
+            number(output.cosine, ".5f"),
+            number(output.top1_agreement, ".1%"),
+            number(output.kl_divergence, ".3g"),
+            _perplexities(output),
         )
-        for name, o in results.items()
+        for name, output in results.items()
     ]
     header = ("output", "SNR", "MSE", "cosine", "top-1 agreement", "KL", "perplexity")
     return _filled(f"Outputs, on {text.counted(samples, 'sample')}", header, rows, "output")
@@ -79,8 +80,14 @@ def all_layers(layers: Sequence[Layer]) -> Table:
     return _filled("Every layer", (*header, "clipped", "weights", "stored as"), rows, "name")
 
 
+def _perplexities(output: OutputComparison) -> str:
+    if not (output.quantized_perplexity and output.float_perplexity):
+        return ""
+    return f"{output.float_perplexity:.4g} -> {output.quantized_perplexity:.4g}"
+
+
 def _filled(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], wrapped: str) -> Table:
-    """Without the columns that are empty."""
+    """Return a table without the columns that are empty in every row."""
     kept = [i for i, name in enumerate(header) if name == wrapped or any(row[i] for row in rows)]
     names = [header[i] for i in kept]
     return Table(title, names, [[row[i] for i in kept] for row in rows], [names.index(wrapped)])

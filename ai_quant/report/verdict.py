@@ -29,7 +29,7 @@ class Judgement:
 
 
 def judge(outputs: Mapping[str, OutputComparison], score: Score | None, is_real_data: bool) -> Judgement:
-    """Each output is graded by what says most about its task, and the worst grade stands."""
+    """Grade each output by what says most about its task, and return the worst grade."""
     graded = [(*_grade(name, output, score), output.snr_db) for name, output in outputs.items()]
     level, reason, _ = max(graded, key=lambda entry: (entry[0], -entry[2]))
     if not is_real_data and not any(output.fault for output in outputs.values()):
@@ -38,6 +38,7 @@ def judge(outputs: Mapping[str, OutputComparison], score: Score | None, is_real_
 
 
 def _grade(name: str, output: OutputComparison, score: Score | None) -> tuple[int, str]:
+    """Return the index of the grade of an output in `_GRADES`, and the reason for it."""
     title = f'The output "{text.shortened(name, 60)}"'
     snr = f"has an SNR of {output.snr_db:.1f} dB"
     if output.fault:
@@ -53,7 +54,5 @@ def _grade(name: str, output: OutputComparison, score: Score | None) -> tuple[in
     level = sum(output.snr_db < limit for limit in SNR_LIMITS_DB)
     if output.lost_channels and level < 2:
         return max(level, 1), f"{title} {snr}, but {output.lost_channels} lost their signal."
-    return (
-        level,
-        f"{title} {snr}, which is an error of about {float(f'{10 ** (2 - output.snr_db / 20):.2g}'):g}% of its values.",
-    )
+    error_percent = float(f"{10 ** (2 - output.snr_db / 20):.2g}")
+    return level, f"{title} {snr}, which is an error of about {error_percent:g}% of its values."
