@@ -14,18 +14,17 @@ from pathlib import Path
 import ai_quant
 from ai_quant.base import text
 from ai_quant.runtime.session import quiet
-from benchmarks.outside import BUILTINS, SHARED, tool
+from benchmarks.outside import BUILTINS, runnable_models
 from benchmarks.peer import PeerJob, run_peer
+from benchmarks.tools.judge import judge
+from benchmarks.tools.samples import write_samples
 
 HEADER = ("model", "recipe", "SNR dB", "peer", "size", "peer", "latency", "peer", "float ops", "peer", "goal")
 
 
 def measure(model: Path, recipes: list[str], folder: Path) -> list[tuple[object, ...]]:
-    tool("samples").main(model, folder)
-    try:
-        statistics = ai_quant.calibrate(model, folder / "calibration.npz")
-    except ai_quant.AiQuantError:
-        return [(model.stem, "LiteRT cannot run the original", *[""] * (len(HEADER) - 2))]
+    write_samples(model, folder)
+    statistics = ai_quant.calibrate(model, folder / "calibration.npz")
     # The peer has no `auto`, so that is set beside its static int8.
     jobs = {
         r: PeerJob(model, r.replace("auto", "static_wi8_ai8"), folder, folder / f"{r}.tflite", True) for r in recipes
@@ -35,9 +34,10 @@ def measure(model: Path, recipes: list[str], folder: Path) -> list[tuple[object,
     is_float32 = stored.keys().isdisjoint({"float16 constants", "int8 constants"})
     rows: list[tuple[object, ...]] = []
     for recipe, job in jobs.items():
-        result = ai_quant.quantize(model, recipe, stats=statistics)
+        output = folder / f"ours_{recipe}.tflite"
+        ai_quant.quantize(model, recipe, stats=statistics, output=output)
         with quiet():
-            ours, peers = (tool("judge").judge(model, path, folder) for path in (result.path, job.output))
+            ours, peers = (judge(model, path, folder) for path in (output, job.output))
         behind, larger = peers["snr_db"] - ours["snr_db"], ours["bytes"] / peers["bytes"]
         is_met = behind <= 1 and larger <= 1.02 if is_float32 else behind <= 1.5
         has_goal = recipe == "static_wi8_ai8" or (is_float32 and recipe != "auto")
@@ -54,9 +54,8 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", default=["*"])
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
-    tool("judge")
     rows = []
-    for model in sorted(path for name in arguments.models for path in SHARED.glob(f"models/real/{name}.tflite")):
+    for model in runnable_models(arguments.models):
         with tempfile.TemporaryDirectory() as folder:
             rows += measure(model, arguments.recipes, Path(folder))
     print("Size and latency are ratios to the original's.", *text.table([HEADER, *rows]), sep="\n")

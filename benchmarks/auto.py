@@ -10,7 +10,6 @@ and MiniLM keeps a cosine of 0.995 and is faster than float. Under another CPU t
 import argparse
 import os
 import statistics
-import subprocess
 import tempfile
 import warnings
 from pathlib import Path
@@ -24,8 +23,10 @@ from ai_quant.runtime.session import quiet
 from ai_quant.targets.latency import host_cpu
 from benchmarks.environments import python_of
 from benchmarks.latency import measured_ratios
-from benchmarks.outside import SHARED, tool
+from benchmarks.outside import run_tool, runnable_models
 from benchmarks.peer import PeerJob, run_peer
+from benchmarks.tools.judge import judge, run_model
+from benchmarks.tools.samples import write_samples
 
 GAIN_DB, LEAST_DB, MOST_SIZE, MOST_TIME, LEAST_COSINE = 8, 20, 1.25, 1.1, 0.995
 STATIC = "static_wi8_ai8"
@@ -47,24 +48,21 @@ def run_auto(model: Path, samples: Path, scratch: Path, cpu: str | None) -> dict
     return {"size": growth, "latency": with_data, "without data": without, "CPU s": seconds}
 
 
-def published(model: Path, folder: Path, cpu: str | None) -> dict[str, Any] | None:
-    tool("samples").main(model, folder)
-    try:
-        figures = run_auto(model, folder, folder, cpu)
-    except ai_quant.errors.InterpreterError:
-        return None  # LiteRT cannot run the original
+def published(model: Path, folder: Path, cpu: str | None) -> dict[str, Any]:
+    write_samples(model, folder)
+    figures = run_auto(model, folder, folder, cpu)
     run_peer([PeerJob(model, STATIC, folder, folder / "peer", True)])
     with quiet():
-        ours, peers = (tool("judge").judge(model, folder / name, folder)["snr_db"] for name in ("data", "peer"))
+        ours, peers = (judge(model, folder / name, folder)["snr_db"] for name in ("data", "peer"))
     return {"model": model.stem, "SNR dB": ours, "peer": peers, "gain": round(ours - peers, 1), **figures}
 
 
 def minilm(folder: Path, scratch: Path, cpu: str | None) -> dict[str, Any]:
     if not (model := folder / "model.tflite").exists():
-        subprocess.run([python_of("text"), "-B", SHARED / "tools/text_models.py", "minilm", folder], check=True)
+        run_tool(python_of("text"), "text_models", "minilm", folder)
     figures, samples = run_auto(model, folder, scratch, cpu), dict(np.load(folder / "evaluation.npz"))
     with quiet():
-        sides = [tool("judge").run(path, samples)[0][0] for path in (model, scratch / "data")]
+        sides = [run_model(path, samples)[0][0] for path in (model, scratch / "data")]
     exact, actual = (side / np.linalg.norm(side, axis=-1, keepdims=True) for side in sides)
     return {"cosine": round(float((exact * actual).sum(-1).mean()), 5), **figures}
 
@@ -78,9 +76,11 @@ def main() -> int:
     warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
     is_timed, goals = arguments.cpu in (None, host_cpu()), {}
     rows: list[dict[str, Any]] = []
-    for model in sorted(path for name in arguments.models for path in SHARED.glob(f"models/real/{name}.tflite")):
+    only_minilm = arguments.minilm and not arguments.models
+    models = [] if only_minilm else runnable_models(arguments.models)
+    for model in models:
         with tempfile.TemporaryDirectory() as folder:
-            rows += filter(None, [published(model, Path(folder), arguments.cpu)])
+            rows.append(published(model, Path(folder), arguments.cpu))
     if rows:
         print("Size is a ratio to static_wi8_ai8's, and latency to the original's.")
         print(*text.table([list(rows[0]), *(list(row.values()) for row in rows)]), sep="\n")
@@ -89,7 +89,8 @@ def main() -> int:
         goals[f"{LEAST_DB} dB on every model"] = all(row["SNR dB"] >= LEAST_DB for row in rows)
     if arguments.minilm:
         with tempfile.TemporaryDirectory() as folder:
-            rows.append(text_model := minilm(arguments.minilm, Path(folder), arguments.cpu))
+            text_model = minilm(arguments.minilm, Path(folder), arguments.cpu)
+        rows.append(text_model)
         print("MiniLM:", ", ".join(f"{name} {value}" for name, value in text_model.items()))
         goals[f"a cosine of {LEAST_COSINE} on MiniLM"] = text_model["cosine"] >= LEAST_COSINE
         goals["MiniLM faster than float"] = text_model["latency"] < 1 or not is_timed

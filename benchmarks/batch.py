@@ -19,7 +19,8 @@ from PIL import Image
 
 from ai_quant.base.parallel import THREADS_VARIABLE
 from benchmarks.clusters import cluster, kill_after, outputs_of
-from benchmarks.outside import BUILTINS, PROJECT, SHARED, tool
+from benchmarks.outside import BUILTINS, PROJECT, SHARED
+from benchmarks.tools.samples import samples_for
 
 MODELS = (
     *("conv_fc_mnist", "face_detection_short_range", "face_landmark", "hand_landmark_lite", "hand_recrop"),
@@ -36,7 +37,7 @@ def batch(output: str, *words: str) -> list[str]:
         Path("models").mkdir()
         for name in MODELS:
             model = Path(shutil.copy(SHARED / f"models/real/{name}.tflite", "models"))
-            np.savez(name, **{key: array[:64] for key, array in tool("samples").samples_for(model)[0].items()})
+            np.savez(name, allow_pickle=False, **{key: array[:64] for key, array in samples_for(model)[0].items()})
     recipes = (word for recipe in RECIPES for word in ("-r", recipe))
     return [*COMMAND, "batch", "models", "-d", "{model}.npz", *recipes, "-o", output, *words]
 
@@ -102,7 +103,6 @@ def _peak_bytes(command: list[str]) -> int:
 
 def main(names: list[str]) -> int:
     parts = {"resume": resume, "dask": dask, "speed": speed, "images": images}
-    tool("samples")
     os.environ["PYTHONPATH"] = str(PROJECT)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)

@@ -22,8 +22,9 @@ from ai_quant.model.reader import read_model
 from ai_quant.runtime.isolated import RunRequest, sandbox
 from ai_quant.runtime.ports import SignatureSpec, aligned_signatures, signature_specs
 from ai_quant.runtime.session import quiet
-from benchmarks.outside import BUILTINS, SHARED, tool
+from benchmarks.outside import BUILTINS, published_models
 from benchmarks.peer import PeerJob, run_peer
+from benchmarks.tools.samples import samples_for
 
 SAMPLE_COUNT = 4
 # Models whose inputs must be valid indices or bounds.
@@ -41,7 +42,7 @@ def few_samples(model: Path) -> dict[str, np.ndarray]:
     if model.stem in OWN_SAMPLES:
         return OWN_SAMPLES[model.stem]
     with quiet():
-        return {name: values[:SAMPLE_COUNT] for name, values in tool("samples").samples_for(model)[0].items()}
+        return {name: values[:SAMPLE_COUNT] for name, values in samples_for(model)[0].items()}
 
 
 def working_modes(original: Path, models: list[Path], data: dict[str, np.ndarray]) -> list[set[bool]]:
@@ -66,8 +67,7 @@ def types_in(model: Path) -> Counter[str]:
 
 def main(folders: list[str]) -> int:
     warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
-    tool("samples")
-    models = sorted(path for folder in folders or ["*"] for path in SHARED.glob(f"models/{folder}/*.tflite"))
+    models = [model for folder in folders or ["*"] for model in published_models(folder=folder)]
     rows: list[tuple[str, ...]] = [("model", *BUILTINS)]
     totals: Counter[tuple[str, str]] = Counter()
     with tempfile.TemporaryDirectory() as scratch:
@@ -77,7 +77,7 @@ def main(folders: list[str]) -> int:
             np.savez(place / "calibration.npz", allow_pickle=False, **few_samples(model))
         run_peer([PeerJob(m, r, p, p / f"peer_{r}", False) for m, p in places.items() for r in BUILTINS[:-1]])
         for model, place in places.items():
-            if cells := judge(model, place):
+            if cells := judge_model(model, place):
                 rows.append(
                     (f"{model.parent.name}/{model.stem}", *(f"{cells['ours', r]}/{cells['peer', r]}" for r in BUILTINS))
                 )
@@ -85,10 +85,10 @@ def main(folders: list[str]) -> int:
     print(*text.table(rows), sep="\n")
     for side in ("ours", "peer"):
         print(f"{side}, without auto:", ", ".join(f"{totals[side, cell]} {cell}" for cell in ("ok", "-", "FAIL")))
-    return int(any(cell.startswith("FAIL") for row in rows for cell in row))
+    return int(not totals or any(cell.startswith("FAIL") for row in rows for cell in row))
 
 
-def judge(model: Path, place: Path) -> dict[tuple[str, str], str]:
+def judge_model(model: Path, place: Path) -> dict[tuple[str, str], str]:
     """The cell of each side and recipe, or nothing if the original does not run."""
     data = dict(np.load(place / "calibration.npz"))
     if not (needed := working_modes(model, [model], data)[0]):

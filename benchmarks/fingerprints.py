@@ -25,6 +25,8 @@ import numpy as np
 
 from ai_quant.cli.main import main as run_command
 from benchmarks import outside
+from benchmarks.outside import published_models
+from benchmarks.tools.samples import samples_for
 
 SAMPLES = 16
 EXAMPLE = outside.PROJECT / "ai_quant" / "example"
@@ -107,11 +109,11 @@ def _copy_models() -> Iterator[str]:
         shutil.copy(case / "calibration.npz", f"{case.name}.npz")
         yield case.name
     small = ("sdpa_composite", "toy_model_with_kv_cache_multi_signature", "weight_sharing_fcs", "two_signatures")
-    models = sorted((outside.SHARED / "models" / "real").glob("*.tflite"))
+    models = published_models()
     for model in (*models, *(outside.SHARED / "models" / "small" / f"{name}.tflite" for name in small)):
         shutil.copy(model, model.name)
-        arrays, _ = outside.tool("samples").samples_for(model)
-        np.savez(f"{model.stem}.npz", **{name: values[:SAMPLES] for name, values in arrays.items()})
+        arrays, _ = samples_for(model)
+        np.savez(f"{model.stem}.npz", allow_pickle=False, **{name: values[:SAMPLES] for name, values in arrays.items()})
         yield model.stem
 
 

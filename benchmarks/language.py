@@ -23,7 +23,7 @@ import ai_quant.recipe
 from ai_quant.base import text
 from ai_quant.runtime.session import make_interpreter, quiet
 from benchmarks.environments import python_of
-from benchmarks.outside import SHARED, tool
+from benchmarks.outside import run_tool
 
 MAX_BYTES, MAX_MEMORY = 77e6, 1.5e9
 LICENCES = [Path("/usr/share/common-licenses", name) for name in ("Apache-2.0", "GPL-3", "MPL-2.0", "GFDL-1.3")]
@@ -157,8 +157,7 @@ def main(scratch: Path) -> int:
         parser.error(f"{missing[0]}: no such file; name some text with --other-text")
     folder, model = arguments.folder, arguments.folder / "model.tflite"
     if not model.exists():
-        tool("judge")
-        subprocess.run([python_of("text"), "-B", SHARED / "tools/text_models.py", "smollm", folder], check=True)
+        run_tool(python_of("text"), "text_models", "smollm", folder)
     prose = np.load(folder / "evaluation.npz")["input_ids"]
     texts = {PROSE: prose, OTHER: tokenized(arguments.other_text, prose.shape[1])}
 

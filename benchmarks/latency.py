@@ -40,7 +40,8 @@ from ai_quant.recipes.support import operation_name
 from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.session import Session
 from ai_quant.targets import latency
-from benchmarks.outside import SHARED, tool
+from benchmarks.outside import runnable_models
+from benchmarks.tools.samples import write_samples
 
 RECIPES = ("static_wi8_ai8", "static_wi8_ai16", "dynamic_wi8_afp32", "dynamic_wi4_afp32", "weight_only_wi4_afp32")
 CONFIGS = (static_config(), static_config(16))
@@ -227,13 +228,11 @@ def measured_ratios(model: Path, others: Sequence[Path], folder: Path, seconds: 
 
 def check(names: Sequence[str]) -> int:
     rows, errors = [], []
-    for model in sorted(path for name in names for path in SHARED.glob(f"models/real/{name}.tflite")):
+    for model in runnable_models(names):
         with tempfile.TemporaryDirectory() as scratch:
-            tool("samples").main(model, folder := Path(scratch))
-            try:
-                ranges = ai_quant.calibrate(model, folder / "calibration.npz")
-            except ai_quant.AiQuantError:
-                continue
+            folder = Path(scratch)
+            write_samples(model, folder)
+            ranges = ai_quant.calibrate(model, folder / "calibration.npz")
             results = {
                 recipe: ai_quant.quantize(model, recipe, stats=ranges, output=folder / recipe) for recipe in RECIPES
             }
@@ -246,7 +245,14 @@ def check(names: Sequence[str]) -> int:
                 is_warned = any("slower than" in warning for warning in result.warnings)
                 is_wrong = ratio < 0.9 if is_warned else ratio > 1.35
                 rows.append(
-                    (model.stem, recipe, ratio, round(after / before, 2), "yes" * is_warned, "WRONG" * is_wrong)
+                    (
+                        model.stem,
+                        recipe,
+                        ratio,
+                        round(after / before, 2),
+                        "yes" if is_warned else "",
+                        "WRONG" if is_wrong else "",
+                    )
                 )
                 errors.append(abs(after / before / ratio - 1))
     print(*text.table([("model", "recipe", "measured", "estimated", "warned", ""), *rows]), sep="\n")

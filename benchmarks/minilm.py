@@ -7,7 +7,6 @@ Exits with 1 unless static_wi8_ai16 reaches 0.997 and static_wi8_ai8_best 0.95, 
 The peer has no recovery, so the latter is set beside its static int8.
 """
 
-import subprocess
 import sys
 import tempfile
 import warnings
@@ -19,8 +18,9 @@ import ai_quant
 from ai_quant.base import text
 from ai_quant.runtime.session import quiet
 from benchmarks.environments import python_of
-from benchmarks.outside import SHARED, tool
+from benchmarks.outside import run_tool
 from benchmarks.peer import PeerJob, run_peer
+from benchmarks.tools.judge import run_model
 
 RECIPES = ("static_wi8_ai16", "static_wi8_ai8", "static_wi8_ai8_best", "dynamic_wi8_afp32")
 MIN_COSINES, MAX_BYTES = {"static_wi8_ai16": 0.997, "static_wi8_ai8_best": 0.95}, 24.5e6
@@ -28,14 +28,14 @@ MIN_COSINES, MAX_BYTES = {"static_wi8_ai16": 0.997, "static_wi8_ai8_best": 0.95}
 
 def main(folder: Path, scratch: Path) -> int:
     warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
-    judge, model = tool("judge"), folder / "model.tflite"
+    model = folder / "model.tflite"
     if not model.exists():
-        subprocess.run([python_of("text"), "-B", SHARED / "tools/text_models.py", "minilm", folder], check=True)
+        run_tool(python_of("text"), "text_models", "minilm", folder)
     samples = dict(np.load(folder / "evaluation.npz"))
 
     def embed(path: Path) -> np.ndarray:
         with quiet():
-            vectors = judge.run(path, samples)[0][0]
+            vectors = run_model(path, samples)[0][0]
         return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
 
     expected, figures = embed(model), {}

@@ -1,11 +1,10 @@
-"""The published models, their samples and the judge, none of which is part of the project."""
+"""The published models and the sources of their samples, none of which is part of the project."""
 
-import functools
-import importlib
 import os
+import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
 
 PROJECT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("AI_QUANT_SHARED", PROJECT.parent / "shared"))
@@ -18,13 +17,45 @@ BUILTINS = (
 )
 
 
-@functools.cache
-def tool(name: str) -> ModuleType:
+def published_models(names: Iterable[str] = ("*",), folder: str = "real") -> list[Path]:
+    """Return the outside models whose names match. A name that matches none ends the benchmark with an error."""
     if not IS_PRESENT:
         raise SystemExit(ABSENT)
-    sys.path.append(str(SHARED / "tools"))
-    was_off, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    models: set[Path] = set()
+    for name in names:
+        found = set(SHARED.glob(f"models/{folder}/{name}.tflite"))
+        if not found:
+            raise SystemExit(f"no model matches models/{folder}/{name}.tflite in {SHARED}")
+        models |= found
+    if not models:
+        raise SystemExit("no model was named")
+    return sorted(models)
+
+
+def runnable_models(names: Iterable[str] = ("*",)) -> list[Path]:
+    """Return the published models that LiteRT itself can load. From there on, any error is a failure of ours."""
+    models = []
+    for model in published_models(names):
+        if _loads(model):
+            models.append(model)
+        else:
+            print(f"{model.stem} is left out, as LiteRT cannot load the original", file=sys.stderr)
+    if not models:
+        raise SystemExit("LiteRT can load none of those models")
+    return models
+
+
+def _loads(model: Path) -> bool:
+    from ai_edge_litert.interpreter import Interpreter
+
     try:
-        return importlib.import_module(name)
-    finally:
-        sys.dont_write_bytecode = was_off
+        Interpreter(str(model)).allocate_tensors()
+    except (RuntimeError, ValueError):
+        return False
+    return True
+
+
+def run_tool(python: Path, name: str, *arguments: object) -> None:
+    """Run a module of benchmarks.tools with the interpreter of another environment."""
+    command = [str(python), "-B", "-m", f"benchmarks.tools.{name}", *map(str, arguments)]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(PROJECT)}, check=True)

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.environments import python_of
-from benchmarks.outside import SHARED
+from benchmarks.outside import PROJECT
 
 # One import serves all jobs. Each runs in a fork, so that a crash ends only that job.
 _DRIVER = """
 import json, os, sys
 sys.path.insert(0, sys.argv[1])
-import peer
+from benchmarks.tools import peer
 for job in json.load(sys.stdin):
     if not os.fork():
         try:
@@ -33,5 +33,5 @@ class PeerJob(NamedTuple):
 
 
 def run_peer(jobs: Sequence[PeerJob]) -> None:
-    command = [str(python_of("peer")), "-B", "-c", _DRIVER, str(SHARED / "tools")]
+    command = [str(python_of("peer")), "-B", "-c", _DRIVER, str(PROJECT)]
     subprocess.run(command, input=json.dumps(jobs, default=str), text=True, capture_output=True, check=True)

@@ -16,8 +16,10 @@ from typing import NamedTuple
 import ai_quant
 from ai_quant.base import text
 from ai_quant.runtime.session import quiet
-from benchmarks.outside import SHARED, tool
+from benchmarks.outside import SHARED, runnable_models
 from benchmarks.peer import PeerJob, run_peer
+from benchmarks.tools.judge import judge
+from benchmarks.tools.samples import write_samples
 
 PLAIN, BEST = "static_wi8_ai8", "static_wi8_ai8_best"
 MEDIAN_LEAD_DB, WORST_LEAD_DB = 4.0, -0.5
@@ -33,18 +35,13 @@ class Row(NamedTuple):
     steps: str
 
 
-def measure(model: Path, folder: Path) -> Row | None:
-    """None if LiteRT cannot run the original."""
-
+def measure(model: Path, folder: Path) -> Row:
     def snr(path: Path) -> float:
         with quiet():
-            return tool("judge").judge(model, path, folder)["snr_db"]
+            return judge(model, path, folder)["snr_db"]
 
-    tool("samples").main(model, folder)
-    try:
-        ai_quant.quantize(model, PLAIN, folder / "calibration.npz", output=folder / "plain.tflite")
-    except ai_quant.AiQuantError:
-        return None
+    write_samples(model, folder)
+    ai_quant.quantize(model, PLAIN, folder / "calibration.npz", output=folder / "plain.tflite")
     start = time.perf_counter()
     best = ai_quant.quantize(model, BEST, folder / "calibration.npz", output=folder / "best.tflite")
     seconds = round(time.perf_counter() - start)
@@ -57,11 +54,10 @@ def measure(model: Path, folder: Path) -> Row | None:
 
 def main(names: list[str]) -> int:
     warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
-    tool("judge")
     rows = []
-    for model in sorted(path for name in names or ["*"] for path in SHARED.glob(f"models/real/{name}.tflite")):
+    for model in runnable_models(names or ["*"]):
         with tempfile.TemporaryDirectory() as folder:
-            rows += [row] if (row := measure(model, Path(folder))) else []
+            rows.append(measure(model, Path(folder)))
     leads = [row.best - row.peer for row in rows]
     cells = [["" if cell is None else cell for cell in row] for row in rows]
     print("Output SNR in dB, on samples not used for calibration.", *text.table([Row._fields, *cells]), sep="\n")

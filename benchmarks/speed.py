@@ -32,11 +32,13 @@ OUTPUT = Path("out")
 _VISION, _VISION_SAMPLES = "hand_landmark_lite", 200
 # The peer cannot calibrate the published file, which has float16 weights and no signature.
 _PREPARE = """
-import sys, pathlib, peer
+import sys, pathlib
+from benchmarks.tools import peer
 pathlib.Path(sys.argv[2]).write_bytes(peer.prepared(pathlib.Path(sys.argv[1]).read_bytes()))
 """
 _SAMPLES = """
-import sys, pathlib, numpy, samples
+import sys, pathlib, numpy
+from benchmarks.tools import samples
 samples.CALIBRATION = count = int(sys.argv[2])
 arrays, _ = samples.samples_for(pathlib.Path(sys.argv[1]))
 numpy.savez(sys.argv[3], **{name: array[:count] for name, array in arrays.items()})
@@ -102,7 +104,7 @@ def model_file(name: str) -> Path:
         return path
     if size:
         option = "--gigabytes" if kind == "wide" else "--ops"
-        _run_tool([sys.executable, "-m", "synthetic", kind, option, size, "draft"])
+        _run_tool([sys.executable, "-m", "benchmarks.tools.synthetic", kind, option, size, "draft"])
     else:
         _run_tool([python_of("peer"), "-c", _PREPARE, published, "draft"])
     os.sync()  # or the disk would be busy with it during the timing
@@ -117,7 +119,7 @@ def samples_file(case: Case) -> Path:
 
 
 def _run_tool(command: Command) -> None:
-    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(SHARED / "tools")}, check=True)
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(PROJECT)}, check=True)
 
 
 def commands(case: Case, with_peer: bool) -> Iterator[tuple[str, Command]]:

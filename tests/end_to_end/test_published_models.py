@@ -10,6 +10,7 @@ import ai_quant
 from ai_quant.errors import InterpreterError, NothingToQuantizeError
 from benchmarks.coverage import few_samples
 from benchmarks.outside import BUILTINS
+from benchmarks.tools.judge import judge
 from tests.support import litert, outside
 
 WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL", "EMBEDDING_LOOKUP")
@@ -52,7 +53,7 @@ def test_every_builtin_runs_in_each_mode_in_which_the_original_runs(path):
 
 def judged(path, result, evaluation, tmp_path):
     np.savez(tmp_path / "evaluation.npz", **evaluation)
-    return outside.tool("judge").judge(path, result.path, tmp_path)
+    return judge(path, result.path, tmp_path)
 
 
 def peer_results():
@@ -63,12 +64,13 @@ def peer_results():
 @pytest.mark.parametrize("path", outside.each("models/real/*.tflite"))
 def test_real_model_is_as_accurate_and_as_small_as_the_peers(path, tmp_path):
     rows = {recipe: row for (model, recipe), row in peer_results().items() if model == path.stem}
-    if not rows:
-        pytest.skip("LiteRT cannot run the original")
     calibration, evaluation = outside.samples(path)
+    if not runs(path, few_samples(path), xnnpack=True):
+        pytest.skip("LiteRT cannot run the original")
     kinds = set(litert.kinds(path))
     is_float32 = kinds.isdisjoint({"DEQUANTIZE"}) and path.stem != "tiny_keywords"
     statistics = ai_quant.calibrate(path, calibration)
+    assert "static_wi8_ai8" in rows
     for recipe in rows if is_float32 else ["static_wi8_ai8"]:
         result = ai_quant.quantize(path, recipe, stats=statistics)
         verdict = judged(path, result, evaluation, tmp_path)
@@ -76,10 +78,11 @@ def test_real_model_is_as_accurate_and_as_small_as_the_peers(path, tmp_path):
         assert verdict["bytes"] <= 1.02 * int(rows[recipe]["bytes"]), recipe
         if recipe == "static_wi8_ai8":
             assert set(litert.float_ops(result)) <= {"CUSTOM"}
+            assert result.report.verdict.status == "verified"  # or the list below would be empty, having seen nothing
             assert set(result.report.verdict.outside_xnnpack) <= {"SOFTMAX", "AVERAGE_POOL_2D"}
-            assert (
-                verdict["size_ratio"] <= 0.70 or not kinds.isdisjoint({"DENSIFY", "CUSTOM"}) or "keywords" in path.stem
-            )
+            # A sparse or partly quantized original is small already, so its result need only not grow much.
+            is_compressed = "DENSIFY" in kinds or "int8 constants" in ai_quant.inspect(path).bytes_by_kind
+            assert verdict["size_ratio"] <= (1.02 if is_compressed else 0.75 if "CUSTOM" in kinds else 0.70)
 
 
 @pytest.mark.parametrize("folder", outside.each("cases/*"))
@@ -89,10 +92,11 @@ def test_trap_case_meets_its_floor(folder):
     if case["fragile"]:
         assert any("fragile" in warning or "the result is float" in warning for warning in result.warnings)
         result = ai_quant.quantize(model, "auto", folder / "calibration.npz")
-    layers = (row for row in result.report.explanation.real_ops if row.op in WEIGHTED)
+    layers = [row for row in result.report.explanation.real_ops if row.op in WEIGHTED]
+    assert len(layers) == sum(kind in WEIGHTED for kind in litert.kinds(model))
     assert all(row.is_quantized for row in layers)
     for xnnpack in (True, False):
-        assert outside.tool("judge").judge(model, result.path, folder, xnnpack)["worst_snr_db"] >= case["min_snr_db"]
+        assert judge(model, result.path, folder, xnnpack)["worst_snr_db"] >= case["min_snr_db"]
 
 
 @outside.needed
@@ -100,6 +104,6 @@ def test_the_published_kv_cache_has_one_scale():
     path = outside.model("toy_model_with_kv_cache_multi_signature")
     result = ai_quant.quantize(path, "static_wi8_ai8", outside.samples(path)[0])
     for names in (("cache_0", "output_1_0"), ("cache_1", "output_1_1")):
-        grids = [(port.scale, port.zero_point) for port in result.report.ports if port.name in names]
-        assert len(grids) == 4 and len(set(grids)) == 1
+        qparams = [(port.scale, port.zero_point) for port in result.report.ports if port.name in names]
+        assert len(qparams) == 4 and len(set(qparams)) == 1
     assert result.report.quantized_bytes < 0.4 * result.report.float_bytes

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.outside import ABSENT, IS_PRESENT, PROJECT, SHARED, tool
+from benchmarks.outside import ABSENT, IS_PRESENT, PROJECT, SHARED
+from benchmarks.tools.samples import samples_for
 
-__all__ = ["PROJECT", "SHARED", "tool"]
+__all__ = ["PROJECT", "SHARED"]
 
 needed = pytest.mark.skipif(not IS_PRESENT, reason=ABSENT)
 
@@ -26,7 +27,7 @@ def model(name):
 @functools.lru_cache(maxsize=2)
 def samples(path):
     """Calibration and evaluation arrays for a model."""
-    arrays, _ = tool("samples").samples_for(path)
+    arrays, _ = samples_for(path)
     return {k: v[:64] for k, v in arrays.items()}, {k: v[64:] for k, v in arrays.items()}
 
 
