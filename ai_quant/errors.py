@@ -53,7 +53,7 @@ class QuantizationWarning(UserWarning):
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest choice, or else a list of them."""
+    """Return the end of a message about an unknown word: the nearest choice, or else a list of them."""
     by_lower = {choice.lower(): choice for choice in choices}
     if near := difflib.get_close_matches(str(word)[:200].lower(), by_lower, n=1):
         return f'did you mean "{by_lower[near[0]]}"?'
@@ -61,13 +61,13 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
 
 def listing(items: Iterable[str], most: int = 4) -> str:
-    """The items joined by commas, with a count in place of those past `most`."""
+    """Join the items with commas, with a count in place of those past `most`."""
     names = list(items)
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
 
 def one_line(text: object, most: int = 300) -> str:
-    """Text from a library, made fit for the middle of a message."""
+    """Return text from a library in a form that fits the middle of a message."""
     line = " ".join(str(text).split()).rstrip(".")
     return line if len(line) <= most else line[:most] + "..."

@@ -1,4 +1,4 @@
-"""Reading small user files within limits, and writing outputs atomically."""
+"""Read a user's small files within limits, and write outputs atomically."""
 
 import errno
 import io
@@ -9,29 +9,31 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ai_quant.base.encoding import encoding_of
+from ai_quant.base.input_files import InputFiles, plan_output, record_inputs, release_output
+from ai_quant.base.input_files import PathLike as PathLike
+from ai_quant.base.input_files import files_under as files_under
 from ai_quant.errors import AiQuantError, OutputError
 
-PathLike = str | os.PathLike[str]
-
-_RESERVE_FROM_BYTES = 1 << 22
+_RESERVE_FROM_BYTES = 1 << 22  # a smaller file is written before a full disk could waste any time
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-_WRITTEN_SUFFIXES = (".tflite", ".litertlm", ".json", ".html")
 
 
 def read_text(path: PathLike, error: type[AiQuantError], max_bytes: int) -> str:
-    """The text of a JSON file, in whichever of UTF-8, UTF-16 and UTF-32 it was saved."""
+    """Return the text of a user's file, in whichever encoding it was saved, and record the file as an input."""
+    record_inputs(path)
     try:
         with open(path, "rb") as file:
-            content = file.read(min(os.fstat(file.fileno()).st_size or max_bytes, max_bytes) + 1)
+            size = os.fstat(file.fileno()).st_size or max_bytes  # a pipe has no size
+            content = file.read(min(size, max_bytes) + 1)
     except OSError as cause:
         raise error(f"{path}: cannot be read ({cause.strerror}); check the path") from None
     if len(content) > max_bytes:
         raise error(f"{path}: larger than the limit of {max_bytes >> 20} MiB; check that it is the right file")
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        raise error(f"{path}: not UTF-8 or UTF-16 text; check that it is the right file, saved as UTF-8") from None
+    encoding = encoding_of(content)
+    if encoding is None:
+        raise error(f"{path}: not UTF-8 or UTF-16 text; check that it is the right file, saved as UTF-8")
+    return content.decode(encoding)
 
 
 def parse_json(text: str, where: PathLike, error: type[AiQuantError]) -> Any:
@@ -56,40 +58,40 @@ def parse_json(text: str, where: PathLike, error: type[AiQuantError]) -> Any:
 
 
 def check_destination(path: PathLike, overwrite: bool, inputs: Iterable[PathLike | None] = ()) -> Path:
-    """Refuse an output path that is an input, a folder, or an existing file that may not be replaced."""
-    target = Path(path)
-    if not target.exists():
-        return target
-    if any(os.path.exists(file) and target.samefile(file) for source in inputs if source for file in _files(source)):
-        raise OutputError(f"{target}: this file is an input; choose another output path")
-    if not target.is_file():
-        raise OutputError(f"{target}: not a regular file; give the path of the file to write")
-    if not overwrite:
-        raise OutputError(f"{target}: already exists; choose another path, or pass --force (overwrite=True)")
-    return target
+    """Refuse an output path that is an input, a folder, or an existing file that may not be replaced.
+
+    The inputs are those of the open records, and `inputs`, which a result has kept from the work that made it.
+    """
+    plan_output(path)
+    InputFiles(*inputs).refuse([path])
+    # Writing resolves the path, so "missing/../model.tflite" is a file that exists.
+    place = os.path.realpath(path)
+    if os.path.exists(place) and not os.path.isfile(place):
+        raise OutputError(f"{path}: not a regular file; give the path of the file to write")
+    if os.path.exists(place) and not overwrite:
+        raise OutputError(f"{path}: already exists; choose another path, or pass --force (overwrite=True)")
+    return Path(path)
 
 
-def _files(source: PathLike) -> Iterator[PathLike]:
-    """An input, and if it is a folder of samples or a SavedModel, each file in it that is not of a kind we write."""
-    yield source
-    if os.path.isdir(source):
-        yield from (file for file in files_under(source) if file.suffix not in _WRITTEN_SUFFIXES)
-
-
-def files_under(folder: PathLike) -> Iterator[Path]:
-    """The files of a tree, without hidden ones. Links are followed, but each folder is entered once."""
-    seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        is_new = (real := os.path.realpath(parent)) not in seen
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if is_new and not name.startswith((".", "__MACOSX")))
-        yield from (Path(parent, name) for name in names if is_new and not name.startswith("."))
+def check_destinations(paths: Iterable[PathLike | None], overwrite: bool) -> None:
+    """Check the outputs of one piece of work, and refuse two that are the same file. None stands for no output."""
+    places = set()
+    for path in paths:
+        if path is None:
+            continue
+        place = os.path.realpath(check_destination(path, overwrite))
+        if place in places:
+            raise OutputError(f"{path}: named for two outputs; give each its own file")
+        places.add(place)
 
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path beside `path`, and move it into place only if the block succeeds."""
-    target = Path(path).resolve()
+    """Yield a scratch path beside `path`, and move it into place only if the block succeeds.
+
+    A file that the open records list as an input is never replaced, even if it was first read within the block.
+    """
+    target = Path(os.path.realpath(path))
     scratch = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.partial")
     try:
         if not target.parent.exists():
@@ -97,6 +99,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
         scratch.touch(exist_ok=False)
         try:
             yield scratch
+            release_output(path)
             scratch.replace(target)
         finally:
             scratch.unlink(missing_ok=True)
@@ -106,8 +109,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 
 def open_for_writing(path: PathLike) -> BinaryIO:
+    """Open a file to write from its start, without truncating one that is empty."""
     # ext4 writes a truncated file out to the disk before it closes it, even one that was empty.
-    return open(path, "r+b" if os.path.isfile(path) and not os.path.getsize(path) else "wb")
+    is_empty = os.path.isfile(path) and not os.path.getsize(path)
+    return open(path, "r+b" if is_empty else "wb")
 
 
 def reserve(file: BinaryIO, size: int) -> None:
@@ -124,5 +129,6 @@ def reserve(file: BinaryIO, size: int) -> None:
 
 
 def write_json(path: PathLike, value: Any) -> None:
+    """Write `value` atomically, as indented JSON."""
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

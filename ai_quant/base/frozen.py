@@ -1,7 +1,7 @@
 """Frozen dataclasses that are quick to define and to make, for the modules that every command imports.
 
 `dataclass(frozen=True)` compiles six methods, which for all our classes took a quarter of the start-up. This compiles
-one. That nothing assigns to a field is for mypy to check.
+one. Only mypy refuses an assignment to a field: a check at run time would slow every constructor.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ def frozen(*, eq: bool) -> Callable[[Class], Class]: ...
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def frozen(cls: Any = None, /, *, eq: bool = True) -> Any:
-    """In place of `dataclass(frozen=True)`."""
+    """Define a dataclass that compares, hashes and prints as `dataclass(frozen=True)` does."""
     if cls is None:
         return lambda given: _define(given, eq)
     return _define(cls, eq)

@@ -1,4 +1,4 @@
-"""JSON files that a person edits, so with comments and trailing commas allowed."""
+"""Read JSON files that a person edits, which may have comments and trailing commas."""
 
 import re
 from typing import Any
@@ -14,10 +14,16 @@ _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
 
 
 def read_json(path: PathLike, max_bytes: int = MAX_RECIPE_BYTES) -> Any:
+    """Return the values in a JSON file, or raise a `RecipeError` that gives the line and column."""
     text = read_text(path, RecipeError, max_bytes)
-    # Blanks take their place, so that errors still give the right line and column.
     for pattern in (_FENCE, _COMMENT, _TRAILING_COMMA):
-        text = pattern.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
+        text = pattern.sub(_blanked, text)
     if not text.strip():
         raise RecipeError(f"{path}: it is empty; check that it is the right file, and that it was saved")
     return parse_json(text, path, RecipeError)
+
+
+def _blanked(match: re.Match[str]) -> str:
+    """Keep a string as it is, and turn any other match into blanks, so that errors give the right line and column."""
+    string = match[1]
+    return string or re.sub(r"[^\n]", " ", match[0])

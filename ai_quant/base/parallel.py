@@ -11,17 +11,26 @@ THREADS_VARIABLE = "AI_QUANT_THREADS"
 _MOST_THREADS = 8  # these fill the memory bus, and each more would only add its chunks to the peak
 
 
+def core_count() -> int:
+    """Return the number of cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def thread_count() -> int:
+    """Return how many threads to work in: as the environment says, or one for each core up to a limit."""
     given = os.environ.get(THREADS_VARIABLE, "")
     if given.isdecimal() and int(given):
         return int(given)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
+    return min(core_count(), _MOST_THREADS)
 
 
 def for_each(function: Callable[[Item], object], items: Iterable[Item]) -> None:
     """Call `function` on the items, starting them in order. Of several errors, the earliest item's is raised."""
-    stream, lock, stop = enumerate(items), threading.Lock(), threading.Event()
+    stream = enumerate(items)
+    lock = threading.Lock()
+    stop = threading.Event()
     errors: dict[int, Exception] = {}
 
     def serve() -> None:
@@ -29,27 +38,28 @@ def for_each(function: Callable[[Item], object], items: Iterable[Item]) -> None:
         try:
             while not stop.is_set():
                 with lock:
-                    if (taken := next(stream, None)) is None:
-                        return
+                    taken = next(stream, None)
+                if taken is None:
+                    return
                 index, item = taken
                 function(item)
         except Exception as error:
             errors[index] = error
             stop.set()
 
-    helpers = []
+    threads = []
     try:
         for _ in range(thread_count() - 1):
-            helper = threading.Thread(target=serve)
+            thread = threading.Thread(target=serve)
             try:
-                helper.start()
+                thread.start()
             except RuntimeError:  # a limit on threads or memory; fewer will do
                 break
-            helpers.append(helper)
+            threads.append(thread)
         serve()
     finally:
         stop.set()
-        for helper in helpers:
-            helper.join()
+        for thread in threads:
+            thread.join()
     if errors:
         raise errors[min(errors)]

@@ -1,4 +1,4 @@
-"""Progress bars on standard error, for work that turns out to be long."""
+"""Show progress bars on standard error, for work that turns out to be long."""
 
 import sys
 import time
@@ -12,7 +12,8 @@ _DELAY_SECONDS = 1.0
 def track(items: Iterable[Item], what: str, unit: str, total: int | None = None) -> Iterator[Item]:
     """Yield the items. After a second, on a terminal or in a notebook, show a bar for the rest."""
     is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    stream, deadline = iter(items), time.monotonic() + _DELAY_SECONDS
+    stream = iter(items)
+    deadline = time.monotonic() + _DELAY_SECONDS
     for done, item in enumerate(stream, 1):
         yield item
         if is_watched and time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""Sizes, counts and tables as text."""
+"""Format sizes, counts and tables as text."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,6 +7,7 @@ from ai_quant.errors import listing
 
 
 def size(count: int) -> str:
+    """Return a number of bytes in a decimal unit, such as "1.5 MB"."""
     for unit, factor in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if count >= factor:
             return f"{count / factor:.1f} {unit}"
@@ -14,28 +15,34 @@ def size(count: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 sample" or "2 samples"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def tally(names: Iterable[str], most: int = 6) -> str:
-    """Such as "3 ADD, 1 RESHAPE"."""
+    """Return how often each name occurs, such as "3 ADD, 1 RESHAPE"."""
     return listing((f"{count} {name}" for name, count in Counter(names).most_common()), most)
 
 
 def printable(text: str) -> str:
-    """Text from a model or a file, with its control characters escaped so that it cannot steer a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """Escape the control characters in text from a model or a file, so that it cannot steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def shortened(text: str, most: int) -> str:
+    """Return `text` cut to `most` characters, with dots where it is cut."""
     return text if len(text) <= most else text[: most - 3] + "..."
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
+    """Return the lines of a table whose columns are aligned."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
 
 
 def paragraph(lines: Iterable[str]) -> str:
+    """Join lines into printable text."""
     return "\n".join(map(printable, lines))

@@ -1,0 +1,38 @@
+"""What the exported functions do first: open a record of their input files, and load their recipe."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from ai_quant.base.input_files import InputFiles, record_inputs
+from ai_quant.recipes.library import AUTO, RecipeLike, load_recipe
+from ai_quant.recipes.rules import Recipe
+from ai_quant.runtime.kernels import DELEGATES, REGISTERERS
+
+
+@contextmanager
+def guarding_inputs(*named: object) -> Iterator[None]:
+    """Keep the outputs of this block off every file that it opens. It also works as a decorator.
+
+    The paths in `named` are recorded at once, since they may be read late or not at all. So are the libraries of
+    custom kernels, which child processes load.
+    """
+    with InputFiles().recording():
+        record_inputs(*named, kernel_libraries())
+        yield
+
+
+def kernel_libraries() -> list[str]:
+    """Return the paths of the delegates and registerers that are in force."""
+    delegates = os.environ.get(DELEGATES, "").split(os.pathsep)
+    registerers = os.environ.get(REGISTERERS, "").split(os.pathsep)
+    paths = [*delegates, *(entry.rpartition("=")[0] for entry in registerers)]
+    return [path for path in paths if path]
+
+
+def read_recipe(recipe: RecipeLike | None, io: str | None, settings: Mapping[str, Any]) -> Recipe:
+    """Load a recipe, or `auto` if there is none, with the caller's options in place of its own."""
+    loaded = load_recipe(AUTO if recipe is None else recipe, options=settings)
+    return replace(loaded, io=io)
