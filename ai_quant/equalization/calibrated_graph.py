@@ -11,8 +11,8 @@ from ai_quant.calibration.statistics import Range
 from ai_quant.model.constants import Shape
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op
-from ai_quant.params.given_ranges import qparams_in_model
 from ai_quant.passes.dead_ops import drop_dead_ops
+from ai_quant.passes.trained_ranges import qparams_in_model
 from ai_quant.recipes.config import Mode, QuantGranularity
 from ai_quant.recipes.rules import RuleMatches
 

@@ -11,9 +11,9 @@ from ai_quant.calibration.statistics import Range
 from ai_quant.equalization.calibrated_graph import CalibratedGraph
 from ai_quant.equalization.importance import channel_importance
 from ai_quant.model.graph import Graph, Note, Op
+from ai_quant.numerics.mask_values import MASK_MAGNITUDE
 from ai_quant.ops.roles import Fixed, Shared
 from ai_quant.ops.table import OPS
-from ai_quant.passes.masks import STAND_IN
 from ai_quant.recipes.config import RANGE_KEYS
 
 _STEPS = 255
@@ -119,7 +119,7 @@ class _Chooser:
         elif gain := self._softmax_gain.get(result):
             if op.kind == "MUL" and (factor := graph.constant(other)) and factor.size == 1:
                 self._softmax_gain[whole[0]] = gain * factor.bounds()[0]
-            elif op.kind == "ADD" and (mask := self._subject.sketch(other)) and mask.low.min() <= -STAND_IN:
+            elif op.kind == "ADD" and (mask := self._subject.sketch(other)) and mask.low.min() <= -MASK_MAGNITUDE:
                 self._softmax_gain[whole[0]] = gain
 
     def choose(self, producer: Op, family: list[int]) -> Range | None:
@@ -156,7 +156,9 @@ class _Chooser:
         rows = sketch.rows * np.float32(sketch.margin)
         if gain := self._softmax_gain.get(tensor):
             return _Reading(rows, lambda rows: _softmax(gain * rows), sketch.weights, np.ones_like(sketch.low))
-        is_mask = sketch.low.min() < min(-STAND_IN, 2 * span[0]) or sketch.high.max() > max(STAND_IN, 2 * span[1])
+        is_mask = sketch.low.min() < min(-MASK_MAGNITUDE, 2 * span[0]) or sketch.high.max() > max(
+            MASK_MAGNITUDE, 2 * span[1]
+        )
         if is_mask or tensor in self._exposed:
             return None
         channel_weights = np.minimum(importance, 1e30).astype(np.float32)

@@ -10,12 +10,13 @@ from ai_quant.equalization.norms import fuse_norms
 from ai_quant.equalization.outliers import split_outliers
 from ai_quant.equalization.rescale import scaled_weights
 from ai_quant.model.schema import schema
+from ai_quant.targets.kernel import Kernel
 from ai_quant.targets.target import Target
 
 
 def restructure(subject: CalibratedGraph, target: Target) -> CalibratedGraph:
     def has(*kinds: str) -> bool:
-        return all((limits := target.limits(kind)) and "int8" in limits.types for kind in kinds)
+        return all(target.accepts(Kernel(kind, types=("int8",))) for kind in kinds)
 
     if has("MEAN"):
         subject = _free_pools(subject)

@@ -86,7 +86,7 @@ def _shorter_padding(edit: Edit, pad: OpPlan, excess: np.ndarray) -> list[OpPlan
     steps = [_slice(edit, pad, source, excess - from_padding)] if np.any(excess - from_padding) else []
     inputs = (steps[0].op.outputs[0] if steps else source.id, edit.add_constant("padding", sizes), *pad.op.inputs[2:])
     result = _smaller(edit, edit.tensors[pad.op.outputs[0]], excess)
-    op = edit.new_op(pad.op.kind, inputs, [result], options=pad.op.options, made_from=pad.op.origin)
+    op = edit.emit(pad.op, pad.op.kind, inputs, [result], options=pad.op.options)
     encodings = {slot._replace(op=op.id): encoding for slot, encoding in pad.encodings.items()}
     return [*steps, replace(pad, op=op, encodings=encodings, dequantized=frozenset())]
 
@@ -96,7 +96,7 @@ def _slice(edit: Edit, reader: OpPlan, source: Tensor, excess: np.ndarray) -> Op
     result = _smaller(edit, source, excess)
     sizes = np.array(edit.tensors[result].shape_signature or edit.tensors[result].shape, np.int32)
     inputs = [source.id, edit.add_constant("begin", np.zeros(4, np.int32)), edit.add_constant("size", sizes)]
-    op = edit.new_op("SLICE", inputs, [result], options=schema.SliceOptionsT(), made_from=reader.op.origin)
+    op = edit.emit(reader.op, "SLICE", inputs, [result], options=schema.SliceOptionsT())
     encoding: Encoding | None = reader.encodings.get(Slot(reader.op.id, False, 0))
     if encoding is None or reader.mode is not Mode.STATIC:
         return OpPlan(op, OPS["SLICE"], reader.rule)

@@ -15,49 +15,60 @@ _DIRECT = {
 }
 _DEQUANTIZE_VERSIONS = {"uint8": 1, "int8": 2, "int16": 3, "float16": 3, "int4": 6, "int2": 7, "uint4": 8}
 _QUANTIZE_VERSIONS = {"int16": 2, "int4": 4, "uint4": 5}
-_PER_CHANNEL_DEQUANTIZE, _PER_CHANNEL_QUANTIZE = 5, 3
+_PER_CHANNEL_DEQUANTIZE = 5
+_PER_CHANNEL_QUANTIZE = 3
 
 
 class Converter:
     """Appends conversions to a subgraph's ops, each at most once."""
 
     def __init__(self, edit: Edit, ops: list[Op]) -> None:
-        self._edit, self._ops = edit, ops
+        self._edit = edit
+        self._ops = ops
         self._done: dict[Hashable, int] = {}
 
-    def convert(self, tensor: int, dtype: str, qparams: QParams | None) -> int:
+    def convert(self, reader: Op, tensor: int, dtype: str, qparams: QParams | None) -> int:
+        """Return a tensor that holds the values of `tensor` in the type and the qparams that `reader` wants."""
         source = self._edit.tensors[tensor]
         if source.dtype == dtype and source.qparams == qparams:
             return tensor
-        if (tensor, dtype, qparams) not in self._done:
+        key = (tensor, dtype, qparams)
+        if key not in self._done:
             if qparams and not source.is_float and not _is_direct(source, dtype, qparams):
-                source = self._edit.tensors[self.convert(tensor, "float32", None)]
+                source = self._edit.tensors[self.to_float(reader, tensor)]
             kind = "QUANTIZE" if qparams else "DEQUANTIZE"
             fields = {"dtype": dtype, "qparams": qparams, "data": None, "recorded_range": (None, None)}
-            result = self._done[tensor, dtype, qparams] = self._edit.copy_tensor(source, f"{kind.lower()}d", **fields)
+            result = self._edit.copy_tensor(source, f"{kind.lower()}d", **fields)
             version = _version(source, self._edit.tensors[result])
-            self._ops.append(self._edit.new_op(kind, [source.id], [result], version=version))
-        return self._done[tensor, dtype, qparams]
+            self._ops.append(self._edit.emit(reader, kind, [source.id], [result], version=version))
+            self._done[key] = result
+        return self._done[key]
+
+    def to_float(self, reader: Op, tensor: int) -> int:
+        return self.convert(reader, tensor, "float32", None)
 
 
 def _is_direct(source: Tensor, dtype: str, qparams: QParams | None) -> bool:
+    """Tell whether one QUANTIZE converts the integer tensor `source` to this type and these qparams."""
     return (source.dtype, dtype) in _DIRECT and all(side and not side.per_channel for side in (source.qparams, qparams))
 
 
 def _version(source: Tensor, result: Tensor) -> int:
+    """Return the op version of the QUANTIZE or the DEQUANTIZE between two tensors."""
     if result.qparams:
-        return max(_QUANTIZE_VERSIONS.get(result.dtype, 1), _PER_CHANNEL_QUANTIZE * result.qparams.per_channel)
-    per_channel = bool(source.qparams and source.qparams.per_channel)
-    return max(_DEQUANTIZE_VERSIONS.get(source.dtype, 1), _PER_CHANNEL_DEQUANTIZE * per_channel)
+        version = _QUANTIZE_VERSIONS.get(result.dtype, 1)
+        return max(version, _PER_CHANNEL_QUANTIZE) if result.qparams.per_channel else version
+    version = _DEQUANTIZE_VERSIONS.get(source.dtype, 1)
+    return max(version, _PER_CHANNEL_DEQUANTIZE) if source.qparams and source.qparams.per_channel else version
 
 
 def collapse_conversions(graph: Graph) -> Graph:
     """Join a DEQUANTIZE and the QUANTIZE after it, as meet at the border of parts that were already integer."""
-    pairs = [
-        (before, op)
-        for op in graph.ops("QUANTIZE")
-        if (before := graph.producers.get(op.inputs[0])) and before.kind == "DEQUANTIZE"
-    ]
+    pairs = []
+    for op in graph.ops("QUANTIZE"):
+        before = graph.producers.get(op.inputs[0])
+        if before and before.kind == "DEQUANTIZE":
+            pairs.append((before, op))
     if not pairs:
         return graph
     edit = Edit(graph)

@@ -20,6 +20,7 @@ from ai_quant.recipes.config import Mode
 
 
 def lower_fused(plan: Plan) -> Graph:
+    """Return the graph in which each op reads and writes the types that its plan gives."""
     edit = Edit(plan.graph)
     for subgraph in plan.graph.subgraphs:
         SubgraphLowering(plan, edit, subgraph).run()
@@ -27,20 +28,23 @@ def lower_fused(plan: Plan) -> Graph:
 
 
 class SubgraphLowering:
-    """A tensor is stored as its producer wants it, and converted for each reader that wants another form."""
+    """Lowers one subgraph. A tensor is stored as its producer writes it, and converted for other readers."""
 
     def __init__(self, plan: Plan, edit: Edit, subgraph: Subgraph) -> None:
-        self._plan, self._edit, self._subgraph = plan, edit, subgraph
+        self._plan = plan
+        self._edit = edit
+        self._subgraph = subgraph
         self._ops: list[Op] = []
         self._converter = Converter(edit, self._ops)
         self._constants: dict[Hashable, int] = {}
-        # A constant is encoded in place unless some op reads it as it is, or another form came first.
-        self._taken = {
-            tensor
-            for op in subgraph.all_ops
-            for position, tensor in enumerate(op.inputs)
-            if not getattr(plan.ops[op.id].encodings.get(Slot(op.id, False, position)), "data", None)
-        }
+        # A constant is encoded in place unless some op reads it as it is, or another encoding came first.
+        self._taken: set[int] = set()
+        for op in subgraph.all_ops:
+            encodings = plan.ops[op.id].encodings
+            for position, tensor in enumerate(op.inputs):
+                encoding = encodings.get(Slot(op.id, False, position))
+                if encoding is None or encoding.data is None:
+                    self._taken.add(tensor)
 
     def run(self) -> None:
         outputs = self._subgraph.outputs
@@ -54,6 +58,7 @@ class SubgraphLowering:
         self._hand_over_names(dict(zip(self._subgraph.outputs, outputs, strict=True)))
 
     def _write(self, plan: OpPlan, op: Op) -> None:
+        """Give the op's outputs their types, and append the op or the ops that stand for it."""
         for position, tensor in enumerate(op.outputs):
             if encoding := plan.encodings.get(Slot(op.id, True, position)):
                 self._edit.change_tensor(tensor, **self._fields(encoding))
@@ -62,21 +67,24 @@ class SubgraphLowering:
             self._ops.extend(rewrite(self._edit, lowered) if plan.is_rewritten else [lowered])
 
     def _read(self, plan: OpPlan, position: int, tensor: int) -> int:
+        """Return the tensor that the op is to read in place of this input."""
         if tensor == ABSENT:
             return tensor
-        slot, original = Slot(plan.op.id, False, position), self._plan.graph.tensors[tensor]
+        slot = Slot(plan.op.id, False, position)
+        original = self._plan.graph.tensors[tensor]
         encoding = plan.encodings.get(slot)
         if encoding is None:
-            return self._converter.convert(tensor, original.dtype, original.qparams)
+            return self._converter.convert(plan.op, tensor, original.dtype, original.qparams)
         if original.is_variable:
             self._edit.change_tensor(tensor, **self._fields(encoding))
             return tensor
         if encoding.data is None:
-            return self._converter.convert(tensor, encoding.dtype, encoding.qparams)
+            return self._converter.convert(plan.op, tensor, encoding.dtype, encoding.qparams)
         stored = self._constant(tensor, encoding)
-        return self._converter.convert(stored, "float32", None) if slot in plan.dequantized else stored
+        return self._converter.to_float(plan.op, stored) if slot in plan.dequantized else stored
 
     def _constant(self, tensor: int, encoding: Encoding) -> int:
+        """Return the tensor that stores a constant in this encoding. Equal encodings share one."""
         assert encoding.data
         key = (tensor, encoding.data.key, encoding.qparams)
         if key not in self._constants:
@@ -98,6 +106,7 @@ class SubgraphLowering:
         return {"dtype": encoding.dtype, "qparams": qparams, "data": encoding.data, "recorded_range": (None, None)}
 
     def _with_intermediates(self, plan: OpPlan, op: Op) -> Op:
+        """Add the intermediate tensors that a static LSTM kernel expects."""
         if plan.mode is not Mode.STATIC or not (plan.spec and plan.spec.intermediates):
             return op
         result = plan.encodings[Slot(op.id, True, 0)]
@@ -106,16 +115,14 @@ class SubgraphLowering:
         return replace(op, intermediates=(*unused, hidden))
 
     def _hand_over_names(self, moved: dict[int, int]) -> None:
-        """A converted output takes over the name and the place in signatures of the tensor that it replaces."""
+        """Give each converted output the name, and the place in signatures, of the tensor that it replaces."""
         edit = self._edit
         for old, new in moved.items():
             if new != old and old not in self._subgraph.inputs:
                 first, second = edit.tensors[old], edit.tensors[new]
                 edit.change_tensor(new, name=first.name, label=first.label)
                 edit.change_tensor(old, name=second.name, label=second.label)
-        edit.signatures = [
-            replace(signature, outputs={name: moved.get(i, i) for name, i in signature.outputs.items()})
-            if signature.subgraph == self._subgraph.index
-            else signature
-            for signature in edit.signatures
-        ]
+        for index, signature in enumerate(edit.signatures):
+            if signature.subgraph == self._subgraph.index:
+                outputs = {name: moved.get(i, i) for name, i in signature.outputs.items()}
+                edit.signatures[index] = replace(signature, outputs=outputs)

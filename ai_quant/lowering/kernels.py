@@ -7,7 +7,9 @@ from ai_quant.params.plan import OpPlan
 
 
 def for_kernel(plan: OpPlan, op: Op) -> Op:
-    kernel, spec = plan.kernel, plan.spec
+    """Return `op` with the version and the options of the kernel that its plan selects."""
+    kernel = plan.kernel
+    spec = plan.spec
     if kernel is None or spec is None:
         return op
     features = [kernel]

@@ -15,10 +15,11 @@ from ai_quant.params.plan import OpPlan, Plan
 from ai_quant.recipes.qdq import QdqOptions
 
 _CLIPS = {"RELU": (0, None), "RELU_N1_TO_1": (-1, 1), "RELU6": (0, 6), "RELU_0_TO_1": (0, 1)}
-_FUSED_CLIPS = dict(enumerate(list(_CLIPS)[:3], 1))  # by the schema's ActivationFunctionType
+_FUSED_CLIPS = {1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6"}  # by the schema's ActivationFunctionType
 
 
 def lower_qdq(plan: Plan, options: QdqOptions) -> Graph:
+    """Return the graph in which ops stay float, and pairs round their operands as the plan says."""
     edit = Edit(plan.graph)
     for subgraph in plan.graph.subgraphs:
         _QdqLowering(plan, edit, subgraph, options).run()
@@ -31,17 +32,18 @@ class _QdqLowering(SubgraphLowering):
     def __init__(self, plan: Plan, edit: Edit, subgraph: Subgraph, options: QdqOptions) -> None:
         super().__init__(plan, edit, subgraph)
         self._options = options
-        self._is_entry = any(entry.subgraph == subgraph.index for entry in plan.graph.entries)
-        self._written: dict[int, Encoding] = {}  # the grid that each tensor's producer asks for
-        self._bare: set[int] = set()
-        self._folded: dict[int, int] = {}
+        self._is_entry = any(signature.subgraph == subgraph.index for signature in plan.graph.entries)
+        self._written: dict[int, Encoding] = {}  # the encoding that each tensor's producer asks for
+        self._bare: set[int] = set()  # tensors that the options leave without a pair
+        self._folded: dict[int, int] = {}  # from the output of a dropped RELU to its input
         self._converters: dict[Hashable, Converter] = {}
 
     def _write(self, plan: OpPlan, op: Op) -> None:
         if plan.op.kind in self._options.no_output_pair:
             self._bare.update(op.outputs)
         for position, tensor in enumerate(op.outputs):
-            if (encoding := plan.encodings.get(Slot(op.id, True, position))) is None:
+            encoding = plan.encodings.get(Slot(op.id, True, position))
+            if encoding is None:
                 continue
             if op.is_boundary and self._is_entry:
                 self._edit.change_tensor(tensor, **self._fields(encoding))
@@ -51,7 +53,8 @@ class _QdqLowering(SubgraphLowering):
             return
         if any(encoding.block for encoding in plan.encodings.values()):
             op = for_kernel(plan, op)  # DEQUANTIZE takes no blocks, so the op stays dynamic
-        elif self._options.activations == "fold" and op.outputs and (result := self._written.get(op.outputs[0])):
+        elif self._options.activations == "fold" and op.outputs and op.outputs[0] in self._written:
+            result = self._written[op.outputs[0]]
             if _clips_as(result, op.kind) and not any(r.is_boundary for r in self._plan.graph.consumers(op.outputs[0])):
                 self._folded[op.outputs[0]] = op.inputs[0]
                 return
@@ -60,14 +63,15 @@ class _QdqLowering(SubgraphLowering):
         self._ops.append(op)
 
     def _is_paired(self, tensor: int, encoding: Encoding) -> bool:
-        """Whether the model's own QUANTIZE ops already put the tensor on this grid, or a DEQUANTIZE made it so."""
+        """Tell whether the model's own QUANTIZE or DEQUANTIZE ops already give the tensor these qparams."""
         graph = self._plan.graph
-        producer, readers = graph.producers.get(tensor), graph.consumers(tensor)
+        producer = graph.producers.get(tensor)
+        readers = graph.consumers(tensor)
         if producer and producer.kind == "DEQUANTIZE":
-            twins = [producer.inputs[0]]
+            quantized = [producer.inputs[0]]
         else:
-            twins = [reader.outputs[0] if reader.kind == "QUANTIZE" else tensor for reader in readers]
-        return all(graph.tensors[twin].qparams == encoding.qparams for twin in twins)
+            quantized = [reader.outputs[0] if reader.kind == "QUANTIZE" else tensor for reader in readers]
+        return all(graph.tensors[other].qparams == encoding.qparams for other in quantized)
 
     def _read(self, plan: OpPlan, position: int, tensor: int) -> int:
         if tensor == ABSENT or self._plan.graph.tensors[tensor].is_variable:
@@ -81,17 +85,20 @@ class _QdqLowering(SubgraphLowering):
         is_port = plan.op.is_boundary and self._is_entry and encoding is not None
         if not is_port and (tensor in self._bare or (encoding and self._is_paired(tensor, encoding))):
             encoding = None
-        converter, written = self._converter_for(plan.op), self._written.get(tensor)
+        converter = self._converter_for(plan.op)
         value = self._folded.get(tensor, tensor)
-        for step in filter(None, (written, encoding)):
+        # The value is rounded as its producer asks, and then again if this reader asks for other qparams.
+        for wanted in (self._written.get(tensor), encoding):
             current = self._edit.tensors[value]
-            if (current.dtype, current.qparams) != (step.dtype, step.qparams):
-                value = converter.convert(converter.convert(value, "float32", None), step.dtype, step.qparams)
-        return value if is_port else converter.convert(value, "float32", None)
+            if wanted and (current.dtype, current.qparams) != (wanted.dtype, wanted.qparams):
+                value = converter.to_float(plan.op, value)
+                value = converter.convert(plan.op, value, wanted.dtype, wanted.qparams)
+        return value if is_port else converter.to_float(plan.op, value)
 
     def _read_constant(self, plan: OpPlan, slot: Slot, tensor: int, encoding: Encoding) -> int:
         assert encoding.data
-        options, converter = self._options, self._converter_for(plan.op)
+        options = self._options
+        converter = self._converter_for(plan.op)
         if encoding.block:
             return self._constant(tensor, encoding)
         is_bias = plan.spec is not None and any(
@@ -102,10 +109,10 @@ class _QdqLowering(SubgraphLowering):
                 return self._as_it_is(tensor)
             return self._constant(tensor, Encoding("float32", data=Decoded(encoding.data, encoding.qparams)))
         if not is_bias and options.weights == "float" and encoding.qparams:
-            codes = converter.convert(self._as_it_is(tensor), encoding.dtype, encoding.qparams)
+            quantized = converter.convert(plan.op, self._as_it_is(tensor), encoding.dtype, encoding.qparams)
         else:
-            codes = self._constant(tensor, encoding)
-        return converter.convert(codes, "float32", None)
+            quantized = self._constant(tensor, encoding)
+        return converter.to_float(plan.op, quantized)
 
     def _as_it_is(self, tensor: int) -> int:
         return self._constant(tensor, Encoding("float32", data=self._plan.graph.tensors[tensor].data))
@@ -117,12 +124,13 @@ class _QdqLowering(SubgraphLowering):
 
 
 def _clips_as(encoding: Encoding, kind: str) -> bool:
-    """Whether saturating on this grid already clips as an op of that kind would."""
+    """Tell whether saturation in this encoding already clips as an op of that kind would."""
     qparams = encoding.qparams
     if kind not in _CLIPS or qparams is None or qparams.per_channel:
         return False
-    step, (low, high) = float(qparams.scale[0]), _CLIPS[kind]
+    scale = float(qparams.scale[0])
+    low, high = _CLIPS[kind]
     bottom, top = (
-        (code - int(qparams.zero_point[0])) * step for code in quantized_types.quantized_range(encoding.dtype)
+        (limit - int(qparams.zero_point[0])) * scale for limit in quantized_types.quantized_range(encoding.dtype)
     )
-    return bottom > low - step / 2 and (high is None or top < high + step / 2)
+    return bottom > low - scale / 2 and (high is None or top < high + scale / 2)

@@ -19,6 +19,6 @@ _STATEFUL = (
 
 
 def is_pure(graph: Graph, op: Op) -> bool:
-    """Whether the op's outputs follow from its inputs alone, and running it changes nothing else."""
+    """Tell whether the op's outputs follow from its inputs alone, and running it changes nothing else."""
     has_state = any(graph.tensors[i].is_variable for i in op.inputs if i != ABSENT)
     return not (op.kind.startswith(_STATEFUL) or op.called_subgraphs or has_state)

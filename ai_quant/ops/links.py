@@ -13,12 +13,13 @@ Link = list[End]
 
 
 def ends(op: Op, is_output: bool) -> list[End]:
+    """Return the op's outputs, or its inputs, each with its slot."""
     tensors = op.outputs if is_output else op.inputs
     return [(Slot(op.id, is_output, position), tensor) for position, tensor in enumerate(tensors)]
 
 
 def find_links(graph: Graph) -> list[Link]:
-    """The links between float operands."""
+    """Return the links between float operands, across calls and variables."""
     linked: DisjointSets[End] = DisjointSets()
     handles: DisjointSets[Hashable] = DisjointSets()
     for op in graph.ops(*CALLS):
@@ -35,22 +36,30 @@ def find_links(graph: Graph) -> list[Link]:
 
 
 def _call_links(graph: Graph, op: Op) -> Iterator[tuple[End, ...]]:
+    """Yield the operands that one call ties together, position by position."""
     called = [graph.subgraphs[index] for index in op.called_subgraphs]
-    arguments = [ends(op, False)[op.kind == "IF" :], *(ends(subgraph.input_op, True) for subgraph in called)]
+    passed = ends(op, False)
+    if op.kind == "IF":
+        passed = passed[1:]  # the first input is the condition
+    arguments = [passed, *(ends(subgraph.input_op, True) for subgraph in called)]
     returning = called[1:] if op.kind == "WHILE" else called
     results = [ends(op, True), *(ends(subgraph.output_op, False) for subgraph in returning)]
-    for sides in [arguments + results] if op.kind == "WHILE" else [arguments, results]:
-        yield from zip(*sides, strict=False)
+    if op.kind == "WHILE":  # the results of one round are the arguments of the next
+        yield from zip(*arguments, *results, strict=False)
+    else:
+        yield from zip(*arguments, strict=False)
+        yield from zip(*results, strict=False)
 
 
 def loop_deciders(graph: Graph, links: list[Link]) -> set[int]:
-    """The tensors inside loops that their conditions depend on. Rounding one could keep a loop from ending."""
+    """Return the tensors inside loops that their conditions depend on. Rounding one could make a loop endless."""
     linked = {tensor: link for link in links for _, tensor in link}
     deciders: set[int] = set()
     for loop in graph.ops("WHILE"):
-        inside = {tensor for index in subgraphs_under(graph, loop) for tensor in graph.subgraphs[index].tensors}
+        inside = {tensor for index in graph.subgraphs_called([loop]) for tensor in graph.subgraphs[index].tensors}
         pending = [tensor for index in loop.called_subgraphs[:1] for tensor in graph.subgraphs[index].outputs]
         seen = set()
+        # Unlike Graph.upstream, this walk follows links from one subgraph into another.
         while pending:
             tensor = pending.pop()
             if tensor in inside and tensor not in seen:
@@ -63,42 +72,25 @@ def loop_deciders(graph: Graph, links: list[Link]) -> set[int]:
     return deciders
 
 
-def subgraphs_under(graph: Graph, op: Op) -> set[int]:
-    """The subgraphs that an op calls, directly or not."""
-    found, pending = set(), list(op.called_subgraphs)
-    while pending:
-        if (index := pending.pop()) not in found:
-            found.add(index)
-            pending += [inner for step in graph.subgraphs[index].ops for inner in step.called_subgraphs]
-    return found
-
-
 def ops_after(graph: Graph, tensor: int) -> set[int]:
-    """The ids of the ops that depend on a tensor, with all ops of the subgraphs that they call."""
-    found: set[int] = set()
-    pending = [tensor]
-    while pending:
-        for op in graph.consumers(pending.pop()):
-            if op.id not in found:
-                found.add(op.id)
-                found.update(
-                    inner.id for index in subgraphs_under(graph, op) for inner in graph.subgraphs[index].all_ops
-                )
-                pending += [output for output in op.outputs if output != ABSENT]
-    return found
+    """Return the ids of the ops that depend on a tensor, and of all ops in the subgraphs that they call."""
+    ops = list(graph.downstream([tensor]))
+    for index in graph.subgraphs_called(ops):
+        ops += graph.subgraphs[index].all_ops
+    return {op.id for op in ops}
 
 
 def state_links(graph: Graph, state: StatePairs) -> list[Link]:
-    """One link per piece of state, across all signatures that call it by one name."""
+    """Return one link for each piece of state, across all signatures that call it by one name."""
     links: dict[str, Link] = {}
-    for entry in graph.entries:
-        subgraph = graph.subgraphs[entry.subgraph]
-        for source, result in state.get(entry.key, {}).items():
+    for signature in graph.entries:
+        subgraph = graph.subgraphs[signature.subgraph]
+        for source, result in state.get(signature.key, {}).items():
             links.setdefault(source, []).extend(
-                end for end in ends(subgraph.output_op, False) if end[1] == entry.outputs[result]
+                end for end in ends(subgraph.output_op, False) if end[1] == signature.outputs[result]
             )
-    for entry in graph.entries:
-        inputs = ends(graph.subgraphs[entry.subgraph].input_op, True)
-        for name in links.keys() & entry.inputs.keys():
-            links[name].extend(end for end in inputs if end[1] == entry.inputs[name])
+    for signature in graph.entries:
+        inputs = ends(graph.subgraphs[signature.subgraph].input_op, True)
+        for name in links.keys() & signature.inputs.keys():
+            links[name].extend(end for end in inputs if end[1] == signature.inputs[name])
     return list(links.values())

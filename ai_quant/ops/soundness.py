@@ -1,17 +1,16 @@
-"""Refuse ops whose operands no kernel could take, before a stage relies on them."""
+"""Refuse ops whose operands no kernel could take, before a later step relies on them."""
 
 from ai_quant.model.graph import ABSENT, Graph, Op
 from ai_quant.model.reader import damaged
 from ai_quant.ops.links import CALLS
-from ai_quant.ops.roles import Act, Bias, OpSpec, Weight
+from ai_quant.ops.roles import Act, OpSpec, Weight
 from ai_quant.ops.table import OPS
 
-_WEIGHT_RANKS = {"CONV_2D": 4, "DEPTHWISE_CONV_2D": 4, "TRANSPOSE_CONV": 4, "FULLY_CONNECTED": 2}
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "FAKE_QUANT", "CAST", "DENSIFY")
 
 
 def _needed_inputs(spec: OpSpec) -> int:
-    """The inputs up to the last activation or filter. Recurrent ops may leave out some of theirs."""
+    """Count the inputs up to the last activation or filter. Recurrent ops may leave out some of theirs."""
     is_recurrent = any(isinstance(role, Weight) and role.axis is None for role in spec.inputs)
     last = max((position for position, role in enumerate(spec.inputs) if isinstance(role, Act | Weight)), default=0)
     return 1 if is_recurrent else last + 1
@@ -29,8 +28,12 @@ _OPERANDS = {
 
 
 def refuse_unsound_ops(graph: Graph) -> None:
+    """Raise if an op lacks an operand, or a layer's weights or bias have a shape that no kernel takes."""
     for op in graph.ops():
-        if op.kind in _OPERANDS and (fault := _missing_operand(op) or _misshapen_weights(graph, op)):
+        if op.kind not in _OPERANDS:
+            continue
+        fault = _missing_operand(op) or _misshapen_weights(graph, op)
+        if fault:
             raise damaged(graph.source, f"{graph.describe(op)} {fault}")
 
 
@@ -38,20 +41,21 @@ def _missing_operand(op: Op) -> str | None:
     inputs, outputs = _OPERANDS[op.kind]
     if op.kind == "WHILE":
         inputs = outputs = max(len(op.inputs), len(op.outputs))
-    if (
-        len(op.inputs) < inputs
-        or ABSENT in op.inputs[: None if op.kind in (*CALLS, "CONCATENATION", "PACK") else inputs]
-    ):
+    required = op.inputs if op.kind in (*CALLS, "CONCATENATION", "PACK") else op.inputs[:inputs]
+    if len(op.inputs) < inputs or ABSENT in required:
         return "lacks an input"
     return "lacks an output" if len(op.outputs) < outputs or ABSENT in op.outputs else None
 
 
 def _misshapen_weights(graph: Graph, op: Op) -> str | None:
-    if op.kind not in _WEIGHT_RANKS or not (weights := graph.constant(op.inputs[1])):
+    spec = OPS.get(op.kind)
+    if not (spec and spec.weight_rank and spec.weight):
         return None
-    if len(weights.shape) != _WEIGHT_RANKS[op.kind]:
-        return f"has weights of shape {list(weights.shape)}, and not of {_WEIGHT_RANKS[op.kind]} axes"
-    roles = OPS[op.kind].inputs
-    assert isinstance(roles[1], Weight) and isinstance(roles[-1], Bias)
-    channels, bias = weights.shape[roles[1].channel_axis(graph, op) or 0], graph.constant(op.input(len(roles) - 1))
+    weights = graph.constant(op.inputs[1])
+    if not weights:
+        return None
+    if len(weights.shape) != spec.weight_rank:
+        return f"has weights of shape {list(weights.shape)}, and not of {spec.weight_rank} axes"
+    channels = weights.shape[spec.weight.channel_axis(graph, op) or 0]
+    bias = graph.constant(op.input(spec.bias_position))
     return f"has {bias.size} biases for {channels} channels" if bias and bias.size != channels else None

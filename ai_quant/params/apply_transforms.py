@@ -7,11 +7,12 @@ from ai_quant.params.plan import OpPlan, Plan
 
 
 def apply_transforms(plan: Plan) -> Plan:
-    """The ops that this adds stay float."""
+    """Store weights in the bases that their algorithms chose, and add float ops that undo the change."""
     transforms = {i: e.transform for i, op in plan.ops.items() for e in op.encodings.values() if e.transform}
     if not transforms:
         return plan
-    graph, ops = transform_weights(plan.graph, transforms), {}
+    graph = transform_weights(plan.graph, transforms)
+    ops = {}
     for op in graph.ops(virtual=True):
         old = plan.ops.get(op.id) or OpPlan(op, reasons=("it undoes a change of basis",))
         encodings = {slot: replace(e, transform=None) if e.transform else e for slot, e in old.encodings.items()}

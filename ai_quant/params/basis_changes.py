@@ -8,20 +8,21 @@ from flatbuffers import flexbuffers
 
 from ai_quant.algorithms.transforms import ColumnScaling, Rotation, Transform, hadamard_matrix, transformed
 from ai_quant.model.constants import InMemory, Shape
-from ai_quant.model.edit import Edit
-from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
+from ai_quant.model.edit import Edit, Emitter
+from ai_quant.model.graph import ABSENT, Graph, Tensor
 from ai_quant.model.schema import schema
 
 HADAMARD_OP = "aeq.hadamard_rotation"
 
 
 def transform_weights(graph: Graph, transforms: Mapping[int, Transform]) -> Graph:
-    """`transforms` is by the id of a FULLY_CONNECTED, whose input is then adapted, or of a lookup, whose result is."""
+    """Apply `transforms`, which is by op id. A FULLY_CONNECTED's input is adapted, and a lookup's result."""
     edit = Edit(graph)
     weights: dict[tuple[int, Transform], int] = {}
     inputs: dict[tuple[int, int, Transform], int] = {}
     for op in (op for op in graph.ops() if op.id in transforms):
-        transform, old = transforms[op.id], graph.tensors[op.inputs[1]]
+        transform = transforms[op.id]
+        old = graph.tensors[op.inputs[1]]
         assert old.data
         if (old.id, transform) not in weights:
             data = transformed(old.data, transform)
@@ -30,7 +31,9 @@ def transform_weights(graph: Graph, transforms: Mapping[int, Transform]) -> Grap
                 weights[old.id, transform] = old.id
             else:
                 weights[old.id, transform] = edit.copy_tensor(old, "transformed", data=data)
-        chain, source, width = _Chain(edit), op.inputs[0], old.shape[-1]
+        chain = _InverseEmitter(edit, op)
+        source = op.inputs[0]
+        width = old.shape[-1]
         operands = weights[old.id, transform], *op.inputs[2:]
         if op.kind == "EMBEDDING_LOOKUP":
             result = graph.tensors[op.outputs[0]]
@@ -45,14 +48,11 @@ def transform_weights(graph: Graph, transforms: Mapping[int, Transform]) -> Grap
     return edit.finish()
 
 
-class _Chain:
-    """Float ops, each of which reads the result of the one before."""
-
-    def __init__(self, edit: Edit) -> None:
-        self._edit = edit
-        self.ops: list[Op] = []
+class _InverseEmitter(Emitter):
+    """Emits the float ops that undo a change of basis."""
 
     def undo(self, transform: Transform, source: Tensor, width: int) -> Tensor:
+        """Emit the ops that apply `transform` to rows of `width` values, and return their result."""
         is_rows = source.shape[-1:] == (width,)  # a FULLY_CONNECTED also takes an input that it must flatten
         if isinstance(transform, ColumnScaling):
             rows = source if is_rows else self._reshape(source, width)
@@ -71,6 +71,7 @@ class _Chain:
         return self._add("CUSTOM", [source.id], source, custom_code=HADAMARD_OP, custom_options=options)
 
     def _decomposed(self, rotation: Rotation, value: Tensor) -> Tensor:
+        """Rotate with built-in ops: one FULLY_CONNECTED for each factor of the Hadamard matrix."""
         for size in rotation.factors:
             value = self._reshape(value, size)
             matrix = self._constant(InMemory(hadamard_matrix(size), key=("hadamard", size)))
@@ -99,12 +100,11 @@ class _Chain:
         return self._constant(InMemory(np.array(values, np.int32), key=("integers", values)))
 
     def _constant(self, data: InMemory) -> int:
-        return self._edit.add_constant("basis", data)
+        return self.edit.add_constant("basis", data)
 
     def _add(self, kind: str, inputs: list[int], like: Tensor, **fields: object) -> Tensor:
-        result = self._edit.add_tensor("basis", like.dtype, like.shape, shape_signature=like.shape_signature)
-        self.ops.append(self._edit.new_op(kind, inputs, [result], **fields))
-        return self._edit.tensors[result]
+        result = self.edit.add_tensor("basis", like.dtype, like.shape, shape_signature=like.shape_signature)
+        return self.emit(kind, inputs, result, **fields)
 
 
 def _is_dynamic(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ai_quant.calibration.statistics import Range
 from ai_quant.model.graph import Graph, Subgraph
-from ai_quant.ops.links import CALLS, Link, ends, loop_deciders, subgraphs_under
+from ai_quant.ops.links import CALLS, Link, ends, loop_deciders
 from ai_quant.ops.roles import Slot
 from ai_quant.params.modes import (
     UNCALIBRATED,
@@ -61,7 +61,7 @@ def _follow_callers(graph: Graph, plans: dict[int, OpPlan]) -> None:
         plan = plans[op.id]
         is_opaque = op.called_subgraphs and op.kind not in (*CALLS, "CALL_ONCE")
         is_excluded = op.kind == "STABLEHLO_COMPOSITE" and plan.rule is not None and plan.rule.mode is Mode.FLOAT
-        for index in subgraphs_under(graph, op) if is_opaque or is_excluded else ():
+        for index in graph.subgraphs_called([op]) if is_opaque or is_excluded else ():
             for inner in graph.subgraphs[index].ops:
                 reason = f"it is inside a {op.kind} that stays float"
                 plans[inner.id] = OpPlan(inner, plans[inner.id].spec, plan.rule, reasons=(reason,))

@@ -12,7 +12,6 @@ from ai_quant.model.reader import graph_from_tables, unpack_tables
 from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import model_bytes
 from ai_quant.ops.links import find_links, state_links
-from ai_quant.ops.rewrites import can_rewrite
 from ai_quant.ops.roles import Slot
 from ai_quant.ops.state import state_pairs
 from ai_quant.params import scales
@@ -81,7 +80,7 @@ class ParamsGenerator:
         self, rules: RuleMatches, statistics: Statistics, settings: Settings
     ) -> tuple[OpPlans, list[SensitiveOp]]:
         """Make each op static, dynamic, weight-only or float. Also return the ops that integers would harm."""
-        requests = make_requests(self._graph, rules, settings, can_rewrite)
+        requests = make_requests(self._graph, rules, settings)
         op_plans = decide_ops(self._graph, requests, statistics)
         sensitive_ops = find_sensitive_ops(self._graph, op_plans, statistics.ranges)
         for sensitive in sensitive_ops:
@@ -93,7 +92,8 @@ class ParamsGenerator:
         self, op_plans: OpPlans, statistics: Statistics, state: StatePairs, settings: Settings
     ) -> tuple[OpPlans, Mapping[Slot, Encoding]]:
         """Choose the scales of all activations at once. An op whose kernel is wrong at its scale becomes float."""
-        graph, ranges = self._graph, statistics.ranges
+        graph = self._graph
+        ranges = statistics.ranges
         links = find_links(graph)
         op_plans, floats = settle_boundaries(graph, op_plans, links, ranges)
         links += state_links(graph, state)

@@ -4,39 +4,16 @@ from collections.abc import Mapping
 
 from ai_quant.calibration.statistics import Range
 from ai_quant.model.graph import Graph, Op
-from ai_quant.model.qparams import Decoded, QParams
 from ai_quant.numerics import quantized_types
 from ai_quant.ops.roles import Fixed, Shared
 from ai_quant.ops.table import OPS
-from ai_quant.params.groups import ScalarQParams
+from ai_quant.passes.trained_ranges import ScalarQParams, qparams_in_model
 from ai_quant.recipes.overrides import Override
 from ai_quant.recipes.quant_spec import QuantSpec
 
 
-def qparams_in_model(graph: Graph, tensor: int, as_result: bool = False) -> tuple[str, ScalarQParams] | None:
-    """The signed type and the grid of the quantized tensor that this one comes from, or that all its readers make."""
-    producer, readers, data = graph.producers.get(tensor), graph.consumers(tensor), graph.constant(tensor)
-    twins: set[tuple[str, QParams | None]]
-    if isinstance(data, Decoded):
-        twins = {(data.source.dtype, data.qparams)}
-    elif producer and producer.kind == "DEQUANTIZE" and not as_result:
-        twins = {((twin := graph.tensors[producer.inputs[0]]).dtype, twin.qparams)}
-    elif readers and all(reader.kind == "QUANTIZE" for reader in readers):
-        twins = {((twin := graph.tensors[reader.outputs[0]]).dtype, twin.qparams) for reader in readers}
-    elif len(readers) == 1 and readers[0].made_from is not None and readers[0].kind in ("MAXIMUM", "MINIMUM"):
-        return qparams_in_model(graph, readers[0].outputs[0], as_result=True)  # through the clamp of a FAKE_QUANT
-    else:
-        return None
-    dtype, qparams = twins.pop()
-    if twins or qparams is None or len(qparams.scale) != 1 or dtype not in quantized_types.TYPES:
-        return None
-    return quantized_types.signed(dtype), ScalarQParams(
-        float(qparams.scale[0]), int(qparams.zero_point[0]) - quantized_types.centre(dtype)
-    )
-
-
 def has_own_ranges(graph: Graph) -> bool:
-    """Whether the model simulates quantized activations, as after quantization-aware training."""
+    """Tell whether the model simulates quantized activations, as after quantization-aware training."""
     quantized = (op.outputs[0] for op in graph.ops("QUANTIZE") if not graph.constant(op.inputs[0]))
     return any(reader.kind == "DEQUANTIZE" for tensor in quantized for reader in graph.consumers(tensor))
 
@@ -49,18 +26,21 @@ def has_given_ranges(graph: Graph, overrides: Mapping[str, Override]) -> bool:
 
 
 def given_ranges(graph: Graph, overrides: Mapping[str, Override]) -> dict[str, Range]:
-    """By label. An op that only moves values, or has a fixed output range, passes a range on."""
+    """Return the ranges that need no samples, by label. They spread through ops that only move values."""
     spans: dict[int, Range] = {}
-    known = graph.by_name if overrides else {}
     for name, override in overrides.items():
-        if name in known and (span := _span_of_form(override.form)):
-            spans[known[name].id] = span
+        span = _span_of_spec(override.form) if name in graph.by_name else None
+        if span:
+            spans[graph.by_name[name].id] = span
     for op in graph.ops(virtual=True):
         for tensor in op.outputs:
+            if tensor in spans:
+                continue
             given = qparams_in_model(graph, tensor)
-            if span := spans.get(tensor) or (_span(*given) if given else _passed_on(graph, op, spans)):
+            span = _span(given.dtype, given.qparams) if given else _passed_on(graph, op, spans)
+            if span:
                 spans[tensor] = span
-    # Such as a convolution's, when a lone RELU stands between it and the QUANTIZE.
+    # A range also spreads back, as to a convolution when a lone RELU stands between it and the QUANTIZE.
     for op in reversed(list(graph.ops("RELU", "RELU6", "RELU_N1_TO_1", "RESHAPE", "SQUEEZE", "EXPAND_DIMS"))):
         if op.outputs[0] in spans and len(graph.consumers(op.inputs[0])) == 1:
             spans.setdefault(op.inputs[0], spans[op.outputs[0]])
@@ -72,24 +52,29 @@ def _span(dtype: str, qparams: ScalarQParams) -> Range:
     return (first - qparams.zero_point) * qparams.scale, (last - qparams.zero_point) * qparams.scale
 
 
-def _span_of_form(form: QuantSpec) -> Range | None:
-    if form.scale:
-        dtype = form.type or "int8"
-        return _span(
-            dtype,
-            ScalarQParams(max(form.scale), form.zero_point[0] if form.zero_point else quantized_types.centre(dtype)),
-        )
-    return (min(form.low), max(form.high)) if form.low and form.high else None
+def _span_of_spec(spec: QuantSpec) -> Range | None:
+    if spec.scale:
+        dtype = spec.type or "int8"
+        zero_point = spec.zero_point[0] if spec.zero_point else quantized_types.centre(dtype)
+        return _span(dtype, ScalarQParams(max(spec.scale), zero_point))
+    return (min(spec.low), max(spec.high)) if spec.low and spec.high else None
 
 
 def _passed_on(graph: Graph, op: Op, spans: Mapping[int, Range]) -> Range | None:
+    """Return the range of the op's result, if its kernel fixes it or it follows from the known ranges."""
     spec = OPS.get(op.kind)
-    result = spec.outputs[0] if spec and spec.outputs else None
+    if spec is None or not spec.outputs:
+        return None
+    result = spec.outputs[0]
     if isinstance(result, Fixed):
         return _span("int8", ScalarQParams(*result.qparams_by_type["int8"]))
-    if not (spec and isinstance(result, Shared)):
+    if not isinstance(result, Shared):
         return None
-    sources = [t for slot, t, role in spec.roles(op) if isinstance(role, Shared) and not slot.is_output]
-    found = [data.bounds() if (data := graph.constant(tensor)) else spans.get(tensor) for tensor in sources]
-    known = [span for span in found if span]
-    return (min(low for low, _ in known), max(high for _, high in known)) if known and known == found else None
+    known = []
+    for tensor in spec.shared_inputs(op):
+        data = graph.constant(tensor)
+        span = data.bounds() if data else spans.get(tensor)
+        if span is None:
+            return None
+        known.append(span)
+    return (min(low for low, _ in known), max(high for _, high in known)) if known else None

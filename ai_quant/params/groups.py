@@ -9,6 +9,7 @@ from ai_quant.base.disjoint import DisjointSets
 from ai_quant.calibration.statistics import Range
 from ai_quant.numerics import affine, quantized_types
 from ai_quant.params.quant_specs import qparams_of
+from ai_quant.passes.trained_ranges import ScalarQParams
 from ai_quant.recipes.quant_spec import QuantSpec
 
 # An operand joins a group, and saves a requantization, if no step grows by more than this.
@@ -18,11 +19,6 @@ MAX_COARSENING = 1.5
 class Kind(NamedTuple):
     dtype: str
     symmetric: bool
-
-
-class ScalarQParams(NamedTuple):
-    scale: float
-    zero_point: int
 
 
 @dataclass

@@ -13,6 +13,7 @@ from ai_quant.errors import ModelError
 from ai_quant.model.graph import Graph, Op, Tensor
 from ai_quant.model.qparams import Decoded
 from ai_quant.numerics import dtypes
+from ai_quant.numerics.mask_values import UNBOUNDED
 from ai_quant.ops.limits import MIN_BLOCKWISE_ROWS
 from ai_quant.ops.roles import Act, Bias, OpSpec, Shared, Slot, Weight
 from ai_quant.params.encoders import algorithm_of
@@ -23,7 +24,6 @@ from ai_quant.recipes.quant_spec import QuantSpec
 from ai_quant.recipes.rules import RuleMatch
 from ai_quant.recipes.support import FUSED_WEIGHTS, kernel_bits, kernel_for
 
-UNBOUNDED = 1e30  # a range that reaches this far holds an infinity, or a stand-in for one
 UNCALIBRATED = "no calibration sample reached it"
 ALREADY_QUANTIZED = "it is already quantized"
 NOT_FLOAT = "it has no float32 operand"

@@ -3,8 +3,8 @@
 from ai_quant.calibration.statistics import Statistics
 from ai_quant.errors import DataError, ModelError, PlanError
 from ai_quant.model.graph import ABSENT, Graph
+from ai_quant.numerics.mask_values import UNBOUNDED
 from ai_quant.ops.table import OPS
-from ai_quant.params.modes import UNBOUNDED
 
 
 def refuse_unless_pristine(graph: Graph) -> None:

@@ -1,28 +1,31 @@
 """What is asked of each op: its rule, as overrides, the model's own ranges and the target amend it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import field, replace
 
 from ai_quant.base.frozen import frozen
-from ai_quant.model.graph import ABSENT, Graph, Op
+from ai_quant.model.graph import Graph, Op
+from ai_quant.ops.rewrites import can_rewrite
 from ai_quant.ops.roles import Act, OpSpec, Slot, Weight
 from ai_quant.ops.table import OPS
 from ai_quant.params.custom import custom_spec
-from ai_quant.params.given_ranges import qparams_in_model
 from ai_quant.params.quant_specs import as_signed, resolve_overrides
+from ai_quant.passes.trained_ranges import qparams_in_model
 from ai_quant.recipes.config import Mode, OpQuantizationConfig, QuantGranularity, TensorQuantizationConfig
 from ai_quant.recipes.quant_spec import QuantSpec
 from ai_quant.recipes.rules import RuleMatch
 from ai_quant.recipes.settings import Settings
-from ai_quant.targets.target import Limits, Target
+from ai_quant.targets.kernel import DYNAMIC, Kernel
+from ai_quant.targets.target import Target
 
-CanRewrite = Callable[[Graph, Op], bool]
 _FUSED_TYPES = ("int8", "int16")
 _GRANULARITIES = {"tensor": QuantGranularity.TENSORWISE, "channel": QuantGranularity.CHANNELWISE}
 
 
 @frozen
 class Request:
+    """An op's rule and row after all amendments, with the reason for each amendment."""
+
     choice: RuleMatch
     spec: OpSpec | None
     forms: Mapping[Slot, QuantSpec] = field(default_factory=dict)
@@ -35,26 +38,23 @@ class Request:
         return self.choice.rule.op_config
 
     def with_config(self, config: OpQuantizationConfig, reason: str, warn: bool = False) -> "Request":
+        """Return the request with another config, and the reason for the change."""
         assert self.choice.rule
         choice = replace(self.choice, rule=replace(self.choice.rule, op_config=config))
         return replace(self, choice=choice, reasons=(*self.reasons, reason), is_warned=self.is_warned or warn)
 
 
-def make_requests(
-    graph: Graph,
-    choices: Mapping[int, RuleMatch],
-    settings: Settings,
-    can_rewrite: CanRewrite = lambda graph, op: False,
-) -> dict[int, Request]:
-    """By op id, in running order."""
+def make_requests(graph: Graph, rules: Mapping[int, RuleMatch], settings: Settings) -> dict[int, Request]:
+    """Return the request for each op by its id, in running order."""
     overrides = resolve_overrides(graph, settings.overrides)
     has_ranges = any(graph.ops("QUANTIZE"))
     is_fused = settings.format == "fused"
+    is_constrained = is_fused and not settings.target.is_open
     requests = {}
     for op in graph.ops(virtual=True):
-        request = Request(choices[op.origin], OPS.get(op.kind), overrides.get(op.id, {}))
-        if op.kind == "CUSTOM" and (entry := settings.custom_ops.get(op.title)):
-            spec, forms = custom_spec(graph, op, entry)
+        request = Request(rules[op.origin], OPS.get(op.kind), overrides.get(op.id, {}))
+        if op.kind == "CUSTOM" and op.title in settings.custom_ops:
+            spec, forms = custom_spec(graph, op, settings.custom_ops[op.title])
             request = replace(request, spec=spec, forms={**request.forms, **forms})
         elif request.spec and request.choice.mode is Mode.STATIC and not op.is_boundary:
             if request.forms and is_fused and not settings.export_only:
@@ -63,14 +63,14 @@ def make_requests(
                 request = _retyped(graph, op, request, is_fused)
         if not is_fused and request.spec and op.kind in settings.qdq.axes:
             request = replace(request, spec=_with_axis(request.spec, settings.qdq.axes[op.kind]))
-        if not settings.target.is_open and is_fused and request.choice.mode is not Mode.FLOAT:
-            request = _fitted(op, request, settings.target, can_rewrite(graph, op))
+        if is_constrained and request.choice.mode is not Mode.FLOAT:
+            request = _constrained(graph, op, request, settings.target)
         requests[op.id] = request
     return requests
 
 
 def _signed_inside(graph: Graph, op: Op, forms: Mapping[Slot, QuantSpec]) -> Iterator[tuple[Slot, QuantSpec]]:
-    """A model's uint8 input or output is int8 on the side of the ops."""
+    """Yield the op's overrides, with int8 in place of the uint8 of a model's input or output."""
     for slot, form in forms.items():
         tensor = (op.outputs if slot.is_output else op.inputs)[slot.position]
         is_port = any(other and other.is_boundary for other in (graph.producers.get(tensor), *graph.consumers(tensor)))
@@ -78,66 +78,93 @@ def _signed_inside(graph: Graph, op: Op, forms: Mapping[Slot, QuantSpec]) -> Ite
 
 
 def _retyped(graph: Graph, op: Op, request: Request, follows_overrides: bool) -> Request:
-    """A fused kernel has one type for its activations, so an op takes the type that one of them must have."""
+    """Give the op the type that one of its activations must have, since a fused kernel has one type for all."""
     assert request.spec
-    wanted: dict[str, tuple[str, QuantSpec | None]] = {}
+    demands: dict[str, str] = {}  # from a type to what asks for it
     for slot, tensor, role in request.spec.roles(op):
-        role = role.if_computed if isinstance(role, Weight) and not graph.constant(tensor) else role
-        if not isinstance(role, Act) or role.dtype or tensor == ABSENT:
+        if isinstance(role, Weight) and not graph.constant(tensor):
+            role = role.if_computed
+        if not isinstance(role, Act) or role.dtype:
             continue
-        form, label = request.forms.get(slot), graph.tensors[tensor].label
+        form = request.forms.get(slot)
+        label = graph.tensors[tensor].label
         if form and form.type and follows_overrides:
-            wanted[form.type] = f'the override of "{label}"', form
-        elif slot.is_output and (given := qparams_in_model(graph, tensor, as_result=True)) and given[0] in _FUSED_TYPES:
-            wanted.setdefault(given[0], (f'the range of "{label}" in the model', None))
+            demands[form.type] = f'the override of "{label}"'
+        elif slot.is_output:
+            given = qparams_in_model(graph, tensor, as_result=True)
+            if given and given.dtype in _FUSED_TYPES:
+                demands.setdefault(given.dtype, f'the range of "{label}" in the model')
     activations = request.config.activations
-    if len(wanted) != 1 or activations.storage in wanted:
+    if len(demands) != 1 or activations.storage in demands:
         return request  # an op with two types is refused once it is planned, unless it is for export
-    (dtype, (source, _)) = wanted.popitem()
+    dtype, source = demands.popitem()
     changed = replace(activations.as_type(dtype), symmetric=dtype == "int16")
     return request.with_config(replace(request.config, activation_tensor_config=changed), f"{source} makes it {dtype}")
 
 
 def _with_axis(spec: OpSpec, axis: int) -> OpSpec:
+    """Return the op's row with the weights' scales along `axis`, which may count from the end."""
+
     def placed(graph: Graph, op: Op) -> int:
-        return axis + len(graph.tensors[op.inputs[1]].shape) * (axis < 0)
+        return axis if axis >= 0 else axis + len(graph.tensors[op.inputs[1]].shape)
 
     roles = (replace(r, axis=placed, static_per_channel=True) if isinstance(r, Weight) else r for r in spec.inputs)
     return replace(spec, inputs=tuple(roles))
 
 
-def _fitted(op: Op, request: Request, target: Target, can_rewrite: bool) -> Request:
-    """The nearest config that the target has. What cannot be helped here is reported once the model is lowered."""
-    limits, spec = target.limits("QUANTIZE" if op.is_boundary else op.title), request.spec
-    if limits is None or spec is None:
+def _constrained(graph: Graph, op: Op, request: Request, target: Target) -> Request:
+    """Move the request to the nearest config that the target accepts. What remains is reported after lowering."""
+    kind = "QUANTIZE" if op.is_boundary else op.title
+    spec = request.spec
+    if spec is None or not target.accepts(Kernel(kind)):
         return request
-    types = (*limits.types, "int8") if can_rewrite else limits.types
+
+    def has_kernel(dtype: str) -> bool:
+        return target.accepts(Kernel(kind, types=(dtype,))) or (dtype == "int8" and can_rewrite(graph, op))
 
     def depart(config: OpQuantizationConfig, lack: str) -> Request:
         return request.with_config(config, f"{target.name} has no {lack} for it", warn=True)
 
-    if request.config.mode is Mode.STATIC and (kernel := request.config.activations.storage) not in types:
-        if "int8" in types:
+    if request.config.mode is Mode.STATIC and not has_kernel(request.config.activations.storage):
+        lack = f"{request.config.activations.storage} kernel"
+        if has_kernel("int8"):
             activations = replace(request.config.activations.as_type("int8"), symmetric=False)
-            request = depart(replace(request.config, activation_tensor_config=activations), f"{kernel} kernel")
-        elif "float32" in types:
+            request = depart(replace(request.config, activation_tensor_config=activations), lack)
+        elif has_kernel("float32"):
             config = replace(request.config, activation_tensor_config=None) if spec.weight else OpQuantizationConfig()
-            request = depart(config, f"{kernel} kernel")
-    if request.config.mode is Mode.DYNAMIC and "dynamic" not in types:
+            request = depart(config, lack)
+    if request.config.mode is Mode.DYNAMIC and not has_kernel(DYNAMIC):
         request = depart(request.config.as_weight_only(), "dynamic kernel")
-    if request.config.mode in (Mode.WEIGHT_ONLY, Mode.FLOAT16):
-        limits = target.limits("DEQUANTIZE") or limits
     if spec.weight and request.config.mode not in (Mode.FLOAT, Mode.FLOAT16):
-        for weights, lack in _fitted_weights(request.config.weights, limits):
+        is_dequantized = request.config.mode is Mode.WEIGHT_ONLY and target.accepts(Kernel("DEQUANTIZE"))
+        reader = "DEQUANTIZE" if is_dequantized else kind
+        for weights, lack in _constrained_weights(request.config.weights, reader, target):
             request = depart(replace(request.config, weight_tensor_config=weights), lack)
     return request
 
 
-def _fitted_weights(config: TensorQuantizationConfig, limits: Limits) -> Iterator[tuple[TensorQuantizationConfig, str]]:
-    if config.storage not in limits.weights and "int8" in limits.weights:
-        lack, config = f"{config.storage} weights", config.as_type("int8")
+def _constrained_weights(
+    config: TensorQuantizationConfig, kind: str, target: Target
+) -> Iterator[tuple[TensorQuantizationConfig, str]]:
+    """Yield each change that brings the weights nearer to what ops of `kind` read, with what the target lacks."""
+
+    def has_type(dtype: str) -> bool:
+        return target.accepts(Kernel(kind, weight_types=(dtype,)))
+
+    def has_granularity(name: str) -> bool:
+        return target.accepts(Kernel(kind, granularities=(name,)))
+
+    if not has_type(config.storage) and has_type("int8"):
+        lack = f"{config.storage} weights"
+        config = config.as_type("int8")
         yield config, lack
-    own = "block" if config.block else "tensor" if config.granularity is QuantGranularity.TENSORWISE else "channel"
-    nearest = next((name for name in ("channel", "tensor") if name in limits.granularities), None)
-    if own not in limits.granularities and nearest:
-        yield replace(config, granularity=_GRANULARITIES[nearest]), f"scales per {own}"
+    wanted = _granularity_name(config)
+    nearest = next((name for name in ("channel", "tensor") if has_granularity(name)), None)
+    if nearest and not has_granularity(wanted):
+        yield replace(config, granularity=_GRANULARITIES[nearest]), f"scales per {wanted}"
+
+
+def _granularity_name(config: TensorQuantizationConfig) -> str:
+    if config.block:
+        return "block"
+    return "tensor" if config.granularity is QuantGranularity.TENSORWISE else "channel"

@@ -14,11 +14,11 @@ from ai_quant.ops import limits
 from ai_quant.ops.links import Link
 from ai_quant.ops.roles import Act, Bias, CellState, Fixed, Shared, Slot
 from ai_quant.ops.table import COMPARISONS
-from ai_quant.params.given_ranges import qparams_in_model
-from ai_quant.params.groups import Group, Groups, Kind, ScalarQParams
+from ai_quant.params.groups import Group, Groups, Kind
 from ai_quant.params.modes import activation_operands, weight_operands
 from ai_quant.params.plan import OpPlan
 from ai_quant.params.quant_specs import as_signed, encode_operand, encoded
+from ai_quant.passes.trained_ranges import ScalarQParams, qparams_in_model
 from ai_quant.recipes.config import Mode
 
 _IDLE_SCALE = 1 / 255

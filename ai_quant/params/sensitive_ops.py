@@ -1,5 +1,6 @@
 """Ops that integer activations would ruin, found from the calibrated ranges."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 
 from ai_quant.base.frozen import frozen
@@ -16,6 +17,8 @@ _SINGULAR_INPUT = {"DIV": 1, "LOG": 0, "RSQRT": 0}
 
 @frozen
 class SensitiveOp:
+    """An op that integer activations would harm, with the reason and the remedy."""
+
     op: Op
     why: str
     protected: tuple[Op, ...]  # the ops that need float activations to avoid it
@@ -23,43 +26,62 @@ class SensitiveOp:
 
 
 def find_sensitive_ops(graph: Graph, plans: Mapping[int, OpPlan], ranges: Mapping[str, Range]) -> list[SensitiveOp]:
+    """Return the static ops whose calibrated ranges are too wide, or too near zero, for their type."""
     finder = _Finder(graph, plans, ranges)
-    static = (plan for plan in plans.values() if plan.mode is Mode.STATIC and plan.plugin_result is None)
-    return [hazard for plan in static for hazard in finder.hazards(plan)]
+    found: list[SensitiveOp] = []
+    for plan in plans.values():
+        if plan.mode is not Mode.STATIC or plan.plugin_result is not None:
+            continue
+        if plan.op.kind in _SINGULAR_INPUT:
+            found += finder.check_singularity(plan)
+        elif plan.op.kind == "SOFTMAX":
+            found += finder.check_softmax(plan)
+        elif plan.op.kind in ("CONCATENATION", "PACK"):
+            found += finder.check_join(plan)
+    return found
 
 
 class _Finder:
     def __init__(self, graph: Graph, plans: Mapping[int, OpPlan], ranges: Mapping[str, Range]) -> None:
-        self._graph, self._plans, self._ranges = graph, plans, ranges
+        self._graph = graph
+        self._plans = plans
+        self._ranges = ranges
 
-    def hazards(self, plan: OpPlan) -> Iterator[SensitiveOp]:
+    def check_singularity(self, plan: OpPlan) -> Iterator[SensitiveOp]:
+        """Yield a DIV, LOG or RSQRT whose operand, or quotient, comes near zero."""
         op = plan.op
-        if op.kind not in (*_SINGULAR_INPUT, "CONCATENATION", "PACK", "SOFTMAX"):
-            return
         levels = 2**plan.config.activations.num_bits
-        if op.kind in _SINGULAR_INPUT:
-            operand, is_division = op.inputs[_SINGULAR_INPUT[op.kind]], op.kind == "DIV"
-            if self._nears_zero(operand, levels):
-                why = f"its {'divisor' if is_division else 'input'} comes too near zero for {plan.kernel}"
-                yield SensitiveOp(op, why, self._around_singularity(op, operand), is_division)
-            elif is_division and self._nears_zero(op.outputs[0], levels):
-                yield SensitiveOp(op, "the integer kernel is wrong for quotients near zero", (op,), is_fatal=True)
-        elif op.kind == "SOFTMAX":
-            classes = max(self._graph.tensors[op.inputs[0]].shape[-1:], default=1)
-            spread = self._width(op.inputs[0]) * op.option("beta", 1.0)
-            if classes >= levels:
-                why = f"most of its {classes} probabilities round to zero in {plan.kernel}"
-                yield SensitiveOp(op, why, self._and_readers(op))
-            elif spread > levels:
-                why = f"its scores span {spread:.3g}, so one {plan.kernel} step changes a probability e-fold"
-                yield SensitiveOp(op, why, (op, *self._upstream(op.inputs[0])))
-        else:
-            widths = [w for tensor in op.inputs if not self._graph.constant(tensor) and (w := self._width(tensor))]
-            if widths and min(widths) * levels < MIN_STEPS * self._width(op.outputs[0]):
-                joined = f"it joins ranges {min(widths):.3g} and {max(widths):.3g} wide"
-                yield SensitiveOp(
-                    op, f"{joined}, and one {plan.kernel} scale loses the narrower", self._and_readers(op)
-                )
+        operand = op.inputs[_SINGULAR_INPUT[op.kind]]
+        is_division = op.kind == "DIV"
+        if self._nears_zero(operand, levels):
+            why = f"its {'divisor' if is_division else 'input'} comes too near zero for {plan.kernel}"
+            yield SensitiveOp(op, why, self._around_singularity(op, operand), is_fatal=is_division)
+        elif is_division and self._nears_zero(op.outputs[0], levels):
+            yield SensitiveOp(op, "the integer kernel is wrong for quotients near zero", (op,), is_fatal=True)
+
+    def check_softmax(self, plan: OpPlan) -> Iterator[SensitiveOp]:
+        """Yield a SOFTMAX with more classes, or a wider spread of scores, than its type has levels."""
+        op = plan.op
+        levels = 2**plan.config.activations.num_bits
+        classes = max(self._graph.tensors[op.inputs[0]].shape[-1:], default=1)
+        spread = self._width(op.inputs[0]) * op.option("beta", 1.0)
+        if classes >= levels:
+            why = f"most of its {classes} probabilities round to zero in {plan.kernel}"
+            yield SensitiveOp(op, why, self._and_readers(op))
+        elif spread > levels:
+            why = f"its scores span {spread:.3g}, so one {plan.kernel} step changes a probability e-fold"
+            yield SensitiveOp(op, why, (op, *self._upstream(op.inputs[0])))
+
+    def check_join(self, plan: OpPlan) -> Iterator[SensitiveOp]:
+        """Yield a CONCATENATION or a PACK whose inputs' ranges are too unlike for one scale."""
+        op = plan.op
+        levels = 2**plan.config.activations.num_bits
+        widths = [self._width(tensor) for tensor in op.inputs if not self._graph.constant(tensor)]
+        widths = [width for width in widths if width]
+        if widths and min(widths) * levels < MIN_STEPS * self._width(op.outputs[0]):
+            joined = f"it joins ranges {min(widths):.3g} and {max(widths):.3g} wide"
+            why = f"{joined}, and one {plan.kernel} scale loses the narrower"
+            yield SensitiveOp(op, why, self._and_readers(op))
 
     def _span(self, tensor: int) -> Range:
         data = self._graph.constant(tensor)
@@ -74,34 +96,24 @@ class _Finder:
         return max(low, -high) * levels <= MIN_STEPS * self._width(tensor)
 
     def _upstream(self, tensor: int) -> tuple[Op, ...]:
-        """The ops that compute a tensor, back to and with the nearest layers that have weights."""
-        found: dict[int, Op] = {}
-        pending = [tensor]
-        while pending and len(found) < _MAX_UPSTREAM_OPS:
-            op = self._graph.producers.get(pending.pop(0))
-            if op and not op.is_boundary and op.id not in found:
-                found[op.id] = op
-                if not self._plans[op.id].formats:
-                    pending += op.inputs
-        return tuple(found.values())
+        """Return the ops that compute a tensor, back to and including the nearest layers that have weights."""
+        ops = self._graph.upstream([tensor], through=lambda op: not self._plans[op.id].formats)
+        return tuple(itertools.islice((op for op in ops if not op.is_boundary), _MAX_UPSTREAM_OPS))
 
     def _around_singularity(self, op: Op, operand: int) -> tuple[Op, ...]:
-        """What makes the small values, and the ops that carry them on until the result scales them back up."""
+        """Return the ops that make the small values, and those that carry them until they are scaled back up."""
         before = self._upstream(operand)
-        after = [
-            reader for reader in self._graph.consumers(op.outputs[0]) if op.kind == "RSQRT" and not reader.is_boundary
-        ]
+        after = []
+        if op.kind == "RSQRT":
+            after = [reader for reader in self._graph.consumers(op.outputs[0]) if not reader.is_boundary]
         beside = [other for reader in (op, *after) for tensor in reader.inputs for other in self._upstream(tensor)]
         return tuple({other.id: other for other in (op, *before, *after, *beside)}.values())
 
     def _and_readers(self, op: Op) -> tuple[Op, ...]:
-        """An op, those that pass its values on, and the first that compute with them."""
-        found, pending = {op.id: op}, [op]
-        while pending:
-            for reader in (r for tensor in pending.pop().outputs for r in self._graph.consumers(tensor)):
-                if reader.id not in found and not reader.is_boundary:
-                    found[reader.id] = reader
-                    spec = self._plans[reader.id].spec
-                    if spec and spec.keeps_values:
-                        pending.append(reader)
-        return tuple(found.values())
+        """Return an op, the ops that pass its values on, and the first that compute with them."""
+        readers = self._graph.downstream(op.outputs, through=self._keeps_values)
+        return (op, *(reader for reader in readers if not reader.is_boundary))
+
+    def _keeps_values(self, op: Op) -> bool:
+        spec = self._plans[op.id].spec
+        return spec is not None and spec.keeps_values

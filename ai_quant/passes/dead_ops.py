@@ -6,6 +6,7 @@ from ai_quant.ops.effects import is_pure
 
 
 def drop_dead_ops(graph: Graph) -> Graph:
+    """Return the graph without the pure ops that no output depends on."""
     dead = []
     live = {tensor for signature in graph.signatures for tensor in signature.outputs.values()}
     for subgraph in graph.subgraphs:

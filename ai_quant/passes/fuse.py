@@ -10,17 +10,17 @@ from ai_quant.model.constants import Constant, Mapped, along_axis
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import ABSENT, Graph, Op
 from ai_quant.model.schema import schema
-from ai_quant.ops.roles import Bias
-from ai_quant.ops.table import OPS
+from ai_quant.numerics.mask_values import MASK_MAGNITUDE
+from ai_quant.ops.table import BIASED_LAYERS, OPS
 
 MayMerge = Callable[[Op, Op], bool]
 
 _ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
-_LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 _ARITHMETIC = {"ADD": schema.AddOptionsT, "SUB": schema.SubOptionsT, "MUL": schema.MulOptionsT}
 _FUSED = "fusedActivationFunction"
-_TRANSPOSE_CONV_WITH_BIAS, _TRANSPOSE_CONV_WITH_ACTIVATION = 3, 4
-_LARGEST_FOLDED = 1e4  # larger constants are masks, which have a pass of their own
+# The op versions of TRANSPOSE_CONV that take a bias, and a fused activation.
+_TRANSPOSE_CONV_WITH_BIAS = 3
+_TRANSPOSE_CONV_WITH_ACTIVATION = 4
 
 
 def fuse_ops(graph: Graph, may_merge: MayMerge = lambda first, second: True) -> Graph:
@@ -37,15 +37,17 @@ def fuse_ops(graph: Graph, may_merge: MayMerge = lambda first, second: True) -> 
             continue
         merged = _with_activation(before, op) if op.kind in _ACTIVATIONS else _with_constant(edit, before, op, uses)
         if merged:
-            merged = producers[op.outputs[0]] = replace(merged, outputs=op.outputs)
+            merged = replace(merged, outputs=op.outputs)
+            producers[op.outputs[0]] = merged
             edit.absorb(op, merged, f"merged into the {before.kind} before it")
     return edit.finish_if_changed()
 
 
 def _with_activation(before: Op, op: Op) -> Op | None:
+    """Return `before` with the activation `op` fused into it, or None if it takes none."""
     if before.kind in _ARITHMETIC and before.options is None:
         before = replace(before, options=_ARITHMETIC[before.kind]())
-    if before.kind not in (*_LAYERS, *_ARITHMETIC) or before.options is None:
+    if before.kind not in (*BIASED_LAYERS, *_ARITHMETIC) or before.options is None:
         return None
     return _activated(before, getattr(schema.ActivationFunctionType, op.kind))
 
@@ -57,30 +59,38 @@ def _activated(op: Op, activation: int) -> Op:
 
 
 def _with_constant(edit: Edit, layer: Op, op: Op, uses: Counter[Hashable]) -> Op | None:
-    if layer.kind not in _LAYERS or layer.options is None:
+    """Return `layer` with the constant of the MUL, ADD or SUB after it folded in, or None if that cannot be done."""
+    if layer.kind not in BIASED_LAYERS or layer.options is None:
         return None
-    spec, result = OPS[layer.kind], edit.tensors[layer.outputs[0]]
-    bias_at = next(position for position, role in enumerate(spec.inputs) if isinstance(role, Bias))
+    spec = OPS[layer.kind]
+    bias_at = spec.bias_position
+    result = edit.tensors[layer.outputs[0]]
     constant_first = op.inputs[1] == result.id
-    operand, weights = edit.tensors[op.inputs[not constant_first]].dense, edit.tensors[layer.inputs[1]].dense
-    bias = None if layer.input(bias_at) == ABSENT else edit.tensors[layer.inputs[bias_at]].dense
+    operand = edit.tensors[op.inputs[0 if constant_first else 1]].dense
+    weights = edit.tensors[layer.inputs[1]].dense
     if not (operand and weights and spec.weight and weights.dtype == "float32"):
+        return None
+    has_bias = layer.input(bias_at) != ABSENT
+    bias = edit.tensors[layer.inputs[bias_at]].dense if has_bias else None
+    if has_bias and not bias:
         return None
     axis = spec.weight.channel_axis(edit.graph, layer) or 0
     channels = weights.shape[axis]
     is_per_channel = operand.size == 1 or operand.size == operand.shape[-1] == channels
-    if not is_per_channel or len(operand.shape) > len(result.shape) or (not bias and layer.input(bias_at) != ABSENT):
+    if not is_per_channel or len(operand.shape) > len(result.shape):
         return None
     values = np.resize(operand.values(), channels)
-    if not np.abs(values).max() < _LARGEST_FOLDED:
-        return None
+    if not np.abs(values).max() < MASK_MAGNITUDE:
+        return None  # masks have a pass of their own
+
     inputs = [layer.input(position) for position in range(bias_at + 1)]
     offset = bias.values().reshape(-1) if bias else np.zeros(channels, np.float32)
     if op.kind == "MUL" or (op.kind == "SUB" and constant_first):
         if uses[weights.key] > 1:
             return None  # scaling would make a second copy of shared weights
         factor = values if op.kind == "MUL" else np.full(channels, -1, np.float32)
-        inputs[1], offset = edit.add_constant("scaled", _scaled(weights, factor, axis)), offset * factor
+        inputs[1] = edit.add_constant("scaled", _scaled(weights, factor, axis))
+        offset = offset * factor
     if op.kind != "MUL":
         offset = offset + (-values if op.kind == "SUB" and not constant_first else values)
     if bias or op.kind != "MUL":

@@ -17,14 +17,13 @@ from ai_quant.model.constants import Constant, Mapped
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import ABSENT, INPUT, Graph, Op
 from ai_quant.numerics.affine import FLOAT_MAX
+from ai_quant.numerics.mask_values import MASK_MAGNITUDE
 from ai_quant.ops.links import find_links
-from ai_quant.ops.roles import Shared
 from ai_quant.ops.table import OPS
 
 DEFAULT_FLOOR = -255.0
-STAND_IN = 1e4  # from this size on a constant stands for infinity, wherever it is; BERT's is -10000
 _HOLDERS = ("ADD", "SUB", "MUL", "DIV", "SELECT", "SELECT_V2")
-_MAX_PATH = 64
+_MAX_PATH = 64  # the most ops between a mask and its softmax; it bounds the recursion
 
 
 def floor_all_masks(graph: Graph, floor: float | None) -> Graph:
@@ -34,8 +33,8 @@ def floor_all_masks(graph: Graph, floor: float | None) -> Graph:
     for op in graph.ops(*_HOLDERS):
         for tensor in op.inputs:
             data = graph.constant(tensor)
-            if tensor not in floored and data and data.dtype == "float32" and data.bounds()[0] <= -STAND_IN:
-                floored[tensor] = edit.add_constant("mask", _replaced(data, -1, STAND_IN, floor or DEFAULT_FLOOR))
+            if tensor not in floored and data and data.dtype == "float32" and data.bounds()[0] <= -MASK_MAGNITUDE:
+                floored[tensor] = edit.add_constant("mask", _replaced(data, -1, MASK_MAGNITUDE, floor or DEFAULT_FLOOR))
         if not floored.keys().isdisjoint(op.inputs):
             inputs = tuple(floored.get(tensor, tensor) for tensor in op.inputs)
             edit.replace_op(op, [replace(op, inputs=inputs)], f"its mask value is now {floor or DEFAULT_FLOOR:g}")
@@ -43,7 +42,7 @@ def floor_all_masks(graph: Graph, floor: float | None) -> Graph:
 
 
 def _replaced(data: Constant, sign: int, threshold: float, value: float) -> Constant:
-    """`value` in place of each element that is at least `threshold` in the direction of `sign`."""
+    """Put `value` in place of each element that is at least `threshold` in the direction of `sign`."""
     value = min(max(value, -FLOAT_MAX), FLOAT_MAX)
     tag = ("mask", sign, threshold, value)
     return Mapped(data, "float32", tag, lambda rows, _: np.where(sign * rows >= threshold, np.float32(value), rows))
@@ -73,9 +72,10 @@ def bound_masks(
     readers: dict[int, dict[int, Op]] = {}
 
     def require(masked: _Masked, bottom: float, deepest: float) -> None:
-        """Masked values must be at or under `bottom`."""
+        """Record that the masked values must be at or under `bottom`, and what that asks of the operands."""
         if masked.tensor in tracer.pure:
-            bottom = floor if floor and graph.constant(masked.tensor) else min(bottom, floor or deepest)
+            is_set_by_user = floor and graph.constant(masked.tensor)
+            bottom = floor if floor and is_set_by_user else min(bottom, floor or deepest)
         readers.setdefault(masked.tensor, {})[masked.reader.id] = masked.reader
         if bottom < bottoms.get(masked.tensor, (masked, math.inf))[1]:
             bottoms[masked.tensor] = masked, bottom
@@ -83,7 +83,9 @@ def bound_masks(
                 require(part, (bottom - offset) / gain, deepest)
 
     for op, width in softmaxes:
-        if (beta := op.option("beta", 1.0)) > 0 and (masked := tracer.trace(op.inputs[0], 1, op)):
+        beta = op.option("beta", 1.0)
+        masked = tracer.trace(op.inputs[0], 1, op) if beta > 0 else None
+        if masked:
             # All masked entries of a row together must weigh less than one step of the output.
             margin = math.log(max(graph.tensors[op.inputs[0]].shape[-1:], default=1) * 2**width or 1) / beta
             require(masked, masked.clean[0] - margin, DEFAULT_FLOOR if width > 8 else 0)
@@ -93,6 +95,7 @@ def bound_masks(
 def _apply(
     graph: Graph, statistics: Statistics, bottoms: dict[int, tuple[_Masked, float]], readers: dict[int, dict[int, Op]]
 ) -> tuple[Graph, Statistics]:
+    """Raise each constant mask to its bottom, and end the range of each computed one there."""
     edit = Edit(graph)
     ranges: dict[str, Range] = {}
     changed: dict[int, Op] = {}
@@ -120,6 +123,7 @@ class _Tracer:
         self.pure: set[int] = set()  # tensors that hold a mask and no scores
 
     def trace(self, tensor: int, sign: int, reader: Op, depth: int = 0) -> _Masked | None:
+        """Return how a tensor is masked, or None if it holds no mask."""
         if (tensor, sign) not in self._known:
             self._known[tensor, sign] = None
             span = self._span(tensor, sign)
@@ -129,15 +133,19 @@ class _Tracer:
         return found and replace(found, reader=reader)
 
     def _span(self, tensor: int, sign: int) -> Range | None:
+        """Return the range of `sign` times a float tensor, if it is known."""
         if tensor == ABSENT or not self._graph.tensors[tensor].is_float:
             return None
         data = self._graph.constant(tensor)
         span = data.bounds() if data else self._ranges.get(self._graph.tensors[tensor].label)
-        return span and (span if sign > 0 else (-span[1], -span[0]))
+        if span is None or sign > 0:
+            return span
+        return -span[1], -span[0]
 
     def _explain(self, masked: _Masked, depth: int) -> _Masked | None:
-        """`masked` with its clean range and its parts, or None if its low values are no mask."""
-        op, sign = self._graph.producers.get(masked.tensor), masked.sign
+        """Return `masked` with its clean range and its parts, or None if its low values are no mask."""
+        op = self._graph.producers.get(masked.tensor)
+        sign = masked.sign
         if data := self._graph.constant(masked.tensor):
             values = sign * data.values()
             kept = values[values > DEFAULT_FLOOR]
@@ -149,16 +157,14 @@ class _Tracer:
             ends = [(tensor, self._ops[slot.op]) for slot, tensor in self._links[masked.tensor] if not slot.is_output]
             return self._picked(masked, ends, depth)
         if op.kind == INPUT:
-            is_mask = masked.clean[0] <= -STAND_IN and masked.clean[1] == 0
+            is_mask = masked.clean[0] <= -MASK_MAGNITUDE and masked.clean[1] == 0
             return self._as_pure(replace(masked, clean=(0.0, 0.0))) if is_mask else None
         if op.kind in ("ADD", "SUB"):
             return self._summed(masked, op, (sign, sign if op.kind == "ADD" else -sign), depth)
         if op.kind in ("MUL", "DIV"):
             return self._scaled(masked, op, depth)
         if op.kind in OPS and OPS[op.kind].keeps_values:
-            sources = [
-                (t, op) for slot, t, role in OPS[op.kind].roles(op) if isinstance(role, Shared) and not slot.is_output
-            ]
+            sources = [(tensor, op) for tensor in OPS[op.kind].shared_inputs(op)]
             return self._picked(masked, sources, depth)
         return None
 
@@ -173,6 +179,7 @@ class _Tracer:
         return self._as_pure(masked) if clean == (0, 0) else masked
 
     def _picked(self, masked: _Masked, sources: list[tuple[int, Op]], depth: int) -> _Masked | None:
+        """Trace a tensor each of whose values is one of the values of `sources`."""
         traced = [self.trace(tensor, masked.sign, reader, depth) for tensor, reader in sources]
         spans = [
             part.clean if part else self._span(t, masked.sign) for part, (t, _) in zip(traced, sources, strict=True)
@@ -184,6 +191,7 @@ class _Tracer:
         return self._joined(masked, clean, [(part, 1.0, 0.0) for part in traced if part])
 
     def _summed(self, masked: _Masked, op: Op, signs: tuple[int, int], depth: int) -> _Masked | None:
+        """Trace a sum or a difference, whose terms have these signs."""
         terms = list(zip(op.inputs, signs, strict=True))
         traced = [self.trace(tensor, sign, op, depth) for tensor, sign in terms]
         first, second = (part.clean if part else self._span(*term) for part, term in zip(traced, terms, strict=True))
@@ -193,14 +201,20 @@ class _Tracer:
         return self._joined(masked, (first[0] + second[0], first[1] + second[1]), parts)
 
     def _scaled(self, masked: _Masked, op: Op, depth: int) -> _Masked | None:
-        """A mask times a scalar, or a mask value times an indicator of 0 and 1."""
-        for tensor, other in (op.inputs, op.inputs[::-1]) if op.kind == "MUL" else (op.inputs,):
+        """Trace a mask times a scalar, or a mask value times an indicator of 0 and 1."""
+        orders = [op.inputs, op.inputs[::-1]] if op.kind == "MUL" else [op.inputs]
+        for tensor, other in orders:
             span = self._span(other, 1)
             if span is None:
                 continue
             is_indicator = op.kind == "MUL" and span in ((0, 1), (-1, 0)) and self._graph.constant(tensor)
-            gain = sum(span) if is_indicator else span[0] if span[0] == span[1] else 0.0
-            if gain and (part := self.trace(tensor, masked.sign * (1 if gain > 0 else -1), op, depth)):
+            if not is_indicator and span[0] != span[1]:
+                continue
+            gain = sum(span) if is_indicator else span[0]
+            if not gain:
+                continue
+            part = self.trace(tensor, masked.sign if gain > 0 else -masked.sign, op, depth)
+            if part:
                 gain = abs(gain if op.kind == "MUL" else 1 / gain)
                 low, high = (gain * end for end in part.clean)
                 clean = (min(low, 0), max(high, 0)) if is_indicator else (low, high)
@@ -209,11 +223,12 @@ class _Tracer:
 
 
 def bound_padding(graph: Graph, statistics: Statistics) -> Statistics:
-    """Padding that only a max pool reads needs no room in the range: the lowest code serves as well."""
+    """Leave padding that only a max pool reads out of the range: the lowest quantized value serves as well."""
     ranges = {}
     for op in graph.ops("PADV2"):
         source, padded = (graph.tensors[tensor].label for tensor in (op.inputs[0], op.outputs[0]))
-        value, span = graph.constant(op.input(2)), statistics.ranges.get(source)
+        value = graph.constant(op.input(2))
+        span = statistics.ranges.get(source)
         is_pooled = all(reader.kind in ("MAX_POOL_2D", "REDUCE_MAX") for reader in graph.consumers(op.outputs[0]))
         if value and span and is_pooled and value.bounds()[1] <= span[0]:
             ranges[padded] = span

@@ -48,7 +48,8 @@ def fold_and_fuse(graph: Graph, rules: RuleMatches, overridden: Collection[str] 
 
 def _may_merge(graph: Graph, rules: RuleMatches, overridden: Collection[str], first: Op, second: Op) -> bool:
     """Tell whether the recipe allows `second` to become part of `first`, the op that feeds it."""
-    before, after = rules[first.origin], rules[second.origin]
+    before = rules[first.origin]
+    after = rules[second.origin]
     if before.activation_type != after.activation_type:
         return False
     if after.rule is not None and after.mode is Mode.FLOAT and before.mode is not Mode.FLOAT:

@@ -1,1 +1,1 @@
-"""The built-in targets, one JSON file each. `recipes.targets` reads them."""
+"""What a device accepts, and how fast it runs it. Each built-in target is a JSON file in this folder."""

@@ -7,35 +7,51 @@ import contextlib
 import functools
 import json
 import math
-import platform
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
 from ai_quant.numerics import dtypes
+from ai_quant.ops.table import LAYERS as LAYERS
 from ai_quant.ops.table import OPS
-from ai_quant.recipes.settings import CPUS, Settings
+from ai_quant.targets.kernel import DYNAMIC as DYNAMIC
 
-AVX2, DOT_PRODUCT = CPUS
+AVX2 = "avx2"  # x86 without VNNI, where int8 is at its slowest
+DOT_PRODUCT = "dot-product"  # x86 with VNNI, or Arm since Cortex-A55
+CPUS = (AVX2, DOT_PRODUCT)
 CALL_SECONDS = 5e-6  # what a call costs beside its ops, which hides the differences among the smallest models
-RATES_FILE, RATES_VERSION = Path(__file__).parent / "costs" / "rates.json", 1
-LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
-FLOAT, DYNAMIC, NARROW = "float32", "dynamic", "/narrow"
+RATES_FILE = Path(__file__).parent / "costs" / "rates.json"
+RATES_VERSION = 1
+FLOAT = "float32"
+NARROW = "/narrow"  # ends the name of a kernel whose weights XNNPACK does not unpack
 # A CPU with dot products was not timed op by op. These factors, on a layer's time for its values and for its products,
 # match the ratios to float of whole models on one. The last is for layers that XNNPACK leaves to LiteRT's own kernels.
-_STATIC_SHARES, _DYNAMIC_SHARES, _DEPTHWISE_SHARES, _UNACCELERATED_SHARES = (
-    (0.6, 0.27),
-    (1, 0.27),
-    (0.8, 0.8),
-    (1.5, 1.5),
-)
+_STATIC_SHARES = (0.6, 0.27)
+_DYNAMIC_SHARES = (1, 0.27)
+_DEPTHWISE_SHARES = (0.8, 0.8)
+_UNACCELERATED_SHARES = (1.5, 1.5)
 _PRODUCTS_FROM = 5  # among the counts of an op
 _LIKE = {"SUB": "ADD", "MINIMUM": "MAXIMUM", "RELU6": "RELU", "RELU_N1_TO_1": "RELU", "PADV2": "PAD", "SUM": "MEAN"}
 _DOT_PRODUCT_FLAGS = {"avx512_vnni", "avx_vnni", "asimddp"}
 
 
+@frozen
+class CostModel:
+    """Estimates the time that ops take on a target. `Target.cost` returns it."""
+
+    cpu: str
+
+    def op_seconds(self, graph: Graph, op: Op, kernel: str | None = None) -> float:
+        return op_seconds(graph, op, self.cpu, kernel)
+
+    def model_seconds(self, graph: Graph) -> float:
+        return model_seconds(graph, self.cpu)
+
+
 def op_seconds(graph: Graph, op: Op, cpu: str = AVX2, kernel: str | None = None) -> float:
-    """With `kernel`, as if the op ran on that one."""
+    """Estimate the time of one op. With `kernel`, estimate it as if the op ran on that kernel."""
     if op.kind in ("DEQUANTIZE", "DENSIFY") and _stored(graph, op.inputs[0]).is_constant:
         return 0.0  # it runs once
     kernel = kernel or kernel_of(graph, op)
@@ -45,45 +61,53 @@ def op_seconds(graph: Graph, op: Op, cpu: str = AVX2, kernel: str | None = None)
 
 
 def model_seconds(graph: Graph, cpu: str = AVX2) -> float:
-    """One run of each subgraph."""
+    """Estimate the time of one run of each subgraph."""
     return sum(op_seconds(graph, op, cpu) for op in graph.ops())
 
 
 def conversion_seconds(values: int) -> float:
-    """Between float32 and int8, which takes about as long either way."""
+    """Estimate the time of converting between float32 and int8, which is about the same either way."""
     fixed, written, read, _ = _table()["DEQUANTIZE"]["int8"]
     return 1e-9 * (fixed + values * (written + read))
 
 
-def cpu_of(settings: Settings) -> str:
+def cpu_of(settings: Any) -> str:
     return settings.cpu or host_cpu()
 
 
-def runs_on_xnnpack(settings: Settings) -> bool:
-    """Whether these estimates hold for the runtime that a model is made for."""
-    return settings.format == "fused" and settings.target.rewrites != "off" and not settings.target.integer_only
+def runs_on_xnnpack(settings: Any) -> bool:
+    return bool(settings.format == "fused" and settings.target.cost(settings.cpu))
 
 
 def kernel_of(graph: Graph, op: Op) -> str:
-    """The type that the op computes in, with a suffix for weights of under 8 bits."""
-    types = {t.dtype for i in op.operands if (t := graph.tensors[i]).is_quantized and not t.is_constant}
-    kernel = "int16" if "int16" in types else "int8" if types else FLOAT
-    if op.kind not in LAYERS or not (weights := _stored(graph, op.input(1))).is_quantized:
+    """Name the type that the op computes in, with a suffix for weights of under 8 bits."""
+    operands = (graph.tensors[i] for i in op.operands)
+    types = {tensor.dtype for tensor in operands if tensor.is_quantized and not tensor.is_constant}
+    kernel = FLOAT
+    if types:
+        kernel = "int16" if "int16" in types else "int8"
+    if op.kind not in LAYERS:
+        return kernel
+    weights = _stored(graph, op.input(1))
+    if not weights.is_quantized:
         return kernel
     is_dequantized = weights.id != op.inputs[1]
     if kernel == FLOAT and not is_dequantized:
         kernel = DYNAMIC
     # XNNPACK unpacks no narrow or asymmetric weights, and then leaves their op to slower kernels.
-    is_offset = is_dequantized and (qparams := weights.qparams) and not qparams.pending and qparams.zero_point.any()
-    return kernel + NARROW * bool(weights.is_constant and (dtypes.bits(weights.dtype) < 8 or is_offset))
+    qparams = weights.qparams
+    is_offset = is_dequantized and qparams and not qparams.pending and qparams.zero_point.any()
+    if weights.is_constant and (dtypes.bits(weights.dtype) < 8 or is_offset):
+        return kernel + NARROW
+    return kernel
 
 
 def counts_of(graph: Graph, op: Op) -> list[float]:
-    """One for the call, the values written, the values read, and then what the kind of op does with them."""
+    """Count the op's work: one call, the values written, the values read, and then what its kind does."""
     inputs = [graph.tensors[i] for i in op.inputs if i != ABSENT]
     written = sum(graph.tensors[i].size for i in op.outputs if i != ABSENT)
-    if op.kind in LAYERS and len(inputs) > 1 + (op.kind == "TRANSPOSE_CONV") and len(inputs[1].shape) > 1:
-        source = inputs[2 if op.kind == "TRANSPOSE_CONV" else 0]
+    if op.kind in LAYERS and len(inputs) > max(1, OPS[op.kind].data_position) and len(inputs[1].shape) > 1:
+        source = inputs[OPS[op.kind].data_position]
         # A dynamic layer without a window chooses a scale for each row of its input.
         rows = source.size / max(source.shape[-1], 1) if source.shape and math.prod(inputs[1].shape[1:-1]) == 1 else 0
         products = _products(op, source, inputs[1], _stored(graph, op.inputs[1]).is_constant, written)
@@ -98,6 +122,9 @@ def counts_of(graph: Graph, op: Op) -> list[float]:
 
 @functools.cache
 def host_cpu() -> str:
+    """Return the kind of this machine's CPU."""
+    import platform
+
     if platform.machine().lower() in ("arm64", "aarch64"):
         return DOT_PRODUCT
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as info:
@@ -116,44 +143,51 @@ def _shares_with_dot_products(kind: str, kernel: str) -> tuple[float, float]:
 
 
 def _products(op: Op, source: Tensor, weights: Tensor, is_constant: bool, written: int) -> list[float]:
-    """Multiplications as they are, as the tiles of the float and of the integer kernels round them up, and sums."""
-    taps, shape = math.prod(weights.shape[1:-1]), weights.shape
+    """Count a layer's products: exactly, rounded up to the float and the integer kernels' tiles, and by sums."""
+    shape = weights.shape
+    taps = math.prod(shape[1:-1])
     if op.kind == "DEPTHWISE_CONV_2D":
         places = written / max(shape[-1], 1)
         tiled = 9 if taps <= 9 else _filled(taps, 25)
         return [written * taps, *(places * tiled * _filled(shape[-1], n) for n in (8, 16)), places * taps]
     channels, depth = shape[0], shape[-1]
     if op.kind == "BATCH_MATMUL":
-        taps, (channels, depth) = 1, shape[-2:] if op.option("adjY") else shape[:-3:-1]
+        taps = 1
+        channels, depth = (shape[-2], shape[-1]) if op.option("adjY") else (shape[-1], shape[-2])
     places = source.size / max(depth, 1) if op.kind == "TRANSPOSE_CONV" else written / max(channels, 1)
     tiles = channels * depth, _filled(channels, 16) * depth, _filled(channels, 8) * _filled(depth, 8), channels
     counts: list[float] = [places * taps * count for count in tiles]
-    # Weights that are computed are packed on every run, and in int8 have a slower kernel.
-    return counts + ([0, 0] if is_constant else [weights.size, counts[0]]) * (op.kind == "BATCH_MATMUL")
+    if op.kind == "BATCH_MATMUL":
+        # Weights that are computed are packed on every run, and in int8 have a slower kernel.
+        counts += [0, 0] if is_constant else [weights.size, counts[0]]
+    return counts
 
 
 def _filled(count: int, tile: int) -> int:
+    """Round `count` up to whole tiles."""
     return -(-count // tile) * tile
 
 
 def _stored(graph: Graph, tensor: int) -> Tensor:
-    """A tensor, or what it is unpacked from."""
+    """Return the tensor that this one is unpacked from, by a DENSIFY, a DEQUANTIZE or both, or else itself."""
     for _ in range(2):
-        if (producer := graph.producers.get(tensor)) and producer.kind in ("DEQUANTIZE", "DENSIFY"):
+        producer = graph.producers.get(tensor)
+        if producer and producer.kind in ("DEQUANTIZE", "DENSIFY"):
             tensor = producer.inputs[0]
     return graph.tensors.get(tensor) or Tensor(ABSENT, "", "", FLOAT, ())
 
 
 def _rates(op: Op, kernel: str) -> Sequence[float]:
-    """A kind that was not timed counts as the nearest that was."""
-    table, spec = _table(), OPS.get(op.kind)
+    """Return the nanoseconds for each of the op's counts. A kind that was not timed takes the nearest one's."""
+    table = _table()
+    spec = OPS.get(op.kind)
     if spec and spec.weight and op.kind != "EMBEDDING_LOOKUP":
         stand_in = "FULLY_CONNECTED"
     else:
         stand_in = "RESHAPE" if spec and (spec.keeps_values or spec.weight or spec.variadic) else "TANH"
     by_kernel = table.get(_LIKE.get(op.kind, op.kind)) or table[stand_in]
-    choices = (kernel, kernel.removesuffix(NARROW), "int8", FLOAT)
-    return next(by_kernel[choice] for choice in choices if choice in by_kernel)
+    nearest = (kernel, kernel.removesuffix(NARROW), "int8", FLOAT)
+    return next(by_kernel[name] for name in nearest if name in by_kernel)
 
 
 @functools.cache

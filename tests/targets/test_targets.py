@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 import ai_quant
 from ai_quant.errors import RecipeError, TargetError
+from ai_quant.lowering.conformance import violations
 from ai_quant.model.schema import schema
 from ai_quant.model.writer import model_bytes
 from ai_quant.recipes.library import load_recipe
-from ai_quant.targets.conformance import violations
 from tests.support import litert, op_cases, outside, rules
 from tests.support.fast import built, quantized
 from tests.support.nets import SAME, VALID, Net, ints, two_layers
