@@ -8,7 +8,8 @@ import numpy as np
 from ai_quant.errors import InterpreterError
 from ai_quant.model.constants import InMemory, Reshaped
 from ai_quant.model.edit import Edit
-from ai_quant.model.graph import ABSENT, Graph, Op, Subgraph, Tensor
+from ai_quant.model.extract import extract
+from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
 from ai_quant.model.writer import model_bytes
 from ai_quant.numerics import dtypes
 from ai_quant.ops.effects import is_pure
@@ -18,67 +19,83 @@ from ai_quant.runtime.session import Session
 
 # A result may outgrow its inputs by this many values, so that a BROADCAST_TO or a FILL stays an op.
 MAX_GROWTH = 1024
-MAX_HELD_ELEMENTS = 1 << 26
+MAX_HELD_ELEMENTS = 1 << 26  # of all results, which stay in memory until the model is written
 
 Results = Sequence[np.ndarray] | None  # of an op's outputs, or None if it is to stay
 Evaluate = Callable[[Op, Mapping[int, Tensor]], Results]
 
 
 def fold_constants(graph: Graph) -> Graph:
+    """Return the graph with constants in the place of the ops that read nothing else."""
     if not any(_reads_only_constants(graph, graph.tensors, op) for op in graph.ops()):
         return graph
-    wanted: list[Op] = []
-    folded = _fold(graph, lambda op, _: wanted.append(op))
-    if not wanted:
-        return folded
+    # A first pass folds the reshapes, which need no interpreter, and finds out whether any op does.
+    to_evaluate: list[Op] = []
+    only_reshapes = _fold(graph, lambda op, _: to_evaluate.append(op))
+    if not to_evaluate:
+        return only_reshapes
     try:
         results = in_child(lambda _: _evaluate_all(graph))
     except Crash:
-        return folded  # the ops stay, and the check reports that they cannot run
+        return only_reshapes  # the ops stay, and the check reports that they cannot run
     return _fold(graph, lambda op, _: results.get(op.id))
 
 
 def _fold(graph: Graph, evaluate: Evaluate) -> Graph:
+    """Fold the ops in running order, so that one result can make the next op's inputs constant."""
     edit = Edit(graph)
     room = MAX_HELD_ELEMENTS
     for op in graph.ops():
         if not _reads_only_constants(graph, edit.tensors, op):
             continue
-        inputs, outputs = ([edit.tensors[i] for i in side if i != ABSENT] for side in (op.inputs, op.outputs))
-        size, source = sum(tensor.size for tensor in outputs), inputs[0].dense
-        is_small = size <= min(room, MAX_GROWTH + sum(tensor.size for tensor in inputs))
+        inputs = [edit.tensors[i] for i in op.inputs if i != ABSENT]
+        outputs = [edit.tensors[i] for i in op.outputs if i != ABSENT]
+        size = sum(tensor.size for tensor in outputs)
+        source = inputs[0].dense
         if op.kind == "RESHAPE" and source and source.size == size and -1 not in (outputs[0].shape_signature or ()):
             edit.make_constant(outputs[0].id, Reshaped(source, outputs[0].shape))
-        elif is_small and (results := evaluate(op, edit.tensors)):
+        else:
+            is_small = size <= min(room, MAX_GROWTH + sum(tensor.size for tensor in inputs))
+            results = evaluate(op, edit.tensors) if is_small else None
+            if not results:
+                continue
             room -= size
             for tensor, value in zip(outputs, results, strict=True):
                 edit.make_constant(tensor.id, InMemory(value))
-        else:
-            continue
         edit.remove_op(op, "folded: its inputs are constant")
     return edit.finish_if_changed()
 
 
 def _reads_only_constants(graph: Graph, tensors: Mapping[int, Tensor], op: Op) -> bool:
+    """Tell whether an op can be folded, given `tensors`, in which earlier results are constant already."""
     if not all(i == ABSENT or tensors[i].dense for i in op.inputs) or op.input(0) == ABSENT or not op.outputs:
         return False
     is_plain = all(dtypes.is_numeric(tensors[i].dtype) and not tensors[i].is_quantized for i in op.operands)
-    is_result = any(reader.is_boundary for i in op.outputs for reader in graph.consumers(i))
-    return is_plain and not is_result and is_pure(graph, op)
+    is_model_output = any(reader.is_boundary for i in op.outputs for reader in graph.consumers(i))
+    return is_plain and not is_model_output and is_pure(graph, op)
 
 
 def _evaluate_all(graph: Graph) -> dict[int, Results]:
+    """Return the results of every op that can be folded, by its id."""
     results: dict[int, Results] = {}
-    _fold(graph, lambda op, tensors: results.setdefault(op.id, _evaluate(op, tensors)))
+
+    def evaluate(op: Op, tensors: Mapping[int, Tensor]) -> Results:
+        results[op.id] = _evaluate(replace(graph, tensors=tensors), op)
+        return results[op.id]
+
+    _fold(graph, evaluate)
     return results
 
 
-def _evaluate(op: Op, tensors: Mapping[int, Tensor]) -> Results:
-    own = {i: tensors[i] for i in op.operands}
-    alone = Graph(own, (Subgraph(0, tuple(own), (replace(op, intermediates=()),), (), op.outputs),))
+def _evaluate(graph: Graph, op: Op) -> Results:
+    if op.called_subgraphs:  # a loop may never end, and rules may match the ops inside
+        return None
+    alone = extract(graph, [replace(op, intermediates=())], op.outputs)
     try:
         results = Session(model_bytes(alone), signature_specs(alone), xnnpack=False).run("", {})
     except InterpreterError:
         return None
-    values = [results[own[i].label] for i in op.outputs]
-    return values if all(0 < value.size <= MAX_HELD_ELEMENTS for value in values) else None
+    values = [results[graph.tensors[i].label] for i in op.outputs]
+    if not all(0 < value.size <= MAX_HELD_ELEMENTS for value in values):
+        return None
+    return values
