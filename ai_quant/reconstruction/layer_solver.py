@@ -7,8 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ai_quant.algorithms.gptq_solver import DAMPING, GptqSolver
-from ai_quant.equalization.channels import Layer
 from ai_quant.model.schema import schema
+from ai_quant.ops.layer import Layer
 
 _FEWEST_ROWS, _ROWS_PER_COLUMN, _MOST_VALUES = 8192, 32, 1 << 23
 _RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0)  # as shares of the mean variance of the inputs
@@ -72,7 +72,7 @@ def _windows(layer: Layer, stacked: np.ndarray) -> np.ndarray:
     return views[:, :, :: strides[0], :: strides[1], :, :: dilations[0], :: dilations[1]]
 
 
-def fit_codes(
+def round_weights(
     weights: np.ndarray, rows: Rows, steps: np.ndarray, bounds: tuple[np.ndarray, np.ndarray], is_centred: bool
 ) -> np.ndarray:
     """Codes less their zero points. `is_centred` leaves the mean error to the bias."""

@@ -1,96 +1,92 @@
-"""Take all samples through the model one stage at a time, and fit each layer as they reach it."""
+"""The solver of the algorithm `layerwise_feedback`: GPTQ, with each Hessian taken as the samples reach its layer."""
 
-import tempfile
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from ai_quant.algorithms import layerwise, mse
-from ai_quant.algorithms.base import Encoding, Hessian, WeightRequest
-from ai_quant.base.progress import track
-from ai_quant.calibration.layer_inputs import WEIGHT_SHARE, hessian_of, layer_input
+from ai_quant.algorithms.base import Encoding, WeightRequest
+from ai_quant.calibration.layer_inputs import hessian_of, layer_input
 from ai_quant.data.tokens import synthetic_text
 from ai_quant.errors import listing
 from ai_quant.model.calls import Sample, StatePairs
-from ai_quant.model.graph import Graph
 from ai_quant.ops.roles import Slot
 from ai_quant.params.apply_transforms import apply_transforms
 from ai_quant.params.plan import Plan
-from ai_quant.runtime.activation_cache import ActivationCache
-from ai_quant.runtime.segments import cut_into_segments
+from ai_quant.reconstruction.driver import solve_by_segment
+from ai_quant.runtime.by_segment import CachedInputs
 
 
 @dataclass(eq=False)
 class _Matrix:
-    """Weights that wait for their inputs, with all the ops that read them."""
+    """Weights that wait for their inputs, with all the operands that read them."""
 
     request: WeightRequest
     slots: list[Slot] = field(default_factory=list)
-    inputs: set[int] = field(default_factory=set)
+    inputs: set[int] = field(default_factory=set)  # none for a table that is only looked up
 
 
 def reconstruct_layer_by_layer(plan: Plan, samples: Iterable[Sample] | None, state: StatePairs, memory: int) -> Plan:
-    """The plan with its stand-in encodings replaced."""
-    if not (matrices := _pending(plan)):
+    """Return the plan with its pending encodings replaced. Without samples, it runs on synthetic text."""
+    matrices = _pending_matrices(plan)
+    if not matrices:
         return plan
-    graph, fitted, warnings = plan.graph, dict[_Matrix, Encoding](), list[str]()
-    if layers := [matrix for matrix in matrices if matrix.inputs]:
-        damping = layerwise.SYNTHETIC_DAMPING if samples is None else layerwise.DAMPING
+    layers = [matrix for matrix in matrices if matrix.inputs]
+    solver = LayerwiseSolver(layers, layerwise.SYNTHETIC_DAMPING if samples is None else layerwise.DAMPING)
+    solved: dict[_Matrix, Encoding] = {}
+    warnings: list[str] = []
+    if layers:
         if samples is None:
-            samples, warnings = synthetic_text(graph, state)
-        with tempfile.TemporaryDirectory(prefix="ai_quant_", ignore_cleanup_errors=True) as folder:
-            for group, moments in _as_reached(
-                graph, layers, ActivationCache(graph, samples, Path(folder)), state, memory
-            ):
-                encodings = layerwise.encode_together([matrix.request for matrix in group], moments, damping)
-                fitted.update(zip(group, encodings, strict=True))
-    if unreached := [plan.ops[matrix.slots[0].op].op for matrix in layers if matrix not in fitted]:
-        names = listing(map(graph.describe, unreached), 2)
+            samples, warnings = synthetic_text(plan.graph, state)
+        solved = solve_by_segment(solver, plan, samples, state, memory, "fitting")
+    unreached = [plan.ops[matrix.slots[0].op].op for matrix in layers if matrix not in solved]
+    if unreached:
+        names = listing(map(plan.graph.describe, unreached), 2)
         warnings.append(f"{names}: no sample shows their input, so they are rounded without error feedback")
-    ops = dict(plan.ops)
-    for matrix in matrices:
-        encoding = fitted.get(matrix) or mse.encode(matrix.request)
-        for slot in matrix.slots:
-            ops[slot.op] = replace(ops[slot.op], encodings={**ops[slot.op].encodings, slot: encoding})
-    return apply_transforms(replace(plan, ops=ops, warnings=(*plan.warnings, *warnings)))
+    encodings = {matrix: solved.get(matrix) or mse.encode(matrix.request) for matrix in matrices}
+    return solver.apply(replace(plan, warnings=(*plan.warnings, *warnings)), encodings)
 
 
-def _pending(plan: Plan) -> list[_Matrix]:
+class LayerwiseSolver:
+    """Encodes weight matrices from the Hessians of their inputs in the float model."""
+
+    reads_quantized_inputs = False
+
+    def __init__(self, matrices: list[_Matrix], damping: float) -> None:
+        self._matrices = matrices
+        self._damping = damping
+
+    def inputs(self) -> dict[_Matrix, set[int]]:
+        return {matrix: matrix.inputs for matrix in self._matrices}
+
+    def solve(self, inputs: CachedInputs[_Matrix]) -> dict[_Matrix, Encoding]:
+        # Matrices with the same inputs, such as attention's projections, share one Hessian and one column scaling.
+        groups: dict[tuple[tuple[int, ...], int, Hashable], list[_Matrix]] = {}
+        for matrix, sources in inputs.ready.items():
+            key = tuple(sources), matrix.request.weights.shape[1], matrix.request.params.get("damping")
+            groups.setdefault(key, []).append(matrix)
+        solved: dict[_Matrix, Encoding] = {}
+        for (tensors, width, _), group in groups.items():
+            if hessian := hessian_of(inputs.floats, tensors, width):
+                encodings = layerwise.encode_together([matrix.request for matrix in group], hessian, self._damping)
+                solved.update(zip(group, encodings, strict=True))
+        return solved
+
+    def apply(self, plan: Plan, solutions: Mapping[_Matrix, Encoding]) -> Plan:
+        ops = dict(plan.ops)
+        for matrix, encoding in solutions.items():
+            for slot in matrix.slots:
+                ops[slot.op] = replace(ops[slot.op], encodings={**ops[slot.op].encodings, slot: encoding})
+        return apply_transforms(replace(plan, ops=ops))
+
+
+def _pending_matrices(plan: Plan) -> list[_Matrix]:
     matrices: dict[WeightRequest, _Matrix] = {}
-    for op in plan.ops.values():
-        for slot, encoding in op.encodings.items():
-            if encoding.pending:
-                matrix = matrices.setdefault(encoding.pending, _Matrix(encoding.pending))
-                matrix.slots.append(slot)
-                matrix.inputs.update(tensor for tensor, _ in filter(None, [layer_input(plan.graph, op.op)]))
+    for op_plan in plan.ops.values():
+        for slot, encoding in op_plan.encodings.items():
+            if encoding.pending is None:
+                continue
+            matrix = matrices.setdefault(encoding.pending, _Matrix(encoding.pending))
+            matrix.slots.append(slot)
+            if source := layer_input(plan.graph, op_plan.op):
+                matrix.inputs.add(source.tensor)
     return list(matrices.values())
-
-
-def _as_reached(
-    graph: Graph, matrices: Iterable[_Matrix], cache: ActivationCache, state: StatePairs, memory: int
-) -> Iterator[tuple[list[_Matrix], Hessian]]:
-    """Each group of matrices with the same inputs, while those are on the tape."""
-    keys = set(cache.keys)
-    reached = {i for entry in graph.entries if entry.key in keys for i in graph.subgraphs[entry.subgraph].tensors}
-    waiting: dict[tuple[frozenset[int], int, Hashable], list[_Matrix]] = {}
-    for matrix in matrices:
-        if inputs := frozenset(matrix.inputs & reached):
-            request = matrix.request
-            waiting.setdefault((inputs, request.weights.shape[1], request.params.get("damping")), []).append(matrix)
-
-    def needed() -> set[int]:
-        return {i for inputs, _, _ in waiting for i in inputs}
-
-    spent: set[int] = set()
-    for stage in track(
-        [None, *cut_into_segments(graph, keys, state, needed(), memory // WEIGHT_SHARE)], "fitting", "stage"
-    ):
-        if stage:
-            cache.run(stage)
-            spent |= stage.spent
-        for key in [key for key in waiting if all(i in cache for i in key[0])]:
-            group = waiting.pop(key)
-            if moments := hessian_of(cache, sorted(key[0]), key[1]):
-                yield group, moments
-        cache.drop(done := spent - needed())
-        spent -= done

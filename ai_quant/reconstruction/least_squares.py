@@ -1,144 +1,170 @@
-"""Take samples through the float and the quantized model side by side, and fit each layer as they reach it."""
+"""The solver of the recovery steps `rounding` and `bias`, which compares the float and the quantized model."""
 
-import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from ai_quant.algorithms.base import Encoding
-from ai_quant.calibration.layer_inputs import WEIGHT_SHARE
-from ai_quant.equalization.channels import Layer
-from ai_quant.lowering.fused import lower_fused
-from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.constants import InMemory
-from ai_quant.model.graph import Graph
 from ai_quant.model.qparams import Decoded, Encoded
 from ai_quant.numerics import affine
 from ai_quant.ops import limits
+from ai_quant.ops.layer import Layer
 from ai_quant.ops.roles import Slot
-from ai_quant.params.plan import OpPlan, Plan
-from ai_quant.reconstruction.layer_solver import bias_shift, fit_codes, gather_rows, matrix_of
+from ai_quant.params.plan import Plan
+from ai_quant.reconstruction.layer_solver import Rows, bias_shift, gather_rows, matrix_of, round_weights
 from ai_quant.runtime.activation_cache import ActivationCache
-from ai_quant.runtime.segments import cut_into_segments
+from ai_quant.runtime.by_segment import CachedInputs
 
-MAX_COLUMNS = 4608  # a layer with more inputs per output keeps its codes, as the work grows with their cube
+MAX_COLUMNS = 4608  # a layer with more inputs per output keeps its rounding, as the work grows with their cube
 
 
 @dataclass(frozen=True)
-class Fit:
-    codes: np.ndarray | None
+class LayerSolution:
+    """New constants for a layer. What is None stays as the plan has it."""
+
+    quantized_weights: np.ndarray | None
     bias: np.ndarray | None
 
 
-def fit_layers(
-    plan: Plan, steps: Collection[str], samples: Sequence[Sample], state: StatePairs, memory: int
-) -> dict[int, Fit]:
-    """By op id. `steps` may hold "rounding" and "bias"."""
-    from threadpoolctl import threadpool_limits
+class LeastSquaresSolver:
+    """Makes each layer give the float model's result from the quantized model's input. Layers go by their op's id."""
 
-    graph, waiting = plan.graph, fittable_layers(plan)
-    fits: dict[int, Fit] = {}
-    # With one thread, sums have one order.
-    with tempfile.TemporaryDirectory(prefix="ai_quant_", ignore_cleanup_errors=True) as folder, threadpool_limits(1):
-        exact, actual = (ActivationCache(graph, samples, Path(folder)) for _ in range(2))
-        keys = set(exact.keys)
-        reached = {i for entry in graph.entries if entry.key in keys for i in graph.subgraphs[entry.subgraph].tensors}
-        wanted = {layer.source for layer in waiting} & reached
-        for stage in [None, *cut_into_segments(graph, keys, state, wanted, memory // WEIGHT_SHARE)]:
-            if stage:
-                exact.run(stage)
-                actual.run(stage, lower_fused(with_fits(_part(plan, stage.graph), fits)))
-            for layer in (layer for layer in waiting if layer.source in exact):
-                if fit := _fit(plan, layer, exact, actual, steps):
-                    fits[layer.op.id] = fit
-            waiting = [layer for layer in waiting if layer.source not in exact]
-            for cache in (exact, actual):
-                cache.drop(stage.spent if stage else ())
-    return fits
+    reads_quantized_inputs = True
+
+    def __init__(self, plan: Plan, steps: Collection[str]) -> None:
+        self._plan = plan
+        self._steps = steps
+        self._layers = {layer.op.id: layer for layer in reconstructable_layers(plan)}
+
+    def inputs(self) -> dict[int, list[int]]:
+        return {op_id: [layer.source] for op_id, layer in self._layers.items()}
+
+    def solve(self, inputs: CachedInputs[int]) -> dict[int, LayerSolution]:
+        assert inputs.quantized
+        solutions = {}
+        for op_id in inputs.ready:
+            layer = self._layers[op_id]
+            rows = self._rows(layer, inputs.floats, inputs.quantized)
+            if rows and (solution := self._solve_layer(layer, rows)):
+                solutions[op_id] = solution
+        return solutions
+
+    def apply(self, plan: Plan, solutions: Mapping[int, LayerSolution]) -> Plan:
+        """Return `plan` with these solutions. Its float constants change too, since the QDQ form may keep those."""
+        tensors = dict(plan.graph.tensors)
+        ops = dict(plan.ops)
+        for op_id in solutions.keys() & ops.keys():
+            layer = self._layers[op_id]
+            solution = solutions[op_id]
+            encodings = dict(ops[op_id].encodings)
+            done = []
+            if solution.quantized_weights is not None:
+                old = encodings[_weight_slot(layer)]
+                assert old.qparams
+                weights = InMemory(solution.quantized_weights, old.dtype)
+                encodings[_weight_slot(layer)] = replace(old, data=weights)
+                tensors[layer.op.inputs[1]] = replace(tensors[layer.op.inputs[1]], data=Decoded(weights, old.qparams))
+                done.append("rounding")
+            if solution.bias is not None:
+                bias = InMemory(solution.bias)
+                tensors[layer.bias] = replace(tensors[layer.bias], data=bias)
+                old_bias = encodings.get(_bias_slot(layer))
+                if old_bias and old_bias.qparams:
+                    quantized_bias = Encoded(bias, old_bias.dtype, old_bias.qparams)
+                    encodings[_bias_slot(layer)] = replace(old_bias, data=quantized_bias)
+                done.append("bias")
+            reason = f"{' and '.join(done)} fitted to the samples"
+            ops[op_id] = replace(ops[op_id], encodings=encodings).because(reason)
+        return replace(plan, graph=replace(plan.graph, tensors=tensors), ops=ops)
+
+    def _rows(self, layer: Layer, floats: ActivationCache, quantized: ActivationCache) -> Rows | None:
+        # Segments hand floats to each other, so the layer's own rounding of its input is still to come.
+        encoding = self._plan.ops[layer.op.id].encodings.get(Slot(layer.op.id, False, 0))
+        seen = (fake_quantize(value, encoding) for value in quantized.values(layer.source))
+        pairs = zip(floats.values(layer.source), seen, strict=True)
+        return gather_rows(layer, pairs, floats.sample_count(layer.source))
+
+    def _solve_layer(self, layer: Layer, rows: Rows) -> LayerSolution | None:
+        op_plan = self._plan.ops[layer.op.id]
+        encoding = op_plan.encodings[_weight_slot(layer)]
+        assert encoding.qparams and encoding.data
+        scale = _per_output(layer, encoding.qparams.scale)
+        zero_point = _per_output(layer, encoding.qparams.zero_point)
+        weights = matrix_of(layer, layer.weights.values())
+        corrects_bias = "bias" in self._steps and self._can_change_bias(layer)
+
+        # `levels` are the quantized values less their zero points.
+        if "rounding" in self._steps and weights.shape[2] <= MAX_COLUMNS:
+            low, high = op_plan.formats[_weight_slot(layer)].quantized_range
+            levels = round_weights(weights, rows, scale, (low - zero_point, high - zero_point), corrects_bias)
+            quantized = np.ascontiguousarray(layer.ungrouped(levels + zero_point), np.int8)
+        elif corrects_bias:
+            levels = matrix_of(layer, encoding.data.values()) - zero_point
+            quantized = None
+        else:
+            return None
+        if not corrects_bias:
+            return LayerSolution(quantized, None)
+        return LayerSolution(quantized, self._shifted_bias(layer, bias_shift(weights, levels * scale, rows)))
+
+    def _can_change_bias(self, layer: Layer) -> bool:
+        """Tell whether the layer has a constant bias of its own, for which no override gives a spec."""
+        graph = self._plan.graph
+        is_own = graph.constant(layer.bias) is not None and len(graph.consumers(layer.bias)) == 1
+        return is_own and _bias_slot(layer) not in self._plan.ops[layer.op.id].forms
+
+    def _shifted_bias(self, layer: Layer, shift: np.ndarray) -> np.ndarray:
+        """Return the bias plus `shift`, kept within what the kernel's accumulator allows."""
+        bias = self._plan.graph.constant(layer.bias)
+        assert bias
+        values = bias.values() + shift
+        encoding = self._plan.ops[layer.op.id].encodings.get(_bias_slot(layer))
+        if encoding and encoding.qparams:
+            allowed = limits.MAX_QUANTIZED_BIAS.get(encoding.dtype, 0) * encoding.qparams.scale
+            limit = np.maximum(allowed, np.abs(bias.values()))
+            values = np.clip(values, -limit, limit)
+        return np.asarray(values, np.float32)
 
 
-def _part(plan: Plan, stage: Graph) -> Plan:
-    """The plan of a stage, which takes and gives floats."""
-    subgraphs = (stage.subgraphs[signature.subgraph] for signature in stage.signatures)
-    ends = {op.id: OpPlan(op) for subgraph in subgraphs for op in (subgraph.input_op, subgraph.output_op)}
-    return Plan(stage, {op.id: ends.get(op.id) or plan.ops.get(op.id) or OpPlan(op) for op in stage.ops(virtual=True)})
-
-
-def fittable_layers(plan: Plan) -> list[Layer]:
-    """Those with integer weights of their own, and a scale per output or one in all."""
-    graph, layers = plan.graph, []
-    uses = graph.buffer_uses()
-    for op in graph.ops("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"):
-        own, slot = plan.ops[op.id], Slot(op.id, False, 1)
-        layer, encoding = Layer.of(graph, op), own.encodings.get(slot)
-        if not (layer and encoding and encoding.qparams and slot in own.formats and slot not in own.forms):
+def reconstructable_layers(plan: Plan) -> list[Layer]:
+    """Return the layers with integer weights of their own, and a scale per output or one in all."""
+    buffer_uses = plan.graph.buffer_uses()
+    layers = []
+    for op in plan.graph.ops():
+        layer = Layer.of(plan.graph, op)
+        # The outputs of a transposed convolution are no product of a window of its input with one matrix.
+        if layer is None or op.kind == "TRANSPOSE_CONV" or buffer_uses[layer.weights.key] != 1:
             continue
-        is_by_output = own.formats[slot].axis in (None, 3 if layer.is_depthwise else 0)
-        if is_by_output and uses[layer.weights.key] == 1 and encoding.dtype in ("int8", "int4", "int2"):
+        op_plan = plan.ops[op.id]
+        slot = _weight_slot(layer)
+        encoding = op_plan.encodings.get(slot)
+        if not (encoding and encoding.qparams and slot in op_plan.formats) or slot in op_plan.forms:
+            continue
+        output_axis = 3 if layer.is_depthwise else 0
+        if op_plan.formats[slot].axis in (None, output_axis) and encoding.dtype in ("int8", "int4", "int2"):
             layers.append(layer)
     return layers
 
 
-def _fit(
-    plan: Plan, layer: Layer, exact: ActivationCache, actual: ActivationCache, steps: Collection[str]
-) -> Fit | None:
-    graph, own = plan.graph, plan.ops[layer.op.id]
-    source, slot = own.encodings.get(Slot(layer.op.id, False, 0)), Slot(layer.op.id, False, 1)
-    seen = (_on_grid(value, source) for value in actual.values(layer.source))
-    rows = gather_rows(layer, zip(exact.values(layer.source), seen, strict=True), exact.sample_count(layer.source))
-    if rows is None:
-        return None
-    qparams, stored = own.encodings[slot].qparams, own.encodings[slot].data
-    assert qparams and stored
-    scale, zero = (
-        np.resize(part, layer.outputs).reshape(layer.groups, -1, 1) for part in (qparams.scale, qparams.zero_point)
-    )
-    weights, bias = matrix_of(layer, layer.weights.values()), graph.constant(layer.bias)
-    is_free = len(graph.consumers(layer.bias)) == 1 and slot._replace(position=layer.bias_at) not in own.forms
-    corrects_bias = "bias" in steps and bias is not None and is_free
-    if "rounding" in steps and weights.shape[2] <= MAX_COLUMNS:
-        low, high = own.formats[slot].quantized_range
-        levels = fit_codes(weights, rows, scale, (low - zero, high - zero), corrects_bias)
-        codes = np.ascontiguousarray(layer.ungrouped(levels + zero), np.int8)
-    else:
-        levels, codes = matrix_of(layer, stored.values()) - zero, None
-    if not (bias and corrects_bias):
-        return None if codes is None else Fit(codes, None)
-    values = bias.values() + bias_shift(weights, levels * scale, rows)
-    if (encoding := own.encodings.get(slot._replace(position=layer.bias_at))) and encoding.qparams:
-        reach = np.maximum(
-            limits.MAX_QUANTIZED_BIAS.get(encoding.dtype, 0) * encoding.qparams.scale, np.abs(bias.values())
-        )
-        values = np.clip(values, -reach, reach)
-    return Fit(codes, values.astype(np.float32))
-
-
-def _on_grid(values: np.ndarray, encoding: Encoding | None) -> np.ndarray:
-    if not (encoding and (qparams := encoding.qparams)) or qparams.per_channel:
+def fake_quantize(values: np.ndarray, encoding: Encoding | None) -> np.ndarray:
+    """Return the values as an op sees them under `encoding`, if that has one scale, and else as they are."""
+    if encoding is None or encoding.qparams is None or encoding.qparams.per_channel:
         return values
-    scale, zero_point = float(qparams.scale[0]), int(qparams.zero_point[0])
+    scale = float(encoding.qparams.scale[0])
+    zero_point = int(encoding.qparams.zero_point[0])
     return affine.dequantize(affine.quantize(values, scale, zero_point, encoding.dtype), scale, zero_point)
 
 
-def with_fits(plan: Plan, fits: Mapping[int, Fit]) -> Plan:
-    """The float constants change too, since the QDQ form may keep those."""
-    tensors, ops = dict(plan.graph.tensors), dict(plan.ops)
-    for op in (op for op in plan.graph.ops() if op.id in fits):
-        own, fit, layer = ops[op.id], fits[op.id], Layer.of(plan.graph, op)
-        encodings, done = dict(own.encodings), []
-        assert layer
-        if fit.codes is not None:
-            old = encodings[slot := Slot(op.id, False, 1)]
-            assert old.qparams
-            encodings[slot] = replace(old, data=(codes := InMemory(fit.codes, old.dtype)))
-            tensors[op.inputs[1]] = replace(tensors[op.inputs[1]], data=Decoded(codes, old.qparams))
-            done.append("rounding")
-        if fit.bias is not None:
-            tensors[layer.bias] = replace(tensors[layer.bias], data=(bias := InMemory(fit.bias)))
-            if (was := encodings.get(slot := Slot(op.id, False, layer.bias_at))) and was.qparams:
-                encodings[slot] = replace(was, data=Encoded(bias, was.dtype, was.qparams))
-            done.append("bias")
-        ops[op.id] = replace(own, encodings=encodings).because(f"{' and '.join(done)} fitted to the samples")
-    return replace(plan, graph=replace(plan.graph, tensors=tensors), ops=ops)
+def _per_output(layer: Layer, values: np.ndarray) -> np.ndarray:
+    """Return one value, or one for each output, as [group, output, 1]."""
+    return np.resize(values, layer.outputs).reshape(layer.groups, -1, 1)
+
+
+def _weight_slot(layer: Layer) -> Slot:
+    return Slot(layer.op.id, False, 1)
+
+
+def _bias_slot(layer: Layer) -> Slot:
+    return Slot(layer.op.id, False, layer.bias_at)

@@ -1,9 +1,12 @@
 """The steps that fit a Plan's quantized weights and biases to samples, in their order."""
 
+from collections.abc import Iterable
+
 from ai_quant.data.samples import Samples
-from ai_quant.model.calls import StatePairs
+from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.params.plan import Plan
 from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, Settings
+from ai_quant.reconstruction.driver import solve_by_segment
 from ai_quant.reconstruction.layerwise import reconstruct_layer_by_layer
 from ai_quant.runtime.isolation import run_isolated
 
@@ -11,12 +14,20 @@ from ai_quant.runtime.isolation import run_isolated
 def reconstruct(plan: Plan, samples: Samples | None, state: StatePairs, settings: Settings) -> Plan:
     """Encode the weights whose algorithm runs the model, then apply the recovery steps `rounding` and `bias`."""
     plan = reconstruct_layer_by_layer(plan, samples, state, settings.memory)
-    steps = settings.steps
-    if samples is None or not any(step in RECONSTRUCTION_STEPS for step in steps):
+    if samples is None or not any(step in RECONSTRUCTION_STEPS for step in settings.steps):
         return plan
-    from ai_quant.reconstruction.least_squares import fit_layers, with_fits
+    return _solve_least_squares(plan, samples, state, settings)
 
-    fits = run_isolated(
-        plan.graph, lambda stream: fit_layers(plan, steps, list(stream), state, settings.memory), samples.subset
-    )
-    return with_fits(plan, fits)
+
+def _solve_least_squares(plan: Plan, samples: Samples, state: StatePairs, settings: Settings) -> Plan:
+    from threadpoolctl import threadpool_limits
+
+    from ai_quant.reconstruction.least_squares import LayerSolution, LeastSquaresSolver
+
+    solver = LeastSquaresSolver(plan, settings.steps)
+
+    def solve(stream: Iterable[Sample]) -> dict[int, LayerSolution]:
+        with threadpool_limits(1):  # with one thread, sums have one order
+            return solve_by_segment(solver, plan, stream, state, settings.memory)
+
+    return solver.apply(plan, run_isolated(plan.graph, solve, samples.subset))

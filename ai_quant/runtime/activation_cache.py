@@ -1,6 +1,8 @@
-"""The values that pass between stages, for every sample. They wait on disk, so memory does not grow with the data."""
+"""Keep the values that pass between segments on disk, so that memory does not grow with the number of samples."""
 
+import copy
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,25 +21,27 @@ from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.segments import Segment, port_name, segment_key
 from ai_quant.runtime.session import Session
 
-_BATCH_VALUES = 1 << 21
-_THREADED_FROM_BYTES = 1 << 19  # of a stage's weights
+_BATCH_VALUES = 1 << 21  # larger batches take more memory, and smaller ones slow the matrix products
+_THREADED_FROM_BYTES = 1 << 19  # of a segment's file; below that, threads cost more than they save
 
 
 @frozen
 class _Record:
+    """The place of one sample's value in its tensor's file."""
+
     offset: int
     dtype: str
     shape: Shape
 
 
 class ActivationCache:
-    """Starts with the samples' inputs. Each tensor has one file in `folder`."""
+    """Holds tensors' values for every sample, starting with the model's inputs. Each has one file in `folder`."""
 
     def __init__(self, graph: Graph, samples: Iterable[Sample], folder: Path) -> None:
         self._folder = Path(tempfile.mkdtemp(dir=folder))
         self._records: dict[int, dict[int, _Record]] = {}  # by tensor and sample
         self.keys: list[str] = []  # the signature of each sample
-        inputs = {entry.key: entry.inputs for entry in graph.entries}
+        inputs = {signature.key: signature.inputs for signature in graph.entries}
         for number, (key, feed) in enumerate(samples):
             self.keys.append(key)
             for name, value in feed.items():
@@ -46,23 +50,34 @@ class ActivationCache:
     def __contains__(self, tensor: int) -> bool:
         return tensor in self._records
 
-    def run(self, stage: Segment, graph: Graph | None = None) -> None:
-        """Take every sample through a stage, or through `graph`, which is another form of it."""
-        graph, path = graph or stage.graph, self._folder / "stage.tflite"
+    def copy(self) -> "ActivationCache":
+        """Return a cache with the same values, in files of its own."""
+        other = copy.copy(self)
+        other._folder = Path(tempfile.mkdtemp(dir=self._folder.parent))
+        other._records = {tensor: dict(records) for tensor, records in self._records.items()}
+        for tensor in self._records:
+            shutil.copyfile(self._file(tensor), other._file(tensor))
+        return other
+
+    def run(self, segment: Segment, graph: Graph | None = None) -> None:
+        """Take every sample through a segment, or through `graph`, its quantized form, and cache what it makes."""
+        graph = graph or segment.graph
+        path = self._folder / "segment.tflite"
         save_model(graph, path)
         size = path.stat().st_size
-        signatures = {signature.key: signature for signature in stage.graph.signatures}
+        signatures = {signature.key: signature for signature in segment.graph.signatures}
         threads = thread_count() if size >= _THREADED_FROM_BYTES else 1
 
         def record(numbers: Iterator[int]) -> dict[int, dict[int, _Record]]:
-            session = Session(path, signature_specs(graph, stage.state), threads=threads)
+            session = Session(path, signature_specs(graph, segment.state), threads=threads)
             for number in numbers:
                 signature = signatures[segment_key(self.keys[number])]
+                # The session carries the state inputs, which the cache lacks.
                 known = ((name, i) for name, i in signature.inputs.items() if number in self._records.get(i, ()))
                 outputs = session.run(signature.key, {name: self._get(i, number) for name, i in known})
-                for tensor in stage.made.intersection(signature.outputs.values()):
+                for tensor in segment.made.intersection(signature.outputs.values()):
                     self._put(tensor, number, outputs[port_name(tensor)])
-            return {tensor: self._records[tensor] for tensor in stage.made if tensor in self}
+            return {tensor: self._records[tensor] for tensor in segment.made if tensor in self}
 
         reaching = (number for number, key in enumerate(self.keys) if segment_key(key) in signatures)
         try:
@@ -73,16 +88,21 @@ class ActivationCache:
             raise InterpreterError(f"{graph.source}: LiteRT cannot run its layers ({cause}); {fix}") from None
 
     def values(self, tensor: int) -> Iterator[np.ndarray]:
+        """Yield a tensor's value for each sample that reached it."""
         return (self._get(tensor, number) for number in self._records.get(tensor, ()))
 
     def rows(self, tensors: Iterable[int], width: int) -> Iterator[np.ndarray]:
-        """All values of these tensors as rows of `width`, in batches that suit a matrix product."""
-        batch, size = [], 0
-        for value in (value for tensor in tensors for value in self.values(tensor)):
-            batch.append(value.reshape(-1, width))
-            if (size := size + value.size) >= _BATCH_VALUES:
-                yield np.concatenate(batch)
-                batch, size = [], 0
+        """Yield all values of these tensors as rows of `width`, in batches that suit a matrix product."""
+        batch = []
+        size = 0
+        for tensor in tensors:
+            for value in self.values(tensor):
+                batch.append(value.reshape(-1, width))
+                size += value.size
+                if size >= _BATCH_VALUES:
+                    yield np.concatenate(batch)
+                    batch = []
+                    size = 0
         if size:
             yield np.concatenate(batch)
 
