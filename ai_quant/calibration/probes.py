@@ -12,76 +12,87 @@ from typing import Any
 import numpy as np
 
 from ai_quant.base.frozen import frozen
-from ai_quant.model.edit import Edit
-from ai_quant.model.graph import Graph, Op, Signature, Subgraph
+from ai_quant.model.constants import Shape
+from ai_quant.model.edit import Edit, Emitter, Operand
+from ai_quant.model.graph import Graph, Signature, Subgraph
 from ai_quant.model.schema import schema
 from ai_quant.ops.links import CALLS
 
 RESET, READ = "ai_quant/reset_probes", "ai_quant/read_probes"
+# For each end of a range: the op that finds it, the op that joins two, and the value to start from.
 _SIDES = {"low": ("REDUCE_MIN", "MINIMUM", np.inf), "high": ("REDUCE_MAX", "MAXIMUM", -np.inf)}
 
 
 @frozen
 class Probed:
+    """A graph with probes, and the tensors that they watch."""
+
     graph: Graph
     tensors: dict[int, list[int]]  # by subgraph, in the order of its outputs `low/N` and `high/N` of READ
 
 
 def float_activations(graph: Graph, subgraph: Subgraph) -> list[int]:
+    """Return the float tensors that the subgraph's ops use, other than constants."""
     used = {tensor for op in subgraph.all_ops for tensor in op.operands}
     tensors = (graph.tensors[i] for i in subgraph.tensors if i in used)
     return [tensor.id for tensor in tensors if tensor.is_float and not tensor.is_constant]
 
 
 def add_probes(graph: Graph) -> Probed:
+    """Return the graph with probes in every called subgraph that has float activations."""
     called = sorted({index for op in graph.ops(*CALLS, "CALL_ONCE") for index in op.called_subgraphs})
-    watched = {index: found for index in called if (found := float_activations(graph, graph.subgraphs[index]))}
+    activations = {index: float_activations(graph, graph.subgraphs[index]) for index in called}
+    watched = {index: tensors for index, tensors in activations.items() if tensors}
     if not watched:
         return Probed(graph, {})
+
     edit = Edit(graph)
-    reset, read, results = _Ops(edit), _Ops(edit), {}
+    reset = Emitter(edit, graph.subgraphs[0].input_op)
+    read = Emitter(edit, graph.subgraphs[0].output_op)
+    results = {}
     for index, tensors in watched.items():
-        probe = _Ops(edit)
-        flat = [probe.add("RESHAPE", [i, probe.constant([-1])], (graph.tensors[i].size,)) for i in tensors]
-        for side, (reduce, combine, start) in _SIDES.items():
-            name, shape = f"{side}/{index}", (len(tensors),)
-            axis, keep = probe.constant([0]), schema.ReducerOptionsT(keepDims=True)
-            extremes = [probe.add(reduce, [tensor, axis], (1,), keep) for tensor in flat]
-            latest = probe.add("CONCATENATION", extremes, shape, schema.ConcatenationOptionsT())
-            probe.assign(name, probe.add(combine, [latest, probe.read(name, shape)], shape))
-            reset.assign(name, edit.add_constant("probe", np.full(shape, start, np.float32)))
-            results[name] = read.read(name, shape)
         subgraph = graph.subgraphs[index]
+        probe = Emitter(edit, subgraph.output_op)
+        flat = [_compute(probe, "RESHAPE", [i, np.array([-1], np.int32)], (graph.tensors[i].size,)) for i in tensors]
+        shape = (len(tensors),)
+        for side, (reduce, combine, start) in _SIDES.items():
+            name = f"{side}/{index}"
+            latest = _reduce_each(probe, reduce, flat)
+            _assign(probe, name, _compute(probe, combine, [latest, _read(probe, name, shape)], shape))
+            _assign(reset, name, np.full(shape, start, np.float32))
+            results[name] = _read(read, name, shape)
         edit.set_subgraph(replace(subgraph, ops=(*subgraph.ops, *probe.ops)))
-    for index, (key, ops, outputs) in enumerate(((RESET, reset, {}), (READ, read, results)), len(graph.subgraphs)):
-        edit.set_subgraph(Subgraph(index, (), tuple(ops.ops), (), tuple(outputs.values())))
-        edit.signatures.append(Signature(key, index, {}, outputs))
+    _add_signature(reset, RESET, len(graph.subgraphs), {})
+    _add_signature(read, READ, len(graph.subgraphs) + 1, results)
     return Probed(edit.finish(), watched)
 
 
-class _Ops:
-    """A growing list of ops for one subgraph."""
+def _add_signature(emitter: Emitter, key: str, index: int, outputs: dict[str, int]) -> None:
+    emitter.edit.set_subgraph(Subgraph(index, (), tuple(emitter.ops), (), tuple(outputs.values())))
+    emitter.edit.signatures.append(Signature(key, index, {}, outputs))
 
-    def __init__(self, edit: Edit) -> None:
-        self._edit = edit
-        self.ops: list[Op] = []
 
-    def constant(self, values: Sequence[int]) -> int:
-        return self._edit.add_constant("probe", np.array(values, np.int32))
+def _reduce_each(emitter: Emitter, kind: str, vectors: Sequence[int]) -> int:
+    """Return a tensor with the minimum or the maximum of each vector."""
+    axis = emitter.edit.add_constant("probe", np.array([0], np.int32))
+    options = schema.ReducerOptionsT(keepDims=True)
+    extremes = [_compute(emitter, kind, [vector, axis], (1,), options) for vector in vectors]
+    return _compute(emitter, "CONCATENATION", extremes, (len(vectors),), schema.ConcatenationOptionsT())
 
-    def add(
-        self, kind: str, inputs: Sequence[int], shape: tuple[int, ...], options: Any = None, dtype: str = "float32"
-    ) -> int:
-        output = self._edit.add_tensor("probe", dtype, shape)
-        self.ops.append(self._edit.new_op(kind, inputs, [output], options=options))
-        return output
 
-    def read(self, name: str, shape: tuple[int, ...]) -> int:
-        return self.add("READ_VARIABLE", [self._handle(name)], shape)
+def _compute(emitter: Emitter, kind: str, inputs: Sequence[Operand], shape: Shape, options: Any = None) -> int:
+    return emitter.emit(kind, inputs, emitter.edit.add_tensor("probe", "float32", shape), options=options).id
 
-    def assign(self, name: str, value: int) -> None:
-        handle = self._handle(name)
-        self.ops.append(self._edit.new_op("ASSIGN_VARIABLE", [handle, value], []))
 
-    def _handle(self, name: str) -> int:
-        return self.add("VAR_HANDLE", [], (), schema.VarHandleOptionsT("ai_quant", name), "resource")
+def _read(emitter: Emitter, variable: str, shape: Shape) -> int:
+    return _compute(emitter, "READ_VARIABLE", [_handle(emitter, variable)], shape)
+
+
+def _assign(emitter: Emitter, variable: str, value: Operand) -> None:
+    handle = _handle(emitter, variable)
+    emitter.ops.append(emitter.edit.emit(emitter.origin, "ASSIGN_VARIABLE", [handle, value], []))
+
+
+def _handle(emitter: Emitter, variable: str) -> int:
+    handle = emitter.edit.add_tensor("probe", "resource", ())
+    return emitter.emit("VAR_HANDLE", [], handle, options=schema.VarHandleOptionsT("ai_quant", variable)).id
