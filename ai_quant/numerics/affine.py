@@ -3,23 +3,31 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ai_quant.numerics import dtypes
+from ai_quant.numerics import dtypes, quantized_types
 
 # XNNPACK refuses zero and subnormal scales. The product of two of these is still a normal float32.
 MIN_SCALE = 2.0**-60
 FLOAT_MAX = float(np.finfo(np.float32).max)
 
 
-def choose_scale(low: ArrayLike, high: ArrayLike, dtype: str, symmetric: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The scales and zero points that cover each range, widened to hold zero exactly."""
+def choose_scale(
+    low: ArrayLike, high: ArrayLike, dtype: str, symmetric: bool, reduced: bool = False, min_range: float = 0.0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the scales and zero points that cover each range, widened to hold zero and to be `min_range` wide.
+
+    `reduced` leaves the top bit unused. Float8 types are always symmetric.
+    """
     bottom = np.minimum(np.asarray(low, np.float64), 0).reshape(-1)
     top = np.maximum(np.asarray(high, np.float64), 0).reshape(-1)
-    first, last = dtypes.integer_range(dtype)
-    if symmetric:
-        scale = np.maximum(np.maximum(-bottom, top) / last, MIN_SCALE)
-        return scale.astype(np.float32), np.zeros(len(scale), np.int64)
-    scale = np.maximum((top - bottom) / (last - first), MIN_SCALE)
-    return scale.astype(np.float32), np.clip(np.rint(first - bottom / scale), first, last).astype(np.int64)
+    first, last = quantized_types.quantized_range(dtype, reduced)
+    if symmetric or dtype in quantized_types.FLOAT8:
+        centre = quantized_types.centre(dtype, reduced)
+        peak = np.maximum(np.maximum(-bottom, top), min_range / 2)
+        scale = np.maximum(peak / max(last - centre, 1), MIN_SCALE)
+        return scale.astype(np.float32), np.full(len(scale), centre, np.int64)
+    scale = np.maximum(np.maximum(top - bottom, min_range) / (last - first), MIN_SCALE)
+    zero_point = np.clip(np.rint(first - bottom / scale), first, last)
+    return scale.astype(np.float32), zero_point.astype(np.int64)
 
 
 def block_scales(peaks: np.ndarray, dtype: str) -> np.ndarray:
