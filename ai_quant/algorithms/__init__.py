@@ -1,1 +1,1 @@
-"""How weights become codes. Algorithms see arrays and statistics, never ops or flatbuffers."""
+"""Quantize one weight tensor. Algorithms see arrays and statistics, never ops or flatbuffers."""

@@ -12,12 +12,14 @@ from ai_quant.model.constants import Constant
 from ai_quant.model.qparams import QParams
 from ai_quant.numerics import dtypes
 
-HESSIAN, MU2 = "hessian", "mu2"  # the keys of an input's moments in the statistics
-DEFAULT_MEMORY = 10**9
+HESSIAN, MU2 = "hessian", "mu2"  # the keys of an input's Hessian and its diagonal in the statistics
+DEFAULT_MEMORY = 10**9  # bytes, unless the setting `memory` gives others
 
 
 @frozen
 class WeightFormat:
+    """The type of quantized weights, and which of them share a scale."""
+
     dtype: str
     axis: int | None = None  # one scale per slice along this axis, or else one in all
     symmetric: bool = True
@@ -25,7 +27,7 @@ class WeightFormat:
 
     @property
     def narrow(self) -> bool:
-        """LiteRT's int8 kernels assume that symmetric weights never use the code -128."""
+        """Whether -128 stays unused, as LiteRT's int8 kernels assume of symmetric weights."""
         return self.symmetric and self.dtype == "int8"
 
     @property
@@ -36,26 +38,28 @@ class WeightFormat:
 
 @frozen(eq=False)
 class Hessian:
-    """Second moments of a layer's input x, over all samples. Matrices come on demand, for a run of columns."""
+    """The second moments of a layer's input x, over all samples. Matrices come on demand, for a run of columns."""
 
     mu2: np.ndarray  # the mean of x * x
-    hessian: Callable[[slice], np.ndarray] | None = None  # the mean of outer(x, x), as a new array
+    matrix: Callable[[slice], np.ndarray] | None = None  # the mean of outer(x, x), as a new array
 
 
 @frozen(eq=False)
 class WeightRequest:
+    """All that an algorithm is told about one weight tensor."""
+
     weights: Constant
     format: WeightFormat
     min_scale: np.ndarray | float = 0.0  # per channel: what the bias and the kernel's multiplier need
     params: Mapping[str, Any] = field(default_factory=dict)  # the rule's algorithm_params
-    moments: Hessian | None = None
+    moments: Hessian | None = None  # of the layer's input, if the algorithm reads it and the statistics have it
     memory: int = DEFAULT_MEMORY  # bytes that the algorithm may work in
     skip_checks: bool = False
 
 
 @frozen(eq=False)
 class Encoding:
-    """How an op sees one operand. The codes of a constant are made when the writer asks for them."""
+    """How an op sees one operand. A constant's quantized values are computed when the writer asks for them."""
 
     dtype: str
     qparams: QParams | None = None
@@ -69,15 +73,18 @@ class Encoding:
 
     @property
     def block(self) -> int:
+        """The number of values that share a block scale, or 0 if it is not blockwise."""
         return self.data.shape[-1] // self.block_scales.shape[-1] if self.data and self.block_scales else 0
 
 
 @frozen
 class Algorithm:
+    """A row of the registry: how to encode weights, and what that needs."""
+
     key: str
     encode: Callable[[WeightRequest], Encoding]
     operations: tuple[str, ...] | None = None  # those that it takes, if not all
-    reads: str | None = None  # the moment of a layer's input that it uses
+    reads: str | None = None  # HESSIAN or MU2: calibration collects it, and the request carries it
     symmetric_only: bool = False
     transforms: bool = False  # it may put a float op beside the layer, so the layer's activations stay float
     is_layerwise: bool = False  # it runs the model itself, so it needs no statistics

@@ -12,14 +12,14 @@ import numpy as np
 from ai_quant.algorithms import min_max, mse
 from ai_quant.algorithms.base import Encoding, Hessian, WeightRequest
 from ai_quant.algorithms.gptq_solver import GptqSolver
-from ai_quant.algorithms.groups import block_steps, choose_qparams
+from ai_quant.algorithms.groups import choose_block_scales, choose_qparams
 from ai_quant.algorithms.products import reproducible
 from ai_quant.model.constants import Constant
 from ai_quant.model.qparams import QParams
 from ai_quant.model.spill import SideBySide, Spilled
 
 PARAMETERS = {"damping": float}
-DAMPING = 0.2
+DAMPING = 0.2  # less follows the samples more closely, and more does better on other data
 _LEAST_DAMPING = 1e-6
 _BYTES_PER_ENTRY = 40  # of a Hessian, with the copies that factoring takes
 _PART_MULTIPLE = 256  # every block size divides it
@@ -27,40 +27,44 @@ _BATCH_VALUES = 1 << 21  # each column costs a few NumPy calls per batch of rows
 
 
 def encode(request: WeightRequest) -> Encoding:
-    if request.moments is None or request.moments.hessian is None:
-        return mse.encode(request) if request.format.symmetric else min_max.encode(request)
-    return encode_together([request], damped(request.moments, request, DAMPING))[0]
+    """Encode by GPTQ. Without a Hessian, round to nearest."""
+    if request.moments and request.moments.matrix:
+        return encode_together([request], damped(request.moments, request, DAMPING))[0]
+    return mse.encode(request) if request.format.symmetric else min_max.encode(request)
 
 
-def damped(moments: Hessian, request: WeightRequest, default: float) -> Hessian:
-    """As if each channel also carried noise, so that no weight is given up only because the samples spared it.
+def damped(hessian: Hessian, request: WeightRequest, default: float) -> Hessian:
+    """Return the Hessian with noise in each channel, so that no weight is given up only because the samples spared it.
 
-    The noise's energy is a share of the median channel's. The mean would follow a few huge channels.
+    The noise's energy is a share of the median channel's. The mean would follow a few outlier channels.
     """
-    share, active = request.params.get("damping"), moments.mu2[moments.mu2 > 0]
-    noise = max(default if share is None else share, _LEAST_DAMPING) * float(np.median(active)) if active.size else 1.0
+    share = request.params.get("damping")
+    if share is None:
+        share = default
+    active = hessian.mu2[hessian.mu2 > 0]
+    noise = max(share, _LEAST_DAMPING) * float(np.median(active)) if active.size else 1.0
 
-    def hessian(columns: slice) -> np.ndarray:
-        assert moments.hessian
-        matrix = moments.hessian(columns)
-        np.fill_diagonal(matrix, np.diagonal(matrix) + noise)
-        return matrix
+    def matrix(columns: slice) -> np.ndarray:
+        assert hessian.matrix
+        values = hessian.matrix(columns)
+        np.fill_diagonal(values, np.diagonal(values) + noise)
+        return values
 
-    return Hessian(moments.mu2 + noise, hessian)
+    return Hessian(hessian.mu2 + noise, matrix)
 
 
-def encode_together(requests: Sequence[WeightRequest], moments: Hessian) -> list[Encoding]:
-    """Encode matrices that have one input, and so one Hessian to factor. It is damped already."""
-    assert moments.hessian
-    importance = (moments.mu2 / np.mean(moments.mu2, dtype=np.float64)).astype(np.float32)
+def encode_together(requests: Sequence[WeightRequest], hessian: Hessian) -> list[Encoding]:
+    """Encode matrices that have one input, and so one Hessian to factor. It must be damped already."""
+    assert hessian.matrix
+    importance = (hessian.mu2 / np.mean(hessian.mu2, dtype=np.float64)).astype(np.float32)
     matrices = [_Matrix(request, importance) for request in requests]
     parts = column_parts(len(importance), requests[0].memory)
     with reproducible():
         for columns in parts:
-            feedback = GptqSolver.of(moments.hessian(columns), damping=0)
+            solver = GptqSolver.of(hessian.matrix(columns), damping=0)
             for matrix in matrices:
-                matrix.round(columns, feedback)
-            del feedback  # before the next is made
+                matrix.round(columns, solver)
+            del solver  # before the next is made
     note = "its weights were rounded with error feedback"
     if len(parts) > 1:
         note += f", in {len(parts)} runs of columns to keep within the memory budget"
@@ -68,47 +72,56 @@ def encode_together(requests: Sequence[WeightRequest], moments: Hessian) -> list
 
 
 def column_parts(count: int, memory: int) -> list[slice]:
-    """Runs of columns whose Hessians fit the memory. Errors feed back only within a run."""
-    most = max(math.isqrt(memory // _BYTES_PER_ENTRY) // _PART_MULTIPLE, 1) * _PART_MULTIPLE
-    width = _PART_MULTIPLE * math.ceil(count / math.ceil(count / most) / _PART_MULTIPLE)
+    """Return runs of columns, about equally wide, whose Hessians fit the memory. Errors feed back only within a run."""
+    widest = max(math.isqrt(memory // _BYTES_PER_ENTRY) // _PART_MULTIPLE, 1) * _PART_MULTIPLE
+    part_count = math.ceil(count / widest)
+    width = _PART_MULTIPLE * math.ceil(count / part_count / _PART_MULTIPLE)
     return [slice(start, min(start + width, count)) for start in range(0, count, width)]
 
 
 class _Matrix:
-    """The codes of one matrix, which go to disk a run of columns at a time."""
+    """The quantized values of one matrix, which go to disk a run of columns at a time."""
 
     def __init__(self, request: WeightRequest, importance: np.ndarray) -> None:
-        self._weights, self._form = request.weights, request.format
-        self._codes: list[Constant] = []
-        self._scales: list[Constant] = []
-        self._grid: QParams | None = None
-        if not self._form.symmetric:
-            self._grid = min_max.encode(request).qparams
-        elif not self._form.block:
-            self._grid = choose_qparams(mse.choose, request, importance)
+        self._weights = request.weights
+        self._format = request.format
+        self._quantized: list[Constant] = []
+        self._block_scales: list[Constant] = []
+        self._qparams: QParams | None = None  # stays None for blocks, whose scales are chosen run by run
+        if not self._format.symmetric:
+            self._qparams = min_max.encode(request).qparams
+        elif not self._format.block:
+            self._qparams = choose_qparams(mse.choose, request, importance)
 
-    def round(self, columns: slice, feedback: GptqSolver) -> None:
-        form, count, width = self._form, self._weights.row_count, columns.stop - columns.start
-        low, high = form.quantized_range
-        self._codes.append(codes := Spilled(form.dtype, (count, width)))
-        self._scales.append(scales := Spilled("float16", (count, width // form.block if form.block else 0)))
+    def round(self, columns: slice, solver: GptqSolver) -> None:
+        """Round the next run of columns, whose Hessian `solver` holds."""
+        height = self._weights.row_count
+        width = columns.stop - columns.start
+        block = self._format.block
+        low, high = self._format.quantized_range
+        quantized = Spilled(self._format.dtype, (height, width))
+        block_scales = Spilled("float16", (height, width // block if block else 0))
         for start, rows in _batches(self._weights, columns):
-            if self._grid is None:
+            if self._qparams is None:
                 # Most of a column's error is made up for, so the search weighs it by what remains.
-                steps = block_steps(mse.choose, rows, feedback.weights[np.argsort(feedback.order)], form)
-                scales.append(steps)
-                codes.append(feedback.round(rows, steps, low, high))
+                scales = choose_block_scales(mse.choose, rows, solver.weights[np.argsort(solver.order)], self._format)
+                block_scales.append(scales)
+                quantized.append(solver.round(rows, scales, low, high))
             else:
-                steps, zeros = (np.broadcast_to(v, (len(rows), 1)) for v in self._grid.for_rows(rows, start))
-                zeros = zeros.astype(np.float32)
-                codes.append(feedback.round(rows, steps, low - zeros[:, 0], high - zeros[:, 0]) + zeros)
+                scale, zero_point = self._qparams.for_rows(rows, start)
+                scales = np.broadcast_to(scale, (len(rows), 1))
+                zeros = np.broadcast_to(zero_point, (len(rows), 1)).astype(np.float32)
+                quantized.append(solver.round(rows, scales, low - zeros[:, 0], high - zeros[:, 0]) + zeros)
+        self._quantized.append(quantized)
+        self._block_scales.append(block_scales)
 
     def encoding(self) -> Encoding:
-        scales = SideBySide(self._scales) if self._form.block else None
-        return Encoding(self._form.dtype, self._grid, SideBySide(self._codes), self._form.symmetric, scales)
+        scales = SideBySide(self._block_scales) if self._format.block else None
+        return Encoding(self._format.dtype, self._qparams, SideBySide(self._quantized), self._format.symmetric, scales)
 
 
 def _batches(weights: Constant, columns: slice) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield copies of some columns, a batch of rows at a time, each with the index of its first row."""
     count = max(_BATCH_VALUES // weights.shape[1], 1)
     for start in range(0, weights.row_count, count):
         stop = min(start + count, weights.row_count)

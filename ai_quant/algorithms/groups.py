@@ -1,4 +1,4 @@
-"""Weights as the groups that share a scale, for algorithms that differ only in how they choose it."""
+"""Split weights into the groups that share a scale, for algorithms that differ only in how they choose it."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,123 +12,152 @@ from ai_quant.model.qparams import Encoded, QParams
 from ai_quant.model.spill import Spilled
 from ai_quant.numerics import affine
 
-# From one group in each row, and how much each of its values counts (None: all alike), to the step of each.
-Chooser = Callable[[np.ndarray, np.ndarray | None, WeightFormat], np.ndarray]
+# It takes a matrix with one group in each row, and each value's mass: how much its error counts, or None if all
+# count alike. It returns the scale of each group.
+ScaleChooser = Callable[[np.ndarray, np.ndarray | None, WeightFormat], np.ndarray]
 
-_GATHERED_VALUES = 1 << 21  # read at once where a group is not a run of memory
-_SEARCHED_VALUES = 1 << 17  # by one thread at a time
-_BINS = 1 << 16
+_GATHERED_VALUES = 1 << 21  # read at once where a group is not a run of memory; more take fewer passes
+_SEARCHED_VALUES = 1 << 17  # by one thread at a time, so that the search's temporaries stay in the cache
+_BINS = 1 << 16  # far finer than any weight type, so that binning barely moves the best scale
+_MIN_NORMAL_FLOAT16 = 2.0**-14
 
 
-def encode_with(choose: Chooser, request: WeightRequest, importance: np.ndarray | None = None) -> Encoding:
-    """Round to nearest, on the steps that `choose` gives. `importance` weighs the columns of a matrix."""
-    weights, form = request.weights, request.format
-    if not form.block:
+def encode_with(choose: ScaleChooser, request: WeightRequest, importance: np.ndarray | None = None) -> Encoding:
+    """Round to nearest, with the scales that `choose` gives. `importance` weighs the columns of a matrix."""
+    weights = request.weights
+    dtype = request.format.dtype
+    block = request.format.block
+    if not block:
         qparams = choose_qparams(choose, request, importance)
-        return Encoding(form.dtype, qparams, Encoded(weights, form.dtype, qparams, form.narrow))
-    shape = weights.shape[0], weights.shape[1] // form.block
-    scales = Spilled("float16", shape, (block_steps(choose, rows, importance, form) for _, rows in weights.chunks()))
+        return Encoding(dtype, qparams, Encoded(weights, dtype, qparams, request.format.narrow))
+    chunks = (choose_block_scales(choose, rows, importance, request.format) for _, rows in weights.chunks())
+    scales = Spilled("float16", (weights.shape[0], weights.shape[1] // block), chunks)
 
-    def codes(rows: np.ndarray, first_row: int) -> np.ndarray:
-        steps = scales.rows(first_row, first_row + len(rows)).reshape(-1, 1)
-        return affine.quantize(rows.reshape(-1, form.block), steps, 0, form.dtype).reshape(rows.shape)
+    def quantize(rows: np.ndarray, first_row: int) -> np.ndarray:
+        row_scales = scales.rows(first_row, first_row + len(rows)).reshape(-1, 1)
+        return affine.quantize(rows.reshape(-1, block), row_scales, 0, dtype).reshape(rows.shape)
 
-    return Encoding(form.dtype, data=Mapped(weights, form.dtype, scales.key, codes), block_scales=scales)
-
-
-def choose_qparams(choose: Chooser, request: WeightRequest, importance: np.ndarray | None) -> QParams:
-    """One step per channel, or one in all."""
-    form = request.format
-    steps = np.concatenate([choose(values, mass, form) for values, mass in _groups(request.weights, form, importance)])
-    scale = np.maximum(storable(steps, form), request.min_scale, dtype=np.float32)
-    return QParams(scale, np.zeros(len(scale), np.int64), form.axis or 0)
+    return Encoding(dtype, data=Mapped(weights, dtype, scales.key, quantize), block_scales=scales)
 
 
-def block_steps(choose: Chooser, rows: np.ndarray, importance: np.ndarray | None, form: WeightFormat) -> np.ndarray:
-    """The steps of a matrix, as [rows, blocks of a row]."""
-    steps = np.empty((len(rows), rows.shape[1] // form.block), np.float32)
+def choose_qparams(choose: ScaleChooser, request: WeightRequest, importance: np.ndarray | None) -> QParams:
+    """Return symmetric qparams with one scale per channel, or one in all."""
+    weight_format = request.format
+    scales = np.concatenate(
+        [choose(values, mass, weight_format) for values, mass in _groups(request.weights, weight_format, importance)]
+    )
+    scale = np.maximum(storable_scales(scales, weight_format), request.min_scale, dtype=np.float32)
+    return QParams(scale, np.zeros(len(scale), np.int64), weight_format.axis or 0)
+
+
+def choose_block_scales(
+    choose: ScaleChooser, rows: np.ndarray, importance: np.ndarray | None, weight_format: WeightFormat
+) -> np.ndarray:
+    """Return the block scales of a matrix, as [rows, blocks of a row]."""
+    scales = np.empty((len(rows), rows.shape[1] // weight_format.block), np.float32)
     count = max(_SEARCHED_VALUES // rows.shape[1], 1)
 
     def search(start: int) -> None:
         part = rows[start : start + count]
         # With the blocks in the columns of memory, NumPy's reductions run along whole rows, several times faster.
-        values = np.asfortranarray(part.reshape(-1, form.block))
-        mass = None if importance is None else np.tile(importance.reshape(-1, form.block).T.copy(), len(part)).T
-        steps[start : start + count] = storable(choose(values, mass, form), form).reshape(len(part), -1)
+        values = np.asfortranarray(part.reshape(-1, weight_format.block))
+        mass = (
+            None if importance is None else np.tile(importance.reshape(-1, weight_format.block).T.copy(), len(part)).T
+        )
+        scales[start : start + count] = storable_scales(choose(values, mass, weight_format), weight_format).reshape(
+            len(part), -1
+        )
 
     for_each(search, range(0, len(rows), count))
-    return steps
+    return scales
 
 
-def storable(steps: np.ndarray, form: WeightFormat) -> np.ndarray:
-    """The nearest steps that a file can hold. Those of blocks are exact in float16, and in XNNPACK's bfloat16."""
-    if not form.block:
-        return np.maximum(steps, affine.MIN_SCALE, dtype=np.float32)
-    bits = np.clip(steps, 2.0**-24, 65280.0).astype(np.float32).view(np.uint32)
+def storable_scales(scales: np.ndarray, weight_format: WeightFormat) -> np.ndarray:
+    """Return the nearest scales that a file can hold. Those of blocks are exact in float16 and XNNPACK's bfloat16."""
+    if not weight_format.block:
+        return np.maximum(scales, affine.MIN_SCALE, dtype=np.float32)
+    bits = np.clip(scales, *affine.BLOCK_SCALE_RANGE).astype(np.float32).view(np.uint32)
     rounded = ((bits + np.uint32(0x8000)) & np.uint32(0xFFFF0000)).view(np.float32)
-    return rounded if rounded.min() >= 2.0**-14 else rounded.astype(np.float16).astype(np.float32)
+    if rounded.min() < _MIN_NORMAL_FLOAT16:  # subnormal float16 values have fewer bits than a bfloat16
+        return rounded.astype(np.float16).astype(np.float32)
+    return rounded
 
 
-def covering_steps(values: np.ndarray, form: WeightFormat) -> np.ndarray:
-    """The smallest steps that clip nothing, given that there may be one more code below zero than above."""
-    low, high = form.quantized_range
+def covering_scales(values: np.ndarray, weight_format: WeightFormat) -> np.ndarray:
+    """Return the smallest scales that clip nothing, given that there may be one more level below zero than above."""
+    low, high = weight_format.quantized_range
     return np.asarray(np.maximum(values.max(1) / high, values.min(1) / low))
 
 
-def totals(values: np.ndarray, mass: np.ndarray | None) -> np.ndarray:
+def weighted_sums(values: np.ndarray, mass: np.ndarray | None) -> np.ndarray:
+    """Return the sum of each group, with each value weighted by its mass."""
     return np.asarray(values.sum(1, np.float32) if mass is None else np.einsum("ij,ij->i", values, mass))
 
 
-def nearest_codes(values: np.ndarray, steps: np.ndarray, form: WeightFormat) -> np.ndarray:
-    codes = values / steps[:, None]
-    return np.asarray(np.clip(np.rint(codes, out=codes), *form.quantized_range, out=codes))
+def round_to_nearest(values: np.ndarray, scales: np.ndarray, weight_format: WeightFormat) -> np.ndarray:
+    """Return the quantized values of each group under its scale, as floats."""
+    quantized = values / scales[:, None]
+    np.rint(quantized, out=quantized)
+    return np.asarray(np.clip(quantized, *weight_format.quantized_range, out=quantized))
 
 
-class Best:
-    """Keeps, for each group, the step with the least squared error of those offered."""
+class BestScales:
+    """Keeps, for each group, the scale with the least squared error of those offered."""
 
-    def __init__(self, values: np.ndarray, mass: np.ndarray | None, form: WeightFormat) -> None:
-        self._values, self._mass, self._form = values, mass, form
-        self._unit = storable(covering_steps(values, form), form)  # errors in this unit fit a float32
-        self._scaled, self._codes = np.empty_like(values), np.empty_like(values)
-        self.steps, self._errors = self._unit.copy(), np.full(len(values), np.inf, np.float32)
+    def __init__(self, values: np.ndarray, mass: np.ndarray | None, weight_format: WeightFormat) -> None:
+        self._values = values
+        self._mass = mass
+        self._format = weight_format
+        self._unit = storable_scales(
+            covering_scales(values, weight_format), weight_format
+        )  # errors in this unit fit a float32
+        self._scaled = np.empty_like(values)
+        self._scratch = np.empty_like(values)
+        self._errors = np.full(len(values), np.inf, np.float32)
+        self.scales = self._unit.copy()
 
     def offer(self, *candidates: np.ndarray) -> np.ndarray:
-        scaled, codes = self._scaled, self._codes
+        """Try each array of scales, and return the best of all that were offered so far."""
         for candidate in candidates:
-            steps = storable(candidate, self._form)
-            np.multiply(self._values, 1 / steps[:, None], out=scaled)
-            np.clip(np.rint(scaled, out=codes), *self._form.quantized_range, out=codes)
-            np.square(np.subtract(scaled, codes, out=codes), out=codes)
-            errors = totals(codes, self._mass) * np.square(steps / self._unit)
-            self.steps = np.where(errors < self._errors, steps, self.steps)
+            scales = storable_scales(candidate, self._format)
+            np.multiply(self._values, 1 / scales[:, None], out=self._scaled)
+            quantized = np.rint(self._scaled, out=self._scratch)
+            np.clip(quantized, *self._format.quantized_range, out=quantized)
+            residuals = np.subtract(self._scaled, quantized, out=self._scratch)
+            errors = weighted_sums(np.square(residuals, out=residuals), self._mass) * np.square(scales / self._unit)
+            self.scales = np.where(errors < self._errors, scales, self.scales)
             np.fmin(errors, self._errors, out=self._errors)
-        return self.steps
+        return self.scales
 
 
 def _groups(
-    weights: Constant, form: WeightFormat, importance: np.ndarray | None
+    weights: Constant, weight_format: WeightFormat, importance: np.ndarray | None
 ) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+    """Yield batches of groups with their masses, for weights that have a scale per channel or one in all."""
+
     def mass_of(rows: np.ndarray) -> np.ndarray | None:
         return None if importance is None else np.broadcast_to(importance, rows.shape)
 
-    if form.axis == 0:
-        yield from ((rows.reshape(len(rows), -1), mass_of(rows)) for _, rows in weights.chunks())
-    elif form.axis is not None:
-        channels = weights.shape[form.axis]
+    axis = weight_format.axis
+    if axis == 0:
+        for _, rows in weights.chunks():
+            yield rows.reshape(len(rows), -1), mass_of(rows)
+    elif axis is not None:
+        channels = weights.shape[axis]
         count = max(_GATHERED_VALUES * channels // weights.size, 1)
         for start in range(0, channels, count):
-            parts = [np.moveaxis(rows, form.axis, 0)[start : start + count].copy() for _, rows in weights.chunks()]
+            parts = [np.moveaxis(rows, axis, 0)[start : start + count].copy() for _, rows in weights.chunks()]
             yield np.hstack([part.reshape(len(part), -1) for part in parts]), None
     elif weights.size <= _GATHERED_VALUES:
-        mass = mass_of(values := weights.values())
+        values = weights.values()
+        mass = mass_of(values)
         yield values.reshape(1, -1), None if mass is None else mass.reshape(1, -1)
     else:
         yield _histogram(weights, importance)
 
 
 def _histogram(weights: Constant, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """A large tensor as one short group: the mean and the mass of each of many narrow bins."""
+    """Return a large tensor as one short group: the mean and the mass of each of many narrow bins."""
     peak = max(*map(math.fabs, weights.bounds()), affine.MIN_SCALE)
     counts, sums, masses = np.zeros((3, _BINS + 1))
     for _, rows in weights.chunks():
@@ -138,5 +167,6 @@ def _histogram(weights: Constant, importance: np.ndarray | None) -> tuple[np.nda
         if importance is not None:
             masses += np.bincount(bins, np.tile(importance, len(rows)), _BINS + 1)
     used = counts > 0
-    means, mass = sums[used] / counts[used], (counts if importance is None else masses)[used]
+    means = sums[used] / counts[used]
+    mass = counts[used] if importance is None else masses[used]
     return means[None].astype(np.float32), mass[None].astype(np.float32)

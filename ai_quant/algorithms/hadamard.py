@@ -18,7 +18,9 @@ _MEAN_ENERGY = 0.1  # of an input, over its variance: between that after a norm 
 def encode(request: WeightRequest, is_decomposed: bool = False) -> Encoding:
     columns = request.weights.shape[-1] if len(request.weights.shape) > 1 else 1
     limit = int(request.params.get("max_hadamard_size") or columns)
-    size = min(columns & -columns, 1 << (limit.bit_length() - 1))  # powers of two, of which the first divides a row
+    largest_divisor = columns & -columns  # among the powers of two
+    largest_allowed = 1 << (limit.bit_length() - 1)
+    size = min(largest_divisor, largest_allowed)
     if size == 1:
         note = "no Hadamard matrix fits its rows, so OCTAV alone chose its clipping"
         return replace(octav.encode(request), note=note, is_warned=True)
@@ -27,10 +29,10 @@ def encode(request: WeightRequest, is_decomposed: bool = False) -> Encoding:
     importance = np.where(np.arange(columns) % size, 1, 1 + _MEAN_ENERGY * size).astype(np.float32)
     rotated = replace(request, weights=transformed(request.weights, rotation))
     encoding = octav.encode(rotated, importance if len(request.weights.shape) == 2 else None)
-    return replace(
-        encoding, transform=rotation, note=f"its weights are rotated in runs of {size}, and clipped by OCTAV"
-    )
+    note = f"its weights are rotated in runs of {size}, and clipped by OCTAV"
+    return replace(encoding, transform=rotation, note=note)
 
 
 def decomposed(request: WeightRequest) -> Encoding:
+    """Encode with a rotation that builtin ops undo, in the place of LiteRT's custom op."""
     return encode(request, is_decomposed=True)

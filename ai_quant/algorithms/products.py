@@ -1,7 +1,7 @@
 """Matrix products whose bits do not depend on the number of threads.
 
-BLAS splits its work by that number, which changes the last bits of a result, and error feedback then turns those
-into other codes. So BLAS gets one thread, and the cores share pieces of a fixed size.
+BLAS splits its work by that number, which changes the last bits of a result, and GPTQ then turns those into
+other quantized values. So BLAS gets one thread, and the cores share pieces of a fixed size.
 """
 
 import functools
@@ -13,18 +13,20 @@ import numpy as np
 
 from ai_quant.base.parallel import for_each
 
-_STRIP = 192  # rows of a result
+_STRIP = 192  # rows of a result; taller strips multiply faster, and leave fewer to share among the cores
 
 
 def reproducible() -> AbstractContextManager[object]:
+    """Return a context in which BLAS has one thread."""
     limit: AbstractContextManager[object] = _libraries().limit(limits=1, user_api="blas")
     return limit
 
 
 def gram(batches: Iterable[np.ndarray], width: int, part: slice = slice(None)) -> np.ndarray:
-    """The sum of `(rows.T @ rows)[part]`, where each batch has `width` columns."""
+    """Return the sum of `(rows.T @ rows)[part]`, where each batch has `width` columns."""
     first, last, _ = part.indices(width)
-    total, starts = np.zeros((last - first, width), np.float32), range(0, last - first, _STRIP)
+    total = np.zeros((last - first, width), np.float32)
+    starts = range(0, last - first, _STRIP)
 
     def add(rows: np.ndarray, start: int) -> None:
         own = rows[:, part][:, start : start + _STRIP].T

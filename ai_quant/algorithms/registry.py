@@ -1,4 +1,8 @@
-"""The algorithms that a recipe can name: those built in, and those that users register per op."""
+"""The algorithms that a recipe can name: those built in, and those that users register per op.
+
+A new algorithm is a module with an `encode` function, and a row in `ALGORITHMS`. The row declares the statistics that
+it reads, and calibration collects them.
+"""
 
 import enum
 import functools
@@ -24,6 +28,8 @@ from ai_quant.ops.roles import Slot
 
 
 class AlgorithmName(enum.StrEnum):
+    """The keys of the built-in algorithms, as recipes spell them."""
+
     NO_QUANTIZE = "no_quantize"
     MIN_MAX_UNIFORM_QUANT = "min_max_uniform_quantize"
     FLOAT_CASTING = "float_casting"
@@ -39,6 +45,8 @@ class AlgorithmName(enum.StrEnum):
 
 @frozen
 class PluginResult:
+    """What a user's function decided for one op."""
+
     encodings: Mapping[Slot, Encoding]
     dequantized: frozenset[Slot]  # constants that the op reads through a DEQUANTIZE
     raw: Any = field(default=None, repr=False)  # what the user's function returned
@@ -46,6 +54,8 @@ class PluginResult:
 
 @frozen
 class Plugin:
+    """The functions that a user registered for one algorithm key and operation."""
+
     # Plans one op, from the graph, the op, its config and the statistics.
     plan: Callable[[Graph, Op, Any, Any], PluginResult]
     # After each sample, updates the statistics (last) from the op's tensors by label (third).
@@ -53,7 +63,9 @@ class Plugin:
 
 
 _MATRICES = ("FULLY_CONNECTED", "EMBEDDING_LOOKUP")
-_FILTERS = (*_MATRICES, "CONV_2D", "DEPTHWISE_CONV_2D", "CONV_2D_TRANSPOSE")
+# Operations are named as recipes name them.
+_RECOVERABLE = (*_MATRICES, "CONV_2D")
+_FILTERS = (*_RECOVERABLE, "DEPTHWISE_CONV_2D", "CONV_2D_TRANSPOSE")
 _transforming = functools.partial(Algorithm, operations=_MATRICES, symmetric_only=True, transforms=True)
 
 ALGORITHMS: dict[str, Algorithm] = {
@@ -64,9 +76,9 @@ ALGORITHMS: dict[str, Algorithm] = {
         Algorithm(AlgorithmName.OCTAV, octav.encode, symmetric_only=True),
         Algorithm(AlgorithmName.MSE, mse.encode, _FILTERS, symmetric_only=True),
         Algorithm(
-            AlgorithmName.DEQUANTIZED_WEIGHT_RECOVERY, dequantized_recovery.encode, _FILTERS[:3], symmetric_only=True
+            AlgorithmName.DEQUANTIZED_WEIGHT_RECOVERY, dequantized_recovery.encode, _RECOVERABLE, symmetric_only=True
         ),
-        Algorithm(AlgorithmName.GPTQ, gptq.encode, _MATRICES, HESSIAN, parameters=gptq.PARAMETERS),
+        Algorithm(AlgorithmName.GPTQ, gptq.encode, _MATRICES, reads=HESSIAN, parameters=gptq.PARAMETERS),
         _transforming(AlgorithmName.OSCAR, oscar.encode, reads=MU2),
         _transforming(AlgorithmName.HADAMARD_ROTATION, hadamard.encode, parameters=hadamard.PARAMETERS),
         _transforming(AlgorithmName.DECOMPOSED_HADAMARD_ROTATION, hadamard.decomposed, parameters=hadamard.PARAMETERS),
@@ -84,7 +96,7 @@ CONFIG_CHECKS: dict[str, Callable[[str, Any], None]] = {}  # by algorithm key; r
 
 
 def why_declined(key: str, operation: str, symmetric: bool, params: Mapping[str, Any]) -> str | None:
-    """Why a built-in algorithm does not take an operation's weights, whatever LiteRT could run."""
+    """Return why a built-in algorithm does not take an operation's weights, whatever LiteRT could run, or None."""
     algorithm = ALGORITHMS[key]
     if algorithm.operations and operation not in algorithm.operations:
         return f"{key} takes only {', '.join(algorithm.operations)}"
@@ -92,10 +104,15 @@ def why_declined(key: str, operation: str, symmetric: bool, params: Mapping[str,
         return f"{key} takes only symmetric weights"
     for name, kind in algorithm.parameters.items():
         value = params.get(name) or 0
-        if type(value) not in (int, float) or not 0 <= value < 1e18 or kind(value) != value:
-            return f"{name} must be {'a whole' if kind is int else 'a'} number from 0 up"
+        is_valid = type(value) in (int, float) and 0 <= value < 1e18 and kind(value) == value
+        if not is_valid:
+            wanted = "a whole number" if kind is int else "a number"
+            return f"{name} must be {wanted} from 0 up"
     return None
 
 
 def algorithm_keys() -> list[str]:
-    return list(dict.fromkeys([AlgorithmName.NO_QUANTIZE.value, *map(str, ALGORITHMS), *(key for key, _ in PLUGINS)]))
+    """Return every key that a recipe may name."""
+    keys = [AlgorithmName.NO_QUANTIZE.value, *map(str, ALGORITHMS)]
+    keys += [key for key, _ in PLUGINS]
+    return list(dict.fromkeys(keys))

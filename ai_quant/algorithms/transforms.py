@@ -1,6 +1,6 @@
 """Changes of basis that make weights easier to round, and that an op beside the layer undoes as the model runs.
 
-A transform stores W T in place of W. A layer's input, or a lookup's result, then goes through its `undo`.
+A transform stores W T in place of W. A layer's input, or a lookup's result, then goes through the op that undoes T.
 """
 
 import functools
@@ -25,8 +25,11 @@ class Rotation:
 
     @property
     def factors(self) -> tuple[int, ...]:
+        """The sizes of the Hadamard matrices whose Kronecker product it is, the innermost first."""
+        if self.size <= _LARGEST_MATRIX:
+            return (self.size,)
         inner = 1 << (self.size.bit_length() // 2)
-        return (self.size,) if self.size <= _LARGEST_MATRIX else (inner, self.size // inner)
+        return (inner, self.size // inner)
 
     def apply(self, rows: np.ndarray) -> np.ndarray:
         inner, *outer = self.factors
@@ -51,6 +54,7 @@ Transform = Rotation | ColumnScaling
 
 
 def transformed(weights: Constant, transform: Transform | None) -> Constant:
+    """Return the weights as they are after `transform`, computed as they are read."""
     if transform is None:
         return weights
     return Mapped(weights, "float32", (transform, weights.shape), lambda rows, _: transform.apply(rows))
@@ -58,6 +62,7 @@ def transformed(weights: Constant, transform: Transform | None) -> Constant:
 
 @functools.cache
 def hadamard_matrix(size: int) -> np.ndarray:
+    """Return Sylvester's orthonormal Hadamard matrix. `size` is a power of two."""
     signs: np.ndarray = np.ones((1, 1))
     while len(signs) < size:
         signs = np.block([[signs, signs], [signs, -signs]])

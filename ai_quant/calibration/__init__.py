@@ -1,1 +1,1 @@
-"""Samples, and the statistics of running a model on them."""
+"""Turn samples into the statistics of a model's activations."""

@@ -8,16 +8,21 @@ import numpy as np
 
 from ai_quant.base.frozen import frozen
 
-_MOST_VALUES, _FEWEST_ROWS, _MOST_ROWS = 1 << 16, 96, 4096  # that one sketch keeps
-_ROWS_SEEN = 1024  # of one sample, as candidates for the sketch
-_WIDE_ROW = 512
+# What the statistics of one tensor keep. More rows estimate errors better, and take memory and time.
+_MOST_VALUES = 1 << 16
+_FEWEST_ROWS = 96
+_MOST_ROWS = 4096
+_ROWS_SEEN = 1024  # of one sample, as candidates to keep
+_WIDE_ROW = 512  # values, from which NumPy reduces at full speed
 _HEADROOM = 4.0  # standard deviations of a channel's per-sample peak
-_PLAIN_ROW = 0.002  # the chance that a quiet row is kept, beside one that holds a peak
+_PLAIN_ROW = 0.002  # the chance that an ordinary row is kept, beside one that holds a peak
 _MASK = 1e15  # values beyond it are masks; it keeps their squares finite
 
 
 @frozen(eq=False)
 class ChannelStatistics:
+    """The range of each channel of one activation, and a weighted sample of its rows."""
+
     low: np.ndarray  # per channel of the last axis, with headroom for samples not seen
     high: np.ndarray
     rows: np.ndarray
@@ -35,19 +40,22 @@ class ChannelStatistics:
         return float(np.exp(self.weights @ np.log(np.square(self.rows, dtype=np.float64).mean(1) + 1e-30)))
 
     def clipped(self, bottom: float, top: float) -> "ChannelStatistics":
+        """Return the statistics of the tensor after clipping."""
         low, high, rows = (np.clip(part, bottom, top) for part in (self.low, self.high, self.rows))
         return replace(self, low=low, high=high, rows=rows)
 
     def picked(self, channels: np.ndarray) -> "ChannelStatistics":
+        """Return the statistics of these channels, in this order."""
         return replace(self, low=self.low[channels], high=self.high[channels], rows=self.rows[:, channels])
 
     def normalized(self) -> "ChannelStatistics":
-        """With rows of length one."""
-        lengths, ones = np.linalg.norm(self.rows, axis=1, keepdims=True) + np.float32(1e-30), np.ones_like(self.low)
+        """Return the statistics of the tensor with each row scaled to length one."""
+        lengths = np.linalg.norm(self.rows, axis=1, keepdims=True) + np.float32(1e-30)
+        ones = np.ones_like(self.low)
         return replace(self, low=-ones, high=ones, rows=self.rows / lengths)
 
     def mapped(self, gain: np.ndarray | float = 1.0, offset: np.ndarray | float = 0.0) -> "ChannelStatistics":
-        """The sketch of `gain * tensor + offset`, for a positive gain."""
+        """Return the statistics of `gain * tensor + offset`, for a positive gain."""
         low, high, rows = ((part * gain + offset).astype(np.float32) for part in (self.low, self.high, self.rows))
         return replace(self, low=low, high=high, rows=rows)
 
@@ -56,31 +64,33 @@ ChannelStatisticsByTensor = Mapping[str, ChannelStatistics]  # by tensor label
 
 
 class ChannelObserver:
-    """Makes the sketches, sample by sample, in about `memory` bytes."""
+    """Collects channel statistics sample by sample, in about `memory` bytes. It skips tensors that are too wide."""
 
     def __init__(self, tensor_count: int, memory: int) -> None:
         self._values = min(_MOST_VALUES, memory // (16 * max(tensor_count, 1)))
         self._random = np.random.default_rng(0)
-        self._growing: dict[str, _Growing | None] = {}
+        self._samplers: dict[str, _RowSampler | None] = {}
 
     def add(self, label: str, values: np.ndarray) -> None:
         rows = values.reshape(-1, values.shape[-1] if values.ndim else 1)
-        if label not in self._growing:
+        if label not in self._samplers:
             count = min(max(self._values // rows.shape[1], _FEWEST_ROWS), _MOST_ROWS)
             is_affordable = count * rows.shape[1] <= 16 * self._values
-            self._growing[label] = _Growing(rows.shape[1], count) if is_affordable else None
-        if (growing := self._growing[label]) and not growing.add(rows, self._random):
-            self._growing[label] = None
+            self._samplers[label] = _RowSampler(rows.shape[1], count) if is_affordable else None
+        sampler = self._samplers[label]
+        if sampler and not sampler.add(rows, self._random):
+            self._samplers[label] = None
 
     def channel_statistics(self) -> dict[str, ChannelStatistics]:
-        return {label: growing.finish() for label, growing in self._growing.items() if growing}
+        return {label: sampler.finish() for label, sampler in self._samplers.items() if sampler}
 
 
-class _Growing:
+class _RowSampler:
     """Priority sampling (Duffield, Lund and Thorup, 2007) keeps the rare large rows, and weighs them without bias."""
 
     def __init__(self, channels: int, count: int) -> None:
-        self._count, self._samples = count, 0
+        self._count = count  # of the rows to keep
+        self._samples = 0
         self._peaks = np.zeros((2, channels), np.float32)  # below zero and above it
         self._sums = np.zeros((2, 2, channels))  # of the samples' peaks, and of their squares
         self._rows: list[np.ndarray] = []
@@ -88,13 +98,18 @@ class _Growing:
         self._threshold = 0.0
 
     def add(self, rows: np.ndarray, random: "np.random.Generator") -> bool:
-        """False if the tensor has no fixed channels, or holds NaN."""
-        if rows.shape[1] != self._peaks.shape[1] or np.isnan(peaks := _peaks(rows)).any():
+        """Take in one sample's rows. Return False if the tensor has no fixed channels, or holds NaN."""
+        if rows.shape[1] != self._peaks.shape[1]:
+            return False
+        peaks = _peaks(rows)
+        if np.isnan(peaks).any():
             return False
         self._samples += 1
         self._sums += peaks, np.square(peaks, dtype=np.float64)
-        reach = np.maximum(self._peaks, peaks, out=self._peaks).max(0)
+        np.maximum(self._peaks, peaks, out=self._peaks)
+        reach = self._peaks.max(0)
         seen = rows if len(rows) <= _ROWS_SEEN else rows[random.integers(len(rows), size=_ROWS_SEEN)]
+        # A value is judged against the geometric mean of its channel's peak and the tensor's.
         yardstick = np.sqrt(reach) * np.sqrt(reach.max()) + np.float32(1e-30)
         interest = _PLAIN_ROW + (np.minimum(np.abs(seen), _MASK) / yardstick).max(1) ** 4
         priority = interest / (1 - random.random(len(seen)))
@@ -106,11 +121,15 @@ class _Growing:
         return True
 
     def _thin(self) -> None:
-        rows, draws = np.concatenate(self._rows), np.concatenate(self._draws)
+        """Keep the rows of the highest priority. The next priority becomes the threshold for later rows."""
+        rows = np.concatenate(self._rows)
+        draws = np.concatenate(self._draws)
         order = np.argsort(-draws[:, 0], kind="stable")
         if len(order) > self._count:
             self._threshold = draws[order[self._count], 0]
-        self._rows, self._draws = [rows[order[: self._count]]], [draws[order[: self._count]]]
+        kept = order[: self._count]
+        self._rows = [rows[kept]]
+        self._draws = [draws[kept]]
 
     def finish(self) -> ChannelStatistics:
         self._thin()
@@ -124,9 +143,11 @@ class _Growing:
 
 
 def _peaks(rows: np.ndarray) -> np.ndarray:
+    """Return how far each channel reaches below zero and above it, as [2, channels]."""
     # NumPy reduces narrow rows slowly, so several go side by side.
     channels = rows.shape[1]
     abreast = np.gcd(len(rows), 1 << max(_WIDE_ROW // channels, 1).bit_length())
     wide = rows.reshape(-1, abreast * channels)
-    low, high = wide.min(0).reshape(-1, channels).min(0), wide.max(0).reshape(-1, channels).max(0)
+    low = wide.min(0).reshape(-1, channels).min(0)
+    high = wide.max(0).reshape(-1, channels).max(0)
     return np.clip(np.stack([-low, high]), 0, _MASK)

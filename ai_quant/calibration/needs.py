@@ -8,6 +8,8 @@ from ai_quant.recipes.settings import EQUALIZATION_STEPS
 
 @frozen(eq=False)
 class Needs:
+    """The kinds of statistics to collect for one recipe."""
+
     recipe: Recipe  # messages name it
     rules: RuleMatches  # they tell whose Hessians to collect, and which registered functions observe ops
     ranges: bool = False

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,8 +32,19 @@ _SIDE_BY_SIDE_ELEMENTS = 1 << 24  # of all activations, which each interpreter h
 TensorObserver = Callable[[str, np.ndarray], None]  # sees each activation by its label, and must keep no view of it
 
 
+class _Watched(NamedTuple):
+    """The float activations of one signature."""
+
+    subgraph: int
+    tensors: list[int]
+    indices: list[int]  # of those tensors within the subgraph, by which the interpreter knows them
+
+
 class Observer:
-    """Holds one interpreter, so that samples can come a few at a time. `source` is the graph's file, if any."""
+    """Records ranges in one interpreter, so that samples can come a few at a time.
+
+    `source` is the graph's file, if it has one. `plugins` are by the id of the op that they observe.
+    """
 
     def __init__(
         self,
@@ -41,51 +52,63 @@ class Observer:
         state: StatePairs,
         source: ModelSource | None = None,
         plugins: Mapping[int, Plugin] | None = None,
-        gauge: TensorObserver | None = None,
+        tensor_observer: TensorObserver | None = None,
     ) -> None:
-        self._graph, self._plugins, self._gauge = graph, plugins or {}, gauge
+        self._graph = graph
+        self._plugins = plugins or {}
+        self._tensor_observer = tensor_observer
         self._plugin_results: dict[str, Any] = {}
         self._probed = add_probes(graph)
+        self._watched = {signature.key: self._watch(signature.subgraph) for signature in graph.entries}
+        count = max(graph.tensors, default=0) + 1
+        self._lows = np.full(count, np.inf, np.float32)
+        self._highs = np.full(count, -np.inf, np.float32)
+        self._sample_count = 0
+        self._lock = threading.Lock()
+
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
         if source is None or self._probed.tensors:
             self._folder = tempfile.TemporaryDirectory(prefix="ai_quant_", ignore_cleanup_errors=True)
-            save_model(self._probed.graph, path := Path(self._folder.name, "model.tflite"))
+            path = Path(self._folder.name, "model.tflite")
+            save_model(self._probed.graph, path)
             source = ModelSource.open(path)
-        self._watched: dict[str, tuple[int, list[int], list[int]]] = {}
-        for entry in graph.entries:
-            subgraph = self._probed.graph.subgraphs[entry.subgraph]
-            indices = {tensor: index for index, tensor in enumerate(subgraph.tensors)}
-            tensors = float_activations(graph, graph.subgraphs[entry.subgraph])
-            self._watched[entry.key] = (entry.subgraph, tensors, [indices[tensor] for tensor in tensors])
-        count = max(graph.tensors, default=0) + 1
-        self._lows, self._highs = np.full(count, np.inf, np.float32), np.full(count, -np.inf, np.float32)
-        self._sample_count = 0
-        entries = signature_specs(self._probed.graph, state)
-        if not graph.signatures and self._probed.tensors:
-            entries += signature_specs(graph, state)
-        sizes = [graph.tensors[i].size for _, tensors, _ in self._watched.values() for i in tensors]
-        is_coarse, is_large = sum(sizes) >= _COARSE_FROM_ELEMENTS * len(sizes), source.size >= _THREADED_FROM_BYTES
-        # XNNPACK runs some composites by itself, so that their decompositions would never be seen.
-        xnnpack = not self._probed.tensors and (is_coarse or is_large or len(sizes) < _MANY_ACTIVATIONS)
-        xnnpack |= any(graph.ops("CUSTOM"))
+        specs = signature_specs(self._probed.graph, state)
+        if not graph.signatures and self._probed.tensors:  # the probes' signatures hide the unnamed one
+            specs += signature_specs(graph, state)
+
+        sizes = [graph.tensors[i].size for watched in self._watched.values() for i in watched.tensors]
+        is_coarse = sum(sizes) >= _COARSE_FROM_ELEMENTS * len(sizes)
+        is_large = source.size >= _THREADED_FROM_BYTES
+        if any(graph.ops("CUSTOM")):  # XNNPACK has the only kernel of some
+            xnnpack = True
+        elif self._probed.tensors:  # XNNPACK runs some composites by itself, and their decompositions go unseen
+            xnnpack = False
+        else:
+            xnnpack = is_coarse or is_large or len(sizes) < _MANY_ACTIVATIONS
         threads = thread_count() if is_large else 1
-        self._new_session = partial(Session, source.runnable, entries, xnnpack, threads, keep_activations=True)
+        self._new_session = partial(Session, source.runnable, specs, xnnpack, threads, keep_activations=True)
+
         is_light = is_coarse and not is_large and sum(sizes) < _SIDE_BY_SIDE_ELEMENTS
-        is_ordered = gauge or plugins or any(state.values())
+        is_ordered = tensor_observer or plugins or any(state.values())
         self._side_by_side = is_light and not is_ordered and all(is_pure(graph, op) for op in graph.ops())
-        self._lock = threading.Lock()
         try:
             self._session = self._new_session()
             self.forget()
         except InterpreterError as cause:
             raise self._cannot_run(cause) from None
 
+    def _watch(self, subgraph: int) -> _Watched:
+        indices = {tensor: index for index, tensor in enumerate(self._probed.graph.subgraphs[subgraph].tensors)}
+        tensors = float_activations(self._graph, self._graph.subgraphs[subgraph])
+        return _Watched(subgraph, tensors, [indices[tensor] for tensor in tensors])
+
     def close(self) -> None:
         del self._session
-        if hasattr(self, "_folder"):
+        if self._folder:
             self._folder.cleanup()
 
     def run_all(self, samples: Iterable[tuple[str, Feed]]) -> None:
-        """Where their order cannot matter, each core runs samples in an interpreter of its own."""
+        """Run all samples. Where their order cannot matter, each core has an interpreter of its own."""
         if not self._side_by_side:
             for sample in samples:
                 self.run(*sample)
@@ -104,13 +127,18 @@ class Observer:
     def run(self, key: str, feed: Feed) -> Feed:
         """Run one sample, note its extremes, and return its outputs."""
         outputs = self._measure(self._session, key, feed)
-        subgraph, tensors, indices = self._watched[key]
-        if self._gauge:
-            self._show(self._gauge, subgraph, tensors, indices)
-        for op in self._graph.subgraphs[subgraph].all_ops if self._plugins else ():
-            if (plugin := self._plugins.get(op.origin)) and plugin.observe:
-                plugin.observe(self._graph, op, self._values(op, subgraph), self._plugin_results)
+        watched = self._watched[key]
+        if self._tensor_observer:
+            self._show(self._tensor_observer, watched)
+        if self._plugins:
+            self._call_plugins(watched.subgraph)
         return outputs
+
+    def _call_plugins(self, subgraph: int) -> None:
+        for op in self._graph.subgraphs[subgraph].all_ops:
+            plugin = self._plugins.get(op.origin)
+            if plugin and plugin.observe:
+                plugin.observe(self._graph, op, self._values(op, subgraph), self._plugin_results)
 
     def _measure(self, session: Session, key: str, feed: Feed) -> Feed:
         try:
@@ -124,31 +152,38 @@ class Observer:
             self._sample_count += 1
         return outputs
 
-    def _show(self, gauge: TensorObserver, subgraph: int, tensors: Sequence[int], indices: Sequence[int]) -> None:
+    def _show(self, observer: TensorObserver, watched: _Watched) -> None:
+        subgraph, tensors, indices = watched
         for tensor, index in zip(tensors, indices, strict=True):
             values = self._session.activation(subgraph, index)
             # A kernel may give its result another type than the file states.
             if values is not None and values.size and values.dtype == np.float32:
-                gauge(self._graph.tensors[tensor].label, values)
+                observer(self._graph.tensors[tensor].label, values)
 
     def _values(self, op: Op, subgraph: int) -> dict[str, np.ndarray]:
+        """Return copies of an op's operands after the last sample, by label."""
         indices = self._probed.graph.subgraphs[subgraph].tensors
         found = ((i, self._session.activation(subgraph, indices.index(i))) for i in op.operands)
         return {self._graph.tensors[i].label: value.copy() for i, value in found if value is not None}
 
     def forget(self) -> None:
         """Start the statistics afresh. The model's own state carries on."""
-        self._lows[:], self._highs[:], self._sample_count = np.inf, -np.inf, 0
+        self._lows[:] = np.inf
+        self._highs[:] = -np.inf
+        self._sample_count = 0
         self._plugin_results.clear()
         if self._probed.tensors:
             self._session.run(RESET, {})
 
     def statistics(self) -> Statistics:
+        """Return the ranges of all samples so far, with what the plugins have recorded."""
         if self._probed.tensors:
             probes = self._session.run(READ, {})
             for index, tensors in self._probed.tensors.items():
                 self._widen(tensors, probes[f"low/{index}"], probes[f"high/{index}"])
-        lows, highs = (self._lows + 0).tolist(), (self._highs + 0).tolist()  # -0 or 0 would depend on the order
+        # Adding zero turns -0 into 0. Which of them won would depend on the order of the samples.
+        lows = (self._lows + 0).tolist()
+        highs = (self._highs + 0).tolist()
         seen = (tensor for tensor in self._graph.tensors.values() if lows[tensor.id] <= highs[tensor.id])
         ranges = {tensor.label: finite_range(lows[tensor.id], highs[tensor.id]) for tensor in seen}
         own = Statistics.load(self._plugin_results)

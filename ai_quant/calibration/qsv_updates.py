@@ -10,11 +10,18 @@ QsvUpdate = Callable[[Qsv, Qsv], Qsv]
 
 
 def min_max_update(qsv: Qsv, new_qsv: Qsv) -> Qsv:
-    picks = {"min": np.minimum, "max": np.maximum}
-    return {**qsv, **new_qsv} | {key: pick(qsv[key], new_qsv[key]) for key, pick in picks.items() if key in qsv}
+    """Return statistics whose range covers both. Of other keys, the new ones win."""
+    merged = {**qsv, **new_qsv}
+    for key, pick in (("min", np.minimum), ("max", np.maximum)):
+        if key in qsv:
+            merged[key] = pick(qsv[key], new_qsv[key])
+    return merged
 
 
 def moving_average_update(qsv: Qsv, new_qsv: Qsv, smoothing_factor: float = 0.95) -> Qsv:
-    """The peer's default. The result depends on the order of the samples."""
-    blended = {k: smoothing_factor * qsv[k] + (1 - smoothing_factor) * new_qsv[k] for k in ("min", "max") if k in qsv}
-    return {**qsv, **new_qsv, **blended}
+    """Blend the new extremes into the old, as litert-quantizer does by default. The samples' order matters."""
+    merged = {**qsv, **new_qsv}
+    for key in ("min", "max"):
+        if key in qsv:
+            merged[key] = smoothing_factor * qsv[key] + (1 - smoothing_factor) * new_qsv[key]
+    return merged

@@ -6,32 +6,37 @@ from ai_quant.calibration.clipping import narrowed
 from ai_quant.calibration.histograms import Histogram
 from ai_quant.calibration.statistics import Range, Statistics
 from ai_quant.errors import DataError
-from ai_quant.model.graph import Graph, Op
+from ai_quant.model.graph import Graph
 from ai_quant.recipes.config import Mode, RangeMethod, TensorQuantizationConfig
 from ai_quant.recipes.rules import RuleMatches
 
 
-def apply_range_methods(graph: Graph, choices: RuleMatches, statistics: Statistics, bounded: Statistics) -> Statistics:
-    """`bounded` with each rule's ranges. Those that it has changed already, such as a mask's, stay."""
+def apply_range_methods(graph: Graph, rules: RuleMatches, statistics: Statistics, bounded: Statistics) -> Statistics:
+    """Return `bounded` with the ranges that the rules ask for.
 
-    def config_of(op: Op) -> TensorQuantizationConfig | None:
-        choice = choices[op.origin]
-        return choice.rule.op_config.activations if choice.rule and choice.mode is Mode.STATIC else None
-
-    configs = (
-        match.rule.op_config.activations for match in choices.values() if match.rule and match.mode is Mode.STATIC
-    )
-    if not statistics.ranges or all(config.range_method is RangeMethod.MIN_MAX for config in configs):
+    A range in which it already differs from the measured `statistics`, such as a mask's, stays.
+    """
+    configs = {
+        op_id: match.rule.op_config.activations
+        for op_id, match in rules.items()
+        if match.rule and match.mode is Mode.STATIC
+    }
+    if not statistics.ranges or all(config.range_method is RangeMethod.MIN_MAX for config in configs.values()):
         return bounded
     ranges = {}
     for tensor, producer in graph.producers.items():
-        config = next(filter(None, map(config_of, (producer, *graph.consumers(tensor)))), None)
-        label = graph.tensors[tensor].label if tensor in graph.tensors else ""
-        if config and config.range_method is not RangeMethod.MIN_MAX and (span := statistics.ranges.get(label)):
-            distribution = Histogram.from_entry(statistics.extras.get(label, {}))
-            if distribution and bounded.ranges[label] == span:
-                low, high = np.clip(range_of(distribution, span, config), *span).tolist()
-                ranges[label] = low, high
+        # The producer's rule decides, or else that of the first reader with quantized activations.
+        static_ops = [op for op in (producer, *graph.consumers(tensor)) if op.origin in configs]
+        if not static_ops or tensor not in graph.tensors:
+            continue
+        config = configs[static_ops[0].origin]
+        label = graph.tensors[tensor].label
+        span = statistics.ranges.get(label)
+        if config.range_method is RangeMethod.MIN_MAX or span is None or bounded.ranges[label] != span:
+            continue
+        if histogram := Histogram.from_entry(statistics.extras.get(label, {})):
+            low, high = np.clip(range_of(histogram, span, config), *span).tolist()
+            ranges[label] = low, high
     if not ranges and not any(map(Histogram.from_entry, statistics.extras.values())):
         raise DataError(
             f"{graph.source}: a rule has a range_method, but the statistics hold no histograms; "
@@ -40,47 +45,52 @@ def apply_range_methods(graph: Graph, choices: RuleMatches, statistics: Statisti
     return bounded.with_ranges(ranges)
 
 
-def range_of(distribution: Histogram, span: Range, config: TensorQuantizationConfig) -> Range:
+def range_of(histogram: Histogram, span: Range, config: TensorQuantizationConfig) -> Range:
+    """Return the range that the config's method chooses. `span` is the true minimum and maximum."""
     if config.range_method is RangeMethod.MOVING_AVERAGE:
-        return float(distribution.average.min()), float(distribution.average.max())
+        return float(histogram.average.min()), float(histogram.average.max())
     if config.range_method is RangeMethod.PERCENTILE:
-        return _percentiles(distribution, config.percentile)
+        return _percentiles(histogram, config.percentile)
     loss = _squared_error if config.range_method is RangeMethod.MSE else _divergence
-    edges = distribution.edges
-    centres, steps = (edges[1:] + edges[:-1]) / 2, 2**config.num_bits - 1
+    edges = histogram.edges
+    centres = (edges[1:] + edges[:-1]) / 2
+    intervals = 2**config.num_bits - 1
 
-    def at(trial: Range) -> float:
+    def loss_at(trial: Range) -> float:
         width = 2 * max(-trial[0], trial[1]) if config.symmetric else trial[1] - trial[0]
-        return loss(centres, distribution.counts, trial, width / steps)
+        return loss(centres, histogram.counts, trial, width / intervals)
 
-    return narrowed(span, at, config.symmetric) if distribution.counts.any() else span
+    return narrowed(span, loss_at, config.symmetric) if histogram.counts.any() else span
 
 
-def _percentiles(distribution: Histogram, percentile: float) -> Range:
-    """Each end leaves out the same share of all values."""
-    counts, edges = distribution.counts, distribution.edges
-    spared = (counts.sum() + distribution.zeros) * (1 - percentile / 100)
-    below, above = (int(np.searchsorted(np.cumsum(side), spared, "right")) for side in (counts, counts[::-1]))
+def _percentiles(histogram: Histogram, percentile: float) -> Range:
+    """Return the range whose ends each leave out the same share of all values."""
+    counts = histogram.counts
+    edges = histogram.edges
+    spared = (counts.sum() + histogram.zeros) * (1 - percentile / 100)
+    below = int(np.searchsorted(np.cumsum(counts), spared, "right"))
+    above = int(np.searchsorted(np.cumsum(counts[::-1]), spared, "right"))
     return min(float(edges[below]), 0.0), max(float(edges[-1 - above]), 0.0)
 
 
-def _squared_error(centres: np.ndarray, counts: np.ndarray, span: Range, step: float) -> float:
+def _squared_error(centres: np.ndarray, counts: np.ndarray, span: Range, scale: float) -> float:
+    """Return the summed squared error: that of clipping beyond `span`, and of uniform rounding within it."""
     beyond = np.maximum(np.abs(centres - np.clip(centres, *span)) - (centres[1] - centres[0]) / 2, 0)
-    return float(counts @ np.maximum(beyond**2, step**2 / 12))
+    return float(counts @ np.maximum(beyond**2, scale**2 / 12))
 
 
-def _divergence(centres: np.ndarray, counts: np.ndarray, span: Range, step: float) -> float:
-    """From the clipped values' histogram to the one that the codes can show (Migacz, 2017)."""
+def _divergence(centres: np.ndarray, counts: np.ndarray, span: Range, scale: float) -> float:
+    """Return the KL divergence from the clipped histogram to the one that quantized values show (Migacz, 2017)."""
     width = centres[1] - centres[0]
     start, stop = np.searchsorted(centres, (span[0] - width / 2, span[1] + width / 2))
     inside = counts[start:stop].astype(np.float64)
-    if step < width or not inside.any():  # with codes finer than the bins, any range would look perfect
+    if scale < width or not inside.any():  # with levels finer than the bins, any range would look perfect
         return np.inf
     clipped = inside.copy()
     clipped[0] += counts[:start].sum()
     clipped[-1] += counts[stop:].sum()
     used = clipped > 0
-    codes = np.rint((centres[start:stop][used] - centres[start]) / step).astype(np.intp)
-    shown = np.maximum(np.bincount(codes, inside[used]), 1e-3)[codes] / np.bincount(codes)[codes]
+    levels = np.rint((centres[start:stop][used] - centres[start]) / scale).astype(np.intp)
+    shown = np.maximum(np.bincount(levels, inside[used]), 1e-3)[levels] / np.bincount(levels)[levels]
     wanted = clipped[used] / clipped.sum()
     return float(wanted @ np.log(wanted / (shown / shown.sum())))

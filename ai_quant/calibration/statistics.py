@@ -1,6 +1,5 @@
 """The true range of each activation, and its file format."""
 
-import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import field, replace
@@ -11,6 +10,7 @@ import numpy as np
 from ai_quant.base.files import PathLike, parse_json, read_text, write_json
 from ai_quant.base.frozen import frozen
 from ai_quant.calibration import hessians
+from ai_quant.calibration.channel_statistics import ChannelStatisticsByTensor
 from ai_quant.calibration.histograms import merged_entries
 from ai_quant.errors import DataError
 from ai_quant.numerics.affine import FLOAT_MAX
@@ -23,13 +23,16 @@ StatisticsLike = Mapping[str, Any] | PathLike
 
 @frozen(eq=False)
 class Statistics(Mapping[str, dict[str, Any]]):
-    """As a mapping it has the peer's form, `{tensor name: {"min": array, "max": array}}`."""
+    """What calibration has learnt of a model's activations.
+
+    As a mapping it has litert-quantizer's form, `{tensor name: {"min": array, "max": array}}`.
+    """
 
     ranges: Mapping[str, Range] = field(default_factory=dict)  # by tensor label
     sample_count: int = 0
     model_id: str | None = None  # tells apart the statistics of two models whose tensors have the same names
     extras: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)  # other keys, by label
-    channels: Mapping[str, Any] = field(default_factory=dict, repr=False)  # for equalization; never saved
+    channels: ChannelStatisticsByTensor = field(default_factory=dict, repr=False)  # for equalization; never saved
 
     def __getitem__(self, label: str) -> dict[str, Any]:
         if label not in self.ranges:
@@ -52,7 +55,7 @@ class Statistics(Mapping[str, dict[str, Any]]):
         return ranges_html(self.ranges, self.sample_count)
 
     def merge(self, other: StatisticsLike) -> "Statistics":
-        """The statistics that one run over both sets of samples would give."""
+        """Return the statistics that one run over both sets of samples would give."""
         other = Statistics.load(other)
         if self.model_id and other.model_id and self.model_id != other.model_id:
             raise DataError("the statistics to merge come from two different models; calibrate both on one model")
@@ -60,19 +63,22 @@ class Statistics(Mapping[str, dict[str, Any]]):
         for label, (low, high) in other.ranges.items():
             known_low, known_high = ranges.get(label, (low, high))
             ranges[label] = min(low, known_low), max(high, known_high)
-        count, extras = self.sample_count + other.sample_count, dict(hessians.merged(self.extras, other.extras))
+        count = self.sample_count + other.sample_count
+        extras = dict(hessians.merged(self.extras, other.extras))
         for label in self.extras.keys() & other.extras.keys():
             extras[label] = {**extras[label], **merged_entries(self.extras[label], other.extras[label])}
         return Statistics(ranges, count, self.model_id or other.model_id, extras)
 
     def with_ranges(self, ranges: Mapping[str, Range]) -> "Statistics":
+        """Return a copy in which these ranges replace the known ones."""
         return replace(self, ranges={**self.ranges, **ranges})
 
     def with_extras(self, other: "Statistics") -> "Statistics":
+        """Return a copy that also has the Hessians and histograms of `other`."""
         return replace(self, extras=hessians.merged(self.extras, other.extras))
 
     def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None) -> None:
-        """Write JSON that the peer loads too."""
+        """Write JSON that litert-quantizer loads too. Large Hessians go to a file beside it."""
         entries = replace(self, extras=hessians.moved_beside(self.extras, path)).items()
         tensors = {label: {key: np.asarray(v).tolist() for key, v in entry.items()} for label, entry in entries}
         details = {"num_samples_calibrated": self.sample_count, "model_id": self.model_id, **(metadata or {})}
@@ -80,12 +86,13 @@ class Statistics(Mapping[str, dict[str, Any]]):
 
     @classmethod
     def load(cls, source: StatisticsLike) -> "Statistics":
-        """From a file that ai_quant or the peer saved, or from the peer's dictionary."""
+        """Read a file that ai_quant or litert-quantizer saved, or take litert-quantizer's dictionary."""
         if isinstance(source, Statistics):
             return source
         if not isinstance(source, str | os.PathLike):
             return _parse(source, "the statistics")
-        return _parse(parse_json(read_text(source, DataError, MAX_FILE_BYTES), source, DataError), str(source))
+        text = read_text(source, DataError, MAX_FILE_BYTES)
+        return _parse(parse_json(text, source, DataError), str(source))
 
 
 def _parse(content: Any, where: str) -> Statistics:
@@ -94,31 +101,42 @@ def _parse(content: Any, where: str) -> Statistics:
     if isinstance(content, Mapping) and "model_qsvs" in content:
         if content.get("version", FORMAT_VERSION) != FORMAT_VERSION:
             raise DataError(f"{where}: format version {content['version']} is unknown; upgrade ai_quant")
-        content, metadata = content["model_qsvs"], content.get("metadata") or {}
+        metadata = content.get("metadata") or {}
+        content = content["model_qsvs"]
     if not isinstance(metadata, Mapping) or not isinstance(content, Mapping):
         raise DataError(f"{where}: not calibration statistics; {fix}")
-    ranges, extras = {}, {}
+    ranges = {}
+    extras = {}
     for label, entry in content.items():
         if not isinstance(entry, Mapping):
             raise DataError(f'{where}: not calibration statistics, as "{label}" has no min and max; {fix}')
         if others := {key: value for key, value in entry.items() if key not in ("min", "max")}:
             extras[label] = others
-        if len(others) < len(entry):
-            try:
-                low, high = (
-                    float(np.min(np.asarray(entry["min"], float))),
-                    float(np.max(np.asarray(entry["max"], float))),
-                )
-            except (KeyError, TypeError, ValueError, OverflowError):
-                low = high = math.nan
-            if not low <= high:
+        if "min" in entry or "max" in entry:
+            span = _parse_range(entry)
+            if span is None:
                 raise DataError(f'{where}: the min and max of "{label}" are missing, NaN or reversed; {fix}')
-            ranges[label] = finite_range(low, high)
-    count, model_id = metadata.get("num_samples_calibrated"), metadata.get("model_id")
-    extras = dict(hessians.checked(extras, where))
-    return Statistics(ranges, count if isinstance(count, int) else 0, str(model_id) if model_id else None, extras)
+            ranges[label] = span
+    count = metadata.get("num_samples_calibrated")
+    model_id = metadata.get("model_id")
+    return Statistics(
+        ranges,
+        sample_count=count if isinstance(count, int) else 0,
+        model_id=str(model_id) if model_id else None,
+        extras=hessians.checked(extras, where),
+    )
+
+
+def _parse_range(entry: Mapping[str, Any]) -> Range | None:
+    """Return the range that an entry's min and max span, which may be arrays, or None if they are not valid."""
+    try:
+        low = float(np.min(np.asarray(entry["min"], float)))
+        high = float(np.max(np.asarray(entry["max"], float)))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+    return finite_range(low, high) if low <= high else None
 
 
 def finite_range(low: float, high: float) -> Range:
-    """Infinities become float32's extremes, which JSON can hold."""
+    """Return the range with float32's extremes in the place of infinities, which JSON cannot hold."""
     return min(max(low, -FLOAT_MAX), FLOAT_MAX), min(max(high, -FLOAT_MAX), FLOAT_MAX)

@@ -1,4 +1,4 @@
-"""Affine quantization: real = scale * (code - zero_point)."""
+"""Affine quantization: real = scale * (quantized - zero_point)."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,6 +8,8 @@ from ai_quant.numerics import dtypes, quantized_types
 # XNNPACK refuses zero and subnormal scales. The product of two of these is still a normal float32.
 MIN_SCALE = 2.0**-60
 FLOAT_MAX = float(np.finfo(np.float32).max)
+# The smallest float16, and the largest that is a bfloat16 too.
+BLOCK_SCALE_RANGE = (2.0**-24, 65280.0)
 
 
 def choose_scale(
@@ -31,8 +33,8 @@ def choose_scale(
 
 
 def block_scales(peaks: np.ndarray, dtype: str) -> np.ndarray:
-    """Positive float16 scales that are exact in bfloat16 too, to which XNNPACK rounds them."""
-    wanted = np.clip(peaks.astype(np.float32) / dtypes.integer_range(dtype)[1], 2.0**-24, 65280.0)
+    """Return positive float16 scales that cover the peaks, and are exact in bfloat16, to which XNNPACK rounds them."""
+    wanted = np.clip(peaks.astype(np.float32) / dtypes.integer_range(dtype)[1], *BLOCK_SCALE_RANGE)
     rounded_up = (wanted.view(np.uint32) + np.uint32(0xFFFF)) & np.uint32(0xFFFF0000)
     return rounded_up.view(np.float32).astype(np.float16)
 
@@ -40,19 +42,20 @@ def block_scales(peaks: np.ndarray, dtype: str) -> np.ndarray:
 def quantize(
     values: np.ndarray, scale: ArrayLike, zero_point: ArrayLike, dtype: str, narrow: bool = False
 ) -> np.ndarray:
-    """Round to the nearest code, saturating. `narrow` leaves the lowest code unused."""
+    """Round to the nearest quantized value, saturating. `narrow` leaves the lowest one unused."""
     first, last = dtypes.integer_range(dtype)
     precision = np.float64 if dtypes.bits(dtype) > 16 else np.float32
     with np.errstate(over="ignore"):
-        codes = np.asarray(np.divide(values, scale, dtype=precision))
-    np.rint(codes, out=codes)
+        quantized = np.asarray(np.divide(values, scale, dtype=precision))
+    np.rint(quantized, out=quantized)
     if np.any(zero_point):
-        codes += np.asarray(zero_point, precision)
+        quantized += np.asarray(zero_point, precision)
     # float64 cannot hold the largest int64.
-    np.clip(codes, first + narrow, min(last, 2**62), out=codes)
-    return codes.astype(dtypes.to_numpy(dtype))
+    np.clip(quantized, first + narrow, min(last, 2**62), out=quantized)
+    return quantized.astype(dtypes.to_numpy(dtype))
 
 
-def dequantize(codes: np.ndarray, scale: ArrayLike, zero_point: ArrayLike) -> np.ndarray:
-    real = (codes.astype(np.float32) - np.asarray(zero_point, np.float32)) * np.asarray(scale, np.float32)
+def dequantize(quantized: np.ndarray, scale: ArrayLike, zero_point: ArrayLike) -> np.ndarray:
+    """Return the float32 values that the quantized ones stand for."""
+    real = (quantized.astype(np.float32) - np.asarray(zero_point, np.float32)) * np.asarray(scale, np.float32)
     return np.asarray(real)

@@ -21,11 +21,12 @@ _BITS = {name: _PACKED[name][0] if name in _PACKED else 8 * holder.itemsize for 
 
 
 def is_numeric(dtype: str) -> bool:
-    """Whether NumPy can hold this type's values, unlike strings, resources and exotic floats."""
+    """Tell whether NumPy can hold this type's values, unlike strings, resources and exotic floats."""
     return dtype in _NUMPY
 
 
 def to_numpy(dtype: str) -> np.dtype:
+    """Return the NumPy type that holds one unpacked value."""
     return _HOLDERS[dtype]
 
 
@@ -34,9 +35,13 @@ def bits(dtype: str) -> int:
 
 
 def byte_size(dtype: str, count: int) -> int:
+    """Return the bytes that `count` packed values take."""
     return -(-count * bits(dtype) // 8)
 
 
 def integer_range(dtype: str) -> tuple[int, int]:
+    """Return the lowest and the highest value of an integer type."""
     width = bits(dtype)
-    return (0, 2**width - 1) if dtype.startswith("u") else (-(2 ** (width - 1)), 2 ** (width - 1) - 1)
+    if dtype.startswith("u"):
+        return 0, 2**width - 1
+    return -(2 ** (width - 1)), 2 ** (width - 1) - 1

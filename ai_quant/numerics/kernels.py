@@ -15,7 +15,7 @@ from ai_quant.numerics import affine, dtypes, packing
 
 KERNEL_VARIABLE = "AI_QUANT_KERNEL"
 NUMPY = "numpy"
-_CHANNELS, _BLOCKS, _ON_GRID, _EXTREMES, _HALVES = range(5)
+_CHANNELS, _BLOCKS, _WITH_QPARAMS, _EXTREMES, _HALVES = range(5)  # the loops, as _kernels.c numbers them
 _NATIVE_VERSION = 2
 _NATIVE_TYPES = ("int8", "uint8", "int4", "uint4", "int2")
 _NATIVE_BLOCKS = (32, 64, 128, 256)
@@ -39,60 +39,66 @@ class NotFiniteError(ValueError):
 
 
 def name() -> str:
-    """Which kernel serves: an instruction set, "portable" C, or "numpy"."""
+    """Return the name of the kernel in use: an instruction set, "portable" C, or "numpy"."""
     return AVAILABLE[_variant]
 
 
 def encode_channels(groups: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-    """The packed symmetric codes, and the float32 scale that each group's peak asks for."""
+    """Return the packed symmetric values, and the float32 scale that each group's peak asks for."""
     return _encode(_CHANNELS, groups, dtype, np.empty(len(groups), np.float32))
 
 
 def encode_blocks(groups: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-    """The packed symmetric codes, and each group's scale as `affine.block_scales` gives it."""
+    """Return the packed symmetric values, and each group's scale as `affine.block_scales` gives it."""
     return _encode(_BLOCKS, groups, dtype, np.empty(len(groups), np.float16))
 
 
 def encode_with_qparams(
     groups: np.ndarray, scale: np.ndarray, zero_point: np.ndarray, dtype: str, narrow: bool = False
 ) -> np.ndarray:
-    """The packed codes of `affine.quantize`, with one scale and one zero point for each group."""
+    """Return the packed result of `affine.quantize`, with one scale and one zero point for each group."""
     if not _is_native(groups, dtype):
         return packing.pack(affine.quantize(groups, scale[:, None], zero_point[:, None], dtype, narrow), dtype)
-    codes, (low, high) = _codes_for(groups, dtype), dtypes.integer_range(dtype)
+    packed = _packed_buffer(groups, dtype)
+    low, high = dtypes.integer_range(dtype)
     qparams = scale.astype(np.float32), zero_point.astype(np.int32)
-    _run(_ON_GRID, groups, codes, *qparams, dtypes.bits(dtype), low + narrow, high)
-    return codes
+    _run(_WITH_QPARAMS, groups, packed, *qparams, dtypes.bits(dtype), low + narrow, high)
+    return packed
 
 
 def cast(values: np.ndarray, dtype: str) -> np.ndarray:
-    """`values.astype`, which for float16 is ten times slower than the kernel."""
-    if dtype == "float16" and _is_native(flat := values.reshape(1, -1)):
+    """Convert values to `dtype`. For float16, the kernel is ten times faster than `astype`."""
+    if dtype == "float16":
+        flat = values.reshape(1, -1)
         halves = np.empty(values.shape, np.float16)
-        if _run(_HALVES, flat, halves, bytearray()):
+        if _is_native(flat) and _run(_HALVES, flat, halves, bytearray()):
             return halves
     return values.astype(dtypes.to_numpy(dtype))
 
 
 def extremes(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and the highest value of each group, or NaN if it has one."""
+    """Return the lowest and the highest value of each group, or NaN for a group that holds one."""
     if not _is_native(groups):
         return groups.min(1), groups.max(1)
-    lows, highs = np.empty(len(groups), np.float32), np.empty(len(groups), np.float32)
+    lows = np.empty(len(groups), np.float32)
+    highs = np.empty(len(groups), np.float32)
     _run(_EXTREMES, groups, lows, highs)
     return lows, highs
 
 
 def bounds_of_each(arrays: Sequence[np.ndarray | None]) -> np.ndarray:
-    """A row for each array with its lowest and highest value other than NaN, or infinities if it is empty."""
+    """Return a row for each array, with its lowest and highest value other than NaN, or infinities if it is empty."""
     bounds = np.full((len(arrays), 2), np.nan, np.float32)
     if name() != NUMPY:
         _native.bounds(_variant, [a if a is not None and a.dtype == np.float32 else None for a in arrays], bounds)
+    # NumPy does what is left: other types, empty arrays, and those that hold NaN.
     for index in np.flatnonzero(np.isnan(bounds[:, 0])).tolist():
         values = arrays[index]
         if values is None or not values.size:
             bounds[index] = np.inf, -np.inf
-        elif np.isnan(low := values.min()):
+            continue
+        low = values.min()
+        if np.isnan(low):
             bounds[index] = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
         else:
             bounds[index] = low, values.max()
@@ -100,42 +106,52 @@ def bounds_of_each(arrays: Sequence[np.ndarray | None]) -> np.ndarray:
 
 
 def _encode(loop: int, groups: np.ndarray, dtype: str, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    codes = _codes_for(groups, dtype)
+    """Fill `scales` from the groups' peaks, and return the packed values with them."""
+    packed = _packed_buffer(groups, dtype)
     if _is_native(groups, dtype) and (loop == _CHANNELS or groups.shape[1] in _NATIVE_BLOCKS):
-        if not _run(loop, groups, codes, scales, b"", dtypes.bits(dtype), *dtypes.integer_range(dtype)):
+        if not _run(loop, groups, packed, scales, b"", dtypes.bits(dtype), *dtypes.integer_range(dtype)):
             raise NotFiniteError
-        return codes, scales
-    step = max(_NUMPY_ELEMENTS // groups.shape[1] // 4, 1) * 4
-    for start in range(0, len(groups), step):
-        part, own = groups[start : start + step], scales[start : start + step]
-        peaks = _peaks(part)
+        return packed, scales
+    height = max(_NUMPY_ELEMENTS // groups.shape[1] // 4, 1) * 4  # four rows fill whole bytes, even at 2 bits
+    for start in range(0, len(groups), height):
+        rows = slice(start, start + height)
+        peaks = _peaks(groups[rows])
         if not np.isfinite(peaks).all():
             raise NotFiniteError
-        own[:] = affine.block_scales(peaks, dtype) if loop == _BLOCKS else affine.choose_scale(0, peaks, dtype, True)[0]
-        packed = packing.pack(affine.quantize(part, own.astype(np.float32)[:, None], 0, dtype), dtype)
-        codes[dtypes.byte_size(dtype, start * groups.shape[1]) :][: len(packed)] = packed
-    return codes, scales
+        if loop == _BLOCKS:
+            scales[rows] = affine.block_scales(peaks, dtype)
+        else:
+            scales[rows], _ = affine.choose_scale(0, peaks, dtype, symmetric=True)
+        piece = packing.pack(affine.quantize(groups[rows], scales[rows, None].astype(np.float32), 0, dtype), dtype)
+        offset = dtypes.byte_size(dtype, start * groups.shape[1])
+        packed[offset : offset + len(piece)] = piece
+    return packed, scales
 
 
 def _peaks(groups: np.ndarray) -> np.ndarray:
-    magnitudes, width = np.abs(groups).reshape(-1), groups.shape[1]
+    """Return the largest magnitude in each group."""
+    magnitudes = np.abs(groups).reshape(-1)
+    width = groups.shape[1]
     # NumPy reduces short rows slowly, but takes the larger of each pair of neighbours fast.
     while width % 2 == 0 and width <= max(_NATIVE_BLOCKS):
-        magnitudes, width = np.maximum(magnitudes[::2], magnitudes[1::2]), width // 2
+        magnitudes = np.maximum(magnitudes[::2], magnitudes[1::2])
+        width //= 2
     return magnitudes.reshape(-1, width).max(1) if width > 1 else magnitudes
 
 
-def _codes_for(groups: np.ndarray, dtype: str) -> np.ndarray:
+def _packed_buffer(groups: np.ndarray, dtype: str) -> np.ndarray:
     return np.empty(dtypes.byte_size(dtype, groups.size), np.uint8)
 
 
 def _is_native(groups: np.ndarray, dtype: str = "int8") -> bool:
+    """Tell whether the C kernel takes these groups. Each must fill whole bytes."""
     if name() == NUMPY or groups.dtype != np.float32 or dtype not in _NATIVE_TYPES or not groups.size:
         return False
     return groups.shape[1] * dtypes.bits(dtype) % 8 == 0
 
 
 def _run(loop: int, groups: np.ndarray, first: Any, second: Any, third: Any = b"", *limits: int) -> bool:
+    """Run one loop of the C kernel, with the buffers and limits that it takes. Return False if it refuses a value."""
     if not (groups.flags.c_contiguous and groups.flags.aligned):
         groups = groups.copy()
     return bool(_native.run(_variant, loop, groups, groups.shape[1], first, second, third, *(limits or (0, 0, 0))))

@@ -6,12 +6,13 @@ from ai_quant.numerics import dtypes
 
 
 def pack(values: np.ndarray, dtype: str) -> np.ndarray:
-    """The bytes that store `values` as `dtype`."""
+    """Return the bytes that store `values` as `dtype`."""
     flat = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
     width = dtypes.bits(dtype)
     if width >= 8:
         return flat
-    per_byte, mask = 8 // width, 2**width - 1
+    per_byte = 8 // width
+    mask = 2**width - 1
     if spare := -len(flat) % per_byte:
         flat = np.concatenate([flat, np.zeros(spare, np.uint8)])
     packed = flat[::per_byte] & mask
@@ -21,8 +22,9 @@ def pack(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def unpack(stored: np.ndarray, dtype: str, start: int, stop: int) -> np.ndarray:
-    """Values `start` to `stop` of the bytes `stored`: a view, unless the type is packed."""
-    holder, width = dtypes.to_numpy(dtype), dtypes.bits(dtype)
+    """Return values `start` to `stop` of the bytes `stored`. It is a view, unless the type is packed."""
+    holder = dtypes.to_numpy(dtype)
+    width = dtypes.bits(dtype)
     if width >= 8:
         return stored[start * holder.itemsize : stop * holder.itemsize].view(holder)
     per_byte = 8 // width

@@ -1,4 +1,4 @@
-"""Scales and codes for every type that a file can state, unsigned and float8 ones included."""
+"""The range and the centre of every quantized type that a file can state, unsigned and float8 ones included."""
 
 from importlib import import_module
 from typing import Any, cast
@@ -12,18 +12,18 @@ TYPES = ("int2", "int4", "uint4", "int8", "uint8", "int16", "uint16", *FLOAT8)
 
 
 def quantized_range(dtype: str, reduced: bool = False) -> tuple[int, int]:
-    """The lowest and the highest code. A reduced range leaves the top bit unused."""
+    """Return the lowest and the highest quantized value. A reduced range leaves the top bit unused."""
     first, last = (-int(FLOAT8[dtype]), int(FLOAT8[dtype])) if dtype in FLOAT8 else dtypes.integer_range(dtype)
     return (first // 2, last // 2) if reduced else (first, last)
 
 
 def centre(dtype: str, reduced: bool = False) -> int:
-    """The zero point of a symmetric grid."""
+    """Return the zero point of symmetric quantization."""
     return (quantized_range(dtype, reduced)[1] + 1) // 2 if dtype.startswith("u") else 0
 
 
 def signed(dtype: str) -> str:
-    """An unsigned type is its signed twin with another zero point."""
+    """Return the signed type of the same width, which differs from an unsigned one only in its zero point."""
     return dtype.removeprefix("u")
 
 
@@ -33,7 +33,7 @@ def choose_qparams(*arguments: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def to_float8(values: np.ndarray, dtype: str) -> np.ndarray:
-    """The bytes of the nearest float8 values, saturating."""
+    """Return the bytes of the nearest float8 values, saturating."""
     import ml_dtypes
 
     return np.clip(values, -FLOAT8[dtype], FLOAT8[dtype]).astype(getattr(ml_dtypes, dtype)).view(np.uint8)

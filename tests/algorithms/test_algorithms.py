@@ -47,11 +47,11 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("weight_format", FORMS)
 @pytest.mark.parametrize("algorithm", ["OCTAV", "MSE", *ROTATIONS, *DATA_AWARE])
-def test_each_algorithm_beats_min_max(algorithm, form):
+def test_each_algorithm_beats_min_max(algorithm, weight_format):
     model, data = layer()
-    gain = snr(model, [under(algorithm, FORMS[form]())], data) - snr(model, [FORMS[form]()], data)
+    gain = snr(model, [under(algorithm, FORMS[weight_format]())], data) - snr(model, [FORMS[weight_format]()], data)
     assert gain > (3 if algorithm in DATA_AWARE else 0.1)
 
 
@@ -87,13 +87,18 @@ def test_octav_finds_the_minimum_of_the_papers_noise_model():
 @pytest.mark.parametrize("dtype", ["int2", "int4", "int8"])
 @pytest.mark.parametrize("degrees", [2, 4, 100])
 def test_the_search_comes_close_to_trying_every_step(dtype, degrees):
-    values, form = np.random.default_rng(0).standard_t(degrees, (8, 2048)).astype(np.float32), WeightFormat(dtype, 0)
+    values, weight_format = (
+        np.random.default_rng(0).standard_t(degrees, (8, 2048)).astype(np.float32),
+        WeightFormat(dtype, 0),
+    )
 
-    def errors(steps):
-        return np.square(groups.nearest_codes(values, steps, form) * steps[:, None] - values).sum(1)
+    def errors(scales):
+        return np.square(groups.round_to_nearest(values, scales, weight_format) * scales[:, None] - values).sum(1)
 
-    least = np.min([errors(groups.covering_steps(values, form) * f) for f in np.geomspace(0.005, 1.2, 500)], 0)
-    assert errors(mse.choose(values, None, form)).sum() < 1.03 * least.sum()
+    least = np.min(
+        [errors(groups.covering_scales(values, weight_format) * f) for f in np.geomspace(0.005, 1.2, 500)], 0
+    )
+    assert errors(mse.choose(values, None, weight_format)).sum() < 1.03 * least.sum()
 
 
 @pytest.mark.parametrize("axis", [None, 1, 2])
@@ -126,8 +131,8 @@ def test_recovery_finds_the_codes_of_training(bits, granularity):
     codes = random.integers(-high - (bits < 8), high + 1, (8, 64))
     codes[1], codes[2], codes[3] = np.clip(codes[1], -1, 1), 0, np.resize([2, -3] if bits > 2 else [1, -2], 64)
     shape = {"TENSORWISE": (1, 1), "CHANNELWISE": (8, 1)}.get(granularity, (8, 2))
-    steps = np.repeat(random.integers(128, 256, shape) / 2**13, 64 // shape[1], 1)
-    model, data = layer((4, 64), weights=(codes * steps).astype(np.float32))
+    scales = np.repeat(random.integers(128, 256, shape) / 2**13, 64 // shape[1], 1)
+    model, data = layer((4, 64), weights=(codes * scales).astype(np.float32))
     manager = RecipeManager()
     manager.add_dynamic_config(".*", "FULLY_CONNECTED", bits, granularity, RECOVERY)
     (use,) = ParamsGenerator(model).generate_quantization_parameters(manager)["weights"].consumers
