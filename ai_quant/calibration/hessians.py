@@ -10,6 +10,7 @@ import numpy as np
 
 from ai_quant.algorithms.base import HESSIAN, MU2, Hessian
 from ai_quant.base.files import PathLike, replacing
+from ai_quant.base.input_files import record_inputs
 from ai_quant.errors import DataError, one_line
 from ai_quant.model.constants import Shape
 from ai_quant.model.spill import copied, mapped_arrays
@@ -123,6 +124,7 @@ def _is_sound(entry: Entry) -> bool:
 
 
 def _open_beside(where: str) -> np.ndarray:
+    record_inputs(where + SUFFIX)
     try:
         return np.lib.format.open_memmap(where + SUFFIX, "r")
     except (OSError, ValueError) as cause:

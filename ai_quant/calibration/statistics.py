@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ai_quant.base.files import PathLike, parse_json, read_text, write_json
+from ai_quant.base.files import PathLike, check_destination, parse_json, read_text, write_json
 from ai_quant.base.frozen import frozen
 from ai_quant.calibration import hessians
 from ai_quant.calibration.channel_statistics import ChannelStatisticsByTensor
@@ -33,6 +34,7 @@ class Statistics(Mapping[str, dict[str, Any]]):
     model_id: str | None = None  # tells apart the statistics of two models whose tensors have the same names
     extras: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)  # other keys, by label
     channels: ChannelStatisticsByTensor = field(default_factory=dict, repr=False)  # for equalization; never saved
+    inputs: tuple[Path, ...] = field(default=(), repr=False)  # files that `save` must not replace
 
     def __getitem__(self, label: str) -> dict[str, Any]:
         if label not in self.ranges:
@@ -67,7 +69,7 @@ class Statistics(Mapping[str, dict[str, Any]]):
         extras = dict(hessians.merged(self.extras, other.extras))
         for label in self.extras.keys() & other.extras.keys():
             extras[label] = {**extras[label], **merged_entries(self.extras[label], other.extras[label])}
-        return Statistics(ranges, count, self.model_id or other.model_id, extras)
+        return Statistics(ranges, count, self.model_id or other.model_id, extras, inputs=(*self.inputs, *other.inputs))
 
     def with_ranges(self, ranges: Mapping[str, Range]) -> "Statistics":
         """Return a copy in which these ranges replace the known ones."""
@@ -79,6 +81,7 @@ class Statistics(Mapping[str, dict[str, Any]]):
 
     def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None) -> None:
         """Write JSON that litert-quantizer loads too. Large Hessians go to a file beside it."""
+        check_destination(path, True, self.inputs)
         entries = replace(self, extras=hessians.moved_beside(self.extras, path)).items()
         tensors = {label: {key: np.asarray(v).tolist() for key, v in entry.items()} for label, entry in entries}
         details = {"num_samples_calibrated": self.sample_count, "model_id": self.model_id, **(metadata or {})}

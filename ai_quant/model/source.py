@@ -12,6 +12,7 @@ import numpy as np
 
 from ai_quant.base.files import PathLike, open_for_writing
 from ai_quant.base.frozen import frozen
+from ai_quant.base.input_files import record_inputs
 from ai_quant.base.progress import track
 from ai_quant.errors import ModelError, listing
 from ai_quant.model import foreign
@@ -40,11 +41,14 @@ class ModelSource:
     def open_whole(cls, model: "ModelLike | ModelSource") -> "ModelSource":
         """A model or a container. The path "CONTAINER#MODEL_TYPE" names one model of a container."""
         if isinstance(model, ModelSource):
+            record_inputs(model.origin)
             return model
         if isinstance(model, bytes | bytearray | memoryview):
             return cls(bytes(model))
         if foreign.is_foreign(model):
-            return cls(foreign.convert(model), converted_from=foreign.origin_of(model))
+            origin = foreign.origin_of(model)
+            record_inputs(origin)
+            return cls(foreign.convert(model), converted_from=origin)
         if not isinstance(model, str | os.PathLike):
             raise ModelError(f"a model is a path or bytes, not a {type(model).__name__}; pass a .tflite file")
         path = Path(model)
@@ -55,6 +59,7 @@ class ModelSource:
 
     @classmethod
     def _map(cls, path: Path) -> "ModelSource":
+        record_inputs(path)
         if os.path.exists(path) and not path.is_file():
             raise ModelError(f"{path}: not a regular file or a SavedModel; pass a .tflite file")
         try:
