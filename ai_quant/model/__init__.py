@@ -1,1 +1,1 @@
-"""The graph that every stage works on, and its reader and writer."""
+"""The Graph that every step works on, and its reader and writer."""

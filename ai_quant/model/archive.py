@@ -13,12 +13,16 @@ from ai_quant.errors import ModelError
 from ai_quant.model.source import ModelSource
 
 MAX_UNPACKED_BYTES = 1 << 30
-_END_RECORD, _END_RECORD_BYTES, _MAX_COMMENT = b"PK\x05\x06", 22, 0xFFFF
+_END_RECORD = b"PK\x05\x06"  # it starts the record that ends a ZIP
+_END_RECORD_BYTES = 22  # the last two give the length of a comment, which follows
+_MAX_COMMENT = 0xFFFF
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, RuntimeError, OSError)
 
 
 @frozen
 class Archive:
+    """A ZIP at the end of a model's file, with the names of the files in it."""
+
     source: ModelSource
     names: tuple[str, ...]
 
@@ -32,10 +36,14 @@ class Archive:
 
 
 def find_archive(source: ModelSource) -> Archive | None:
+    """Return the ZIP that ends the file, if there is one. A damaged one is an error."""
     tail = bytes(source.content[-(_END_RECORD_BYTES + _MAX_COMMENT) :])
     record = tail[tail.rfind(_END_RECORD) :]
+    if len(record) < _END_RECORD_BYTES:
+        return None
     # Weights can hold the record's four bytes by chance. A real one ends the file with its comment.
-    if len(record) < _END_RECORD_BYTES or len(record) != _END_RECORD_BYTES + struct.unpack_from("<H", record, 20)[0]:
+    (comment_bytes,) = struct.unpack_from("<H", record, _END_RECORD_BYTES - 2)
+    if len(record) != _END_RECORD_BYTES + comment_bytes:
         return None
     try:
         with _reopen(source) as stream, zipfile.ZipFile(stream) as archive:

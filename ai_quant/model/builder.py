@@ -11,7 +11,7 @@ from ai_quant.model.graph import ABSENT, Graph, Op, Signature, Subgraph, Tensor
 
 
 class Builder:
-    """Tensors and ops go into the current subgraph, until `end_subgraph` starts the next."""
+    """Collects tensors and ops into the current subgraph, until `end_subgraph` starts the next."""
 
     def __init__(self) -> None:
         self.tensors: dict[int, Tensor] = {}
@@ -39,17 +39,24 @@ class Builder:
         return self.tensor(name, data.shape, data.dtype, data=data, **fields)
 
     def add_op(self, kind: str, inputs: Sequence[int | None], outputs: Sequence[int], **fields: Any) -> Op:
+        """Append an op. An input of None is an optional operand that is left out."""
         operands = tuple(ABSENT if tensor is None else tensor for tensor in inputs)
         self._ops.append(Op(next(self._op_ids), kind, operands, tuple(outputs), **fields))
         return self._ops[-1]
 
     def end_subgraph(self, outputs: Mapping[str, int], signature: str | None = None) -> None:
-        index, tensors = len(self._subgraphs), tuple(range(self._first_tensor, len(self.tensors)))
-        ends = tuple(self._inputs.values()), tuple(outputs.values())
-        self._subgraphs.append(Subgraph(index, tensors, tuple(self._ops), *ends, name=signature))
+        """Close the current subgraph with these outputs, and give it a signature if a key is given."""
+        index = len(self._subgraphs)
+        tensors = tuple(range(self._first_tensor, len(self.tensors)))
+        inputs = tuple(self._inputs.values())
+        self._subgraphs.append(
+            Subgraph(index, tensors, tuple(self._ops), inputs, tuple(outputs.values()), name=signature)
+        )
         if signature:
             self._signatures.append(Signature(signature, index, self._inputs, dict(outputs)))
-        self._ops, self._inputs, self._first_tensor = [], {}, len(self.tensors)
+        self._ops = []
+        self._inputs = {}
+        self._first_tensor = len(self.tensors)
 
     def graph(self) -> Graph:
         return Graph(dict(self.tensors), tuple(self._subgraphs), tuple(self._signatures))

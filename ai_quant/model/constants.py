@@ -1,4 +1,4 @@
-"""Constants as lazy sources: a shape, a type, and rows on demand. No stage holds a model's weights."""
+"""Constants as lazy sources: a shape, a type, and rows on demand. No step holds a model's weights."""
 
 import math
 import mmap
@@ -11,10 +11,10 @@ from ai_quant.numerics import dtypes, kernels, packing
 
 Shape = tuple[int, ...]
 
-CHUNK_ELEMENTS = 1 << 18
-COPY_BYTES = 1 << 22
-_RELEASE_FROM_BYTES = 1 << 16
-_NEIGHBOURS_BYTES = 1 << 21
+CHUNK_ELEMENTS = 1 << 18  # 1 MiB of float32, which stays in the cache
+COPY_BYTES = 1 << 22  # copied at a time: more takes memory, and less takes system calls
+_RELEASE_FROM_BYTES = 1 << 16  # less is not worth a system call
+_NEIGHBOURS_BYTES = 1 << 21  # one huge page, the most that a page fault maps
 
 
 class Constant(ABC):
@@ -26,12 +26,14 @@ class Constant(ABC):
     if_not_finite = "some weights hold NaN or infinity; export a sound checkpoint"
 
     def __init__(self, dtype: str, shape: Shape, key: Hashable) -> None:
-        self.dtype, self.shape, self.key = dtype, shape, key
+        self.dtype = dtype
+        self.shape = shape
+        self.key = key
         self._extremes: dict[int | None, tuple[np.ndarray, np.ndarray]] = {}
 
     @abstractmethod
     def rows(self, start: int, stop: int) -> np.ndarray:
-        """A slice along the first axis, where a scalar counts as one row. The caller must not change it."""
+        """Return a slice along the first axis, where a scalar counts as one row. The caller must not change it."""
 
     def release(self, start: int, stop: int) -> None:  # noqa: B027 (most sources hold nothing to give back)
         """Give back the memory that reading these rows took."""
@@ -49,36 +51,40 @@ class Constant(ABC):
         return dtypes.byte_size(self.dtype, self.size)
 
     def values(self) -> np.ndarray:
+        """Return the whole array, which may take as much memory as the tensor."""
         return self.rows(0, self.row_count).reshape(self.shape)
 
     def bytes_before(self, row: int) -> int:
+        """Return the offset of a row within the stored bytes."""
         return dtypes.byte_size(self.dtype, row * math.prod(self.shape[1:]))
 
     def spans(self, elements: int = CHUNK_ELEMENTS, start: int = 0, stop: int | None = None) -> list[tuple[int, int]]:
-        """The start and the stop of runs of rows that have about so many elements each."""
-        width, stop = math.prod(self.shape[1:]), self.row_count if stop is None else stop
-        unit = 1 if width % 4 == 0 else 4  # four values fill whole bytes, even at 2 bits
-        step = max(elements // max(width, 1) // 4 * 4, unit)
-        return [(first, min(first + step, stop)) for first in range(start, stop, step)]
+        """Return the start and the stop of runs of rows that have about so many elements each."""
+        if stop is None:
+            stop = self.row_count
+        width = math.prod(self.shape[1:])
+        fewest_rows = 1 if width % 4 == 0 else 4  # four values fill whole bytes, even at 2 bits
+        height = max(elements // max(width, 1) // 4 * 4, fewest_rows)
+        return [(first, min(first + height, stop)) for first in range(start, stop, height)]
 
     def chunks(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Each cache-sized run of rows, with the index of its first."""
+        """Yield each cache-sized run of rows, after the index of its first."""
         for start, stop in self.spans():
             yield start, self.rows(start, stop)
             self.release(start, stop)
 
     def stored_rows(self, start: int, stop: int) -> np.ndarray:
-        """The bytes of one of the `spans`, as a model file holds them."""
+        """Return the bytes of one of the `spans`, as a model file holds them."""
         return packing.pack(self.rows(start, stop), self.dtype)
 
     def stored_bytes(self) -> Iterator[np.ndarray]:
-        """All the bytes, in pieces."""
+        """Yield all the stored bytes, in pieces."""
         for start, stop in self.spans():
             yield self.stored_rows(start, stop)
             self.release(start, stop)
 
     def extremes(self, axis: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The lowest and the highest value of each slice along `axis`, or of the whole."""
+        """Return the lowest and the highest value of each slice along `axis`, or of the whole."""
         if axis not in self._extremes:
             parts = [_extremes(rows, axis) for _, rows in self.chunks()]
             lows, highs = zip(*parts, strict=True)
@@ -91,14 +97,19 @@ class Constant(ABC):
         return self._extremes[axis]
 
     def bounds(self) -> tuple[float, float]:
-        """The lowest and the highest value, or NaN if there is one."""
+        """Return the lowest and the highest value, or NaN if there is one."""
+        # The extremes along any axis will do, if they are known already.
         lows, highs = next(iter(self._extremes.values()), None) or self.extremes()
-        return (float(lows[0]), float(highs[0])) if len(lows) == 1 else (float(lows.min()), float(highs.max()))
+        if len(lows) == 1:  # a reduction costs microseconds, which add up over many small constants
+            return float(lows[0]), float(highs[0])
+        return float(lows.min()), float(highs.max())
 
 
 def _extremes(rows: np.ndarray, axis: int | None) -> tuple[np.ndarray, np.ndarray]:
-    if not axis:
-        return kernels.extremes(rows.reshape(1 if axis is None else len(rows), -1))
+    if axis is None:
+        return kernels.extremes(rows.reshape(1, -1))
+    if axis == 0:
+        return kernels.extremes(rows.reshape(len(rows), -1))
     others = tuple(other for other in range(rows.ndim) if other != axis)
     return rows.min(others), rows.max(others)
 
@@ -112,7 +123,8 @@ class Stored(Constant):
         self, dtype: str, shape: Shape, key: Hashable, raw: np.ndarray, mapping: mmap.mmap | None = None
     ) -> None:
         super().__init__(dtype, shape, key)
-        self.raw, self._mapping = raw, mapping
+        self.raw = raw
+        self._mapping = mapping
 
     @property
     def nbytes(self) -> int:
@@ -138,12 +150,16 @@ class Stored(Constant):
 
 
 def release_pages(mapping: mmap.mmap, view: np.ndarray, ahead: bool = False) -> None:
-    """Unmap the pages of a view of `mapping`. They stay in the system's cache, and come back when read."""
+    """Unmap the pages of a view of `mapping`. They stay in the system's cache, and come back when read.
+
+    `ahead` releases the pages that follow too, for a caller that will not read on.
+    """
     if hasattr(mmap, "MADV_DONTNEED"):
         start = _address(view) - _address(np.frombuffer(mapping, np.uint8))
         # Reading a page maps its neighbours too, among them some that were released before.
         first = max(start - _NEIGHBOURS_BYTES, 0) // mmap.PAGESIZE * mmap.PAGESIZE
-        mapping.madvise(mmap.MADV_DONTNEED, first, start + view.nbytes + _NEIGHBOURS_BYTES * ahead - first)
+        stop = start + view.nbytes + (_NEIGHBOURS_BYTES if ahead else 0)
+        mapping.madvise(mmap.MADV_DONTNEED, first, stop - first)
 
 
 def _address(array: np.ndarray) -> int:
@@ -175,7 +191,8 @@ class Mapped(Constant):
         is_pure: bool = False,  # the function keeps no state, so threads may share it
     ) -> None:
         super().__init__(dtype, source.shape, (source.key, source.dtype, dtype, tag))
-        self.source, self._function = source, function
+        self.source = source
+        self._function = function
         self.is_thread_safe = is_pure and source.is_thread_safe
 
     def rows(self, start: int, stop: int) -> np.ndarray:
@@ -187,6 +204,8 @@ class Mapped(Constant):
 
 
 class Cast(Mapped):
+    """Another constant, converted to `dtype` as it is read."""
+
     def __init__(self, source: Constant, dtype: str) -> None:
         super().__init__(source, dtype, "cast", lambda rows, _: kernels.cast(rows, dtype), is_pure=True)
 
@@ -196,20 +215,23 @@ class Reshaped(Constant):
 
     def __init__(self, source: Constant, shape: Shape) -> None:
         super().__init__(source.dtype, shape, source.key)
-        self._source, self.is_thread_safe = source, source.is_thread_safe
+        self._source = source
+        self.is_thread_safe = source.is_thread_safe
 
     def rows(self, start: int, stop: int) -> np.ndarray:
-        width, source_width = math.prod(self.shape[1:]), math.prod(self._source.shape[1:])
+        width = math.prod(self.shape[1:])
+        source_width = math.prod(self._source.shape[1:])
         first, skipped = divmod(start * width, source_width)
         flat = self._source.rows(first, -(-stop * width // source_width)).reshape(-1)
         return flat[skipped : skipped + (stop - start) * width].reshape(stop - start, *self.shape[1:])
 
     def release(self, start: int, stop: int) -> None:
-        self._source.release(*(self._source.row_count * row // self.row_count for row in (start, stop)))
+        source_rows = self._source.row_count
+        self._source.release(source_rows * start // self.row_count, source_rows * stop // self.row_count)
 
 
 def along_axis(per_slice: np.ndarray, axis: int | None, rows: np.ndarray, first_row: int) -> np.ndarray:
-    """One value per slice along `axis`, shaped to broadcast against a chunk of rows."""
+    """Return one value per slice along `axis`, shaped to broadcast against a chunk of rows."""
     if axis is None or per_slice.size == 1:
         return per_slice.reshape(())
     if axis == 0:

@@ -56,6 +56,8 @@ _TABLES = {
 
 @frozen
 class Section:
+    """One file within a container, at the bytes from `begin` to `end`."""
+
     index: int
     kind: str
     model_type: str | None  # what recipes are mapped by, such as "tf_lite_prefill_decode"
@@ -66,6 +68,8 @@ class Section:
 
 @frozen
 class Container:
+    """The header of a .litertlm file, and the sections that it lists."""
+
     header: bytes
     version: str
     sections: tuple[Section, ...]
@@ -76,12 +80,13 @@ class Container:
         return [section for section in self.sections if section.kind == MODEL]
 
     def selector(self, section: Section) -> str:
-        """What follows "#" in the name of a section: its model type if that is enough, or else its index."""
+        """Return what follows "#" in the name of a section: its model type if that is unique, or else its index."""
         is_unique = sum(other.model_type == section.model_type for other in self.models) == 1
         return section.model_type if section.model_type and is_unique else str(section.index)
 
 
 def read_container(content: Any, name: str) -> Container:
+    """Read and check the header of a container. `name` is for messages."""
     try:
         if len(content) < _PREFIX.size:
             raise Damage("it ends within its first 32 bytes")
@@ -97,7 +102,10 @@ def read_container(content: Any, name: str) -> Container:
         if len(listed) > MAX_SECTIONS:
             raise Damage(f"it has over {MAX_SECTIONS} sections")
         sections = tuple(_section(index, table, reader) for index, table in enumerate(listed))
-        edges = [header_end, *(edge for s in sorted(sections, key=_place) for edge in _place(s)), len(content)]
+        edges = [header_end]
+        for section in sorted(sections, key=_place):
+            edges += section.begin, section.end
+        edges.append(len(content))
         if any(before > after for before, after in itertools.pairwise(edges)):
             raise Damage("its sections overlap, or end past the file")
     except Damage as cause:
@@ -108,7 +116,7 @@ def read_container(content: Any, name: str) -> Container:
 def write_container(
     container: Container, file: BinaryIO, pieces_of: Callable[[Section], Iterable[Any]], change: Callable[[], str]
 ) -> None:
-    """Write each section from its pieces. The new UUID follows from the old and from `change`, asked for last."""
+    """Write each section from its pieces. The new UUID follows from the old and from `change`, which is called last."""
     header = bytearray(container.header)
     file.write(header)
     for section in sorted(container.sections, key=_place):
@@ -135,12 +143,15 @@ class _Table:
 
 
 class _HeaderReader(FlatReader):
+    """A reader that remembers where each table lies, so that its fields can be patched in place."""
+
     def table(self, position: int, name: str) -> Any:
         table = super().table(position, name)
         table.position = position
         return table
 
     def place_in_file(self, section: Any, field: str) -> int:
+        """Return the offset in the file of one field of a section's table."""
         vtable = section.position - struct.unpack_from("<i", self.content, section.position)[0]
         place = struct.unpack_from("<H", self.content, vtable + 4 + 2 * _TABLES["Section"][field].slot)[0]
         return _PREFIX.size + section.position + place
@@ -165,7 +176,10 @@ def _section(index: int, table: Any, reader: _HeaderReader) -> Section:
 
 
 def _text(table: Any, key: bytes) -> bytes | None:
-    return next((pair.value.text for pair in (table and table.pairs) or () if pair.key == key and pair.value), None)
+    """Return the string under `key` among a table's pairs, if it has one."""
+    if table is None or table.pairs is None:
+        return None
+    return next((pair.value.text for pair in table.pairs if pair.key == key and pair.value), None)
 
 
 def _place(section: Section) -> tuple[int, int]:

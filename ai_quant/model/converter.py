@@ -1,4 +1,7 @@
-"""The only code that imports TensorFlow. As a program it takes a model, an output, and a file for a refusal."""
+"""Convert Keras models and SavedModels to TFLite. No other module imports TensorFlow.
+
+As a program it takes three paths: the model, the output, and a file for the message of a refusal.
+"""
 
 import contextlib
 import io
@@ -19,6 +22,7 @@ _PASS_LIVE = "load it yourself and pass the Keras model to ai_quant, or save it 
 
 
 def from_path(path: Path) -> bytes:
+    """Convert a SavedModel folder or a Keras file."""
     if path.is_dir():
         return _from_saved_model(path)
     _refuse_code(path)
@@ -32,6 +36,7 @@ def from_path(path: Path) -> bytes:
 
 
 def from_keras(model: Any, name: str) -> bytes:
+    """Convert a live Keras model. `name` is for messages."""
     import tensorflow as tf
 
     def convert(model: Any) -> bytes:
@@ -81,7 +86,7 @@ def _cannot_convert(name: str, cause: Exception) -> ModelError:
 
 
 def _refuse_code(path: Path) -> None:
-    """Safe mode refuses these too, but older releases of Keras ignore it for .h5 files."""
+    """Refuse a Keras file that holds code. Safe mode does too, but older releases of Keras ignore it for .h5 files."""
     try:
         text = _config_text(path)
         kinds = set(_class_names(json.loads(text))) if text else None
@@ -94,6 +99,7 @@ def _refuse_code(path: Path) -> None:
 
 
 def _config_text(path: Path) -> str | bytes | None:
+    """Return the JSON that describes a Keras file's layers, or None if it holds only weights."""
     import h5py
 
     if h5py.is_hdf5(path):
@@ -108,11 +114,13 @@ def _config_text(path: Path) -> str | bytes | None:
 
 
 def _class_names(config: Any) -> Iterator[str]:
+    """Yield every class name in a Keras config, at any depth."""
     if isinstance(config, dict):
         yield str(config.get("class_name"))
         config = list(config.values())
-    for part in config if isinstance(config, list) else ():
-        yield from _class_names(part)
+    if isinstance(config, list):
+        for part in config:
+            yield from _class_names(part)
 
 
 if __name__ == "__main__":

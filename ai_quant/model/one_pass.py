@@ -12,21 +12,21 @@ from ai_quant.numerics import kernels, packing
 
 
 class OnePass(Mapped):
-    """The codes, with one scale for each `block` of values along the last axis, or else for each row."""
+    """Quantized weights with one scale for each `block` of values along the last axis, or else for each row."""
 
     def __init__(self, source: Constant, dtype: str, block: int = 0) -> None:
-        super().__init__(source, dtype, ("one pass", source.shape, block), self._codes, is_pure=True)
+        super().__init__(source, dtype, ("one pass", source.shape, block), self._unpacked, is_pure=True)
         self.block = block
         self.scales = _Scales(self)
 
     def encode(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The stored bytes of these rows, and their scales."""
+        """Return the stored bytes of these rows, and their scales."""
         return self._encode(self.source.rows(start, stop))
 
     def stored_rows(self, start: int, stop: int) -> np.ndarray:
         return self.encode(start, stop)[0]
 
-    def _codes(self, rows: np.ndarray, first_row: int) -> np.ndarray:
+    def _unpacked(self, rows: np.ndarray, first_row: int) -> np.ndarray:
         return packing.unpack(self._encode(rows)[0], self.dtype, 0, rows.size).reshape(rows.shape)
 
     def _encode(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -39,30 +39,35 @@ class OnePass(Mapped):
 
 
 class _Scales(Constant):
-    """The writer gets them with the codes. Anyone else who asks pays for a pass over the weights."""
+    """The scales of a `OnePass`. The writer gets them for free, and any other reader pays a pass over the weights."""
 
-    def __init__(self, codes: OnePass) -> None:
-        shape = (*codes.shape[:-1], codes.shape[-1] // codes.block) if codes.block else codes.shape[:1]
-        super().__init__("float16" if codes.block else "float32", shape, (codes.key, "scales"))
-        self._codes = codes
+    def __init__(self, quantized: OnePass) -> None:
+        key = quantized.key, "scales"
+        if quantized.block:
+            super().__init__("float16", (*quantized.shape[:-1], quantized.shape[-1] // quantized.block), key)
+        else:
+            super().__init__("float32", quantized.shape[:1], key)
+        self._quantized = quantized
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         parts = [np.empty(0, self.dtype)]
-        for first, last in self._codes.spans(start=start, stop=stop):
-            parts.append(self._codes.encode(first, last)[1])
-            self._codes.release(first, last)
+        for first, last in self._quantized.spans(start=start, stop=stop):
+            parts.append(self._quantized.encode(first, last)[1])
+            self._quantized.release(first, last)
         return np.concatenate(parts).reshape(stop - start, *self.shape[1:])
 
 
-class _PendingGrid(QParams):
+class _PendingQParams(QParams):
+    """QParams whose scales are computed when they are first read."""
+
     @cached_property
     def scale(self) -> np.ndarray:
         assert self.pending
         return self.pending.values()
 
 
-def pending_qparams(codes: OnePass) -> QParams:
-    """The per-row grid of `codes`. Its scales are computed only if something other than the writer reads them."""
-    qparams = object.__new__(_PendingGrid)  # `__init__` would want the scales
-    vars(qparams).update(zero_point=np.zeros(codes.row_count, np.int64), pending=codes.scales)
+def pending_qparams(quantized: OnePass) -> QParams:
+    """Return per-row qparams whose scales are computed only if something other than the writer reads them."""
+    qparams = object.__new__(_PendingQParams)  # `__init__` would want the scales
+    vars(qparams).update(zero_point=np.zeros(quantized.row_count, np.int64), pending=quantized.scales)
     return qparams

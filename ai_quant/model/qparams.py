@@ -48,21 +48,23 @@ class QParams:
         return self.scale.tobytes(), self.zero_point.tobytes(), self.axis, self.tensor_ids
 
     def for_rows(self, rows: np.ndarray, first_row: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """The scales and zero points, shaped to broadcast against a chunk of the tensor."""
+        """Return the scales and zero points, shaped to broadcast against a chunk of the tensor."""
         scale = along_axis(self.scale, self.axis, rows, first_row)
         return scale, along_axis(self.zero_point, self.axis, rows, first_row)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, QParams) or self.scale_count != other.scale_count:
             return False
-        return bool(self.pending and other.pending and self.pending.key == other.pending.key) or self.key == other.key
+        if self.pending and other.pending and self.pending.key == other.pending.key:
+            return True  # without computing the scales
+        return self.key == other.key
 
     def __hash__(self) -> int:
         return hash((self.scale_count, self.axis) if self.per_channel else self.key)
 
 
 class Encoded(Mapped):
-    """A float constant, rounded to codes as it is read."""
+    """A float constant, quantized as it is read."""
 
     def __init__(self, source: Constant, dtype: str, qparams: QParams, narrow: bool = False) -> None:
         def encode(rows: np.ndarray, first_row: int) -> np.ndarray:
@@ -70,23 +72,24 @@ class Encoded(Mapped):
 
         layout = source.shape if qparams.per_channel else None
         super().__init__(source, dtype, (qparams, layout, narrow), encode, is_pure=True)
-        self._grid, self._narrow = qparams, narrow
+        self._qparams = qparams
+        self._narrow = narrow
 
     def stored_rows(self, start: int, stop: int) -> np.ndarray:
-        qparams = self._grid
+        qparams = self._qparams
         if not qparams.per_channel:
-            groups, own = self.source.rows(start, stop).reshape(1, -1), slice(1)
+            own = slice(0, 1)
         elif qparams.axis == 0 and len(qparams.zero_point) == qparams.scale_count:
-            groups, own = self.source.rows(start, stop).reshape(stop - start, -1), slice(start, stop)
-        else:
+            own = slice(start, stop)
+        else:  # the kernel takes only groups that are runs of memory
             return super().stored_rows(start, stop)
-        return kernels.encode_with_qparams(
-            groups, qparams.scale[own], qparams.zero_point[own], self.dtype, self._narrow
-        )
+        scale = qparams.scale[own]
+        groups = self.source.rows(start, stop).reshape(len(scale), -1)
+        return kernels.encode_with_qparams(groups, scale, qparams.zero_point[own], self.dtype, self._narrow)
 
 
 class Decoded(Mapped):
-    """The real values of a quantized constant. It remembers its grid, so requantizing can be exact."""
+    """The real values of a quantized constant. It keeps its qparams, so that quantizing it again can be exact."""
 
     def __init__(self, source: Constant, qparams: QParams) -> None:
         def decode(rows: np.ndarray, first_row: int) -> np.ndarray:

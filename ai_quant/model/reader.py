@@ -29,35 +29,49 @@ _OTHER_FORMATS = {
 
 
 def read_model(model: ModelLike | ModelSource) -> Graph:
+    """Return the checked Graph of a model, with any ZIP that is appended to it."""
     source = ModelSource.open(model)
     return replace(graph_from_tables(unpack_tables(source), source), archive=find_archive(source))
 
 
 def unpack_tables(source: ModelSource) -> Any:
-    """The file as the schema's `ModelT`, whose buffers are views of the file."""
+    """Return the file as the schema's `ModelT`, whose buffers are views of the file."""
     content = source.content
     if content[4:8] != FILE_IDENTIFIER:
-        known = (text for start, text in _OTHER_FORMATS.items() if content[: len(start)] == start)
-        hint = next(known, "empty; get a fresh copy" if not source.size else None)
-        raise ModelError(
-            f"{source.name}: not a TFLite model" + (f", it is {hint}" if hint else "; pass a .tflite file")
-        )
+        raise _not_a_model(source)
     try:
         model = FlatReader(content, layout_of).root("Model")
         check_unions(model)
-        for buffer in model.buffers or ():
-            if buffer.offset > 1:
-                buffer.data, buffer.offset, buffer.size = _span(source, buffer.offset, buffer.size), 0, 0
-        for op in (op for subgraph in model.subgraphs or () for op in subgraph.operators or ()):
-            if op.largeCustomOptionsOffset > 1:
-                op.customOptions = _span(source, op.largeCustomOptionsOffset, op.largeCustomOptionsSize)
-                op.largeCustomOptionsOffset = op.largeCustomOptionsSize = 0
+        _inline_far_data(model, source)
     except Unknown as cause:
         fix = "upgrade ai-edge-litert, or get a fresh copy"
         raise ModelError(f"{source.name}: {cause}, which this LiteRT does not know; {fix}") from None
     except Damage as cause:
         raise damaged(source.name, str(cause)) from None
     return model
+
+
+def _not_a_model(source: ModelSource) -> ModelError:
+    """Return an error that says what the file is instead, where its first bytes tell."""
+    if not source.size:
+        return ModelError(f"{source.name}: not a TFLite model, it is empty; get a fresh copy")
+    for start, hint in _OTHER_FORMATS.items():
+        if source.content[: len(start)] == start:
+            return ModelError(f"{source.name}: not a TFLite model, it is {hint}")
+    return ModelError(f"{source.name}: not a TFLite model; pass a .tflite file")
+
+
+def _inline_far_data(model: Any, source: ModelSource) -> None:
+    """Turn data that lies behind a file offset into views, as inline data is. An offset of 1 is a placeholder."""
+    for buffer in model.buffers or ():
+        if buffer.offset > 1:
+            buffer.data = _span(source, buffer.offset, buffer.size)
+            buffer.offset = buffer.size = 0
+    for subgraph in model.subgraphs or ():
+        for op in subgraph.operators or ():
+            if op.largeCustomOptionsOffset > 1:
+                op.customOptions = _span(source, op.largeCustomOptionsOffset, op.largeCustomOptionsSize)
+                op.largeCustomOptionsOffset = op.largeCustomOptionsSize = 0
 
 
 def _span(source: ModelSource, offset: int, size: int) -> np.ndarray:
@@ -67,7 +81,7 @@ def _span(source: ModelSource, offset: int, size: int) -> np.ndarray:
 
 
 def graph_from_tables(model: Any, source: ModelSource | None = None) -> Graph:
-    """The Graph of a `ModelT`. A tensor's id is its position among the tensors of all subgraphs."""
+    """Return the Graph of a `ModelT`. A tensor's id is its position among the tensors of all subgraphs."""
     name = source.name if source else "the model"
     mapping = source.mapping if source else None
     try:
@@ -83,10 +97,13 @@ def damaged(name: str, cause: str) -> ModelError:
 
 
 class _Converter:
+    """Turns the schema's objects into a Graph, and checks every index that they hold."""
+
     def __init__(self, model: Any, mapping: mmap.mmap | None) -> None:
-        self._model, self._mapping = model, mapping
+        self._model = model
+        self._mapping = mapping
         self._buffer_keys = [object() for _ in model.buffers or ()]
-        self._ids: list[range] = []
+        self._ids: list[range] = []  # the tensor ids of each subgraph
         for subgraph in model.subgraphs or ():
             start = self._ids[-1].stop if self._ids else 0
             self._ids.append(range(start, start + len(subgraph.tensors or ())))
@@ -100,7 +117,7 @@ class _Converter:
         tables = [(table, ids) for s, ids in zip(model.subgraphs, self._ids, strict=True) for table in s.tensors or ()]
         names = [decode(table.name) for table, _ in tables]
         labels = _unique_labels(names, (i for s in subgraphs for i in s.inputs + s.outputs))
-        # LiteRT never reads this old list, and the peer leaves it pointing past the buffers that it has renumbered.
+        # LiteRT never reads this old list, and litert-quantizer leaves it pointing past the buffers it renumbered.
         unnamed = [i for i in _integers(model.metadataBuffer) if 0 <= i < len(self._buffer_keys)]
         return Graph(
             tensors={i: self._tensor(i, names[i], labels[i], *tables[i]) for i in range(len(tables))},
@@ -124,8 +141,12 @@ class _Converter:
     def _tensor(self, tensor_id: int, name: str, label: str, table: Any, ids: range) -> Tensor:
         if table.type not in DTYPE_NAMES:
             raise Damage(f'tensor "{label}" has the unknown type {table.type}')
-        dtype, shape, parameters = DTYPE_NAMES[table.type], _integers(table.shape), table.quantization
+        dtype = DTYPE_NAMES[table.type]
+        shape = _integers(table.shape)
+        parameters = table.quantization
         signature = None if table.shapeSignature is None else _integers(table.shapeSignature)
+        if signature and len(signature) != len(shape):  # it would mean nothing
+            signature = None
         return Tensor(
             tensor_id,
             name,
@@ -133,8 +154,8 @@ class _Converter:
             dtype,
             shape,
             data=self._buffer(table.buffer, dtype, shape),
-            qparams=parameters and _quantization(parameters, ids),
-            shape_signature=None if signature and len(signature) != len(shape) else signature,  # it would mean nothing
+            qparams=parameters and _qparams(parameters, ids),
+            shape_signature=signature,
             is_variable=table.isVariable,
             has_rank=table.hasRank,
             sparsity=table.sparsity,
@@ -178,16 +199,14 @@ class _Converter:
 
     def _signature(self, table: Any) -> Signature:
         ids = _item(self._ids, table.subgraphIndex, "subgraph")
-        inputs, outputs = (
-            {decode(entry.name): _item(ids, entry.tensorIndex, "tensor") for entry in entries or ()}
-            for entries in (table.inputs, table.outputs)
-        )
+        inputs = {decode(port.name): _item(ids, port.tensorIndex, "tensor") for port in table.inputs or ()}
+        outputs = {decode(port.name): _item(ids, port.tensorIndex, "tensor") for port in table.outputs or ()}
         if len(inputs) + len(outputs) < len(table.inputs or ()) + len(table.outputs or ()):
             raise Damage(f'the signature "{decode(table.signatureKey)}" gives two tensors one name')
         return Signature(decode(table.signatureKey), table.subgraphIndex, inputs, outputs)
 
 
-def _quantization(table: Any, ids: range) -> QParams | None:
+def _qparams(table: Any, ids: range) -> QParams | None:
     scale = np.asarray(() if table.scale is None else table.scale, np.float32)
     details = copy.copy(table.details)
     if not len(scale) and details is None:
@@ -199,7 +218,7 @@ def _quantization(table: Any, ids: range) -> QParams | None:
 
 
 def _unique_labels(names: Sequence[str], first: Iterable[int]) -> dict[int, str]:
-    """A label per tensor. Of those that repeat a name, the tensors in `first` have first claim to it."""
+    """Return a label for each tensor. Of those that repeat a name, the tensors in `first` have first claim to it."""
     labels: dict[int, str] = {}
     owners: dict[str, int] = {}
     for index in (*first, *range(len(names))):

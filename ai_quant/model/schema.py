@@ -20,7 +20,7 @@ DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 
 
 def op_name(code: Any) -> str:
-    """The name of an `OperatorCodeT`. Older files fill only the one-byte field, so the larger one counts."""
+    """Return the name of an `OperatorCodeT`. Older files fill only the one-byte field, so the larger one counts."""
     number = max(code.builtinCode, code.deprecatedBuiltinCode)
     return OP_NAMES.get(number, f"{UNKNOWN_OP}{number}")
 
@@ -32,12 +32,12 @@ def op_code(name: str) -> int:
 
 
 def table_name(table: Any) -> str:
-    """The schema's name for an object such as a `Conv2DOptionsT`."""
+    """Return the schema's name for an object such as a `Conv2DOptionsT`."""
     return type(table).__name__.removesuffix("T")
 
 
 def decode(text: bytes | str | None) -> str:
-    """A flatbuffer string as text. Bytes that are not UTF-8 survive the way back through `encode`."""
+    """Return a flatbuffer string as text. Bytes that are not UTF-8 survive the way back through `encode`."""
     return text.decode("utf-8", "surrogateescape") if isinstance(text, bytes) else text or ""
 
 

@@ -20,12 +20,16 @@ from ai_quant.model.constants import COPY_BYTES, Stored, release_pages
 from ai_quant.model.container import MAGIC, Container, Section, read_container
 
 ModelLike = PathLike | bytes | bytearray | memoryview | foreign.KerasModel
-_FINGERPRINT_PIECES, _PIECE_BYTES = 256, 1 << 14
-_COPY_TO_MEMORY_BYTES = 1 << 24
+# A fingerprint reads at most 4 MiB, so that its time does not grow with the model. Saved statistics hold it.
+_FINGERPRINT_PIECES = 256
+_PIECE_BYTES = 1 << 14
+_COPY_TO_MEMORY_BYTES = 1 << 24  # a larger section of a container runs from a temporary file
 
 
 @frozen(eq=False)
 class ModelSource:
+    """The bytes of a model or a container, and where they came from."""
+
     content: bytes | mmap.mmap | memoryview
     path: Path | None = None
     converted_from: Path | None = None  # a Keras file, a SavedModel or a container
@@ -33,13 +37,13 @@ class ModelSource:
 
     @classmethod
     def open(cls, model: "ModelLike | ModelSource") -> "ModelSource":
-        """One model. A container stands for the only model in it."""
+        """Open one model. A container stands for the only model in it."""
         source = cls.open_whole(model)
         return source._select(None) if source.is_container else source
 
     @classmethod
     def open_whole(cls, model: "ModelLike | ModelSource") -> "ModelSource":
-        """A model or a container. The path "CONTAINER#MODEL_TYPE" names one model of a container."""
+        """Open a model or a container. The path "CONTAINER#MODEL_TYPE" names one model of a container."""
         if isinstance(model, ModelSource):
             record_inputs(model.origin)
             return model
@@ -53,8 +57,10 @@ class ModelSource:
             raise ModelError(f"a model is a path or bytes, not a {type(model).__name__}; pass a .tflite file")
         path = Path(model)
         whole, _, selector = os.fspath(model).rpartition("#")
-        if not os.path.exists(path) and os.path.isfile(whole) and (source := cls._map(Path(whole))).is_container:
-            return source._select(selector)
+        if not os.path.exists(path) and os.path.isfile(whole):
+            source = cls._map(Path(whole))
+            if source.is_container:
+                return source._select(selector)
         return cls._map(path)
 
     @classmethod
@@ -71,11 +77,12 @@ class ModelSource:
 
     @property
     def name(self) -> str:
-        return str(self.origin or "the model") + (f"#{self.selector}" if self.selector else "")
+        name = str(self.origin or "the model")
+        return f"{name}#{self.selector}" if self.selector else name
 
     @property
     def origin(self) -> Path | None:
-        """What the user named, and no output may replace."""
+        """The path that the user named, which no output may replace."""
         return self.path or self.converted_from
 
     @property
@@ -89,12 +96,14 @@ class ModelSource:
 
     @property
     def fingerprint(self) -> str:
-        """Tells models apart. Of a large file it reads evenly spaced pieces."""
+        """A short hash that tells models apart. Of a large file it reads evenly spaced pieces."""
         import hashlib
 
-        digest, raw = hashlib.sha256(str(self.size).encode()), np.frombuffer(self.content, np.uint8)
+        digest = hashlib.sha256(str(self.size).encode())
+        raw = np.frombuffer(self.content, np.uint8)
         for start in range(0, self.size, max(self.size // _FINGERPRINT_PIECES, _PIECE_BYTES)):
-            digest.update((piece := raw[start : start + _PIECE_BYTES]).data)
+            piece = raw[start : start + _PIECE_BYTES]
+            digest.update(piece.data)
             if self.mapping and self.size > _COPY_TO_MEMORY_BYTES:
                 release_pages(self.mapping, piece, ahead=True)
         return digest.hexdigest()[:16]
@@ -107,7 +116,7 @@ class ModelSource:
         return self.path or bytes(self.content)
 
     def pieces(self) -> Iterator[memoryview]:
-        """All the bytes, of which only one piece is in memory at a time."""
+        """Yield all the bytes, of which only one piece is in memory at a time."""
         raw = np.frombuffer(self.content, np.uint8)
         pieces = Stored("uint8", raw.shape, None, raw, self.mapping).stored_bytes()
         return (piece.data for piece in track(pieces, "copying", "piece", -(-self.size // COPY_BYTES)))
@@ -129,18 +138,20 @@ class ModelSource:
         return ModelSource(content, converted_from=self.origin, selector=self.container.selector(section))
 
     def _select(self, selector: str | None) -> "ModelSource":
+        """Return the one model of this container that has this type or index, or its only model if None."""
         models = self.container.models
         found = [s for s in models if selector is None or selector in (s.model_type, str(s.index))]
         if len(found) == 1:
             return self.section(found[0])
         if not models:
             raise ModelError(f"{self.name}: the container holds no TFLite model; check that it is the right file")
-        choices = listing((f"#{self.container.selector(section)}" for section in models), 8)
+        selectors = listing((f"#{self.container.selector(section)}" for section in models), 8)
         problem = f"this takes one model, and it holds {len(found)}" if found else f'it has no model "{selector}"'
-        raise ModelError(f"{self.name}: {problem}; end the path with one of {choices}")
+        raise ModelError(f"{self.name}: {problem}; end the path with one of {selectors}")
 
     @cached_property
     def _extracted(self) -> Path:
+        """A temporary file with this section's bytes, which goes when the source does."""
         handle, name = tempfile.mkstemp(".tflite", "ai_quant_")
         os.close(handle)
         weakref.finalize(self, Path(name).unlink, missing_ok=True)

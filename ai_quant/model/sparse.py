@@ -24,7 +24,8 @@ class Densified(Constant):
             positions = _positions(tensor)
             values = packing.unpack(tensor.data.raw, tensor.dtype, 0, len(positions))
             order = np.argsort(positions)
-            self._positions, self._values = positions[order], values[order]
+            self._positions = positions[order]
+            self._values = values[order]
         except (IndexError, TypeError, AttributeError, KeyError) as cause:
             raise ValueError(cause) from None
 
@@ -37,16 +38,19 @@ class Densified(Constant):
 
 
 def _positions(tensor: Tensor) -> np.ndarray:
-    """The flat position of each stored value. Levels are walked in order, each dense or compressed."""
-    sparsity, rank = tensor.sparsity, len(tensor.shape)
+    """Return the flat position of each stored value. Levels are walked in order, each dense or compressed."""
+    sparsity = tensor.sparsity
+    rank = len(tensor.shape)
     coordinates: dict[int, np.ndarray] = {}
-    sizes, count = {}, 1
+    sizes = {}
+    count = 1
     for axis, level in zip(map(int, sparsity.traversalOrder), sparsity.dimMetadata, strict=True):
         if level.format == schema.DimensionType.DENSE:
             sizes[axis] = level.denseSize
             if not 0 <= count * level.denseSize <= tensor.size:
                 raise ValueError("a dense level is larger than the tensor")
-            repeats, own = np.full(count, level.denseSize), np.tile(np.arange(level.denseSize), count)
+            repeats = np.full(count, level.denseSize)
+            own = np.tile(np.arange(level.denseSize), count)
         else:
             own = np.asarray(level.arrayIndices.values, np.int64)
             repeats = np.diff(np.asarray(level.arraySegments.values, np.int64))
@@ -54,6 +58,7 @@ def _positions(tensor: Tensor) -> np.ndarray:
                 raise ValueError("its segments and indices disagree")
         coordinates = {a: np.repeat(values, repeats) for a, values in coordinates.items()} | {axis: own}
         count = len(own)
-    for block, axis in enumerate(() if sparsity.blockMap is None else map(int, sparsity.blockMap), rank):
-        coordinates[axis] = coordinates[axis] * sizes[block] + coordinates[block]
+    if sparsity.blockMap is not None:  # the levels past the rank lie within blocks
+        for block, axis in enumerate(map(int, sparsity.blockMap), rank):
+            coordinates[axis] = coordinates[axis] * sizes[block] + coordinates[block]
     return np.asarray(np.ravel_multi_index([coordinates[axis] for axis in range(rank)], tensor.shape))

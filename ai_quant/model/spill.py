@@ -18,8 +18,11 @@ Key = TypeVar("Key")
 
 
 class _File:
+    """A temporary file in which threads reserve, write and read their own spans."""
+
     def __init__(self) -> None:
-        self._file, self._lock = tempfile.TemporaryFile(prefix="ai_quant_"), threading.Lock()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(prefix="ai_quant_")  # noqa: SIM115
+        self._lock = threading.Lock()
         self._end = 0
         weakref.finalize(self, self._file.close)
 
@@ -67,7 +70,7 @@ class Spilled(Constant):
 
 
 class SideBySide(Constant):
-    """Matrices with equal numbers of rows, as one."""
+    """Matrices with equal numbers of rows, joined along their columns."""
 
     def __init__(self, parts: Sequence[Constant]) -> None:
         shape = parts[0].shape[0], sum(part.shape[1] for part in parts)
@@ -79,7 +82,7 @@ class SideBySide(Constant):
 
 
 def mapped_arrays(arrays: Iterable[tuple[Key, Shape, Iterable[np.ndarray]]]) -> dict[Key, np.ndarray]:
-    """Float32 arrays, each given as pieces, as read-only views of a temporary file."""
+    """Write float32 arrays, each given in pieces, to a temporary file, and return read-only views of it."""
     places = {}
     with tempfile.TemporaryFile(prefix="ai_quant_") as file:
         for key, shape, pieces in arrays:
@@ -91,8 +94,9 @@ def mapped_arrays(arrays: Iterable[tuple[Key, Shape, Iterable[np.ndarray]]]) -> 
 
 
 def copied(array: np.ndarray, index: Any = ...) -> np.ndarray:
-    """A float32 copy of a part. A view of a read-only mapped file then gives back the pages that it took."""
-    copy, mapping = np.array(array[index], np.float32), getattr(array, "_mmap", None)
+    """Return a float32 copy of a part. If the array is a read-only mapped file, give back the pages that it took."""
+    copy = np.array(array[index], np.float32)
+    mapping = getattr(array, "_mmap", None)
     if mapping is not None and getattr(array, "mode", None) == "r" and hasattr(mmap, "MADV_DONTNEED"):
         mapping.madvise(mmap.MADV_DONTNEED)
     return copy

@@ -16,12 +16,14 @@ from ai_quant.model.graph import ABSENT, Graph, Op, Signature, Subgraph, Tensor
 from ai_quant.model.schema import DTYPE_CODES, FILE_IDENTIFIER, op_code, schema, table_name
 
 _PLACEHOLDER = 1  # not zero, or the builder would leave the field out
-_LARGE_OPTIONS_BYTES = 1 << 20
+_LARGE_OPTIONS_BYTES = 1 << 20  # in a file over 2 GB, larger custom options lie behind a file offset
 
-Indices = Mapping[int, int]
+Indices = Mapping[int, int]  # from a tensor's id to its index within a subgraph
 
 
 class Reference(enum.Enum):
+    """How a field points to its bulk data."""
+
     BYTES = enum.auto()  # a flatbuffer offset to a vector of bytes
     VALUES = enum.auto()  # the same, where the vector's length counts values
     FILE_OFFSET = enum.auto()  # a 64-bit position in the file
@@ -29,26 +31,34 @@ class Reference(enum.Enum):
 
 @frozen
 class Payload:
+    """Bulk data that the writer puts after the tables."""
+
     data: Constant
     reference: Reference
     fields: list[int] = field(default_factory=list)  # those that point to the data, counted from the tables' end
 
 
 def build_tables(graph: Graph, use_offsets: bool) -> tuple[bytearray, list[Payload]]:
+    """Return the tables, and the data to link in. With `use_offsets`, tensors' buffers may lie past 2 GB."""
     tables = _Tables(graph, use_offsets)
     return tables.finish(), list(tables.payloads.values())
 
 
 class _Tables:
+    """Writes each part of a Graph as a table, and returns its offset."""
+
     def __init__(self, graph: Graph, use_offsets: bool) -> None:
         self.payloads: dict[Hashable, Payload] = {}
-        self._graph, self._use_offsets = graph, use_offsets
+        self._graph = graph
+        self._use_offsets = use_offsets
         self._builder = FlatBuilder()
-        self._table, self._string, self._list = self._builder.table, self._builder.string, self._builder.tables
+        self._table = self._builder.table
+        self._string = self._builder.string
+        self._list = self._builder.tables
         self._shared_options: dict[Hashable, int] = {}
         self._buffers = [self._table("Buffer")]
         self._buffer_indices: dict[Hashable, int] = {}
-        self._codes: dict[tuple[str, str | None, int], int] = {}
+        self._op_codes: dict[tuple[str, str | None, int], int] = {}
 
     def finish(self) -> bytearray:
         graph = self._graph
@@ -64,7 +74,7 @@ class _Tables:
         model = self._table(
             "Model",
             version=graph.version,
-            operatorCodes=self._list([self._operator_code(*code) for code in self._codes]),
+            operatorCodes=self._list([self._operator_code(*code) for code in self._op_codes]),
             subgraphs=self._list(subgraphs),
             description=self._string(graph.description),
             buffers=self._list(self._buffers),
@@ -104,7 +114,8 @@ class _Tables:
         )
 
     def _quantization(self, tensor: Tensor, indices: Indices) -> int | None:
-        qparams, (low, high) = tensor.qparams, tensor.recorded_range
+        qparams = tensor.qparams
+        low, high = tensor.recorded_range
         if qparams is None and low is None and high is None:
             return None
         fields: dict[str, Any] = {"min": self._vector(low, "<f4"), "max": self._vector(high, "<f4")}
@@ -126,7 +137,7 @@ class _Tables:
 
     def _op(self, op: Op, indices: Indices) -> int:
         fields = {
-            "opcodeIndex": self._codes.setdefault((op.kind, op.custom_code, op.version), len(self._codes)),
+            "opcodeIndex": self._op_codes.setdefault((op.kind, op.custom_code, op.version), len(self._op_codes)),
             "inputs": self._operands(op.inputs, indices),
             "outputs": self._operands(op.outputs, indices),
             "intermediates": self._operands(op.intermediates, indices) if op.intermediates else None,
@@ -151,6 +162,7 @@ class _Tables:
         return table
 
     def _options(self, options: Any) -> int:
+        """Write an op's options. Equal ones share a table."""
         key: Any = type(options), *vars(options).values()
         try:
             offset = self._shared_options.get(key)
@@ -169,25 +181,29 @@ class _Tables:
         )
 
     def _signature(self, signature: Signature, indices: Indices) -> int:
-        inputs, outputs = (
-            self._list(
-                [self._table("TensorMap", name=self._string(n), tensorIndex=indices[i]) for n, i in side.items()]
-            )
-            for side in (signature.inputs, signature.outputs)
-        )
-        key = self._string(signature.key)
         return self._table(
-            "SignatureDef", inputs=inputs, outputs=outputs, signatureKey=key, subgraphIndex=signature.subgraph
+            "SignatureDef",
+            inputs=self._tensor_maps(signature.inputs, indices),
+            outputs=self._tensor_maps(signature.outputs, indices),
+            signatureKey=self._string(signature.key),
+            subgraphIndex=signature.subgraph,
         )
 
+    def _tensor_maps(self, ports: Mapping[str, int], indices: Indices) -> int | None:
+        maps = [self._table("TensorMap", name=self._string(name), tensorIndex=indices[i]) for name, i in ports.items()]
+        return self._list(maps)
+
     def _buffer(self, data: Constant | None, inline: bool) -> int:
+        """Return the index of the buffer for `data`. Constants with equal keys share one."""
         if data is None:
             return 0
         index = self._buffer_indices.setdefault((data.key, inline), len(self._buffers))
-        if index == len(self._buffers) and inline:
+        if index < len(self._buffers):
+            return index
+        if inline:
             self._buffers.append(self._table("Buffer", data=_PLACEHOLDER))
             self._link("data", data, Reference.BYTES)
-        elif index == len(self._buffers):
+        else:
             self._buffers.append(self._table("Buffer", offset=_PLACEHOLDER, size=data.nbytes))
             self._link("offset", data, Reference.FILE_OFFSET)
         return index

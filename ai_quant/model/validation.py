@@ -10,7 +10,8 @@ from ai_quant.numerics import dtypes
 MAX_RANK = 32
 MAX_CALL_DEPTH = 64
 
-_OPTIONS, _OPTIONS_2 = enum_names(schema.BuiltinOptions), enum_names(schema.BuiltinOptions2)
+_OPTIONS = enum_names(schema.BuiltinOptions)
+_OPTIONS_2 = enum_names(schema.BuiltinOptions2)
 _DETAILS = enum_names(schema.QuantizationDetails)
 
 
@@ -28,7 +29,7 @@ def check_unions(model: Any) -> None:
 
 
 def check_graph(graph: Graph) -> None:
-    """Raise `Damage` where later stages could not trust a shape, a buffer or a call."""
+    """Raise `Damage` where later steps could not trust a shape, a buffer or a call."""
     for tensor in graph.tensors.values():
         _check_tensor(tensor)
     if len({signature.key for signature in graph.signatures}) < len(graph.signatures):
@@ -50,7 +51,8 @@ def _check_tensor(tensor: Tensor) -> None:
         needed = dtypes.byte_size(tensor.dtype, tensor.size)
         if tensor.data.nbytes < needed:
             raise Damage(f'tensor "{tensor.label}" needs {needed} bytes and has {tensor.data.nbytes}')
-    if (qparams := tensor.qparams) and qparams.details is None:
+    qparams = tensor.qparams
+    if qparams and qparams.details is None:
         if len(qparams.zero_point) not in (1, len(qparams.scale)):
             raise Damage(f'tensor "{tensor.label}" has unequal numbers of scales and zero points')
         # Some converters give a bias the axis of its weights.
@@ -60,6 +62,7 @@ def _check_tensor(tensor: Tensor) -> None:
 
 
 def _call_depth(graph: Graph, subgraph: Subgraph, depths: dict[int, int], callers: tuple[int, ...]) -> int:
+    """Return how deep a subgraph's calls nest, and refuse recursion. `depths` remembers the subgraphs seen."""
     if subgraph.index in callers or len(callers) + depths.get(subgraph.index, 0) > MAX_CALL_DEPTH:
         raise Damage(f"its subgraphs call themselves, or nest past the limit of {MAX_CALL_DEPTH}")
     if subgraph.index not in depths:

@@ -28,11 +28,13 @@ MAX_INLINE_BYTES = 2**31 - 1
 ALIGNMENT = 16
 _LENGTH_BYTES = 4
 _SLACK_BYTES = 16  # XNNPACK's kernels may read this far past a buffer
-_PIECE_ELEMENTS = 1 << 20  # its codes stay in the cache until they are written
-_THREADED_FROM_ELEMENTS = 1 << 16
+_PIECE_ELEMENTS = 1 << 20  # its quantized values stay in the cache until they are written
+_THREADED_FROM_ELEMENTS = 1 << 16  # a smaller constant is encoded sooner than a thread takes it over
 
 
 class _Piece(NamedTuple):
+    """A run of rows that one thread encodes and writes."""
+
     data: Constant
     position: int  # of the whole constant
     start: int
@@ -129,15 +131,15 @@ def _link(tables: bytearray, payloads: list[Payload]) -> _Layout:
 
 
 def _write_payloads(file: BinaryIO, payloads: Sequence[Payload], positions: Sequence[int]) -> None:
-    """First, in order, the small constants and those that threads may not share. Then the rest."""
+    """Write the small constants and those that threads may not share, in order, and then the rest on all cores."""
     threaded = [payload.data for payload in payloads if _is_threaded(payload.data)]
-    by_products: dict[Hashable, list[int]] = {d.scales.key: [] for d in threaded if isinstance(d, OnePass)}
+    # The scales of these come with their quantized values, so only their positions are noted at first.
+    by_products: dict[Hashable, list[int]] = {data.scales.key: [] for data in threaded if isinstance(data, OnePass)}
     pieces: list[_Piece] = []
     end = file.tell()
     for payload, position in track(zip(payloads, positions, strict=True), "writing", "buffer", len(payloads)):
         data = payload.data
-        length = {Reference.BYTES: data.nbytes, Reference.VALUES: data.size}.get(payload.reference, 0)
-        file.write(struct.pack("<I", length).rjust(position - end, b"\0"))
+        file.write(struct.pack("<I", _vector_length(payload)).rjust(position - end, b"\0"))
         end = position + data.nbytes
         if data.key in by_products:
             by_products[data.key].append(position)
@@ -145,10 +147,19 @@ def _write_payloads(file: BinaryIO, payloads: Sequence[Payload], positions: Sequ
         elif _is_threaded(data):
             pieces += (_Piece(data, position, *span) for span in data.spans(_PIECE_ELEMENTS))
             file.seek(end)
-        elif (written := sum(file.write(piece.data) for piece in data.stored_bytes())) != data.nbytes:
-            raise AssertionError(f"a constant of {data.nbytes} bytes gave {written}")
+        else:
+            written = sum(file.write(piece.data) for piece in data.stored_bytes())
+            if written != data.nbytes:
+                raise AssertionError(f"a constant of {data.nbytes} bytes gave {written}")
     if pieces:
         _write_pieces(file, pieces, by_products)
+
+
+def _vector_length(payload: Payload) -> int:
+    """Return the length that precedes a payload. Data behind a file offset is no vector, and gets zero."""
+    if payload.reference is Reference.BYTES:
+        return payload.data.nbytes
+    return payload.data.size if payload.reference is Reference.VALUES else 0
 
 
 def _is_threaded(data: Constant) -> bool:

@@ -80,7 +80,7 @@ INLINE void round_clipped(const float *restrict values, size_t count, float scal
     }
 }
 
-/* Stores the low bits of each code, the first in the lowest place, and returns where it stopped. */
+/* Stores the low bits of each quantized value, the first in the lowest place, and returns where it stopped. */
 INLINE uint8_t *pack(const int32_t *restrict codes, size_t count, int bits, uint8_t *restrict out) {
     if (bits == 8) {
         for (size_t i = 0; i < count; i++) out[i] = (uint8_t)codes[i];
@@ -145,7 +145,7 @@ INLINE int blocks_of(const Task *task, size_t width) {
             lowest_step = step < lowest_step ? step : lowest_step;
         }
         if (highest >= INFINITY_BITS) return 0;
-        if (lowest_step >= 0x38800000 && highest <= 0x477F0000) { /* every step is a normal float16, and large enough */
+        if (lowest_step >= 0x38800000 && highest <= 0x477F0000) { /* every scale is a normal float16, and large enough */
             for (size_t i = 0; i < count; i++) {
                 fetch(tile + i * width, TILE + width / 2, width / 2);
                 round_within(tile + i * width, width, steps[i], codes + i * width);

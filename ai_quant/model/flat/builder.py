@@ -13,7 +13,7 @@ _WIDEST_ALIGNMENT = 16
 _unsigned = struct.Struct("<I").pack
 
 
-class _Form(NamedTuple):
+class _Template(NamedTuple):
     """How to write all tables of one name that have the same fields."""
 
     vtable: int
@@ -25,10 +25,12 @@ class _Form(NamedTuple):
 
 
 class FlatBuilder:
+    """Collects the pieces of a flatbuffer. Each method that writes one returns its offset."""
+
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
         self._size = 0
-        self._forms: dict[tuple[str, ...], _Form] = {}
+        self._templates: dict[tuple[str, ...], _Template] = {}
         self._vectors: dict[tuple[int, bytes], int] = {}
 
     def finish(self, root: int, identifier: bytes) -> bytearray:
@@ -37,22 +39,25 @@ class FlatBuilder:
         return bytearray().join(reversed(self._pieces))
 
     def table(self, name: str, /, **fields: Any) -> int:
-        """A table of scalars and offsets. Fields that are None, or have their default, are left out."""
+        """Write a table of scalars and offsets. Fields that are None, or have their default, are left out."""
         known = layout_of(name).fields
         key = (name, *[field for field, value in fields.items() if value is not None and value != known[field].default])
-        form = self._last_form = self._forms.get(key) or self._new_form(key)
-        self._align(form.size - 4, form.alignment)
-        start = self._size + form.size
-        values = [start - place - fields[field] if place else fields[field] for field, place in form.order]
-        return self._add(form.pack(form.vtable - start, *values))
+        template = self._templates.get(key) or self._new_template(key)
+        self._last_template = template
+        self._align(template.size - 4, template.alignment)
+        start = self._size + template.size
+        values = [start - place - fields[field] if place else fields[field] for field, place in template.order]
+        return self._add(template.pack(template.vtable - start, *values))
 
     def offset_of(self, field: str) -> int:
-        """Where a field of the table that was just written is."""
-        return self._size - self._last_form.places[field]
+        """Return the offset of a field of the table that was just written."""
+        return self._size - self._last_template.places[field]
 
     def vector(self, content: bytes, item_bytes: int, alignment: int = 4) -> int:
-        """Equal vectors are stored once: per-channel zero points alone can outweigh small weights."""
-        if (offset := self._vectors.get(key := (item_bytes, content))) is None:
+        """Write a vector. Equal ones are stored once, since per-channel zero points can outweigh small weights."""
+        key = item_bytes, content
+        offset = self._vectors.get(key)
+        if offset is None:
             self._align(len(content), max(item_bytes, alignment))
             offset = self._vectors[key] = self._add(_unsigned(len(content) // item_bytes) + content)
         return offset
@@ -65,14 +70,16 @@ class FlatBuilder:
         return self._add(_unsigned(len(content)) + content + b"\0")
 
     def tables(self, offsets: Sequence[int] | None) -> int | None:
+        """Write a vector of tables that were written before."""
         if offsets is None:
             return None
         self._align(0, 4)
-        count, first = len(offsets), self._size + 4 * len(offsets)
+        count = len(offsets)
+        first = self._size + 4 * count
         return self._add(struct.pack(f"<{count + 1}I", count, *[first - 4 * i - to for i, to in enumerate(offsets)]))
 
     def pack(self, table: Any) -> int:
-        """An object of the schema, with all that it holds."""
+        """Write an object of the schema, with all that it holds."""
         name = table_name(table)
         fields = layout_of(name).fields
         return self.table(name, **{key: self._packed(getattr(table, key), field) for key, field in fields.items()})
@@ -90,22 +97,25 @@ class FlatBuilder:
             return self.string(value)
         return self.pack_all(value) if field.kind is Kind.TABLES else self.pack(value)
 
-    def _new_form(self, key: tuple[str, ...]) -> _Form:
+    def _new_template(self, key: tuple[str, ...]) -> _Template:
+        """Write the vtable for `key`, which is a table's name followed by the names of its fields."""
         layout = layout_of(key[0]).fields
         # The widest come first, so that none needs padding.
         names = sorted(key[1:], key=lambda name: -struct.calcsize(layout[name].letter))
-        letters, places = "<i", {}
+        letters = "<i"  # a table starts with the offset of its vtable
+        places = {}
         for name in names:
             places[name] = struct.calcsize(letters)
             letters += layout[name].letter
         slots = {layout[name].slot: place for name, place in places.items()}
         entries = [slots.get(slot, 0) for slot in range(max(slots, default=-1) + 1)]
-        size, alignment = struct.calcsize(letters), max(struct.calcsize(letter) for letter in letters[1:])
+        size = struct.calcsize(letters)
+        alignment = max(struct.calcsize(letter) for letter in letters[1:])
         self._align(0, 2)
         vtable = self._add(struct.pack(f"<{len(entries) + 2}H", 2 * len(entries) + 4, size, *entries))
         order = [(name, 0 if layout[name].kind is Kind.SCALAR else places[name]) for name in names]
-        form = self._forms[key] = _Form(vtable, struct.Struct(letters).pack, size, alignment, places, order)
-        return form
+        template = self._templates[key] = _Template(vtable, struct.Struct(letters).pack, size, alignment, places, order)
+        return template
 
     def _align(self, coming: int, alignment: int) -> None:
         """Pad, so that the next `coming` bytes will start on a boundary."""

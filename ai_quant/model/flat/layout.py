@@ -18,6 +18,8 @@ _UNIONS = {
 
 
 class Kind(enum.Enum):
+    """What a field holds."""
+
     SCALAR = enum.auto()  # `of` is its letter for `struct`
     VECTOR = enum.auto()  # of scalars, likewise
     STRING = enum.auto()
@@ -27,6 +29,8 @@ class Kind(enum.Enum):
 
 
 class Field(NamedTuple):
+    """One field of a table, at its slot in the vtable."""
+
     slot: int
     kind: Kind
     of: Any = None
@@ -34,11 +38,13 @@ class Field(NamedTuple):
 
     @property
     def letter(self) -> str:
-        """How the table itself holds it: as a value, or as an offset."""
+        """The `struct` letter of what the table itself holds: a value, or an offset."""
         return self.of if self.kind is Kind.SCALAR else "I"
 
 
 class Layout(NamedTuple):
+    """The fields of one kind of table."""
+
     make: type  # the class of its objects
     fields: Mapping[str, Field]  # by attribute
     slot_count: int  # retired fields included; a later one comes from a newer schema
@@ -46,16 +52,21 @@ class Layout(NamedTuple):
 
 @functools.cache
 def layout_of(table: str) -> Layout:
-    make, counts = getattr(schema, f"{table}T"), [0]
+    make = getattr(schema, f"{table}T")
+    # The generated function that starts a table tells its builder the number of slots.
+    counts = [0]
     getattr(schema, f"{table}Start")(SimpleNamespace(StartObject=counts.append))
     return Layout(make, {name: _field(table, name, default) for name, default in vars(make()).items()}, counts[-1])
 
 
 def _field(table: str, name: str, default: Any) -> Field:
-    view, accessor = getattr(schema, table)(), name[0].upper() + name[1:]
+    """Learn a field's slot and kind, by calling its generated accessor on a spy."""
+    view = getattr(schema, table)()
+    accessor = name[0].upper() + name[1:]
     spy = view._tab = _Spy()
     is_vector = hasattr(view, f"{accessor}Length")
-    result = getattr(view, accessor)(*[0] * is_vector)
+    read = getattr(view, accessor)
+    result = read(0) if is_vector else read()
     if name in _UNIONS:
         members = enum_names(getattr(schema, _UNIONS[name]))
         return Field(spy.slot, Kind.UNION, {code: member for code, member in members.items() if code})
@@ -69,8 +80,10 @@ def _field(table: str, name: str, default: Any) -> Field:
 class _Spy:
     """Stands in for a `flatbuffers.Table`, and notes what an accessor asks of it."""
 
-    Bytes, Pos = b"", 0
-    slot, letter = 0, ""
+    Bytes = b""
+    Pos = 0
+    slot = 0
+    letter = ""
 
     def Offset(self, place_in_vtable: int) -> int:
         self.slot = place_in_vtable // 2 - 2

@@ -10,8 +10,10 @@ from ai_quant.model.flat.layout import Field, Kind, Layout
 
 MAX_TABLES = 4_000_000
 MAX_TEXT_BYTES = 1 << 28
-_FREE_TEXT_BYTES, _FREE_INTEGERS = 1 << 24, 1 << 20
-_FORM_COST = 8  # in tables: what it takes to work out a new form
+# What any file may unpack to, beyond twice its own size.
+_FREE_TEXT_BYTES = 1 << 24
+_FREE_INTEGERS = 1 << 20
+_TEMPLATE_COST = 8  # in tables: what it takes to work out a new template
 
 _unsigned, _signed, _short = (struct.Struct(f"<{letter}").unpack_from for letter in "IiH")
 
@@ -24,7 +26,7 @@ class Unknown(Damage):
     """Something from a newer schema, which a rewrite would lose."""
 
 
-class _Form(NamedTuple):
+class _Template(NamedTuple):
     """How to read all tables of one name that share a vtable."""
 
     make: type
@@ -35,11 +37,12 @@ class _Form(NamedTuple):
 
 
 class FlatReader:
-    """Offsets may share their targets, so a small file could unpack to any size. Budgets prevent that."""
+    """Unpacks tables within budgets, since offsets may share their targets and a small file could grow to any size."""
 
     def __init__(self, content: Any, layout_of: Callable[[str], Layout]) -> None:
-        self.content, self._layout_of = content, layout_of
-        self._forms: dict[tuple[str, int], _Form] = {}
+        self.content = content
+        self._layout_of = layout_of
+        self._templates: dict[tuple[str, int], _Template] = {}
         self._tables_left = min(len(content) + 1024, MAX_TABLES)
         self._integers_left = 2 * len(content) + _FREE_INTEGERS
         self._text_left = min(2 * len(content) + _FREE_TEXT_BYTES, MAX_TEXT_BYTES)
@@ -53,7 +56,7 @@ class FlatReader:
     def table(self, position: int, name: str) -> Any:
         content = self.content
         key = name, position - _signed(content, position)[0]
-        make, names, unpack, links, unions = self._forms.get(key) or self._learn(*key)
+        make, names, unpack, links, unions = self._templates.get(key) or self._learn(*key)
         table = make()
         values = table.__dict__
         values.update(zip(names, unpack(content, position), strict=True))
@@ -64,30 +67,33 @@ class FlatReader:
             values[field] = member and self.table(position + place + values[field], member)
         return table
 
-    def _learn(self, name: str, vtable: int) -> _Form:
-        layout, size = self._layout_of(name), _short(self.content, vtable)[0]
+    def _learn(self, name: str, vtable: int) -> _Template:
+        """Check a vtable, and work out how to read the tables that have it."""
+        layout = self._layout_of(name)
+        (size,) = _short(self.content, vtable)
         if vtable < 0 or size < 4 or size % 2:
             raise Damage(f"a {name} table has no valid list of fields")
-        self._spend(_FORM_COST + size // 64)
+        self._spend(_TEMPLATE_COST + size // 64)
         places = struct.unpack_from(f"<{size // 2 - 2}H", self.content, vtable + 4)
         if any(places[layout.slot_count :]):
             raise Unknown(f"a {name} table has a field")
         listed = sorted((places[f.slot], key) for key, f in layout.fields.items() if f.slot < len(places))
         present = [(place, key, layout.fields[key]) for place, key in listed if place]
-        letters, end = "<4x", 4
+        letters = "<4x"  # past the offset of the vtable
+        end = 4
         for place, _, field in present:
             if place < end:
                 raise Damage(f"the fields of a {name} table overlap")
             letters += f"{place - end}x{field.letter}"
             end = struct.calcsize(letters)
-        self._forms[name, vtable] = form = _Form(
+        self._templates[name, vtable] = template = _Template(
             layout.make,
             [key for _, key, _ in present],
             struct.Struct(letters).unpack_from,
             [(key, place, read, field.of) for place, key, field in present if (read := self._reader_for(field))],
             [(key, place, field.of) for place, key, field in present if field.kind is Kind.UNION],
         )
-        return form
+        return template
 
     def _reader_for(self, field: Field) -> Callable[[int, Any], Any] | None:
         readers: dict[Kind, Callable[[int, Any], Any]] = {
