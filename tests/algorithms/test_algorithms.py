@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 import ai_quant
 from ai_quant import algorithm_manager, qtyping
 from ai_quant.algorithms import groups, mse, octav, products, registry
-from ai_quant.algorithms.base import WeightFormat, WeightRequest
+from ai_quant.algorithms.base import HESSIAN, MU2, Algorithm, WeightFormat, WeightRequest
 from ai_quant.base import parallel
 from ai_quant.calibration import hessians
 from ai_quant.calibrator import Calibrator
@@ -37,7 +37,7 @@ def snr(model, recipe, data, **options):
     return litert.worst_snr(model, ai_quant.quantize(model, recipe, data, **options), data)
 
 
-FORMS = {
+FORMATS = {
     "per tensor": lambda: rules.dynamic(4, "TENSORWISE"),
     "per channel": lambda: rules.dynamic(4),
     "blockwise": lambda: rules.dynamic(4, "BLOCKWISE_32"),
@@ -47,11 +47,11 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("weight_format", FORMS)
+@pytest.mark.parametrize("weight_format", FORMATS)
 @pytest.mark.parametrize("algorithm", ["OCTAV", "MSE", *ROTATIONS, *DATA_AWARE])
 def test_each_algorithm_beats_min_max(algorithm, weight_format):
     model, data = layer()
-    gain = snr(model, [under(algorithm, FORMS[weight_format]())], data) - snr(model, [FORMS[weight_format]()], data)
+    gain = snr(model, [under(algorithm, FORMATS[weight_format]())], data) - snr(model, [FORMATS[weight_format]()], data)
     assert gain > (3 if algorithm in DATA_AWARE else 0.1)
 
 
@@ -315,3 +315,20 @@ def test_one_huge_channel_does_not_switch_feedback_off_and_silent_ones_keep_thei
     like_seen, unseen = ({"x": part[1:]} for part in (seen, data["x"] * (seen == 0)))
     assert litert.worst_snr(model, result, like_seen) > litert.worst_snr(model, plain, like_seen) + 3
     assert litert.worst_snr(model, result, unseen) > 6
+
+
+@pytest.mark.parametrize("reads", [MU2, HESSIAN])
+def test_a_row_in_the_registry_is_all_that_an_algorithm_needs_to_get_its_statistics(reads, monkeypatch):
+    requests = []
+
+    def encode(request):
+        requests.append(request)
+        return mse.encode(request)
+
+    monkeypatch.setitem(registry.ALGORITHMS, "new", Algorithm("new", encode, reads=reads))
+    model, data = layer()
+    assert snr(model, [under("new", rules.dynamic(8))], data) > 15
+    hessian = requests[0].moments
+    energy = np.square(data["x"].reshape(-1, len(hessian.mu2))).mean(0)
+    assert hessian.mu2 / hessian.mu2.sum() == pytest.approx(energy / energy.sum(), rel=1e-3)
+    assert (hessian.matrix is not None) == (reads == HESSIAN)

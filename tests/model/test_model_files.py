@@ -132,7 +132,7 @@ def test_a_file_too_large_to_be_inline_uses_offsets_but_for_metadata():
     graph = replace(read_model(with_labels(model)), metadata=(("note", InMemory(np.arange(5, dtype=np.uint8))),))
     write_model(graph, stream := io.BytesIO(), max_inline_bytes=1000)
     root = litert.tables(stream.getvalue())
-    assert all(root.buffers[t.buffer].offset > 1 for t in root.subgraphs[0].tensors if t.buffer)
+    assert [root.buffers[t.buffer].offset > 1 for t in root.subgraphs[0].tensors if t.buffer] == [True] * 4
     assert root.buffers[root.metadata[0].buffer].data.tolist() == [0, 1, 2, 3, 4]
     assert litert.worst_snr(model, stream.getvalue(), data) > 99
     assert model_bytes(read_model(stream.getvalue())) == model_bytes(graph)

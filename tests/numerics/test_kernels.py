@@ -1,5 +1,6 @@
 """The C kernel gives NumPy's bits, in each variant that this CPU runs."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -13,6 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ai_quant.base import parallel
+from ai_quant.model.constants import InMemory
+from ai_quant.model.edit import Edit
+from ai_quant.model.reader import read_model
+from ai_quant.model.writer import model_bytes
 from ai_quant.numerics import dtypes, kernels, packing
 from tests.support import litert, rules
 from tests.support.fast import quantized
@@ -74,7 +79,7 @@ def test_blocks(variant, values, dtype):
 @each_variant
 @settings(max_examples=200)
 @given(groups(), SIGNED | st.sampled_from(["uint8", "uint4"]), st.booleans(), st.integers(-60, 60), st.integers(0, 99))
-def test_a_given_grid(variant, values, dtype, narrow, exponent, seed):
+def test_given_qparams(variant, values, dtype, narrow, exponent, seed):
     random = np.random.default_rng(seed)
     scale = random.choice([1.0, 0.013, 2.0**exponent], len(values)).astype(np.float32)
     zero_point = random.integers(*dtypes.integer_range(dtype), len(values), endpoint=True)
@@ -83,9 +88,9 @@ def test_a_given_grid(variant, values, dtype, narrow, exponent, seed):
 
 @each_variant
 def test_float16_at_and_around_every_tie(variant):
-    steps = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
-    ties = (steps[1:] + steps[:-1]) / 2
-    values = np.concatenate([steps, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), np.float32(EDGES[:5])])
+    spacing = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (spacing[1:] + spacing[:-1]) / 2
+    values = np.concatenate([spacing, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), np.float32(EDGES[:5])])
     with np.errstate(over="ignore"):
         for odd in (65519.99, 65520, np.inf, np.nan):
             assert_same_bits(variant, kernels.cast, np.concatenate([values, -values, np.float32([odd])]), "float16")
@@ -106,33 +111,52 @@ def test_extremes(variant, values, odd, place):
 
 @pytest.mark.parametrize("variant", kernels.AVAILABLE)
 @pytest.mark.parametrize("encode", [kernels.encode_channels, kernels.encode_blocks])
-def test_codes_are_the_nearest_and_only_finite_values_have_any(variant, encode):
+def test_quantized_values_are_the_nearest_and_only_finite_values_have_any(variant, encode):
     values = np.random.default_rng(0).standard_normal((70, 32), np.float32)
     with using(variant):
         stored, scales = encode(values, "int4")
-        steps = scales.astype(np.float32)[:, None]
-        codes = packing.unpack(stored, "int4", 0, values.size).reshape(values.shape)
-        assert np.all(np.abs(codes * steps - values) <= steps * 0.5001) and np.all(np.abs(codes).max(1) == 7)
+        spacing = scales.astype(np.float32)[:, None]
+        levels = packing.unpack(stored, "int4", 0, values.size).reshape(values.shape)
+        assert np.all(np.abs(levels * spacing - values) <= spacing * 0.5001) and np.all(np.abs(levels).max(1) == 7)
         for odd in (np.nan, np.inf, -np.inf):
             values[-1, -1] = odd
             with pytest.raises(kernels.NotFiniteError):
                 encode(values, "int4")
 
 
+def with_ternary_weights(model):
+    """Return the float model with each weight rounded to 0, or to plus or minus the peak of its row."""
+    edit = Edit(read_model(model))
+    for op in edit.graph.ops("FULLY_CONNECTED"):
+        weights = edit.graph.constant(op.inputs[1]).values()
+        peaks = np.abs(weights).max(1, keepdims=True)
+        edit.make_constant(op.inputs[1], InMemory(np.rint(weights / peaks) * peaks))
+    return model_bytes(edit.finish())
+
+
 @pytest.mark.parametrize(
-    "recipe",
-    ["dynamic_wi8_afp32", "dynamic_wi4b32_afp32", "dynamic_wi2c_afp32", "fp16", [rules.dynamic(8, "TENSORWISE")]],
+    ("recipe", "floor_db"),
+    [
+        ("dynamic_wi8_afp32", 30),
+        ("dynamic_wi4b32_afp32", 14),
+        ("dynamic_wi2c_afp32", 30),
+        ("fp16", 60),
+        ([rules.dynamic(8, "TENSORWISE")], 30),
+    ],
 )
-def test_a_file_is_the_same_whatever_the_kernel_and_the_threads(monkeypatch, recipe):
+def test_a_file_is_the_same_whatever_the_kernel_and_the_threads(monkeypatch, recipe, floor_db):
     net = Net(samples=2)
     model = net.model(net.dense(net.dense(net.feed("x", (1, 1024)), 2080), 33))
     files = set()
-    for variant, threads in zip(kernels.AVAILABLE, "314", strict=False):
+    for variant, threads in itertools.product(kernels.AVAILABLE, ("1", "3")):
         monkeypatch.setenv(parallel.THREADS_VARIABLE, threads)
         with using(variant):
             files.add(quantized(model, recipe))
     (written,) = files
-    assert "wi2" in recipe or litert.worst_snr(model, written, net.data) > 14
+    assert len(written) < 0.55 * len(model)
+    # Two bits leave too little of the float model's result to judge by.
+    reference = with_ternary_weights(model) if recipe == "dynamic_wi2c_afp32" else model
+    assert litert.worst_snr(reference, written, net.data) > floor_db
 
 
 def test_an_install_without_a_compiler_gives_the_same_file(tmp_path):

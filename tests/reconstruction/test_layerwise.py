@@ -1,4 +1,4 @@
-"""llm_wi4, and the stages that it and the moments of GPTQ and OSCAR run in."""
+"""llm_wi4, and the segments that it and the moments of GPTQ and OSCAR run in."""
 
 import os
 
@@ -15,6 +15,7 @@ from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import model_bytes
 from ai_quant.ops.state import state_pairs
 from ai_quant.runtime.activation_cache import ActivationCache
+from ai_quant.runtime.by_segment import run_by_segment
 from ai_quant.runtime.forked import CAN_FORK
 from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.segments import cut_into_segments
@@ -48,36 +49,41 @@ def whole_run(model, calls, xnnpack=True):
     return [session.run(key, feed) for key, feed in calls]
 
 
-def assert_stages_give_the_models_outputs(model, calls, tmp_path, budget=1 << 30):
+def assert_segments_give_the_models_outputs(model, calls, tmp_path, budget=1 << 30):
     graph, expected = graph_of(model), whole_run(model, calls)
     results = {entry.key: entry.outputs.get("logits", next(iter(entry.outputs.values()))) for entry in graph.entries}
     wanted = {*results.values(), *(op.inputs[0] for op in graph.ops("FULLY_CONNECTED"))}
     cache = ActivationCache(graph, calls, tmp_path)
-    stages = list(cut_into_segments(graph, set(cache.keys), state_pairs(graph), wanted, budget))
-    for stage in stages:
-        cache.run(stage)
-        cache.drop(stage.spent - set(results.values()))
+    segments = list(cut_into_segments(graph, set(cache.keys), state_pairs(graph), wanted, budget))
+    for segment in segments:
+        cache.run(segment)
+        cache.drop(segment.spent - set(results.values()))
     streams = {key: cache.values(results[key]) for key in set(cache.keys)}
     for (key, _), outputs in zip(calls, expected, strict=True):
         assert litert.snr_db(outputs.get("logits", next(iter(outputs.values()))), next(streams[key])) > 90
-    return stages
+    return segments
 
 
 @pytest.mark.parametrize("budget", [1, 1 << 30])
-def test_stages_carry_kv_caches_from_one_signature_to_another(budget, tmp_path):
-    stages = assert_stages_give_the_models_outputs(
+def test_segments_carry_kv_caches_from_one_signature_to_another(budget, tmp_path):
+    segments = assert_segments_give_the_models_outputs(
         Decoder().cached(), conversation(0) + conversation(1), tmp_path, budget
     )
-    assert len(stages) == 10 if budget > 1 else len(stages) > 14
+    if budget > 1:
+        assert len(segments) == 10
+    else:
+        assert len(segments) > 14
 
 
-def test_xnnpack_runs_the_stages():
+def test_xnnpack_runs_the_segments():
     graph = graph_of(Decoder(layers=1).whole())
     wanted = {op.inputs[0] for op in graph.ops("FULLY_CONNECTED")}
-    for stage in list(cut_into_segments(graph, {"serving_default"}, {}, wanted, 1 << 30))[1:]:
-        session = Session(model_bytes(stage.graph), signature_specs(stage.graph))
+    _, *segments = cut_into_segments(graph, {"serving_default"}, {}, wanted, 1 << 30)
+    assert segments
+    for segment in segments:
+        session = Session(model_bytes(segment.graph), signature_specs(segment.graph))
         session.allocate()
-        assert any(op.kind == "FULLY_CONNECTED" for op in stage.graph.subgraphs[0].ops)
+        assert any(op.kind == "FULLY_CONNECTED" for op in segment.graph.subgraphs[0].ops)
         assert not session.undelegated_ops()
 
 
@@ -108,13 +114,13 @@ def recurrent(kind):
 
 
 @pytest.mark.parametrize("kind", ["fed back", "variable tensor", "resource"])
-def test_stages_keep_every_kind_of_state(kind, tmp_path):
+def test_segments_keep_every_kind_of_state(kind, tmp_path):
     model, data = recurrent(kind)
     calls = [("serving_default", feed) for feed in litert.feeds_of(data)]
     if kind == "fed back":
         graph = graph_of(model)
         assert state_pairs(graph) == {"serving_default": {"state_in": "state_out"}}
-    assert_stages_give_the_models_outputs(model, calls, tmp_path, budget=1)
+    assert_segments_give_the_models_outputs(model, calls, tmp_path, budget=1)
     result = ai_quant.quantize(model, "llm_wi4", data)
     assert not [warning for warning in result.report.warnings if "no sample" in warning]
     first = next(iter(graph_of(model).entries[0].outputs))
@@ -128,8 +134,8 @@ def test_llm_wi4_beats_min_max_on_unseen_tokens_with_samples_statistics_or_neith
     unseen = {"tokens": np.random.default_rng(5).integers(0, language.VOCABULARY, (16, 16)).astype(np.int32)}
     sources = ({"data": iter(litert.feeds_of(data))}, {"stats": ai_quant.calibrate(model, data, "llm_wi4")}, {})
     results = [ai_quant.quantize(model, MIN_MAX), *(ai_quant.quantize(model, "llm_wi4", **given) for given in sources)]
-    plain, from_samples, from_statistics, made_up = (litert.worst_snr(model, result, unseen) for result in results)
-    assert plain + 3 < made_up < from_samples == pytest.approx(from_statistics, abs=0.5)
+    plain, from_samples, from_statistics, synthetic = (litert.worst_snr(model, result, unseen) for result in results)
+    assert plain + 3 < synthetic < from_samples == pytest.approx(from_statistics, abs=0.5)
     assert results[3].quantized_model == ai_quant.quantize(model, "llm_wi4").quantized_model
 
 
@@ -157,7 +163,7 @@ def test_signatures_with_kv_caches_share_their_fitted_weights(samples):
     assert all(litert.snr_db(decoded(model), decoded(fitted.quantized_model, mode)) > floor for mode in (True, False))
 
 
-def test_made_up_calls_have_valid_tokens_positions_and_masks():
+def test_synthetic_calls_have_valid_tokens_positions_and_masks():
     graph = graph_of(Decoder(layers=1).cached())
     calls, warnings = synthetic_text(graph, state_pairs(graph))
     assert not warnings
@@ -186,3 +192,22 @@ def test_sizes_are_read_as_people_write_them():
     for bad in ("", "lots", "-1GB", "1,5GB", "2 MBs", True, float("inf"), [1], "9" * 400, 512):
         with pytest.raises(RecipeError, match="memory: "):
             parse_size(bad, "memory", 10**6)
+
+
+def test_a_reader_waits_for_all_its_tensors_and_spent_ones_leave_the_cache():
+    net = Net(samples=3)
+    model = net.model(net.dense(net.dense(net.dense(net.dense(net.feed("x", (2, 8)), 8), 8), 8), 8))
+    graph = graph_of(model)
+    first, second, third, fourth = (op.inputs[0] for op in graph.ops("FULLY_CONNECTED"))
+    calls = [(graph.entries[0].key, feed) for feed in litert.feeds_of(net.data)]
+    readers = {"first": [first], "pair": [second, fourth], "third": [third]}
+    rounds = [
+        (list(inputs.ready), [inputs.floats.sample_count(i) for i in (first, second, third, fourth)])
+        for inputs in run_by_segment(graph, calls, {}, readers, 1 << 30)
+    ]
+    assert rounds == [
+        (["first"], [3, 0, 0, 0]),
+        ([], [3, 3, 0, 0]),
+        (["third"], [0, 3, 3, 0]),
+        (["pair"], [0, 3, 3, 3]),
+    ]
