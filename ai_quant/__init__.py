@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from ai_quant.api.calibrate import calibrate
     from ai_quant.api.compare import compare
-    from ai_quant.api.quantize import calibrate, explain, quantize
+    from ai_quant.api.explain import explain
+    from ai_quant.api.quantize import quantize
     from ai_quant.api.tune import tune
     from ai_quant.batch.run import run_batch
     from ai_quant.calibration.statistics import Statistics
@@ -43,8 +45,8 @@ __all__ = [
 
 # Imported on first use, which keeps the start of the command and of the check's child process short.
 _HOMES = {
-    **dict.fromkeys(("calibrate", "explain", "quantize"), "api.quantize"),
-    **dict.fromkeys(("AiQuantError", "QuantizationWarning"), "errors"),
+    "AiQuantError": "errors",
+    "QuantizationWarning": "errors",
     "CustomOps": "recipes.custom_ops",
     "custom_kernels": "runtime.kernels",
     "ArrayFolder": "data.sources.array_folder",
@@ -53,8 +55,11 @@ _HOMES = {
     "QuantizationResult": "report.result",
     "Quantizer": "quantizer",
     "Statistics": "calibration.statistics",
+    "calibrate": "api.calibrate",
     "compare": "api.compare",
+    "explain": "api.explain",
     "inspect": "report.inspection",
+    "quantize": "api.quantize",
     "run_batch": "batch.run",
     "tune": "api.tune",
 }

@@ -1,18 +1,20 @@
-"""Calibration a few samples at a time, as in the peer. Ranges are true minima and maxima."""
+"""Calibrate a few samples at a time, as in litert-quantizer. Ranges are true minima and maxima."""
 
 import enum
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ai_quant.base.files import PathLike, check_destination
-from ai_quant.base.input_files import paths_among
+from ai_quant.api.inputs import guarding_inputs
+from ai_quant.base.files import PathLike
+from ai_quant.base.input_files import InputFiles
 from ai_quant.calibration.observe import Observer
 from ai_quant.calibration.statistics import Statistics, StatisticsLike
 from ai_quant.data.samples import DataLike, Samples
-from ai_quant.errors import DataError
+from ai_quant.errors import DataError, QuantizationWarning
 from ai_quant.job import Job
 from ai_quant.model.calls import Feed
 from ai_quant.model.source import ModelLike, ModelSource
@@ -23,7 +25,7 @@ from ai_quant.utils.qsv_utils import QsvUpdate, min_max_update
 
 
 class CalibrationMode(enum.Enum):
-    """The two calibrating modes do the same here."""
+    """Whether statistics are kept. The two calibrating modes do the same here."""
 
     INFERENCE = 1
     CALIBRATION_PRESERVE_ALL_TENSORS = 2
@@ -32,7 +34,10 @@ class CalibrationMode(enum.Enum):
 
 
 class Calibrator:
-    """`qsv_update_func(old, new)` folds each sample's extremes into a tensor's statistics."""
+    """Statistics that grow call by call.
+
+    `qsv_update_func(old, new)` folds each sample's extremes into a tensor's statistics.
+    """
 
     def __init__(
         self,
@@ -41,14 +46,17 @@ class Calibrator:
         mode: CalibrationMode = CalibrationMode.CALIBRATION_PRESERVE_ALL_TENSORS,
         qsv_update_func: QsvUpdate = min_max_update,
     ) -> None:
-        self._job = Job(ModelSource.open(float_tflite))
+        self._inputs = InputFiles()
+        with self._inputs.recording():
+            self._job = Job(ModelSource.open(float_tflite))
         self._recipe = Recipe()
-        self._inputs = paths_among(self._job.source.origin)
         self._signatures = self._job.original.signatures
-        self._mode, self._update = mode, qsv_update_func
+        self._mode = mode
+        self._update = qsv_update_func
         self._statistics = Statistics()
         self._outputs: list[Feed] = []
         self._observer: Observer | None = None
+        self._warned: set[str] = set()
 
     def calibrate(
         self,
@@ -56,24 +64,17 @@ class Calibrator:
         model_recipe_manager: RecipeManager | None = None,
         cache_output: bool = False,
     ) -> None:
-        if model_recipe_manager and model_recipe_manager.recipe is not self._recipe:
-            self._recipe = model_recipe_manager.recipe
-            self._job = replace(self._job, settings=self._recipe.settings)
-            self._observer = None
-        observer = self._observer = self._observer or self._job.observer(self._recipe.match(self._job.original))
-        observer.forget()
-        self._inputs += paths_among(calibration_dataset)
-        samples = Samples(self._job.original, calibration_dataset, self._job.state)
-        if self._recipe.reads_hessians and self._mode is not CalibrationMode.INFERENCE:
-            moments = self._job.hessians(self._recipe.match(self._job.original), samples.replayable(), layerwise=True)
-            self._statistics = self._statistics.with_extras(moments)
-        for key, feed in samples:
-            outputs = observer.run(key, feed)
-            if cache_output:
-                self._outputs.append(outputs)
-            if self._update is not min_max_update:
-                self._fold_in(observer)
-        self._fold_in(observer)
+        """Add the samples' ranges to the statistics. What deserves a look in the data is a `QuantizationWarning`."""
+        if model_recipe_manager:
+            self._use_recipe(model_recipe_manager.recipe)
+            self._inputs.add(model_recipe_manager.inputs)
+        with self._inputs.recording(), guarding_inputs(calibration_dataset):
+            samples = Samples(self._job.original, calibration_dataset, self._job.state)
+            self._observe(samples, cache_output)
+        for message in samples.warnings:
+            if message not in self._warned:  # a script may call this once for each sample
+                self._warned.add(message)
+                warnings.warn(message, QuantizationWarning, stacklevel=2)
 
     def get_model_qsvs(self) -> dict[str, Any]:
         return dict(self._statistics)
@@ -88,17 +89,42 @@ class Calibrator:
         self._statistics = Statistics()
 
     def load_model_qsvs(self, model_qsvs: StatisticsLike) -> None:
+        """Go on from saved statistics. They may be saved to the same file again, as all of them are kept."""
         self._statistics = Statistics.load(model_qsvs)
 
     def save_calibration_result(self, file_path: PathLike, extra_metadata: Mapping[str, Any] | None = None) -> None:
-        check_destination(file_path, True, self._inputs)
-        replace(self._statistics, model_id=self._job.source.fingerprint).save(file_path, extra_metadata)
+        statistics = replace(self._statistics, model_id=self._job.source.fingerprint, inputs=tuple(self._inputs))
+        statistics.save(file_path, extra_metadata)
 
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
         return {s.key: {"inputs": sorted(s.inputs), "outputs": sorted(s.outputs)} for s in self._signatures}
 
+    def _use_recipe(self, recipe: Recipe) -> None:
+        if recipe is not self._recipe:
+            self._recipe = recipe
+            self._job = replace(self._job, settings=recipe.settings.for_calibration())
+            self._observer = None
+
+    def _observe(self, samples: Samples, cache_output: bool) -> None:
+        if self._observer is None:
+            self._observer = self._job.observer(self._recipe.match(self._job.original))
+        observer = self._observer
+        observer.forget()
+        if self._recipe.reads_hessians and self._mode is not CalibrationMode.INFERENCE:
+            hessians = self._job.hessians(self._recipe.match(self._job.original), samples.replayable(), layerwise=True)
+            self._statistics = self._statistics.with_extras(hessians)
+        for key, feed in samples:
+            outputs = observer.run(key, feed)
+            if cache_output:
+                self._outputs.append(outputs)
+            if self._update is not min_max_update:
+                self._fold_in(observer)
+        self._fold_in(observer)
+
     def _fold_in(self, observer: Observer) -> None:
-        old, new = self._statistics, observer.statistics()
+        """Move what the observer has seen into the statistics."""
+        old = self._statistics
+        new = observer.statistics()
         observer.forget()
         if self._mode is CalibrationMode.INFERENCE:
             return
@@ -109,7 +135,7 @@ class Calibrator:
 
 
 class CalibrationInterpreter:
-    """Stands in for an interpreter in a user's own inference loop, and calibrates on what passes through."""
+    """An interpreter for a user's own inference loop, which calibrates on what passes through it."""
 
     def __init__(
         self,
@@ -117,7 +143,8 @@ class CalibrationInterpreter:
         mode: CalibrationMode = CalibrationMode.INFERENCE,
         qsv_update_func: QsvUpdate = min_max_update,
     ) -> None:
-        self._source, self._mode = ModelSource.open(model_path), mode
+        self._source = ModelSource.open(model_path)
+        self._mode = mode
         self._calibrator = Calibrator(self._source, mode=mode, qsv_update_func=qsv_update_func)
 
     def get_signature_runner(self, signature_key: str | None = None) -> "CalibrationSignatureRunner":
@@ -141,8 +168,11 @@ class CalibrationInterpreter:
 
 
 class CalibrationSignatureRunner:
+    """The callable that runs one signature of a `CalibrationInterpreter`."""
+
     def __init__(self, calibrator: Calibrator, signature_key: str | None, details: Any) -> None:
-        self._calibrator, self._key = calibrator, signature_key
+        self._calibrator = calibrator
+        self._key = signature_key
         self.get_input_details: Callable[[], Any] = details.get_input_details
         self.get_output_details: Callable[[], Any] = details.get_output_details
 

@@ -1,18 +1,20 @@
-"""The peer's `Quantizer`, as a face of `ai_quant.quantize`."""
+"""The `Quantizer` of litert-quantizer's API, on top of `ai_quant.quantize`."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from ai_quant import model_validator
 from ai_quant.algorithms.registry import AlgorithmName
-from ai_quant.api.quantize import calibrate, quantize
-from ai_quant.base.files import PathLike, check_destination
-from ai_quant.base.input_files import paths_among
+from ai_quant.api.calibrate import statistics_and_warnings
+from ai_quant.api.quantize import quantize
+from ai_quant.base.files import PathLike
+from ai_quant.base.input_files import InputFiles
 from ai_quant.calibration.statistics import Statistics, StatisticsLike
 from ai_quant.calibrator import CalibrationMode
 from ai_quant.data.samples import DataLike
-from ai_quant.errors import ModelError
+from ai_quant.errors import ModelError, QuantizationWarning
 from ai_quant.model.reader import unpack_tables
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.model_validator import ComparisonResult, ValidationErrorMetric
@@ -26,13 +28,17 @@ __all__ = ["AlgorithmName", "QuantizationResult", "Quantizer", "ValidationErrorM
 
 
 class Quantizer:
+    """A float model and a recipe, to calibrate, quantize and validate in separate calls."""
+
     def __init__(
         self,
         float_model: ModelLike,
         quantization_recipe: RecipeLike | None = None,
         previous_quantized_model: ModelLike | None = None,
     ) -> None:
-        source = ModelSource.open_whole(float_model)
+        self._inputs = InputFiles()  # of all calls, so that no later call writes over a file that an earlier one read
+        with self._inputs.recording():
+            source = ModelSource.open_whole(float_model)
         # Each of these refuses now what is not a model.
         self._container = source.container if source.is_container else None
         if not self._container:
@@ -40,11 +46,11 @@ class Quantizer:
         # A file is opened afresh for each call. What was converted or given as bytes is kept.
         self._model: Any = source.path.absolute() if source.path else source
         self._name = source.origin.stem if source.origin else "model"
-        self._inputs = paths_among(source.origin)
-        self._sections: dict[str, Recipe | None] = {}  # the recipes for a container's model types, but the default
+        self._sections: dict[str, Recipe | None] = {}  # by a container's model type; the manager has the default
         self._previous = previous_quantized_model
         self._result: QuantizationResult | None = None
-        manager = self._recipe_manager = RecipeManager()
+        manager = RecipeManager()
+        self._recipe_manager = manager
         self.get_quantization_recipe = manager.get_quantization_recipe
         self.update_quantization_recipe = manager.add_quantization_config
         self.add_dynamic_config = manager.add_dynamic_config
@@ -59,21 +65,22 @@ class Quantizer:
 
     @property
     def need_calibration(self) -> bool:
-        return any(
-            recipe and recipe.needs_calibration for recipe in (self._recipe_manager.recipe, *self._sections.values())
-        )
+        recipes = [self._recipe_manager.recipe, *self._sections.values()]
+        return any(recipe and recipe.needs_calibration for recipe in recipes)
 
     def load_quantization_recipe(self, recipe: RecipeLike) -> None:
-        self._inputs += paths_among(recipe)
-        if self._container:
-            self._sections = load_sections(recipe, self._recipe_manager.recipe.policy)
-            recipe = self._sections.pop(DEFAULT_SECTION, None) or Recipe()
-        self._recipe_manager.load_quantization_recipe(recipe)
+        """Replace all rules with those of `recipe`."""
+        with self._inputs.recording():
+            if self._container:
+                self._sections = load_sections(recipe, self._recipe_manager.recipe.policy)
+                recipe = self._sections.pop(DEFAULT_SECTION, None) or Recipe()
+            self._recipe_manager.load_quantization_recipe(recipe)
 
     def load_config_policy(self, filename: PathLike) -> None:
         """Allow min-max only the configs that this JSON policy lists. It applies to this quantizer alone."""
-        self._inputs += paths_among(filename)
-        self._recipe_manager.recipe = replace(self._recipe_manager.recipe, policy=load_policy(filename))
+        with self._inputs.recording():
+            policy = load_policy(filename)
+        self._recipe_manager.recipe = replace(self._recipe_manager.recipe, policy=policy)
 
     def calibrate(
         self,
@@ -82,13 +89,17 @@ class Quantizer:
         num_threads: int = 16,
         mode: CalibrationMode = CalibrationMode.CALIBRATION_PRESERVE_ALL_TENSORS,
     ) -> dict[str, Any]:
-        """`{tensor name: {"min": array, "max": array}}`, or nothing if the recipe needs no calibration."""
+        """Return `{tensor name: {"min": array, "max": array}}`, or nothing if the recipe needs no calibration."""
         recipe = self._recipe_manager.recipe
+        self._inputs.add(calibration_data, previous_calibration_result)
         if not (self.need_calibration or recipe.reads_hessians or recipe.is_auto):
             return {}
-        self._inputs += paths_among(calibration_data, previous_calibration_result)
-        earlier = Statistics.load(previous_calibration_result or {})
-        return dict(earlier.merge(calibrate(self._model, calibration_data, recipe)))
+        with self._inputs.recording():
+            earlier = Statistics.load(previous_calibration_result or {})
+            statistics, data_warnings = statistics_and_warnings(self._model, calibration_data, recipe, {})
+        for message in data_warnings:
+            warnings.warn(message, QuantizationWarning, stacklevel=2)
+        return dict(earlier.merge(statistics))
 
     def quantize(
         self,
@@ -97,14 +108,14 @@ class Quantizer:
         enable_progress_bar: bool | None = None,
         enable_progress_report: bool = True,
     ) -> QuantizationResult:
-        default, stats = self._recipe_manager.recipe, calibration_result or None
+        """Quantize the model under the current recipe. A file at `serialize_to_path` is replaced, unless it is an input."""
+        default = self._recipe_manager.recipe
+        stats = calibration_result or None
         recipe: RecipeLike = default
         if self._sections:
             recipe = {**self._sections, DEFAULT_SECTION: default if default.rules or default.is_auto else None}
-        if serialize_to_path is not None:
-            check_destination(serialize_to_path, True, self._inputs)
-        self._result = quantize(self._model, recipe, stats=stats, output=serialize_to_path, overwrite=True)
-        self._result.inputs += self._inputs
+        with self._inputs.recording():
+            self._result = quantize(self._model, recipe, stats=stats, output=serialize_to_path, overwrite=True)
         if enable_progress_report:
             print(self._result.report)
         return self._result
@@ -123,9 +134,12 @@ class Quantizer:
         quantized = self._result.path if self._result else self._previous
         if quantized is None:
             raise ModelError("there is no quantized model to validate; call quantize() first")
+        # The quantized model is not recorded, since the next `quantize` may write it again.
+        self._inputs.add(test_data)
         result = model_validator.compare_model(
             self._model, quantized, test_data, error_metrics, use_xnnpack, num_threads, validate_output_tensors_only
         )
         if save_folder is not None:
-            result.save(save_folder, model_name or self._name)
+            with self._inputs.recording():
+                result.save(save_folder, model_name or self._name)
         return result

@@ -1,9 +1,10 @@
-"""Build a recipe rule by rule, and ask it about ops, as in the peer."""
+"""Build a recipe rule by rule, and ask it about ops, as in litert-quantizer."""
 
 from dataclasses import replace
 from typing import Any
 
 from ai_quant.algorithms.registry import AlgorithmName
+from ai_quant.base.input_files import InputFiles
 from ai_quant.qtyping import OpQuantizationConfig, QuantGranularity, TensorDataType, TensorQuantizationConfig
 from ai_quant.recipes import config as configs
 from ai_quant.recipes.library import RecipeLike, load_recipe
@@ -17,12 +18,16 @@ _PER_CHANNEL = QuantGranularity.CHANNELWISE
 
 
 class RecipeManager:
+    """A recipe that a script changes in place."""
+
     def __init__(self) -> None:
         self.recipe = Recipe()
+        self.inputs = InputFiles()  # the files that its recipes came from
 
     def load_quantization_recipe(self, quantization_recipe: RecipeLike) -> None:
         """Replace all rules."""
-        self.recipe = load_recipe(quantization_recipe, self.recipe.policy)
+        with self.inputs.recording():
+            self.recipe = load_recipe(quantization_recipe, self.recipe.policy)
 
     def get_quantization_recipe(self) -> Any:
         return self.recipe.to_json()
@@ -31,12 +36,14 @@ class RecipeManager:
         return self.recipe.needs_calibration
 
     def get_quantization_configs(self, target_op_name: str, scope_name: str) -> tuple[str, OpQuantizationConfig]:
-        """The algorithm key and the config of the rule that wins, or `no_quantize`."""
+        """Return the algorithm key and the config of the rule that wins, or `no_quantize`."""
         rule = self.recipe.choose(str(target_op_name), Scope(scope_name, scope_name)).rule
         if rule is None:
             return AlgorithmName.NO_QUANTIZE, OpQuantizationConfig()
         key = rule.algorithm_key
-        return AlgorithmName(key) if key in set(AlgorithmName) else key, rule.op_config
+        if key in set(AlgorithmName):
+            key = AlgorithmName(key)
+        return key, rule.op_config
 
     def add_quantization_config(
         self,
@@ -45,6 +52,7 @@ class RecipeManager:
         op_config: OpQuantizationConfig | None = None,
         algorithm_key: str = _MIN_MAX,
     ) -> None:
+        """Append a rule. One that names an op which cannot take its config is an error."""
         rules = self.recipe.rules
         rule = make_rule(self.recipe, f"rule {len(rules) + 1}", regex, operation_name, algorithm_key, op_config)
         self.recipe = replace(self.recipe, rules=(*rules, rule))
@@ -70,9 +78,8 @@ class RecipeManager:
     ) -> None:
         config = configs.weight_only_config(num_bits, granularity)
         if algorithm_key == AlgorithmName.FLOAT_CASTING:
-            config = replace(
-                config, weight_tensor_config=TensorQuantizationConfig(num_bits, dtype=TensorDataType.FLOAT)
-            )
+            weights = TensorQuantizationConfig(num_bits, dtype=TensorDataType.FLOAT)
+            config = replace(config, weight_tensor_config=weights)
         self.add_quantization_config(regex, operation_name, config, algorithm_key)
 
     def add_static_config(

@@ -1,4 +1,4 @@
-"""The JSON Schema of recipes. Its keys and choices come from the parser's own tables."""
+"""Make the JSON Schema of recipes. Its keys and choices come from the parser's own tables."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,10 @@ from ai_quant.recipes.support import operation_name
 from ai_quant.targets import target
 
 Schema = dict[str, Any]
-TEXT, FLAG, NUMBER, WHOLE = ({"type": name} for name in ("string", "boolean", "number", "integer"))
+TEXT = {"type": "string"}
+FLAG = {"type": "boolean"}
+NUMBER = {"type": "number"}
+WHOLE = {"type": "integer"}
 COUNT = {**WHOLE, "minimum": 0}
 
 
@@ -39,9 +42,13 @@ def recipe_schema() -> Schema:
             "op_config": _op_config(),
             "tensor_config": _tensor_config(),
             "overrides": _map(
-                _form(convert=_one_or_list({**_form(consumers=_one_or_list(TEXT)), "required": ["type"]}))
+                _quant_spec(convert=_one_or_list({**_quant_spec(consumers=_one_or_list(TEXT)), "required": ["type"]}))
             ),
             "operands": {**_map(_operand()), "propertyNames": {"pattern": "^[0-9]{1,5}$"}},
+            "override_sources": _override_sources(),
+            "custom_ops": _custom_ops(),
+            "qdq": _qdq(),
+            "recovery": {"anyOf": [_enum((settings.BEST, "none")), _one_or_list(_enum(settings.RECOVERY_STEPS))]},
             "target": _target(),
             "op_name": _enum(OP_NAMES.values()),
         },
@@ -49,39 +56,29 @@ def recipe_schema() -> Schema:
 
 
 def _object_form() -> Schema:
-    scales = _object(
-        {"format": {"const": SCALES_FORMAT}, "version": {"const": SCALES_VERSION}, "tensors": _ref("overrides")},
-        *("format", "version", "tensors"),
-    )
-    described = {
-        "masks": (_enum(settings.MASK_MODES), "Where huge negative constants are bounded."),
-        "mask_floor": ({**NUMBER, "minimum": -1e9, "exclusiveMaximum": 0}, "The value that replaces them."),
-        "rewrites": (_enum(target.REWRITE_MODES), "Which slow int8 ops give way to equivalents."),
-        "state": (_map(TEXT), "From an input to the output that feeds it in the next call."),
-        "target": ({"anyOf": [TEXT, _ref("target")]}, f"{', '.join(target.builtin_targets())}, a path, or a target."),
-        "cpu": (_enum(settings.CPUS), "The kind of CPU whose latency auto, tune and the warnings go by."),
-        "hold_out": (FLAG, "Calibration skips a quarter of the samples, on which tune checks its result."),
-        "adjust_convolutions": (FLAG, "Cut off the rows and columns that strided windows never reach."),
-        "format": (_enum(settings.FORMATS), "Integer ops, or float ops between QUANTIZE and DEQUANTIZE."),
-        "qdq": (_qdq(), "The options of the QDQ form."),
-        "overrides": (_one_or_list({"anyOf": [TEXT, scales, _ref("overrides")]}), "By tensor name, or paths of files."),
-        "custom_ops": (
-            _map({**_object({"inputs": _ref("operands"), "outputs": _ref("operands")}), "minProperties": 1}),
-            "By the name of a custom op, a spec per operand index.",
-        ),
-        "export_only": (FLAG, "Allow forms that LiteRT cannot run. The result is then unverified."),
-        "bias_scale_factor": ({**NUMBER, "minimum": 2**-16, "maximum": 2**16}, "Multiplies bias scales, for export."),
-        "recovery": (
-            {"anyOf": [_enum((settings.BEST, "none")), _one_or_list(_enum(settings.RECOVERY_STEPS))]},
-            "The steps that win back accuracy from samples, or best to choose them by measuring.",
-        ),
-        "effort": (_enum(settings.EFFORTS), "How long the searches of auto, best and tune go on."),
-        "memory": ({"type": ["number", "string"]}, "What data-aware algorithms may work in: bytes, or such as 2GB."),
-    }
-    own = {key: {**schema, "description": text} for key, (schema, text) in described.items()}
     rules = {"anyOf": [_ref("recipe"), TEXT], "description": "Rules, or the name or the path of another recipe."}
-    frame = {"$schema": TEXT, "version": {"const": settings.FORMAT_VERSION}, "description": TEXT, "rules": rules}
-    return _object(frame | _fields_of(settings.Settings, own), "version", "rules")
+    keys: dict[str, Any] = {
+        "$schema": TEXT,
+        "version": {"const": settings.FORMAT_VERSION},
+        "description": TEXT,
+        "rules": rules,
+    }
+    for name, declaration in settings.DECLARATIONS.items():
+        sentence = f"{declaration.help[0].upper()}{declaration.help[1:]}."
+        keys[name] = {**declaration.kind.schema, "description": sentence}
+    return _object(keys, "version", "rules")
+
+
+def _override_sources() -> Schema:
+    """Return the schema of the setting `overrides`: paths, exported scales, or overrides by tensor name."""
+    keys = {"format": {"const": SCALES_FORMAT}, "version": {"const": SCALES_VERSION}, "tensors": _ref("overrides")}
+    scales = _object(keys, "format", "version", "tensors")
+    return _one_or_list({"anyOf": [TEXT, scales, _ref("overrides")]})
+
+
+def _custom_ops() -> Schema:
+    sides = _object({"inputs": _ref("operands"), "outputs": _ref("operands")})
+    return _map({**sides, "minProperties": 1})
 
 
 def _rule() -> Schema:
@@ -129,7 +126,7 @@ def _tensor_config() -> Schema:
         "dtype": _enum(config.TensorDataType),
         "algorithm_params": {"type": "object", "properties": parameters},
     }
-    # The peer's recipes have these beside a tensor config's own keys.
+    # litert-quantizer's recipes have these beside a tensor config's own keys.
     older = {"block_size": {"enum": [0, *config.BLOCK_SIZES]}, "channel_wise": FLAG, **parameters}
     return {
         **_object(_fields_of(config.TensorQuantizationConfig, keys) | older, "num_bits"),
@@ -148,7 +145,7 @@ def _qdq() -> Schema:
     return _object(_fields_of(qdq.QdqOptions, keys))
 
 
-def _form(**others: Schema) -> Schema:
+def _quant_spec(**others: Schema) -> Schema:
     keys = {
         "type": _enum((*quantized_types.TYPES, *quant_spec.BIAS_TYPES)),
         "scale": _one_or_list({**NUMBER, "exclusiveMinimum": 0}),
@@ -167,7 +164,9 @@ def _form(**others: Schema) -> Schema:
 def _operand() -> Schema:
     same_as = {**_object({"input": COUNT, "output": COUNT}), "minProperties": 1, "maxProperties": 1}
     bias_of = {**_list(COUNT), "minItems": 2, "maxItems": 2}
-    return {"anyOf": [_form(), _object({"same_as": same_as}, "same_as"), _object({"bias_of": bias_of}, "bias_of")]}
+    return {
+        "anyOf": [_quant_spec(), _object({"same_as": same_as}, "same_as"), _object({"bias_of": bias_of}, "bias_of")]
+    }
 
 
 def _target() -> Schema:
@@ -199,14 +198,18 @@ def _fields_of(parsed: type, described: Mapping[str, Schema]) -> dict[str, Schem
 
 
 def _exactly(keys: Iterable[str], described: Mapping[str, Schema]) -> dict[str, Schema]:
-    if odd := set(keys) ^ described.keys():
+    """Return `described`, after checking that it has the same keys as the parser."""
+    odd = set(keys) ^ described.keys()
+    if odd:
         raise ValueError(f"the parser and generators/recipe_schema.py differ in the keys {sorted(odd)}")
     return dict(described)
 
 
 def _object(properties: Mapping[str, Any], *required: str) -> Schema:
     closed = {"type": "object", "properties": properties, "additionalProperties": False}
-    return closed | ({"required": list(required)} if required else {})
+    if required:
+        return {**closed, "required": list(required)}
+    return closed
 
 
 def _map(values: Schema) -> Schema:

@@ -1,4 +1,4 @@
-"""`ai_quant.tune`."""
+"""Find a mixed-precision model within a budget, and write it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ai_quant.api.quantize import deliver, files_among, read_recipe
+from ai_quant.api.delivery import Write, deliver
+from ai_quant.api.inputs import guarding_inputs, read_recipe
 from ai_quant.api.writing import write_checked
 from ai_quant.base import text
-from ai_quant.base.files import PathLike, check_destination
+from ai_quant.base.files import PathLike, check_destinations
 from ai_quant.data.samples import DataLike
 from ai_quant.errors import BudgetError, DataError
 from ai_quant.evaluation.accuracy import Metric
@@ -18,6 +19,7 @@ from ai_quant.evaluation.metrics import decibels
 from ai_quant.job import Job
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.recipes.precisions import WEIGHTS_4, WEIGHTS_8
+from ai_quant.recipes.rules import Recipe
 from ai_quant.report.report import Report
 from ai_quant.report.tuning import Candidate, LayerChoice, Tuning, TuningResult
 from ai_quant.search.budget import Budget, exact_size
@@ -50,11 +52,17 @@ def tune(
     budget = Budget.of(max_size, min_snr, max_drop)
     if data is None:
         raise DataError("tune needs samples; pass them (-d, data=)")
-    source = ModelSource.open(model)
-    recipe = replace(read_recipe(None, io, {**settings, "hold_out": True}), name=TITLE)
-    job = Job.for_recipe(source, recipe, data)
-    inputs = files_among(job.source.origin, data, labels, settings=settings)
-    target = None if output is None else check_destination(output, overwrite, inputs).absolute()
+    with guarding_inputs(data, labels):
+        source = ModelSource.open(model)
+        recipe = replace(read_recipe(None, io, {**settings, "hold_out": True}), name=TITLE)
+        job = Job.for_recipe(source, recipe, data)
+        check_destinations([output], overwrite)
+        tuning, write = _search(job, recipe, budget, labels, metric)
+        return deliver(write, output, ".tflite", partial(TuningResult, tuning))
+
+
+def _search(job: Job, recipe: Recipe, budget: Budget, labels: Any, metric: Metric | None) -> tuple[Tuning, Write]:
+    """Search for the best model within the budget. Return the record of the search, and what writes that model."""
     with blaming_damage(job.source):
         grader, checker = graders(job, labels, metric, budget.max_drop is not None)
         search = Search(job, recipe, grader, checker)
@@ -67,13 +75,14 @@ def tune(
 
     def write(path: Path) -> tuple[Any, Report]:
         report = write_checked(job, chosen.built, path)
-        warnings = (*report.warnings, *grader.warnings, *_doubts(budget, outcome))
+        warnings = (*report.warnings, *grader.warnings, *_label_warnings(budget, outcome))
         return chosen.built.recipe.to_json(), replace(report, warnings=warnings)
 
-    return deliver(write, target, ".tflite", inputs, partial(TuningResult, tuning))
+    return tuning, write
 
 
 def _unreachable(job: Job, budget: Budget, outcome: Outcome) -> str:
+    """Return the message for a budget that no candidate met."""
     nearest = outcome.trial
     return (
         f"{job.source.name}: no result has {budget}, so nothing was written; the nearest has "
@@ -82,7 +91,8 @@ def _unreachable(job: Job, budget: Budget, outcome: Outcome) -> str:
     )
 
 
-def _doubts(budget: Budget, outcome: Outcome) -> Iterator[str]:
+def _label_warnings(budget: Budget, outcome: Outcome) -> Iterator[str]:
+    """Yield a warning if the held-out labels are too few to confirm the budget."""
     score = outcome.held_out.score
     if budget.max_drop and score and score.count and 100 / score.count > budget.max_drop:
         yield (
@@ -92,6 +102,7 @@ def _doubts(budget: Budget, outcome: Outcome) -> Iterator[str]:
 
 
 def _layers(search: Search, chosen: Trial) -> Iterator[LayerChoice]:
+    """Yield each layer's chosen precision, and the SNR that quantizing its weights alone would give."""
     space, problem = search.space, search.problem
     for index, unit in enumerate(space.units):
         if layers := list(filter(has_weights, unit.members)):

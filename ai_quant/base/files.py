@@ -64,13 +64,18 @@ def check_destination(path: PathLike, overwrite: bool, inputs: Iterable[PathLike
     """
     plan_output(path)
     InputFiles(*inputs).refuse([path])
+    check_replaceable(path, overwrite)
+    return Path(path)
+
+
+def check_replaceable(path: PathLike, overwrite: bool) -> None:
+    """Refuse an output path that is a folder, or an existing file unless `overwrite` is set."""
     # Writing resolves the path, so "missing/../model.tflite" is a file that exists.
     place = os.path.realpath(path)
     if os.path.exists(place) and not os.path.isfile(place):
         raise OutputError(f"{path}: not a regular file; give the path of the file to write")
     if os.path.exists(place) and not overwrite:
         raise OutputError(f"{path}: already exists; choose another path, or pass --force (overwrite=True)")
-    return Path(path)
 
 
 def check_destinations(paths: Iterable[PathLike | None], overwrite: bool) -> None:

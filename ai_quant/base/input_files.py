@@ -93,10 +93,6 @@ def release_output(path: PathLike) -> None:
         record._planned_outputs = [other for other in record._planned_outputs if os.path.realpath(other) != place]
 
 
-def paths_among(*arguments: object) -> tuple[Path, ...]:
-    return tuple(InputFiles(*arguments))
-
-
 def files_under(folder: PathLike) -> Iterator[Path]:
     """Yield the files of a tree, without hidden ones. Links are followed, but each folder is entered once."""
     entered = set()

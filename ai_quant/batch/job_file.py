@@ -13,12 +13,11 @@ from ai_quant.base.files import PathLike
 from ai_quant.base.jsonc import read_json
 from ai_quant.errors import RecipeError
 from ai_quant.recipes.library import IO_TYPES, builtin_names
+from ai_quant.recipes.settings import DECLARATIONS, Settings
 from ai_quant.recipes.settings import FORMAT_VERSION as RECIPE_VERSION
-from ai_quant.recipes.settings import Settings
 
 FORMAT_VERSION = 1
-_SETTINGS = tuple(setting.name for setting in dataclasses.fields(Settings))
-_OPTION_KEYS = ("recipe", "recipes", "data", "stats", "io", "strict", *_SETTINGS)
+_OPTION_KEYS = ("recipe", "recipes", "data", "stats", "io", "strict", *DECLARATIONS)
 _JOB_KEYS = ("model", "models", "name", "description", *_OPTION_KEYS)
 _TOP_KEYS = ("version", "jobs", "output", "$schema", *_JOB_KEYS)
 _PATH_KEYS = ("path", "classes")
@@ -39,6 +38,7 @@ class Options:
     keywords: Mapping[str, Any] = field(default_factory=dict)
 
     def over(self, base: "Options") -> "Options":
+        """Return `base`, with what these options give in its place."""
         given = {key: value for key, value in vars(self).items() if value is not None}
         given["keywords"] = {**base.keywords, **self.keywords}
         return dataclasses.replace(base, **given)
@@ -46,6 +46,8 @@ class Options:
 
 @dataclass(frozen=True)
 class Entry:
+    """One item of a job file, which stands for a job for each of its models and recipes."""
+
     where: str  # in messages
     folder: Path  # that its models are relative to
     models: tuple[str, ...]  # files, folders and globs
@@ -54,11 +56,15 @@ class Entry:
 
 
 def read_entries(source: PathLike | Mapping[str, Any], given: Options) -> tuple[list[Entry], Path | None]:
-    """The entries, and the output folder if the file names one. Paths are relative to the file."""
+    """Return the entries, and the output folder if the file names one. Paths are relative to the file."""
     if isinstance(source, Mapping):
-        content, place, folder = _plain(source, "the jobs"), "the jobs", Path()
+        place = "the jobs"
+        content = _plain(source, place)
+        folder = Path()
     else:
-        content, place, folder = read_json(source), os.fspath(source), Path(source).parent
+        place = os.fspath(source)
+        content = read_json(source)
+        folder = Path(source).parent
     if isinstance(content, list):
         raise RecipeError(f'{place}: a bare list is no job file; write {{"version": 1, "jobs": [...]}}')
     top = Fields(content, place)
@@ -70,7 +76,8 @@ def read_entries(source: PathLike | Mapping[str, Any], given: Options) -> tuple[
         where = f"{place}, job {number}" if "jobs" in top.values else place
         fields = Fields({"model": job} if isinstance(job, str) else job, where)
         fields.allow_only(_JOB_KEYS)
-        if not (models := _either(fields, "model") or _either(top, "model")):
+        models = _either(fields, "model") or _either(top, "model")
+        if not models:
             raise RecipeError(f'{where}: "model" is missing; name a file, a folder or a glob')
         patterns = tuple(_path(model, fields.where("model"), folder) for model in models)
         name = fields.get("name", str, top.get("name", str, None))
@@ -80,7 +87,7 @@ def read_entries(source: PathLike | Mapping[str, Any], given: Options) -> tuple[
 
 
 def given_options(recipes: Any, data: Any, keywords: Mapping[str, Any]) -> Options:
-    """The options of a call, in the form that a job file's take."""
+    """Return the options of a call, in the form that a job file's take."""
     given = {**keywords, "recipes": recipes, "data": _described(data)}
     values = {key: value for key, value in given.items() if value is not None}
     fields = Fields(_plain(values, "the options"), "the options")
@@ -89,6 +96,7 @@ def given_options(recipes: Any, data: Any, keywords: Mapping[str, Any]) -> Optio
 
 
 def parse_options(fields: Fields, folder: Path) -> Options:
+    """Return the options at the top of a job file, or in one of its jobs."""
     values = fields.values
     keywords = {
         "io": fields.choice("io", IO_TYPES, None),
@@ -105,7 +113,7 @@ def parse_options(fields: Fields, folder: Path) -> Options:
 
 
 def with_paths(files: Mapping[str, Any] | None, change: Callable[[str], Any]) -> dict[str, Any] | None:
-    """The `data` or `stats` of some options, with each path changed."""
+    """Return the `data` or `stats` of some options, with each path changed."""
     if not files:
         return None
     if "each" in files:
@@ -114,7 +122,7 @@ def with_paths(files: Mapping[str, Any] | None, change: Callable[[str], Any]) ->
 
 
 def _described(data: Any) -> Any:
-    """Python's forms of data on disk, as a job file writes them."""
+    """Return Python's forms of data on disk as a job file writes them."""
     if dataclasses.is_dataclass(data) and isinstance(data, os.PathLike):
         return {key: value for key, value in vars(data).items() if value is not None}
     if data is None or isinstance(data, str | os.PathLike) or (isinstance(data, Mapping) and "path" in data):
@@ -125,6 +133,7 @@ def _described(data: Any) -> Any:
 
 
 def _files(parent: Fields, key: str, folder: Path, depth: int = 0) -> dict[str, Any]:
+    """Return the `data` or `stats` under `key`, in the form that `Options` describes."""
     value = parent.values[key]
     if not isinstance(value, Mapping):
         return {} if value is None else {"path": _located(value, parent.where(key), folder)}
@@ -141,18 +150,23 @@ def _files(parent: Fields, key: str, folder: Path, depth: int = 0) -> dict[str, 
 
 
 def _settings(fields: Fields, folder: Path) -> dict[str, Any]:
-    """Checked, and with the content of the files that they name."""
-    given = {key: value for key, value in fields.values.items() if key in _SETTINGS and value is not None}
+    """Check the settings among the fields, and return them with the content of the files that they name."""
+    given = {key: value for key, value in fields.values.items() if key in DECLARATIONS and value is not None}
     checked = Settings().with_recipe(Fields({"version": RECIPE_VERSION, **given}, fields.place), folder).to_json()
     return {key: checked.get(key, value) for key, value in given.items()}
 
 
 def _recipe(recipe: Any, where: str, folder: Path) -> Any:
-    """With its paths, which are relative to the job file, made fit for the working folder."""
+    """Return a recipe whose paths start at the working folder, and no longer at the job file."""
     if isinstance(recipe, Mapping):
-        files = {key: v for key, v in recipe.items() if isinstance(v, str) and v.endswith(".json") and key != "regex"}
-        beside = {key: _located(path, where, folder) for key, path in files.items() if os.path.isfile(folder / path)}
-        return {**recipe, **beside, **(_settings(Fields(recipe, where), folder) if "rules" in recipe else {})}
+        changed = dict(recipe)
+        for key, value in recipe.items():
+            names_a_file = key != "regex" and isinstance(value, str) and value.endswith(".json")
+            if names_a_file and os.path.isfile(folder / value):
+                changed[key] = _located(value, where, folder)
+        if "rules" in recipe:
+            changed |= _settings(Fields(recipe, where), folder)
+        return changed
     if not isinstance(recipe, str):
         return recipe
     located = _located(recipe, where, folder)
@@ -161,13 +175,15 @@ def _recipe(recipe: Any, where: str, folder: Path) -> Any:
 
 
 def _either(fields: Fields, key: str) -> list[Any] | None:
-    """The values under a key or its plural."""
-    one, many = (fields.values.get(name) for name in (key, f"{key}s"))
+    """Return the values under a key or its plural."""
+    one = fields.values.get(key)
+    many = fields.values.get(f"{key}s")
     if one is not None and many is not None:
         raise RecipeError(f'{fields.where()}: it has both "{key}" and "{key}s"; keep one')
     if [] in (one, many):
         raise RecipeError(f"{fields.where()}: its list of {key}s is empty; name at least one")
-    if (value := many if one is None else one) is None:
+    value = many if one is None else one
+    if value is None:
         return None
     is_one_recipe = isinstance(value, list) and all(isinstance(rule, Mapping) and "regex" in rule for rule in value)
     return [value] if is_one_recipe else _listed(value)
@@ -182,26 +198,31 @@ def _located(value: Any, where: str, folder: Path) -> str:
 
 
 def _path(value: Any, where: str, folder: Path) -> str:
-    """A path as typed on any system."""
+    """Return a path that was typed on any system in the form of this one."""
     if not isinstance(value, str) or not value.strip():
         raise RecipeError(f"{where}: {shown(value)} is not valid; give a path")
     if os.path.exists(folder / value):
         return value
-    if not (path := value.strip()).isprintable():
+    path = value.strip()
+    if not path.isprintable():
         raise RecipeError(f"{where}: {shown(value)} holds a control character; write paths with / or \\\\, not \\")
     return os.path.expanduser(path.replace("\\", "/"))
 
 
 def _plain(values: Mapping[str, Any], where: str) -> Any:
-    """Python's values as JSON's, which is how they reach a worker."""
+    """Return Python's values as JSON's, which is how they reach a worker."""
 
     def convert(value: Any) -> Any:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
-        if isinstance(value, Mapping | range):
-            return dict(value) if isinstance(value, Mapping) else list(value)
-        if method := getattr(value, "to_json", None) or getattr(value, "tolist", None):
-            return method()
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(value, range):
+            return list(value)
+        if hasattr(value, "to_json"):
+            return value.to_json()
+        if hasattr(value, "tolist"):
+            return value.tolist()
         raise RecipeError(f"{where}: a {type(value).__name__} cannot be sent to a worker; give a path or JSON values")
 
     return json.loads(json.dumps(values, default=convert))

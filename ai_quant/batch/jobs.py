@@ -1,4 +1,4 @@
-"""From a folder, a glob or a job file to the list of jobs."""
+"""Turn a folder, a glob or a job file into a list of jobs."""
 
 import dataclasses
 import glob
@@ -27,6 +27,8 @@ _MODEL_SUFFIXES = (".tflite", _CONTAINER, *foreign.KERAS_SUFFIXES)
 
 @dataclass(frozen=True)
 class BatchJob:
+    """One model under one recipe."""
+
     output: str  # the name of a file in the output folder
     model: Path
     recipe: Any  # a built-in name, a path or JSON values
@@ -46,34 +48,31 @@ class BatchJob:
 
     @property
     def selector(self) -> str:
-        """Of one model in a container, or empty."""
+        """The name of one model in a container, or empty text for a whole file."""
         return _split(self.model)[1]
-
-    def inputs(self) -> list[PathLike]:
-        paths: list[PathLike] = [self.file, *([self.recipe] if isinstance(self.recipe, str) else [])]
-        for files in (self.data, self.stats):
-            with_paths(files, paths.append)
-        return paths
 
 
 def list_jobs(jobs: JobsLike, given: Options, output: PathLike | None) -> tuple[list[BatchJob], Path]:
-    """The jobs and their output folder. What is `given` stands in for the top of a job file."""
+    """Return the jobs and their output folder. What is `given` stands in for the top of a job file."""
     if isinstance(jobs, Mapping) or _is_job_file(jobs):
         entries, named_output = read_entries(jobs, given)  # type: ignore[arg-type]
     else:
         patterns = [jobs] if isinstance(jobs, str | os.PathLike) else jobs
-        entries, named_output = [Entry("", Path(), tuple(os.fspath(p) for p in patterns), None, given)], None
+        entries = [Entry("", Path(), tuple(map(os.fspath, patterns)), None, given)]
+        named_output = None
     folder = Path(output or named_output or DEFAULT_OUTPUT)
-    models = [[m for pattern in entry.models for m in _models(pattern, entry, folder)] for entry in entries]
-    if sum(len(found) * len(e.options.recipes or [AUTO]) for e, found in zip(entries, models, strict=True)) > MAX_JOBS:
+    pairs = [
+        (entry, model) for entry in entries for pattern in entry.models for model in _models(pattern, entry, folder)
+    ]
+    if sum(len(entry.options.recipes or [AUTO]) for entry, _ in pairs) > MAX_JOBS:
         raise RecipeError(f"the batch is over the limit of {MAX_JOBS:,} jobs; split it")
-    names = _model_names([model for found in models for model in found])
+    names = _model_names([model for _, model in pairs])
     listed: dict[str, BatchJob] = {}
-    for entry, found in zip(entries, models, strict=True):
-        for job in (job for model in found for job in _jobs_of(entry, model, names[model])):
-            # Some file systems ignore letter case.
-            other = listed.setdefault(job.output.casefold(), job)
-            if dataclasses.replace(other, model=job.model) != job or not _is_same(other.model, job.model):
+    for entry, model in pairs:
+        for job in _jobs_of(entry, model, names[model]):
+            other = listed.setdefault(job.output.casefold(), job)  # some file systems ignore letter case
+            is_repeat = dataclasses.replace(other, model=job.model) == job and _is_same(other.model, job.model)
+            if not is_repeat:
                 fix = 'give them different "name"s in a job file, or rename a recipe'
                 raise OutputError(f"{folder / job.output}: two different jobs would write it; {fix}")
     if not listed:
@@ -85,12 +84,16 @@ def _is_job_file(jobs: Any) -> bool:
     if not isinstance(jobs, str | os.PathLike):
         return False
     path = Path(jobs)
-    is_model = path.suffix.lower() in _MODEL_SUFFIXES or foreign.is_foreign(path)
-    return not is_model and (path.suffix.lower() == ".json" or (os.path.exists(path) and not os.path.isdir(path)))
+    if path.suffix.lower() in _MODEL_SUFFIXES or foreign.is_foreign(path):
+        return False
+    return path.suffix.lower() == ".json" or (os.path.exists(path) and not os.path.isdir(path))
 
 
 def _models(pattern: str, entry: Entry, output: Path) -> list[Path]:
-    """A missing file is a job that will fail. A folder or glob that gives nothing is a mistake in the batch."""
+    """Return the models that a file, a folder or a glob names.
+
+    A missing file is a job that will fail. A folder or glob that gives nothing is a mistake in the batch.
+    """
     path = entry.folder / pattern
     if foreign.is_foreign(path):
         return [foreign.origin_of(path) or path]
@@ -102,15 +105,22 @@ def _models(pattern: str, entry: Entry, output: Path) -> list[Path]:
         return [path]
     else:
         found = []
-    found = [p for p in found if (p.suffix.lower() in _MODEL_SUFFIXES and p.is_file()) or foreign.is_foreign(p)]
-    models = {foreign.origin_of(p) or p for p in found if not (is_recorded(p) and _is_same(p.parent, output))}
+    models = set()
+    for candidate in found:
+        is_model = candidate.suffix.lower() in _MODEL_SUFFIXES and candidate.is_file()
+        if not is_model and not foreign.is_foreign(candidate):
+            continue
+        is_earlier_output = is_recorded(candidate) and _is_same(candidate.parent, output)
+        if not is_earlier_output:
+            models.add(foreign.origin_of(candidate) or candidate)
     if not models:
-        raise ModelError(f"{entry.where and entry.where + ': '}{path}: no model is there; check the path")
+        where = f"{entry.where}: {path}" if entry.where else path
+        raise ModelError(f"{where}: no model is there; check the path")
     return sorted(models)
 
 
 def _model_names(models: Sequence[Path]) -> dict[Path, str]:
-    """A model's stem. Namesakes take on the folders, and then the suffixes, that tell them apart."""
+    """Name each model by its stem. Namesakes take on the folders, and then the suffixes, that tell them apart."""
     namesakes: dict[str, set[Path]] = {}
     for model in models:
         namesakes.setdefault(_stem(model).casefold(), set()).add(Path(os.path.abspath(model)))
@@ -124,12 +134,20 @@ def _model_names(models: Sequence[Path]) -> dict[Path, str]:
 
 
 def _jobs_of(entry: Entry, model: Path, name: str) -> list[BatchJob]:
-    options, jobs = entry.options, []
+    """Return a job for each recipe of an entry, on the model called `name`."""
+
+    def for_model(path: str) -> str:
+        return path.replace(MODEL_FIELD, name)
+
+    options = entry.options
     recipes = options.recipes or [AUTO]
-    data, stats = (with_paths(f, lambda path: path.replace(MODEL_FIELD, name)) for f in (options.data, options.stats))
+    data = with_paths(options.data, for_model)
+    stats = with_paths(options.stats, for_model)
+    jobs = []
     for number, recipe in enumerate(recipes, 1):
-        recipe_name = Path(recipe).stem if isinstance(recipe, str) else f"recipe{number}"
-        label = "_".join(filter(None, (entry.name, recipe_name if len(recipes) > 1 or not entry.name else "")))
+        label = Path(recipe).stem if isinstance(recipe, str) else f"recipe{number}"
+        if entry.name:
+            label = f"{entry.name}_{label}" if len(recipes) > 1 else entry.name
         suffix = _CONTAINER if model.suffix.lower() == _CONTAINER else ".tflite"
         output = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", f"{name}_{label}") + suffix
         jobs.append(BatchJob(output, model, recipe, label, data, stats, options.keywords, entry.where))
@@ -137,9 +155,11 @@ def _jobs_of(entry: Entry, model: Path, name: str) -> list[BatchJob]:
 
 
 def _split(model: Path) -> tuple[Path, str]:
-    """The file, and what follows the "#" of CONTAINER#MODEL_TYPE."""
+    """Return the file, and what follows the "#" of CONTAINER#MODEL_TYPE."""
     whole, _, selector = str(model).rpartition("#")
-    return (Path(whole), selector) if os.path.isfile(whole) and not os.path.exists(model) else (model, "")
+    if os.path.isfile(whole) and not os.path.exists(model):
+        return Path(whole), selector
+    return model, ""
 
 
 def _stem(model: Path) -> str:

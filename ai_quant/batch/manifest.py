@@ -9,7 +9,6 @@ import hashlib
 import json
 import os
 import shutil
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,16 +17,18 @@ from typing import Any
 from ai_quant.base.files import PathLike, files_under
 from ai_quant.errors import OutputError
 
-FOLDER, FORMAT_VERSION = ".ai_quant", 1
+FOLDER = ".ai_quant"
+FORMAT_VERSION = 1
 _SETTLED_NANOSECONDS = 10**8  # a file that is younger could change again without a new time
 
 
 def is_recorded(output: Path) -> bool:
-    """Whether a batch wrote the file, so that another may replace it."""
+    """Return whether a batch wrote the file, so that another may replace it."""
     return os.path.exists(_record_of(output))
 
 
 def key_of(*values: Any) -> str:
+    """Return a digest of JSON values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
@@ -37,15 +38,18 @@ def file_digest(path: PathLike) -> str:
 
 
 class Manifest:
+    """The records of an output folder, while one batch holds it."""
+
     def __init__(self, folder: Path, scratch: Path) -> None:
-        self.folder, self.scratch = folder, scratch
+        self.folder = folder
+        self.scratch = scratch
         self.cache = folder / FOLDER / "cache"  # converted models and statistics
         self._known: dict[str, Any] = _load(folder / FOLDER / "digests.json").get("files", {})
         self._seen: dict[str, Any] = {}
         self._digests: dict[str, str] = {}
 
     def digest(self, path: PathLike) -> str:
-        """Of the content of a file or a tree. What cannot be read is left for its job to report."""
+        """Return a digest of the content of a file or a tree. What cannot be read is left for its job to report."""
         name = os.path.abspath(path)
         if name not in self._digests:
             if os.path.isdir(name):
@@ -56,6 +60,7 @@ class Manifest:
         return self._digests[name]
 
     def _file_digest(self, name: str) -> str:
+        """Return a file's digest, without reading it if its size, times and inode are as they were."""
         try:
             if not os.path.isfile(name):
                 return "absent"
@@ -69,13 +74,16 @@ class Manifest:
         return digest
 
     def recall(self, output: Path, key: str) -> dict[str, Any] | None:
-        """The summary of the step that made the file, if it had this key and the file is as it left it."""
+        """Return the summary of the step that made the file, if it had this key and the file is as it left it."""
         record = _load(_record_of(output))
         is_current = record.get("key") == key and record.get("digest") == self.digest(output)
         return record["summary"] if is_current and isinstance(record.get("summary"), dict) else None
 
     def commit(self, made: Path, output: Path, key: str, digest: str, summary: dict[str, Any]) -> None:
-        """The record goes first. A kill between the two leaves a file that does not match it, which is made again."""
+        """Move a step's file into place, and record the step.
+
+        The record goes first. A kill between the two leaves a file that does not match it, which is made again.
+        """
         self._write(_record_of(output), {"key": key, "digest": digest, "summary": summary})
         try:
             output.parent.mkdir(exist_ok=True)
@@ -90,6 +98,7 @@ class Manifest:
         self.commit(made, output, "", file_digest(made), {})
 
     def save_digests(self) -> None:
+        """Keep the digests for the next run, and drop those of files that have gone."""
         if not self._seen.items() <= self._known.items():
             self._known = {name: entry for name, entry in (self._known | self._seen).items() if os.path.exists(name)}
             self._write(self.folder / FOLDER / "digests.json", {"files": self._known})
@@ -104,24 +113,11 @@ class Manifest:
 def open_manifest(folder: Path) -> Iterator[Manifest]:
     """Hold the folder against other batches, and clear away what killed runs left in it."""
     state = folder / FOLDER
-    try:
-        state.mkdir(parents=True, exist_ok=True)
-        lock = (state / "lock").open("w")
-    except OSError as cause:
-        raise OutputError(f"{folder}: cannot be written ({cause.strerror}); choose another output folder") from None
-    with lock:
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise OutputError(f"{folder}: another batch is writing there; wait for it, or choose another") from None
-            except OSError:
-                pass  # some network file systems have no locks
+    with _locked(folder):
         for stale in state.glob("run-*"):
             shutil.rmtree(stale, ignore_errors=True)
-        (scratch := state.absolute() / f"run-{os.urandom(4).hex()}").mkdir()
+        scratch = state.absolute() / f"run-{os.urandom(4).hex()}"
+        scratch.mkdir()
         manifest = Manifest(folder, scratch)
         try:
             yield manifest
@@ -131,9 +127,31 @@ def open_manifest(folder: Path) -> Iterator[Manifest]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Hold the lock of an output folder. The system frees it if this process is killed."""
+    import filelock
+
+    lock = filelock.FileLock(folder / FOLDER / "lock")
+    try:
+        (folder / FOLDER).mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise OutputError(f"{folder}: another batch is writing there; wait for it, or choose another") from None
+    except NotImplementedError:
+        pass  # some network file systems have no locks
+    except OSError as cause:
+        raise OutputError(f"{folder}: cannot be written ({cause.strerror}); choose another output folder") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def _record_of(output: Path) -> Path:
     is_cached = output.parent.parent.name == FOLDER
-    return (output.parent if is_cached else output.parent / FOLDER / "records") / f"{output.name}.record"
+    folder = output.parent if is_cached else output.parent / FOLDER / "records"
+    return folder / f"{output.name}.record"
 
 
 def _stamp(path: PathLike) -> list[int]:
@@ -142,7 +160,7 @@ def _stamp(path: PathLike) -> list[int]:
 
 
 def _load(path: Path) -> dict[str, Any]:
-    """A record that is damaged, or of another version, only costs the work again."""
+    """Return a record, or nothing if it is damaged or of another version, which only costs the work again."""
     try:
         values = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):

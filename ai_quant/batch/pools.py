@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
+from ai_quant.base.parallel import core_count
 from ai_quant.batch.process import Worker
 from ai_quant.errors import AiQuantError, one_line
 
@@ -24,6 +25,8 @@ class ClusterError(AiQuantError, RuntimeError):
 
 
 class Pool(Protocol):
+    """Workers that take up to `slots` requests at once."""
+
     slots: int
 
     def submit(self, request: Mapping[str, Any]) -> Future[Reply]: ...
@@ -31,15 +34,18 @@ class Pool(Protocol):
     def reply(self, future: Future[Reply]) -> Reply: ...
 
     def memory(self, future: Future[Reply]) -> int:
-        """What the step holds now, or 0 where that is not known."""
+        """Return the bytes that the step holds now, or 0 where that is not known."""
 
     def evict(self, future: Future[Reply]) -> None:
         """Stop the step, whose reply then says "evicted"."""
 
 
 class LocalPool:
+    """Worker processes on this machine. A thread waits for each."""
+
     def __init__(self, workers: int, threads: ThreadPoolExecutor) -> None:
-        self.slots, self._threads = workers, threads
+        self.slots = workers
+        self._threads = threads
         self._workers = [Worker(max(core_count() // workers, 1)) for _ in range(workers)]
         self._busy: dict[Future[Reply], Worker] = {}
 
@@ -50,7 +56,8 @@ class LocalPool:
         return future
 
     def reply(self, future: Future[Reply]) -> Reply:
-        if (worker := self._busy.pop(future)).memory() > _KEPT_BYTES:
+        worker = self._busy.pop(future)
+        if worker.memory() > _KEPT_BYTES:
             worker.close()
         return future.result()
 
@@ -77,12 +84,13 @@ def local_pool(workers: int) -> Iterator[LocalPool]:
 
 
 class DaskPool:
-    """Dask places the steps, and runs one again if its worker is lost."""
+    """A cluster, on which Dask places the steps, and runs one again if its worker is lost."""
 
     slots = sys.maxsize
 
     def __init__(self, client: Any) -> None:
-        self._client, self._executor = client, client.get_executor(pure=False)
+        self._client = client
+        self._executor = client.get_executor(pure=False)
 
     def submit(self, request: Mapping[str, Any]) -> Future[Reply]:
         try:
@@ -118,13 +126,14 @@ class DaskPool:
 
 @contextlib.contextmanager
 def dask_pool(scheduler: Any) -> Iterator[DaskPool]:
-    """`scheduler` is an address, or a client that stays open. A client only connects, and listens on no port."""
+    """Open a pool on `scheduler`: an address, or a client that stays open. A client listens on no port."""
     try:
         from distributed import Client
     except ImportError:
         raise ClusterError('--scheduler needs Dask; run pip install "ai-quant[dask]"') from None
     with contextlib.ExitStack() as stack:
-        if not isinstance(client := scheduler, Client):
+        client = scheduler
+        if not isinstance(client, Client):
             try:
                 connect: Any = Client
                 client = stack.enter_context(connect(scheduler, timeout=CONNECT_SECONDS, set_as_default=False))
@@ -140,7 +149,7 @@ _ON_DASK = threading.local()
 
 
 def perform_on_dask(request: str) -> Reply:
-    """Each thread of a Dask worker keeps a process, so that a crash costs the cluster nothing."""
+    """Do one step on a Dask worker. Each of its threads keeps a process, so that a crash costs the cluster nothing."""
     if not hasattr(_ON_DASK, "worker"):
         _ON_DASK.worker = Worker(threads=1)
     reply = _ON_DASK.worker.perform(json.loads(request))
@@ -153,12 +162,8 @@ def _lost(cause: object) -> ClusterError:
     return ClusterError(f"the Dask cluster was lost ({one_line(cause, 100)}); run the batch again to resume it")
 
 
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def default_budget() -> int:
-    """Three quarters of the machine's memory, or of its container's."""
+    """Return three quarters of the machine's memory, or of its container's."""
     limits = [sys.maxsize]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

@@ -2,7 +2,6 @@
 
 import csv
 import dataclasses
-import html
 import io
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +9,18 @@ from typing import Any
 
 from ai_quant.base import text
 
-FORMAT, FORMAT_VERSION = "ai_quant.batch_results", 1
-DONE, UNCHANGED, FAILED = "done", "unchanged", "failed"
+FORMAT = "ai_quant.batch_results"
+FORMAT_VERSION = 1
+DONE = "done"
+UNCHANGED = "unchanged"
+FAILED = "failed"
+_COLUMNS = ("model", "recipe", "status", "size", "of float", "SNR", "check")
 
 
 @dataclass(frozen=True)
 class JobResult:
+    """What became of one job. A job that failed has an error, and no sizes."""
+
     model: str
     recipe: str
     output: Path
@@ -34,6 +39,8 @@ class JobResult:
 
 @dataclass(frozen=True, repr=False)
 class BatchResult:
+    """What became of all the jobs of a batch."""
+
     output: Path
     jobs: tuple[JobResult, ...]
     calibrations: int = 0  # how many this run made
@@ -51,7 +58,7 @@ class BatchResult:
         return {"format": FORMAT, "version": FORMAT_VERSION, **run, "jobs": [job.to_json() for job in self.jobs]}
 
     def lasting(self) -> dict[str, Any]:
-        """The results without what tells one run from another, as they are saved beside the models."""
+        """Return the results as they are saved beside the models, without what tells one run from another."""
         statuses = {DONE: DONE, UNCHANGED: DONE, FAILED: FAILED}
         jobs = [job.to_json() | {"output": job.output.name, "status": statuses[job.status]} for job in self.jobs]
         return {"format": FORMAT, "version": FORMAT_VERSION, "jobs": jobs}
@@ -64,43 +71,40 @@ class BatchResult:
         return stream.getvalue()
 
     def __str__(self) -> str:
+        rows = [(*_cells(job), len(job.warnings) or "") for job in self.jobs]
+        table = text.table([(*_COLUMNS, "warnings"), *rows])
         failures = (f"{job.output.name}: {job.error}" for job in self.failed)
-        return text.paragraph([*text.table(self._rows()), "", *failures, self._summary()])
+        return text.paragraph([*table, "", *failures, self._summary()])
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        def row(tag: str, cells: tuple[str, ...]) -> str:
-            inner = (f'<{tag} style="text-align: left">{html.escape(text.printable(c))}</{tag}>' for c in cells)
-            return f"<tr>{''.join(inner)}</tr>"
+        from ai_quant.report.page import Panel, Table
 
-        header, *rows = self._rows()
-        notes = (job.error or "; ".join(job.warnings) for job in self.jobs)
-        body = "".join(row("td", (*cells[:-1], note)) for cells, note in zip(rows, notes, strict=True))
-        head = row("th", (*header[:-1], "notes"))
-        return f"<table><thead>{head}</thead><tbody>{body}</tbody></table><p>{html.escape(self._summary())}</p>"
-
-    def _rows(self) -> list[tuple[str, ...]]:
-        header: tuple[str, ...] = ("model", "recipe", "status", "size", "of float", "SNR", "check", "warnings")
-        return [header] + [
-            (
-                *(job.model, job.recipe, job.status),
-                "" if job.quantized_bytes is None else text.size(job.quantized_bytes),
-                "" if job.size_ratio is None else f"{job.size_ratio:.0%}",
-                "" if job.snr_db is None else f"{job.snr_db:.1f} dB",
-                job.check or "",
-                str(len(job.warnings) or ""),
-            )
-            for job in self.jobs
-        ]
+        rows = [(*_cells(job), job.error or "; ".join(job.warnings)) for job in self.jobs]
+        table = Table("Jobs", (*_COLUMNS, "notes"), rows, wrapped=(0, len(_COLUMNS)))
+        return Panel("Batch", [self._summary()], tables=[table]).fragment()
 
     def _summary(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in self.counts().items() if count)
         return f"{counts} in {self.seconds:.1f} s; the details are in {self.output / 'results.json'} and .csv"
 
 
+def _cells(job: JobResult) -> tuple[str, ...]:
+    """Return a job's cells under `_COLUMNS`."""
+    return (
+        job.model,
+        job.recipe,
+        job.status,
+        "" if job.quantized_bytes is None else text.size(job.quantized_bytes),
+        "" if job.size_ratio is None else f"{job.size_ratio:.0%}",
+        "" if job.snr_db is None else f"{job.snr_db:.1f} dB",
+        job.check or "",
+    )
+
+
 def _csv_cell(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, unless a quote comes first."""
+    """Return a value as a cell. A spreadsheet runs one that starts like a formula, unless a quote comes first."""
     if isinstance(value, list):
         value = " | ".join(value)
     if not isinstance(value, str):

@@ -1,8 +1,7 @@
-"""`ai_quant.run_batch`."""
+"""Run a batch: list its jobs, run the steps that are due, and save the results."""
 
 import json
 import math
-import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.algorithms.registry import PLUGINS
-from ai_quant.base.files import PathLike, check_destination
+from ai_quant.base.files import PathLike, check_replaceable
+from ai_quant.base.input_files import InputFiles
+from ai_quant.base.parallel import core_count
 from ai_quant.base.progress import track
 from ai_quant.base.sizes import parse_size
 from ai_quant.batch.job_file import given_options
@@ -18,9 +19,10 @@ from ai_quant.batch.jobs import BatchJob, JobsLike, list_jobs
 from ai_quant.batch.manifest import Manifest, is_recorded, open_manifest
 from ai_quant.batch.results import DONE, FAILED, UNCHANGED, BatchResult, JobResult
 from ai_quant.batch.steps import Step, TaskGraph, sections_of
-from ai_quant.errors import OutputError, RecipeError
+from ai_quant.errors import RecipeError
 
-RESULT_FILES = ("results.json", "results.csv")
+JSON_RESULTS = "results.json"
+CSV_RESULTS = "results.csv"
 _MIN_BUDGET = 10**6  # less is a size that lacks its unit
 
 
@@ -48,26 +50,38 @@ def run_batch(
     memory = None if budget is None else parse_size(budget, "budget", _MIN_BUDGET)
     if PLUGINS:
         raise RecipeError("functions that you registered do not reach a batch's workers; call quantize for each model")
-    listed, folder = list_jobs(jobs, given_options(recipes, data, settings), output)
-    sections = sections_of(listed)
-    _check_outputs(listed, folder, overwrite, jobs if isinstance(jobs, str | os.PathLike) else None)
-    with open_manifest(folder) as manifest:
-        planner = TaskGraph(manifest)
-        steps = [planner.step_of(job, recipe) for job, recipe in zip(listed, sections, strict=True)]
-        recalled = {step: manifest.recall(step.output, step.key) for step in steps}
-        due = [step for step in steps if recalled[step] is None]
-        needs = dict.fromkeys(need for step in due for need in step.needs)
-        due = [need for need in needs if manifest.recall(need.output, need.key) is None] + due
-        manifest.save_digests()
-        ended = _run(due, manifest, workers, memory, scheduler, timeout) if due else ()
-        replies = dict(track(ended, "batch", "step", len(due)))
-        results = [_result(job, s, replies.get(s), recalled[s]) for job, s in zip(listed, steps, strict=True)]
-        calibrations = sum(step.kind == "calibrate" and "summary" in reply for step, reply in replies.items())
-        result = BatchResult(folder, tuple(results), calibrations, round(time.monotonic() - start, 3))
-        contents = json.dumps(result.lasting(), indent=2) + "\n", "\ufeff" + result.to_csv()  # Excel needs the mark
-        for name, content in zip(RESULT_FILES, contents, strict=True):
-            manifest.write_text(folder / name, content)
+    with InputFiles().recording() as inputs:
+        listed, folder = list_jobs(jobs, given_options(recipes, data, settings), output)
+        sections = sections_of(listed)
+        with open_manifest(folder) as manifest:
+            task_graph = TaskGraph(manifest)
+            steps = [task_graph.step_of(job, recipe) for job, recipe in zip(listed, sections, strict=True)]
+            _check_outputs(steps, folder, inputs, overwrite)
+            recalled = {step: manifest.recall(step.output, step.key) for step in steps}
+            due = _with_needs([step for step in steps if recalled[step] is None], manifest)
+            manifest.save_digests()
+            ended = _run(due, manifest, workers, memory, scheduler, timeout) if due else ()
+            replies = dict(track(ended, "batch", "step", len(due)))
+            results = [
+                _result(job, step, replies.get(step), recalled[step]) for job, step in zip(listed, steps, strict=True)
+            ]
+            calibrations = sum(step.kind == "calibrate" and "summary" in reply for step, reply in replies.items())
+            result = BatchResult(folder, tuple(results), calibrations, round(time.monotonic() - start, 3))
+            manifest.write_text(folder / JSON_RESULTS, json.dumps(result.lasting(), indent=2) + "\n")
+            manifest.write_text(folder / CSV_RESULTS, "\ufeff" + result.to_csv())  # Excel needs the mark
     return result
+
+
+def _with_needs(steps: Sequence[Step], manifest: Manifest) -> list[Step]:
+    """Return the steps, after those of their needs that no earlier run has met."""
+    unmet = []
+    for need in dict.fromkeys(need for step in steps for need in step.needs):
+        summary = manifest.recall(need.output, need.key)
+        if summary is None:
+            unmet.append(need)
+        else:
+            need.warnings = summary.get("warnings") or ()
+    return [*unmet, *steps]
 
 
 def _run(
@@ -78,11 +92,12 @@ def _run(
     scheduler: Any,
     timeout: float | None,
 ) -> Iterator[tuple[Step, dict[str, Any]]]:
+    """Run the steps on this machine or on a cluster, and yield each with its reply as it ends."""
     from ai_quant.batch import pools
     from ai_quant.batch.schedule import Schedule
 
     if scheduler is None:
-        with pools.local_pool(min(workers or pools.core_count(), len(steps))) as local:
+        with pools.local_pool(min(workers or core_count(), len(steps))) as local:
             yield from Schedule(steps, local, manifest, memory or pools.default_budget(), timeout)
     else:
         with pools.dask_pool(scheduler) as cluster:
@@ -93,8 +108,10 @@ def _result(job: BatchJob, step: Step, reply: dict[str, Any] | None, recalled: d
     names = str(job.model), job.recipe_name, step.output
     if reply and "error" in reply:
         return JobResult(*names, FAILED, error=reply["error"])
-    summary = reply["summary"] if reply else recalled or {}
-    return JobResult(*names, DONE if reply else UNCHANGED, **summary | {"warnings": tuple(summary["warnings"] or ())})
+    summary = reply["summary"] if reply else recalled
+    assert summary is not None, "a step that did not run was recalled"
+    values = summary | {"warnings": tuple(summary["warnings"] or ())}
+    return JobResult(*names, DONE if reply else UNCHANGED, **values)
 
 
 def _check_limits(workers: Any, timeout: Any, scheduler: Any) -> None:
@@ -105,14 +122,9 @@ def _check_limits(workers: Any, timeout: Any, scheduler: Any) -> None:
         raise RecipeError("workers: a cluster has its own; give either workers or a scheduler")
 
 
-def _check_outputs(jobs: Sequence[BatchJob], folder: Path, overwrite: bool, job_file: PathLike | None) -> None:
-    """Refuse, before any work, to replace an input, or without `overwrite` a file that no batch wrote."""
-    named = {job_file, *(path for job in jobs for path in job.inputs())}
-    inputs = {os.path.realpath(path) for path in named if path}
-    if job_file and os.path.isdir(job_file):
-        inputs.discard(os.path.realpath(job_file))
-    for target in (folder / name for name in (*(job.output for job in jobs), *RESULT_FILES)):
-        if not is_recorded(target):
-            check_destination(target, overwrite, inputs)
-        elif os.path.realpath(target) in inputs:
-            raise OutputError(f"{target}: this file is an input; choose another output folder")
+def _check_outputs(steps: Sequence[Step], folder: Path, inputs: InputFiles, overwrite: bool) -> None:
+    """Refuse, before any step runs, to replace an input, or without `overwrite` a file that no batch wrote."""
+    outputs = [*(step.output for step in steps), folder / JSON_RESULTS, folder / CSV_RESULTS]
+    inputs.refuse(outputs)
+    for output in outputs:
+        check_replaceable(output, overwrite or is_recorded(output))

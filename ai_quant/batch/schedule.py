@@ -17,12 +17,15 @@ _WATCH_SECONDS = 0.2
 
 
 class Schedule:
-    """`steps` come after the steps that they need. A need that is not among them is already met."""
+    """The run of some steps, which are listed after the steps that they need. A need that is not listed is met."""
 
     def __init__(
         self, steps: Sequence[Step], pool: Pool, manifest: Manifest, budget: int, timeout: float | None
     ) -> None:
-        self._pool, self._manifest, self._budget, self._timeout = pool, manifest, budget, timeout
+        self._pool = pool
+        self._manifest = manifest
+        self._budget = budget
+        self._timeout = timeout
         # Steps that others wait for go first, and then large ones, so that no worker is left alone at the end.
         self._ranked = sorted(steps, key=lambda step: (step.kind == "quantize", -step.memory))
         self._ranks = {step: rank for rank, step in enumerate(self._ranked)}
@@ -36,7 +39,7 @@ class Schedule:
         self._retried: set[Step] = set()
 
     def __iter__(self) -> Iterator[tuple[Step, Reply]]:
-        """Each step as it ends, with a "summary" or an "error"."""
+        """Yield each step as it ends, with a reply that holds a "summary" or an "error"."""
         while self._ready or self._running:
             self._start_what_fits()
             done, _ = wait(self._running, _WATCH_SECONDS, FIRST_COMPLETED)
@@ -47,7 +50,7 @@ class Schedule:
                 self._watch_memory()
 
     def _start_what_fits(self) -> None:
-        """A step that is over the budget by itself runs alone."""
+        """Start ready steps while the budget lasts. A step that is over the budget by itself runs alone."""
         held = sum(step.memory for step in self._running.values())
         while self._ready and len(self._running) < self._pool.slots:
             step = self._ranked[self._ready[0]]
@@ -59,7 +62,7 @@ class Schedule:
             self._running[self._pool.submit(self._request(step))] = step
 
     def _watch_memory(self) -> None:
-        """Correct the guesses. Past the budget, the newest step makes way and runs later."""
+        """Correct the guesses at memory. Past the budget, the newest step makes way and runs later."""
         used = {future: self._pool.memory(future) for future in self._running if not future.done()}
         for future, count in used.items():
             self._running[future].memory = max(self._running[future].memory, count)
@@ -67,6 +70,7 @@ class Schedule:
             self._pool.evict(next(reversed(used)))
 
     def _finish(self, step: Step, reply: Reply) -> Iterator[tuple[Step, Reply]]:
+        """Commit a step's output, or queue the step again, or fail it with all that need it."""
         # The system may have killed it for the others' memory, so a step whose process died gets one try alone.
         is_retried = reply.get("died") and step not in self._retried
         if reply.get("evicted") or is_retried:
@@ -79,6 +83,7 @@ class Schedule:
             # A step lists all that it needs, directly or not, so the failure reaches every user.
             yield from ((failed, reply) for failed in (step, *self._users[step]))
         else:
+            _gather_warnings(step, reply["summary"])
             made = self._manifest.scratch / reply["made"]
             self._manifest.commit(made, step.output, step.key, reply["digest"], reply["summary"])
             for user in self._users[step]:
@@ -88,7 +93,20 @@ class Schedule:
             yield step, reply
 
     def _request(self, step: Step) -> dict[str, Any]:
-        places = {"cwd": os.getcwd(), "scratch": str(self._manifest.scratch), "suffix": step.output.suffix}
-        own = {"kind": step.kind, "arguments": step.arguments, "timeout": self._timeout}
-        own["variables"] = kernel_variables()
-        return {"version": ai_quant.__version__, **places, **own}
+        return {
+            "version": ai_quant.__version__,
+            "cwd": os.getcwd(),
+            "scratch": str(self._manifest.scratch),
+            "suffix": step.output.suffix,
+            "kind": step.kind,
+            "arguments": step.arguments,
+            "timeout": self._timeout,
+            "variables": kernel_variables(),
+        }
+
+
+def _gather_warnings(step: Step, summary: dict[str, Any]) -> None:
+    """Add to a step's warnings those of the steps that it needed: only calibration has read all of the data."""
+    earlier = [message for need in step.needs for message in need.warnings]
+    step.warnings = list(dict.fromkeys([*summary.get("warnings", ()), *earlier]))
+    summary["warnings"] = step.warnings

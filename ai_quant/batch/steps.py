@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import ai_quant
-from ai_quant.base.files import files_under
+from ai_quant.base.files import PathLike, files_under
+from ai_quant.base.input_files import record_inputs
 from ai_quant.batch.job_file import with_paths
 from ai_quant.batch.jobs import BatchJob
 from ai_quant.batch.manifest import Manifest, key_of
 from ai_quant.calibration import hessians
 from ai_quant.errors import RecipeError
 from ai_quant.model import foreign
-from ai_quant.recipes.config import Mode, RangeMethod
 from ai_quant.recipes.library import load_sections
 from ai_quant.recipes.rules import Recipe
 from ai_quant.runtime.kernels import DELEGATES, REGISTERERS
@@ -23,67 +23,89 @@ from ai_quant.runtime.kernels import DELEGATES, REGISTERERS
 Sections = Mapping[str, Recipe | None]
 
 # First guesses at a step's memory. A local worker's real use is watched too.
-WORKER_BYTES, TENSORFLOW_BYTES = 150 << 20, 800 << 20
+WORKER_BYTES = 150 << 20
+TENSORFLOW_BYTES = 800 << 20
 _BYTES_PER_MODEL_BYTE = {"convert": 8, "calibrate": 3, "quantize": 2}
-_SETTINGS_AFTER_CALIBRATION = (
-    *("rewrites", "target", "adjust_convolutions", "format", "qdq"),
-    *("overrides", "custom_ops", "export_only", "bias_scale_factor", "recovery", "memory", "cpu", "effort"),
-)
 
 
 @dataclass(eq=False)
 class Step:
+    """One piece of work for a worker: to convert, to calibrate or to quantize."""
+
     kind: str
     key: str  # changes with anything that could change the output
     output: Path
     arguments: dict[str, Any]
     memory: int
     needs: list["Step"] = field(default_factory=list)
+    warnings: Sequence[str] = ()  # once it is done; the jobs that need it pass them on
 
 
 class TaskGraph:
-    """Gives jobs that need the same conversion or calibration one step for it."""
+    """The steps of a batch. Jobs that need the same conversion or calibration share one step for it."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._shared: dict[str, Step] = {}
-        words = (word for value in kernel_variables().values() for word in re.split(f"[{os.pathsep}=]", value))
-        self._kernels = [manifest.digest(word) if os.path.isabs(word) else word for word in words]
+        self._kernels: list[str] = []  # the digests of libraries, and the names of their symbols
+        for value in kernel_variables().values():
+            for word in re.split(f"[{os.pathsep}=]", value):
+                self._kernels.append(self._digest(word) if os.path.isabs(word) else word)
 
     def step_of(self, job: BatchJob, sections: Sections) -> Step:
-        digest, size, needs = self._manifest.digest, _size(job.file), []
-        model, data = (digest(job.file), job.selector), with_paths(job.data, digest)
-        stats = with_paths(job.stats, lambda path: (digest(path), digest(path + hessians.SUFFIX)))
-        arguments = {"model": str(job.model), "recipe": job.recipe, "data": job.data, "stats": job.stats}
-        arguments |= {"title": str(job.model), "keywords": dict(job.keywords)}
+        """Return the step that quantizes a job's model, with the steps that it needs."""
+        size = _size(job.file)
+        model = self._digest(job.file), job.selector
+        data = with_paths(job.data, self._digest)
+        stats = with_paths(job.stats, lambda path: (self._digest(path), self._digest(path + hessians.SUFFIX)))
+        arguments = {
+            "model": str(job.model),
+            "title": str(job.model),
+            "recipe": job.recipe,
+            "data": job.data,
+            "stats": job.stats,
+            "keywords": dict(job.keywords),
+        }
+        needs = []
         if foreign.is_foreign(job.model):
-            needs.append(self._shared_step("convert", [str(job.model)], [model], dict(arguments), size))
-            arguments["model"] = str(needs[0].output)
+            conversion = self._shared_step("convert", [str(job.model)], [model], dict(arguments), size)
+            needs.append(conversion)
+            arguments["model"] = str(conversion.output)
         recipe = sections.get("default")
-        if recipe and job.data and not job.stats and not job.is_container and _calibrates(recipe, job):
-            names, contents = [str(job.model), job.data, _calibration_settings(recipe)], [model, data, self._kernels]
-            needs.append(self._shared_step("calibrate", names, contents, dict(arguments), size, *needs))
-            arguments["stats"] = {"path": str(needs[-1].output)}
+        if recipe and _takes_shared_ranges(job, recipe):
+            names = [str(job.model), job.data, _calibration_settings(recipe)]
+            contents = [model, data, self._kernels]
+            calibration = self._shared_step("calibrate", names, contents, dict(arguments), size, *needs)
+            needs.append(calibration)
+            arguments["stats"] = {"path": str(calibration.output)}
         recipes = {name: recipe and recipe.to_json() for name, recipe in sections.items()}
         key = key_of(ai_quant.__version__, model, recipes, self._kernels, data, stats, job.keywords)
         return Step("quantize", key, self._manifest.folder / job.output, arguments, _memory("quantize", size), needs)
 
+    def _digest(self, path: PathLike) -> str:
+        """Return the digest of a file or folder that a worker will read, and record it as an input."""
+        record_inputs(path)
+        return self._manifest.digest(path)
+
     def _shared_step(
         self, kind: str, names: list[Any], contents: list[Any], arguments: dict[str, Any], size: int, *needs: Step
     ) -> Step:
-        """Its file is named after `names` alone, so that new `contents` replace it and the cache does not grow."""
+        """Return the one step with these `names` and `contents`.
+
+        Its file is named after `names` alone, so that new `contents` replace it and the cache does not grow.
+        """
         key = key_of(ai_quant.__version__, kind, names, contents)
         output = self._manifest.cache / (key_of(kind, names) + (".tflite" if kind == "convert" else ".json"))
         return self._shared.setdefault(key, Step(kind, key, output, arguments, _memory(kind, size), list(needs)))
 
 
 def kernel_variables() -> dict[str, str]:
-    """The libraries of custom ops that are in force, which workers must load too."""
+    """Return the variables that name the libraries of custom ops, which workers must load too."""
     return {name: os.environ.get(name, "") for name in (DELEGATES, REGISTERERS)}
 
 
 def sections_of(jobs: Sequence[BatchJob]) -> list[Sections]:
-    """Each job's recipe under its settings. One that is not valid raises."""
+    """Load each job's recipe under its settings, or raise for the first that is not valid."""
     keys = [key_of(job.recipe, job.keywords) for job in jobs]
     loaded = {}
     for key, job in dict(zip(keys, jobs, strict=True)).items():
@@ -95,17 +117,19 @@ def sections_of(jobs: Sequence[BatchJob]) -> list[Sections]:
     return [loaded[key] for key in keys]
 
 
-def _calibrates(recipe: Recipe, job: BatchJob) -> bool:
-    """Whether the job takes the model's shared ranges. Moments depend on the recipe, so such a job measures its own."""
+def _takes_shared_ranges(job: BatchJob, recipe: Recipe) -> bool:
+    """Return whether a job uses the calibration that all recipes of its model share."""
+    if not job.data or job.stats or job.is_container:
+        return False
+    if recipe.reads_hessians:  # they depend on the recipe, so the job measures its own
+        return False
     is_integer = recipe.settings.target.integer_only or job.keywords.get("io") not in (None, "float")
-    return (recipe.is_auto or recipe.needs_calibration or is_integer) and not recipe.reads_hessians
+    return recipe.is_auto or recipe.needs_calibration or is_integer
 
 
 def _calibration_settings(recipe: Recipe) -> dict[str, Any]:
-    """What a recipe's statistics depend on. All range methods but min-max read the same distributions."""
-    settings = {key: v for key, v in recipe.settings.to_json().items() if key not in _SETTINGS_AFTER_CALIBRATION}
-    methods = {rule.op_config.activations.range_method for rule in recipe.ordered if rule.mode is Mode.STATIC}
-    return settings | {"distributions": bool(methods - {RangeMethod.MIN_MAX})}
+    """Return what a recipe's ranges depend on. All range methods but min-max read the same histograms."""
+    return recipe.settings.for_observed_ranges().to_json() | {"distributions": recipe.has_range_methods}
 
 
 def _memory(kind: str, model_bytes: int) -> int:

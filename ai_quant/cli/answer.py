@@ -6,11 +6,15 @@ from ai_quant.base.frozen import frozen
 
 
 class Printable(Protocol):
+    """A result that has a form as text and one as JSON."""
+
     def to_json(self) -> dict[str, Any]: ...
 
 
 @frozen
 class Answer:
+    """The outcome of a command, as text and as the values of `--json`. Warnings are under the key "warnings"."""
+
     text: str
     values: dict[str, Any]
     failure: str | None = None  # a goal that was not met

@@ -20,10 +20,12 @@ COMMANDS = ("demo", "quantize", "calibrate", "inspect", "explain", "compare", "t
 
 
 class UsageError(Exception):
-    pass
+    """The command line does not follow the grammar."""
 
 
 class _Parser(argparse_flags.ArgumentParser):
+    """A parser that raises its errors, so that `main` can print them as JSON."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(inherited_absl_flags=None, allow_abbrev=False, **options)  # type: ignore[no-untyped-call]
 
@@ -32,12 +34,12 @@ class _Parser(argparse_flags.ArgumentParser):
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    """The options, and as `run` the function that takes them."""
+    """Return the options of a command line, and as `run` the function that takes them."""
     first = next((word for word in words if word != "--json"), "")
     if first.partition("=")[0] in quantize.PEER_FLAGS:
         parser = _Parser(prog="ai-quant")
         quantize.add_peer_arguments(parser)
-        _finish(parser, quantize.run_as_peer)
+        _add_common_options(parser, quantize.run_as_peer)
     else:
         parser = _parser([first] if first in COMMANDS else COMMANDS)
     arguments = parser.parse_args(words)
@@ -62,11 +64,11 @@ def _parser(names: Sequence[str]) -> _Parser:
         module = importlib.import_module(f"ai_quant.cli.{name}")
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY.capitalize() + ".")
         module.add_arguments(command)
-        _finish(command, module.run)
+        _add_common_options(command, module.run)
     return parser
 
 
-def _finish(parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], Answer]) -> None:
+def _add_common_options(parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], Answer]) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("-v", "--verbose", action="store_true", help="log each stage")
     add_kernels(parser)

@@ -1,4 +1,4 @@
-"""`ai-quant batch`."""
+"""The command `ai-quant batch`."""
 
 import argparse
 
@@ -34,4 +34,5 @@ def run(arguments: argparse.Namespace) -> Answer:
     limits = {key: getattr(arguments, key) for key in ("output", "workers", "budget", "scheduler", "timeout")}
     jobs = arguments.jobs[0] if len(arguments.jobs) == 1 else arguments.jobs
     result = run_batch(jobs, arguments.recipe, overwrite=arguments.force, **limits, **settings)
-    return Answer.of(result, f"{len(result.failed)} of {len(result.jobs)} jobs failed" if result.failed else None)
+    failure = f"{len(result.failed)} of {len(result.jobs)} jobs failed" if result.failed else None
+    return Answer.of(result, failure)

@@ -1,13 +1,14 @@
-"""`ai-quant calibrate`."""
+"""The command `ai-quant calibrate`."""
 
 from argparse import ArgumentParser, Namespace
 
 import ai_quant
 from ai_quant.base import text
 from ai_quant.base.files import check_destination
+from ai_quant.base.input_files import record_inputs
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.data import add_data, data_of
-from ai_quant.cli.options import add_model, add_output, add_recipe, settings_of
+from ai_quant.cli.options import add_model, add_output, add_recipe, add_settings, settings_of
 
 SUMMARY = "save the ranges of a model's activations"
 
@@ -17,21 +18,31 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_data(parser, required=True, repeated=True)
     parser.add_argument("--stats", metavar="FILE", action="append", default=[], help="saved statistics to merge in")
     add_recipe(parser)
+    add_settings(parser, "calibrate")
     add_output(parser, "FILE", "the JSON file to write", required=True)
 
 
 def run(arguments: Namespace) -> Answer:
-    inputs = (arguments.model, arguments.recipe, *arguments.data, *arguments.stats)
-    output = check_destination(arguments.output, arguments.force, inputs)
+    from ai_quant.api.calibrate import statistics_and_warnings
+
+    sources = [data_of(arguments, path) for path in arguments.data]
+    # They are read one by one, and a bad output path should show before the first.
+    record_inputs(arguments.model, arguments.recipe, sources, arguments.stats)
+    output = check_destination(arguments.output, arguments.force)
     statistics = ai_quant.Statistics()
     for path in arguments.stats:
         statistics = statistics.merge(path)
-    for path in arguments.data:
-        found = ai_quant.calibrate(
-            arguments.model, data_of(arguments, path), arguments.recipe, **settings_of(arguments)
-        )
+    warnings: list[str] = []
+    for data in sources:
+        found, data_warnings = statistics_and_warnings(arguments.model, data, arguments.recipe, settings_of(arguments))
         statistics = statistics.merge(found)
+        warnings += data_warnings
     statistics.save(output)
     counts = f"{text.counted(len(statistics), 'tensor')} over {text.counted(statistics.sample_count, 'sample')}"
-    values = {"output": str(output), "tensors": len(statistics), "samples": statistics.sample_count}
+    values = {
+        "output": str(output),
+        "tensors": len(statistics),
+        "samples": statistics.sample_count,
+        "warnings": warnings,
+    }
     return Answer(text.printable(f"wrote {output}: the ranges of {counts}"), values)

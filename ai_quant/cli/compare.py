@@ -1,16 +1,15 @@
-"""`ai-quant compare`."""
+"""The command `ai-quant compare`."""
 
 import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from pathlib import Path
 
 import ai_quant
 from ai_quant.base import text
-from ai_quant.base.files import check_destination
+from ai_quant.base.files import check_destinations
+from ai_quant.base.input_files import record_inputs
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.data import add_data, data_of
 from ai_quant.cli.options import add_model
-from ai_quant.errors import OutputError
 
 SUMMARY = "compare two models: size, latency, outputs, and where the error arises"
 
@@ -30,17 +29,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> Answer:
-    written = {key: path for key in ("report", "node_data") if (path := getattr(arguments, key))}
-    for path in written.values():
-        check_destination(
-            path, arguments.force, (arguments.float, arguments.quantized, arguments.data, arguments.labels)
-        )
-    if len({Path(path).resolve() for path in written.values()}) < len(written):
-        raise OutputError(f"{arguments.report}: named for both the report and the node data; give each its own file")
+    named = {"report": arguments.report, "node_data": arguments.node_data}
+    written = {key: path for key, path in named.items() if path}
+    data = data_of(arguments, arguments.data)
+    # A bad output path should show before the work.
+    record_inputs(arguments.float, arguments.quantized, data, arguments.labels)
+    check_destinations(written.values(), arguments.force)
     comparison = ai_quant.compare(
         arguments.float,
         arguments.quantized,
-        data_of(arguments, arguments.data),
+        data,
         labels=arguments.labels,
         logits=arguments.logits or (),
         layers=True if written and arguments.layers is None else arguments.layers,
@@ -51,17 +49,18 @@ def run(arguments: Namespace) -> Answer:
     if arguments.node_data:
         comparison.save_node_data(arguments.node_data, arguments.force)
     lines = [str(comparison), *(f"wrote {text.printable(path)}" for path in written.values())]
-    worst, goal = comparison.worst_snr_db, arguments.min_snr
-    failure = (
-        None if goal is None or worst >= goal else f"the lowest output SNR, {worst} dB, is under the goal of {goal} dB"
-    )
+    worst = comparison.worst_snr_db
+    failure = None
+    if arguments.min_snr is not None and not worst >= arguments.min_snr:
+        failure = f"the lowest output SNR, {worst} dB, is under the goal of {arguments.min_snr} dB"
     return Answer("\n".join(lines), comparison.to_json() | written, failure)
 
 
 def _decibels(word: str) -> float:
     try:
-        if math.isfinite(value := float(word.lower().removesuffix("db"))):
-            return value
+        value = float(word.lower().removesuffix("db"))
     except ValueError:
-        pass
-    raise ArgumentTypeError(f'"{word}" is no number of decibels')
+        value = math.nan
+    if not math.isfinite(value):
+        raise ArgumentTypeError(f'"{word}" is no number of decibels')
+    return value

@@ -6,50 +6,56 @@ from typing import Any
 
 from ai_quant.errors import DataError
 
-_OPTIONS = (
-    *("mean", "scale", "std", "resize", "crop", "size", "channels"),
-    *("columns", "label_column", "decimal", "raw_dtype", "classes"),
-)
 _HELP = "samples: a .npz with one array per input, a .npy, a .csv, or a folder of images, arrays or raw files"
 
 
 def add_data(parser: argparse.ArgumentParser, required: bool = False, repeated: bool = False) -> None:
+    """Add `-d`, and the options that say how to read what it names."""
     summary = f"{_HELP}; may be repeated" if repeated else _HELP
     parser.add_argument("-d", "--data", required=required, action="append" if repeated else "store", help=summary)
     images = parser.add_argument_group(
         "images", "A pixel from 0 to 255 becomes (pixel - mean) * scale. By default the model's metadata decides."
     )
-    images.add_argument("--mean", type=_numbers, metavar="M[,M,M]", help="one value, or one for each channel")
-    images.add_argument("--scale", type=_numbers, metavar="S[,S,S]", help="such as 1/255")
-    images.add_argument("--std", type=_numbers, metavar="S[,S,S]", help="a divisor, in place of --scale")
-    images.add_argument(
-        "--resize", metavar="stretch|crop|pad", help="how to reach the model's shape (default: stretch)"
-    )
-    images.add_argument("--crop", type=float, metavar="FRACTION", help="keep this central part, such as 0.875")
-    images.add_argument("--size", type=_size, metavar="HxW", help="for a model that takes any size")
-    images.add_argument("--channels", metavar="rgb|bgr", help="the order that the model takes (default: rgb)")
     others = parser.add_argument_group("tables, raw files and labels")
-    others.add_argument("--columns", type=_names, metavar="A,B,C:F", help="the features, by name or by number from 1")
-    others.add_argument("--label-column", metavar="COLUMN", help="default: one named label, y, class or target")
-    others.add_argument("--decimal", metavar=".|,", help="the decimal mark, where the file leaves it in doubt")
-    others.add_argument("--raw-dtype", metavar="TYPE", help="the type in .bin files (default: the input's)")
-    others.add_argument("--classes", metavar="FILE", help="the names of the model's classes, one on each line")
+    options = [
+        images.add_argument("--mean", type=_numbers, metavar="M[,M,M]", help="one value, or one for each channel"),
+        images.add_argument("--scale", type=_numbers, metavar="S[,S,S]", help="such as 1/255"),
+        images.add_argument("--std", type=_numbers, metavar="S[,S,S]", help="a divisor, in place of --scale"),
+        images.add_argument(
+            "--resize", metavar="stretch|crop|pad", help="how to reach the model's shape (default: stretch)"
+        ),
+        images.add_argument("--crop", type=float, metavar="FRACTION", help="keep this central part, such as 0.875"),
+        images.add_argument("--size", type=_size, metavar="HxW", help="for a model that takes any size"),
+        images.add_argument("--channels", metavar="rgb|bgr", help="the order that the model takes (default: rgb)"),
+        others.add_argument(
+            "--columns", type=_names, metavar="A,B,C:F", help="the features, by name or by number from 1"
+        ),
+        others.add_argument("--label-column", metavar="COLUMN", help="default: one named label, y, class or target"),
+        others.add_argument("--decimal", metavar=".|,", help="the decimal mark, where the file leaves it in doubt"),
+        others.add_argument("--raw-dtype", metavar="TYPE", help="the type in .bin files (default: the input's)"),
+        others.add_argument("--classes", metavar="FILE", help="the names of the model's classes, one on each line"),
+    ]
+    # These are the names in `choice.OPTIONS`. Importing that would load every reader at the start of each command.
+    parser.set_defaults(reading_options=[option.dest for option in options])
 
 
 def data_of(arguments: argparse.Namespace, path: str | None) -> Any:
-    """What the Python functions take as `data`, for one path of the command line."""
+    """Return what the exported functions take as `data`, for one path of the command line."""
     options = data_options(arguments)
     if not options:
         return path
     if path is None:
-        raise DataError(f"--{next(iter(options)).replace('_', '-')} says how to read samples; name them with -d")
+        flag = next(iter(options)).replace("_", "-")
+        raise DataError(f"--{flag} says how to read samples; name them with -d")
     from ai_quant.data.sources.choice import source_of
 
     return source_of(path, options) or path
 
 
 def data_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {key: value for key in _OPTIONS if (value := getattr(arguments, key)) is not None}
+    """Return the reading options that were given."""
+    values = {name: getattr(arguments, name) for name in arguments.reading_options}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _numbers(text: str) -> list[float]:

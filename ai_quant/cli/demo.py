@@ -34,7 +34,8 @@ def run(arguments: Namespace) -> Answer:
         with replacing(target) as scratch:
             shutil.copyfile(source, scratch)
     images, labels = example.held_out()
-    before, after = (_accuracy(model, images, labels) for model in (example.MODEL, result.path))
+    before = _accuracy(example.MODEL, images, labels)
+    after = _accuracy(result.path, images, labels)
     lines = [
         "A classifier of 8x8 handwritten digits (UCI's data, by Alpaydin and Kaynak).",
         "",
@@ -48,7 +49,7 @@ def run(arguments: Namespace) -> Answer:
 
 
 def _accuracy(model: Path, images: np.ndarray, labels: np.ndarray) -> float:
-    (entry,) = entries = signature_specs(read_model(model))
-    session = Session(model, entries)
-    guesses = [session.run(entry.key, {"image": image[None]})["probabilities"].argmax() for image in images]
+    signatures = signature_specs(read_model(model))
+    session = Session(model, signatures)
+    guesses = [session.run(signatures[0].key, {"image": image[None]})["probabilities"].argmax() for image in images]
     return round(float(np.mean(guesses == labels)), 4)

@@ -1,4 +1,4 @@
-"""`ai-quant explain`."""
+"""The command `ai-quant explain`."""
 
 from argparse import ArgumentParser, Namespace
 

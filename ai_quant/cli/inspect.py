@@ -1,4 +1,4 @@
-"""`ai-quant inspect`."""
+"""The command `ai-quant inspect`."""
 
 from argparse import ArgumentParser, Namespace
 

@@ -9,29 +9,29 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from ai_quant.base.input_files import InputFiles
 from ai_quant.base.text import printable
+from ai_quant.cli.answer import Answer
 from ai_quant.cli.arguments import UsageError, parse
 from ai_quant.errors import AiQuantError, CheckError, QuantizationWarning
 from ai_quant.runtime.kernels import custom_kernels
 
-DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+DONE = 0
+FAILED = 1
+BAD_INPUT = 2
+INTERRUPTED = 130  # as a shell reports Ctrl-C
 _OBJECTS_PER_COLLECTION = 100_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit status. Without `argv`, it is that of this process."""
     words = list(sys.argv[1:] if argv is None else argv)
     as_json = "--json" in words
     if argv is None:
         _own_the_process()
     try:
-        arguments = parse(words)
-        with warnings.catch_warnings(), custom_kernels(arguments.delegate, arguments.registerer):
-            warnings.simplefilter("ignore", QuantizationWarning)
-            answer = arguments.run(arguments)
-        notes = list(answer.values.get("warnings", ()))
-        print(json.dumps({**answer.values, "warnings": notes}, indent=2) if as_json else answer.text, flush=True)
-        for message in notes:
-            print(f"warning: {printable(message)}", file=sys.stderr)
+        answer = _run(words)
+        _print(answer, as_json)
     except CheckError as error:
         return _fail(str(error), FAILED, as_json)
     except (AiQuantError, UsageError) as error:
@@ -45,10 +45,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"{error or 'out of memory'}; free memory or disk space, and try again", FAILED, as_json)
     if answer.failure:
         print(f"error: {printable(answer.failure)}", file=sys.stderr)
-    return FAILED if answer.failure else DONE
+        return FAILED
+    return DONE
+
+
+def _run(words: Sequence[str]) -> Answer:
+    arguments = parse(words)
+    with InputFiles().recording(), warnings.catch_warnings(), custom_kernels(arguments.delegate, arguments.registerer):
+        warnings.simplefilter("ignore", QuantizationWarning)  # the answer holds them
+        return arguments.run(arguments)
+
+
+def _print(answer: Answer, as_json: bool) -> None:
+    messages = list(answer.values.get("warnings", ()))
+    if as_json:
+        print(json.dumps({**answer.values, "warnings": messages}, indent=2), flush=True)
+    else:
+        print(answer.text, flush=True)
+    for message in messages:
+        print(f"warning: {printable(message)}", file=sys.stderr)
 
 
 def _own_the_process() -> None:
+    """Set up signals, output and garbage collection, which only the program itself may change."""
     # A kill or a closed terminal then unwinds as Ctrl-C does, and leaves no partial file.
     for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup

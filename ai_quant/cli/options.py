@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The options that several commands share."""
 
 import argparse
 from typing import Any
@@ -17,48 +17,32 @@ def add_output(parser: argparse.ArgumentParser, metavar: str, summary: str, requ
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-r", "--recipe", default="auto", help="a JSON file or a built-in name (default: auto)")
-    add_settings(parser)
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--masks", metavar="softmax|everywhere|off", help="where to bound huge negative constants")
-    parser.add_argument("--mask-floor", type=float, metavar="VALUE", help="the value that replaces them")
-    parser.add_argument("--memory", metavar="SIZE", help="what llm_wi4, GPTQ and OSCAR may work in (default: 1GB)")
-    parser.add_argument(
-        "--state", action="append", type=_pair, metavar="INPUT=OUTPUT", help="an input that is fed from an output"
-    )
-
-
-def add_target(parser: argparse.ArgumentParser) -> None:
+def add_io(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--io", metavar="float|int8|uint8|int16", help="the type of the inputs and outputs")
-    parser.add_argument("--target", help="cpu, xnnpack, tflite-micro, ethos-u, tosa, or a JSON file")
-    parser.add_argument("--cpu", metavar="avx2|dot-product", help="the kind whose latency counts (default: this one's)")
 
 
-def add_recovery(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--effort", metavar="quick|normal|thorough", help="how long to search (default: normal)")
-    parser.add_argument(
-        "--recovery",
-        action="extend",
-        type=lambda steps: steps.split(","),
-        metavar="STEP,...",
-        help="win back accuracy: best, none, or some of restructure, equalize, ranges, rounding, bias",
-    )
+def add_settings(parser: argparse.ArgumentParser, command: str) -> None:
+    """Add the flag of each setting that is declared for `command`."""
+    from ai_quant.recipes.settings import DECLARATIONS  # a command without settings starts without the recipes
+
+    for name, declaration in DECLARATIONS.items():
+        if command not in declaration.commands:
+            continue
+        options = dict(_FLAG_STYLES[declaration.kind.flag_style])
+        if declaration.kind.metavar:
+            options["metavar"] = declaration.kind.metavar
+        parser.add_argument(f"--{name.replace('_', '-')}", help=declaration.help, **options)
 
 
 def add_planning(parser: argparse.ArgumentParser) -> None:
+    """Add the options that decide what becomes of a model, which `quantize`, `explain` and `batch` share."""
     add_recipe(parser)
     add_data(parser)
     parser.add_argument("--stats", metavar="FILE", help="statistics from `ai-quant calibrate`, in place of calibrating")
-    add_recovery(parser)
-    add_target(parser)
-    parser.add_argument("--format", metavar="fused|qdq", help="integer ops, or float ops between pairs of conversions")
-    parser.add_argument("--overrides", action="append", metavar="FILE", help="scales and types per tensor, as JSON")
-    parser.add_argument("--export-only", action="store_true", default=None, help="allow forms that LiteRT cannot run")
-    parser.add_argument(
-        "--adjust-convolutions", action=argparse.BooleanOptionalAction, help="cut off what strided windows never reach"
-    )
-    parser.add_argument("--rewrites", metavar="large|all|off", help="which slow int8 ops to replace with equivalents")
+    add_io(parser)
+    add_settings(parser, "quantize")
     parser.add_argument("--strict", action="store_true", help="refuse to split buffers, rename or requantize")
 
 
@@ -70,16 +54,26 @@ def add_kernels(parser: argparse.ArgumentParser) -> None:
 
 
 def settings_of(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The keywords for the options of `add_settings`."""
-    state = arguments.state and dict(arguments.state)
-    return {"masks": arguments.masks, "mask_floor": arguments.mask_floor, "state": state, "memory": arguments.memory}
+    """Return the settings that flags gave, as keywords of the exported functions."""
+    from ai_quant.recipes.settings import DECLARATIONS
+
+    settings = {}
+    for name, declaration in DECLARATIONS.items():
+        value = getattr(arguments, name, None)
+        if value is not None:
+            settings[name] = dict(value) if declaration.kind.flag_style == "pairs" else value
+    return settings
 
 
 def planning_of(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The keywords for the options of `add_planning`."""
-    keys = ("stats", "recovery", "io", "target", "cpu", "format", "overrides", "export_only", "adjust_convolutions")
-    own = {key: getattr(arguments, key) for key in (*keys, "rewrites", "effort", "strict")}
-    return {"data": data_of(arguments, arguments.data), **own, **settings_of(arguments)}
+    """Return the keywords for the options of `add_planning`, except the recipe."""
+    return {
+        "data": data_of(arguments, arguments.data),
+        "stats": arguments.stats,
+        "io": arguments.io,
+        "strict": arguments.strict,
+        **settings_of(arguments),
+    }
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -87,3 +81,15 @@ def _pair(text: str) -> tuple[str, str]:
     if not separator:
         raise argparse.ArgumentTypeError(f'"{text}" has no "="')
     return name, value
+
+
+# A flag that is not given is None, so that the recipe's own setting holds.
+_FLAG_STYLES: dict[str, dict[str, Any]] = {
+    "value": {},
+    "number": {"type": float},
+    "switch": {"action": "store_true", "default": None},
+    "yes_or_no": {"action": argparse.BooleanOptionalAction},
+    "repeated": {"action": "append"},
+    "comma_list": {"action": "extend", "type": lambda words: words.split(",")},
+    "pairs": {"action": "append", "type": _pair},
+}

@@ -1,4 +1,4 @@
-"""`ai-quant quantize`, and the peer's form of it."""
+"""The command `ai-quant quantize`, and the form that litert-quantizer has for it."""
 
 import argparse
 from pathlib import Path
@@ -6,9 +6,10 @@ from typing import Any
 
 import ai_quant
 from ai_quant.base import text
+from ai_quant.base.files import check_destinations
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.options import add_model, add_output, add_planning, planning_of
-from ai_quant.cli.report import add_report, check_report, with_report
+from ai_quant.cli.report import add_report, with_report
 from ai_quant.errors import OutputError
 
 SUMMARY = "quantize a model, and check the result"
@@ -25,12 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Answer:
     output = arguments.output or _default_output(arguments.model, arguments.recipe)
-    check_report(arguments, output)
+    check_destinations([output, arguments.export_scales, arguments.report or None], arguments.force)
     options = {**planning_of(arguments), "export_scales": arguments.export_scales}
     return _quantize(arguments, arguments.model, output, arguments.force, **options)
 
 
 def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of litert-quantizer's command line."""
     parser.add_argument("--model_file", required=True)
     parser.add_argument("--recipe", required=True)
     parser.add_argument("--output_dir", help="default: beside the model")
@@ -39,6 +41,7 @@ def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_as_peer(arguments: argparse.Namespace) -> Answer:
+    """Quantize as litert-quantizer's command line asks."""
     output = _default_output(arguments.model_file, arguments.recipe, arguments.output_dir)
     if output.is_file() and not arguments.overwrite_outputs:
         raise OutputError(f"{output}: already exists; pass --overwrite_outputs to replace it")

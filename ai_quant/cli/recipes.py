@@ -1,4 +1,4 @@
-"""`ai-quant recipes`."""
+"""The command `ai-quant recipes`."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -11,9 +11,9 @@ SUMMARY = "list the built-in recipes, or print one"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    subject = parser.add_mutually_exclusive_group()
-    subject.add_argument("name", nargs="?", metavar="NAME", help="print this recipe as JSON, to start your own from")
-    subject.add_argument("--schema", action="store_true", help="print the JSON Schema of recipes")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("name", nargs="?", metavar="NAME", help="print this recipe as JSON, to start your own from")
+    either.add_argument("--schema", action="store_true", help="print the JSON Schema of recipes")
 
 
 def run(arguments: Namespace) -> Answer:

@@ -1,4 +1,4 @@
-"""`ai-quant targets`."""
+"""The command `ai-quant targets`."""
 
 import json
 from argparse import ArgumentParser, Namespace

@@ -1,15 +1,14 @@
-"""`ai-quant tune`."""
+"""The command `ai-quant tune`."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import ai_quant
 from ai_quant.base import text
-from ai_quant.base.files import check_destination
+from ai_quant.base.files import check_destinations
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.data import add_data, data_of
-from ai_quant.cli.options import add_model, add_output, add_recovery, add_settings, add_target, settings_of
-from ai_quant.errors import OutputError
+from ai_quant.cli.options import add_io, add_model, add_output, add_settings, settings_of
 
 SUMMARY = "choose a precision for each op, within a size limit, an SNR floor or a drop in accuracy"
 
@@ -25,9 +24,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_output(parser, "OUT", "the file to write (default: MODEL_tuned.tflite beside the model)")
     parser.add_argument("--save-recipe", metavar="FILE", help="write the recipe that gives this model again")
     parser.add_argument("--report", metavar="FILE.html", help="write a page with the plot of size against quality")
-    add_target(parser)
-    add_recovery(parser)
-    add_settings(parser)
+    add_io(parser)
+    add_settings(parser, "tune")
 
 
 def run(arguments: Namespace) -> Answer:
@@ -35,16 +33,18 @@ def run(arguments: Namespace) -> Answer:
     output = arguments.output or str(model.parent / f"{model.stem}_tuned.tflite")
     given = {"output": output, "saved_recipe": arguments.save_recipe, "report": arguments.report}
     written = {key: path for key, path in given.items() if path}
-    places: set[Path] = set()
-    for path in written.values():
-        inputs = arguments.model, arguments.data, arguments.labels, arguments.target
-        if (place := check_destination(path, arguments.force, inputs).resolve()) in places:
-            raise OutputError(f"{path}: named for two outputs; give each its own file")
-        places.add(place)
-    keys = ("max_size", "min_snr", "max_drop", "labels", "io", "target", "cpu", "recovery", "effort")
-    options = {key: getattr(arguments, key) for key in keys} | settings_of(arguments)
+    check_destinations(written.values(), arguments.force)
     result = ai_quant.tune(
-        arguments.model, data_of(arguments, arguments.data), output=output, overwrite=arguments.force, **options
+        arguments.model,
+        data_of(arguments, arguments.data),
+        max_size=arguments.max_size,
+        min_snr=arguments.min_snr,
+        max_drop=arguments.max_drop,
+        labels=arguments.labels,
+        io=arguments.io,
+        output=output,
+        overwrite=arguments.force,
+        **settings_of(arguments),
     )
     if arguments.save_recipe:
         result.save_recipe(arguments.save_recipe, arguments.force)

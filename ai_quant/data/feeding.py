@@ -12,6 +12,7 @@ import numpy as np
 
 from ai_quant.base.files import PathLike
 from ai_quant.base.frozen import frozen
+from ai_quant.base.input_files import record_inputs
 from ai_quant.data import coercion, items
 from ai_quant.data.arrays import Column, open_arrays
 from ai_quant.data.labels import LABEL, class_numbers, split_labels
@@ -86,8 +87,12 @@ class Feeder:
         return self._from_parts(self._opened[id(path)](), entries, limit)
 
     def _open(self, path: PathLike) -> Callable[[], Iterable[Part]]:
+        record_inputs(path)
         source = path if isinstance(path, DataSource) else _source_of(path)
-        return source.open(self.wanted) if source else [Part(os.fspath(path), open_arrays(Path(path)))].copy
+        if source:
+            return source.open(self.wanted)
+        part = Part(os.fspath(path), open_arrays(Path(path)))
+        return lambda: [part]
 
     def _from_parts(
         self, parts: Iterable[Part], entries: tuple[Signature, ...], limit: int | None

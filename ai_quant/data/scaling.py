@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ai_quant.data.sources.metadata import input_metadata
+from ai_quant.data.metadata import input_metadata
 from ai_quant.model.calls import Sample
 from ai_quant.model.graph import Graph, Tensor
 from ai_quant.numerics import dtypes

@@ -1,7 +1,7 @@
-"""What the object form of a recipe holds beside its rules."""
+"""The settings, which the object form of a recipe holds beside its rules."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import field, replace
+import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,19 @@ from ai_quant.base.frozen import frozen
 from ai_quant.base.sizes import parse_size
 from ai_quant.errors import RecipeError
 from ai_quant.recipes.custom_ops import CustomOp, parse_custom_ops
+from ai_quant.recipes.declaration import (
+    ALL_COMMANDS,
+    QUANTIZE,
+    QUANTIZE_AND_TUNE,
+    SWITCH,
+    YES_OR_NO,
+    Calibration,
+    Declaration,
+    Kind,
+    defined_in_schema,
+    one_of,
+    setting,
+)
 from ai_quant.recipes.overrides import Override, parse_overrides
 from ai_quant.recipes.qdq import QdqOptions, parse_qdq
 from ai_quant.targets.target import REWRITE_MODES, Target, parse_target
@@ -24,31 +37,154 @@ RECOVERY_STEPS = (*EQUALIZATION_STEPS, *RECONSTRUCTION_STEPS)  # in the order in
 BEST = "best"
 EFFORTS = ("quick", "normal", "thorough")
 CPUS = ("avx2", "dot-product")  # x86 without VNNI, where int8 is at its slowest; and VNNI, or Arm since Cortex-A55
-MIN_MEMORY = 10**6
+MIN_MEMORY = 10**6  # less is a size that lacks its unit
 _OTHER_KEYS = ("version", "rules", "description", "$schema")
+
+
+def _read_mask_floor(fields: Fields, key: str, _: Path | None) -> float:
+    floor = fields.get(key, float)
+    if not -1e9 <= floor < 0:
+        raise RecipeError(f"{fields.where(key)}: {floor} is not valid; give a negative number such as -255")
+    return floor
+
+
+def _read_state(fields: Fields, key: str, _: Path | None) -> dict[str, str]:
+    state = fields.child(key)
+    return {name: state.get(name, str) for name in state.values}
+
+
+def _read_factor(fields: Fields, key: str, _: Path | None) -> float:
+    factor = fields.get(key, float)
+    if not 2.0**-16 <= factor <= 2.0**16:
+        raise RecipeError(f"{fields.where(key)}: {factor} is not valid; give a number from 2^-16 to 2^16")
+    return factor
+
+
+def _read_recovery(fields: Fields, key: str, _: Path | None) -> tuple[str, ...] | str:
+    names = {pick(name, (*RECOVERY_STEPS, BEST, "none"), fields.where(key)) for name in fields.texts(key)}
+    if len(names) > 1 and not names <= set(RECOVERY_STEPS):
+        raise RecipeError(f'{fields.where(key)}: "{BEST}" and "none" stand alone; give one of them, or list steps')
+    if BEST in names:
+        return BEST
+    return tuple(step for step in RECOVERY_STEPS if step in names)
+
+
+def _read_memory(fields: Fields, key: str, _: Path | None) -> int:
+    return parse_size(fields.get(key), fields.where(key), MIN_MEMORY)
 
 
 @frozen
 class Settings:
-    """Each field is a key of the object form, and a keyword of `ai_quant.quantize`."""
+    """Each field is a key of a recipe's object form, and a keyword of `ai_quant.quantize`.
 
-    masks: str = "softmax"
-    mask_floor: float | None = None
-    rewrites: str | None = None  # which int8 ops give way to equivalents that XNNPACK accelerates
-    state: Mapping[str, str] = field(default_factory=dict)  # from an input to the output that feeds it
-    target: Target = field(default_factory=Target)
-    cpu: str | None = None  # the kind whose latency `auto`, `tune` and the warnings go by
-    hold_out: bool = False  # calibration skips a quarter of the samples, on which `tune` checks its result
-    adjust_convolutions: bool | None = None
-    format: str = "fused"
-    qdq: QdqOptions = field(default_factory=QdqOptions)
-    overrides: Mapping[str, Override] = field(default_factory=dict)
-    custom_ops: Mapping[str, CustomOp] = field(default_factory=dict)
-    export_only: bool = False  # allow forms that LiteRT cannot run
-    bias_scale_factor: float = 1.0
-    recovery: tuple[str, ...] | str | None = None  # steps, or BEST to choose them; None leaves it to `auto` or `tune`
-    memory: int = DEFAULT_MEMORY  # bytes that data-aware algorithms may work in
-    effort: str = "normal"
+    A field is the whole declaration of its setting: the parser, the flags, the schema and batches derive from it.
+    """
+
+    masks: str = setting(
+        "softmax",
+        one_of(MASK_MODES),
+        "where to bound huge negative constants",
+        ALL_COMMANDS,
+        Calibration.CHANGES_RANGES,
+    )
+    mask_floor: float | None = setting(
+        None,
+        Kind(_read_mask_floor, {"type": "number", "minimum": -1e9, "exclusiveMaximum": 0}, "VALUE", "number"),
+        "the value that replaces huge negative constants",
+        ALL_COMMANDS,
+        Calibration.CHANGES_RANGES,
+    )
+    rewrites: str | None = setting(
+        None,
+        one_of(REWRITE_MODES),
+        "which slow int8 ops to replace with equivalents",
+        QUANTIZE,
+    )
+    state: Mapping[str, str] = setting(
+        dict,
+        Kind(_read_state, {"type": "object", "additionalProperties": {"type": "string"}}, "INPUT=OUTPUT", "pairs"),
+        "an input, and the output that feeds it in the next call",
+        ALL_COMMANDS,
+        Calibration.CHANGES_RANGES,
+    )
+    target: Target = setting(
+        Target,
+        Kind(parse_target, {"anyOf": [{"type": "string"}, defined_in_schema("target")]}),
+        "the device to quantize for: a name that `ai-quant targets` lists, or a JSON file",
+        QUANTIZE_AND_TUNE,
+    )
+    cpu: str | None = setting(
+        None,
+        one_of(CPUS),
+        "the kind of CPU whose latency counts (default: this one's)",
+        QUANTIZE_AND_TUNE,
+    )
+    hold_out: bool = setting(
+        False,
+        SWITCH,
+        "keep a quarter of the samples out of calibration, for tune to check its result on",
+        calibration=Calibration.CHANGES_RANGES,
+    )
+    adjust_convolutions: bool | None = setting(
+        None,
+        YES_OR_NO,
+        "cut off the rows and columns that strided windows never reach",
+        QUANTIZE,
+    )
+    format: str = setting(
+        "fused",
+        one_of(FORMATS),
+        "integer ops, or float ops between pairs of conversions",
+        QUANTIZE,
+    )
+    qdq: QdqOptions = setting(
+        QdqOptions,
+        Kind(parse_qdq, defined_in_schema("qdq")),
+        "the options of the QDQ form",
+    )
+    overrides: Mapping[str, Override] = setting(
+        dict,
+        Kind(parse_overrides, defined_in_schema("override_sources"), "FILE", "repeated"),
+        "scales and types per tensor, as JSON",
+        QUANTIZE,
+        Calibration.READS,  # without samples, they give the ranges
+    )
+    custom_ops: Mapping[str, CustomOp] = setting(
+        dict,
+        Kind(parse_custom_ops, defined_in_schema("custom_ops")),
+        "for each custom op by name, a spec per operand index",
+    )
+    export_only: bool = setting(
+        False,
+        SWITCH,
+        "allow forms that LiteRT cannot run, and leave the result unverified",
+        QUANTIZE,
+    )
+    bias_scale_factor: float = setting(
+        1.0,
+        Kind(_read_factor, {"type": "number", "minimum": 2**-16, "maximum": 2**16}),
+        "a factor on the scales of biases, for export",
+    )
+    # It holds steps, or BEST to choose them by measuring. None leaves the choice to `auto` or `tune`.
+    recovery: tuple[str, ...] | str | None = setting(
+        None,
+        Kind(_read_recovery, defined_in_schema("recovery"), "STEP,...", "comma_list"),
+        f"win back accuracy: {BEST}, none, or some of {', '.join(RECOVERY_STEPS)}",
+        QUANTIZE_AND_TUNE,
+    )
+    memory: int = setting(
+        DEFAULT_MEMORY,
+        Kind(_read_memory, {"type": ["number", "string"]}, "SIZE"),
+        "the memory that llm_wi4, GPTQ and OSCAR may work in (default: 1GB)",
+        ALL_COMMANDS,
+        Calibration.READS,
+    )
+    effort: str = setting(
+        "normal",
+        one_of(EFFORTS),
+        "how long a search for a recipe goes on (default: normal)",
+        QUANTIZE_AND_TUNE,
+    )
 
     @property
     def takes_any_type(self) -> bool:
@@ -60,76 +196,41 @@ class Settings:
         """The recovery steps that are listed. It is empty while a search has still to choose them."""
         return self.recovery if isinstance(self.recovery, tuple) else ()
 
+    def for_calibration(self) -> "Settings":
+        """Return the settings that calibration reads, with all others at their defaults."""
+        return self._only(Calibration.READS, Calibration.CHANGES_RANGES)
+
+    def for_observed_ranges(self) -> "Settings":
+        """Return the settings that change the ranges observed on samples, with all others at their defaults."""
+        return self._only(Calibration.CHANGES_RANGES)
+
     def to_json(self) -> dict[str, Any]:
+        """Return the settings that differ from their defaults, as JSON values."""
         defaults = vars(Settings())
         return {key: plain(value) for key, value in vars(self).items() if value != defaults[key]}
 
     def updated(self, options: Mapping[str, Any]) -> "Settings":
-        """These settings with the options that are not None in their place."""
+        """Return these settings, with the options that are not None in their place."""
         given = {key: value for key, value in options.items() if value is not None}
         return self._merged(Fields(given, "the options"), None)
 
     def with_recipe(self, fields: Fields, folder: Path | None) -> "Settings":
-        """These settings with those of a recipe's object form in their place. Paths are relative to `folder`."""
+        """Return these settings, with those of a recipe's object form in their place. Paths start at `folder`."""
         fields.check_version(FORMAT_VERSION)
         return self._merged(fields, folder, *_OTHER_KEYS)
 
     def _merged(self, fields: Fields, folder: Path | None, *other_keys: str) -> "Settings":
-        fields.allow_only([*other_keys, *_READERS])
-        given = (key for key in _READERS if fields.values.get(key) is not None)
-        return replace(self, **{key: _READERS[key](fields, key, folder) for key in given})
+        fields.allow_only([*other_keys, *DECLARATIONS])
+        changes = {}
+        for key, declaration in DECLARATIONS.items():
+            if fields.values.get(key) is not None:
+                changes[key] = declaration.kind.read(fields, key, folder)
+        return dataclasses.replace(self, **changes)
+
+    def _only(self, *uses: Calibration) -> "Settings":
+        return Settings(**{key: value for key, value in vars(self).items() if DECLARATIONS[key].calibration in uses})
 
 
-def _mask_floor(fields: Fields, key: str, _: Path | None) -> float:
-    floor = fields.get(key, float)
-    if not -1e9 <= floor < 0:
-        raise RecipeError(f"{fields.where(key)}: {floor} is not valid; give a negative number such as -255")
-    return floor
-
-
-def _state(fields: Fields, key: str, _: Path | None) -> dict[str, str]:
-    state = fields.child(key)
-    return {name: state.get(name, str) for name in state.values}
-
-
-def _factor(fields: Fields, key: str, _: Path | None) -> float:
-    factor = fields.get(key, float)
-    if not 2.0**-16 <= factor <= 2.0**16:
-        raise RecipeError(f"{fields.where(key)}: {factor} is not valid; give a number from 2^-16 to 2^16")
-    return factor
-
-
-def _recovery(fields: Fields, key: str, _: Path | None) -> tuple[str, ...] | str:
-    names = {pick(name, (*RECOVERY_STEPS, BEST, "none"), fields.where(key)) for name in fields.texts(key)}
-    if len(names) > 1 and not names <= set(RECOVERY_STEPS):
-        raise RecipeError(f'{fields.where(key)}: "{BEST}" and "none" stand alone; give one of them, or list steps')
-    return BEST if BEST in names else tuple(step for step in RECOVERY_STEPS if step in names)
-
-
-def _flag(fields: Fields, key: str, _: Path | None) -> bool:
-    return fields.get(key, bool)
-
-
-def _one_of(*choices: str) -> Callable[[Fields, str, Path | None], str]:
-    return lambda fields, key, _: fields.choice(key, choices)
-
-
-_READERS: dict[str, Callable[[Fields, str, Path | None], Any]] = {
-    "masks": _one_of(*MASK_MODES),
-    "mask_floor": _mask_floor,
-    "rewrites": _one_of(*REWRITE_MODES),
-    "state": _state,
-    "recovery": _recovery,
-    "memory": lambda fields, key, _: parse_size(fields.get(key), fields.where(key), MIN_MEMORY),
-    "target": parse_target,
-    "cpu": _one_of(*CPUS),
-    "hold_out": _flag,
-    "adjust_convolutions": _flag,
-    "format": _one_of(*FORMATS),
-    "effort": _one_of(*EFFORTS),
-    "qdq": parse_qdq,
-    "overrides": parse_overrides,
-    "custom_ops": parse_custom_ops,
-    "export_only": _flag,
-    "bias_scale_factor": _factor,
+DECLARATIONS: dict[str, Declaration] = {
+    field.name: field.metadata["declaration"] for field in dataclasses.fields(Settings)
 }

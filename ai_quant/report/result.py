@@ -10,7 +10,7 @@ from ai_quant.report.report import Report
 
 
 class QuantizationResult:
-    """`recipe` is JSON that gives these bytes again, from the same model and data."""
+    """A quantized model with its report. `recipe` is JSON that gives its bytes again, from the same inputs."""
 
     def __init__(
         self,
@@ -19,8 +19,10 @@ class QuantizationResult:
         report: Report | None = None,
         inputs: tuple[PathLike | None, ...] = (),
     ) -> None:
-        self.recipe, self.report = recipe, report
-        self._model, self.inputs = quantized_model, inputs
+        self.recipe = recipe
+        self.report = report
+        self.inputs = inputs  # the files that it was made from, which saving must not replace
+        self._model = quantized_model
 
     @property
     def quantized_model(self) -> bytes:
@@ -36,6 +38,7 @@ class QuantizationResult:
         return list(self.report.warnings) if self.report else []
 
     def export_model(self, filepath: PathLike, overwrite: bool = False) -> None:
+        """Write the model to `filepath`, which must not be one of its inputs."""
         with replacing(check_destination(filepath, overwrite, self.inputs)) as scratch:
             if isinstance(self._model, Path):
                 shutil.copyfile(self._model, scratch)

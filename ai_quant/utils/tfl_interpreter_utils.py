@@ -1,4 +1,4 @@
-"""Helpers for running a model in LiteRT's own interpreter."""
+"""The helpers of litert-quantizer's API that run a model in LiteRT's own interpreter."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,12 +11,12 @@ from ai_quant.model.constants import along_axis
 from ai_quant.model.graph import Graph, Signature
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelLike, ModelSource
-from ai_quant.model_validator import DEFAULT_SIGNATURE_KEY
 from ai_quant.numerics import affine
 from ai_quant.runtime.ports import Port, signature_specs
 from ai_quant.runtime.session import make_interpreter
 
-Details = Mapping[str, Any]
+DEFAULT_SIGNATURE_KEY = "serving_default"
+Details = Mapping[str, Any]  # an entry of the interpreter's `get_tensor_details()`
 
 
 def create_tfl_interpreter(
@@ -42,8 +42,10 @@ def invoke_interpreter_signature(
     tflite_interpreter: Any, signature_input_data: Feed, signature_key: str | None = None, quantize_input: bool = True
 ) -> Feed:
     runner = tflite_interpreter.get_signature_runner(signature_key)
+    if not quantize_input:
+        return runner(**signature_input_data)
     details = runner.get_input_details()
-    return runner(**{n: _stored(v, details[n]) if quantize_input else v for n, v in signature_input_data.items()})
+    return runner(**{name: _stored(value, details[name]) for name, value in signature_input_data.items()})
 
 
 def invoke_interpreter_once(
@@ -61,9 +63,9 @@ def get_tensor_data(
     if not (dequantize and has_quantization_params(tensor_detail)):
         return values
     qparams = tensor_detail["quantization_parameters"]
-    scale, zero_point = (
-        along_axis(qparams[key], qparams["quantized_dimension"], values, 0) for key in ("scales", "zero_points")
-    )
+    axis = qparams["quantized_dimension"]
+    scale = along_axis(qparams["scales"], axis, values, 0)
+    zero_point = along_axis(qparams["zero_points"], axis, values, 0)
     return affine.dequantize(values, scale, zero_point)
 
 
@@ -107,31 +109,31 @@ def create_random_normal_input_data(
     random_seed: int = 666,
     min_max_range: tuple[float, float] | None = None,
 ) -> dict[str, list[Feed]]:
-    """Samples for each signature. Floats are normal, or uniform in `min_max_range`; integers are 0 or 1."""
+    """Return samples for each signature. Floats are normal, or uniform in `min_max_range`; integers are 0 or 1."""
     random = np.random.default_rng(random_seed)
 
     def draw(port: Port) -> np.ndarray:
         dtype = port.zeros().dtype
         if min_max_range:
             return np.asarray(random.uniform(*min_max_range, port.shape), dtype)
-        return np.asarray(
-            random.normal(size=port.shape) if dtype.kind == "f" else random.integers(0, 2, port.shape), dtype
-        )
+        if dtype.kind == "f":
+            return np.asarray(random.normal(size=port.shape), dtype)
+        return np.asarray(random.integers(0, 2, port.shape), dtype)
 
-    return {
-        entry.key or DEFAULT_SIGNATURE_KEY: [
-            {n: draw(port) for n, port in entry.inputs.items()} for _ in range(num_samples)
-        ]
-        for entry in signature_specs(read_model(tflite_model))
-    }
+    samples = {}
+    for signature in signature_specs(read_model(tflite_model)):
+        feeds = [{name: draw(port) for name, port in signature.inputs.items()} for _ in range(num_samples)]
+        samples[signature.key or DEFAULT_SIGNATURE_KEY] = feeds
+    return samples
 
 
 def _stored(value: np.ndarray, details: Details) -> np.ndarray:
+    """Return real values in the type that an input stores, quantized if it is."""
     return Port(0, np.dtype(details["dtype"]).name, (), *details["quantization"]).to_stored(np.asarray(value))
 
 
 def _signature(graph: Graph, key: str | None) -> Signature:
-    entries = {entry.key: entry for entry in graph.entries}
-    if key is not None and key not in entries:
-        raise DataError(f'{graph.source}: it has no signature "{key}"; {suggest(key, entries)}')
-    return graph.entries[0] if key is None else entries[key]
+    by_key = {signature.key: signature for signature in graph.entries}
+    if key is not None and key not in by_key:
+        raise DataError(f'{graph.source}: it has no signature "{key}"; {suggest(key, by_key)}')
+    return graph.entries[0] if key is None else by_key[key]

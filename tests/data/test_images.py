@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 import ai_quant
+from ai_quant.data.metadata import class_names, input_metadata
 from ai_quant.data.samples import Samples
 from ai_quant.data.sources.images import ImageFolder
-from ai_quant.data.sources.metadata import class_names, input_metadata
 from ai_quant.errors import DataError, OutputError
 from ai_quant.model.reader import read_model
 from tests.support import outside

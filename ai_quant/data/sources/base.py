@@ -41,6 +41,12 @@ class DataSource(ABC):
     def __fspath__(self) -> str:
         return os.fspath(self.path)
 
+    @property
+    def side_files(self) -> tuple[PathLike, ...]:
+        """The files that its options name, which no output may replace either."""
+        classes = getattr(self, "classes", None)
+        return (classes,) if isinstance(classes, str | os.PathLike) else ()
+
     @abstractmethod
     def open(self, wanted: Wanted) -> Callable[[], Iterable[Part]]:
         """Check what can be checked early, and return a function that starts a pass."""

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 
 from ai_quant.base.files import PathLike, read_text
 from ai_quant.base.text import shortened
+from ai_quant.data.metadata import class_names
 from ai_quant.data.sources.base import Wanted
-from ai_quant.data.sources.metadata import class_names
 from ai_quant.errors import DataError, listing, suggest
 
 ClassesLike = PathLike | Sequence[str]

@@ -11,10 +11,10 @@ import numpy as np
 from ai_quant.data import coercion, scaling
 from ai_quant.data.arrays import Column
 from ai_quant.data.labels import LABEL
+from ai_quant.data.metadata import input_metadata
 from ai_quant.data.sources import folders
 from ai_quant.data.sources.base import DataSource, Part, Wanted
 from ai_quant.data.sources.classes import ClassesLike
-from ai_quant.data.sources.metadata import input_metadata
 from ai_quant.data.sources.pictures import MAX_PIXELS, RESIZE_MODES, read_pixels
 from ai_quant.errors import DataError, suggest
 from ai_quant.model.graph import Tensor

@@ -1,0 +1,44 @@
+"""Collect a model's statistics, to save or to merge."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ai_quant.api.inputs import guarding_inputs, read_recipe
+from ai_quant.base.input_files import recorded_inputs
+from ai_quant.calibration.statistics import Statistics
+from ai_quant.data.samples import DataLike
+from ai_quant.errors import DataError, QuantizationWarning
+from ai_quant.evaluation.blame import blaming_damage
+from ai_quant.job import Job
+from ai_quant.model.source import ModelLike, ModelSource
+from ai_quant.recipes.library import RecipeLike
+
+
+def calibrate(model: ModelLike, data: DataLike, recipe: RecipeLike | None = None, **settings: Any) -> Statistics:
+    """Return the true range of every activation. Of `recipe`, only its settings and registered functions matter.
+
+    For a recipe with GPTQ, OSCAR or the algorithm of llm_wi4, it gives the Hessians that they read. It then has only
+    the ranges of those tensors, unless a rule is static. What deserves a look in the data is a `QuantizationWarning`.
+    """
+    statistics, data_warnings = statistics_and_warnings(model, data, recipe, settings)
+    for message in data_warnings:
+        warnings.warn(message, QuantizationWarning, stacklevel=2)
+    return statistics
+
+
+def statistics_and_warnings(
+    model: ModelLike, data: DataLike, recipe: RecipeLike | None, settings: Mapping[str, Any]
+) -> tuple[Statistics, tuple[str, ...]]:
+    """Calibrate, and return the warnings about the data beside the statistics."""
+    if data is None:
+        raise DataError("calibration needs samples; pass data")
+    with guarding_inputs(data):
+        source = ModelSource.open(model)
+        loaded = read_recipe(recipe, None, settings)
+        job = Job.for_recipe(source, loaded, data)
+        with blaming_damage(source):
+            statistics = job.statistics_to_save(loaded)
+        assert job.samples
+        return replace(statistics, inputs=recorded_inputs()), job.samples.warnings

@@ -1,0 +1,36 @@
+"""Show what `quantize` would do, without writing a model."""
+
+from functools import partial
+from typing import Any
+
+from ai_quant.api.explaining import explain_recipe
+from ai_quant.api.inputs import read_recipe
+from ai_quant.calibration.statistics import StatisticsLike
+from ai_quant.data.samples import DataLike
+from ai_quant.evaluation.blame import blaming_damage
+from ai_quant.job import Job
+from ai_quant.model.source import ModelLike, ModelSource
+from ai_quant.recipes.library import AUTO, RecipeLike
+from ai_quant.report.explanation import Explanation
+
+
+def explain(
+    model: ModelLike,
+    recipe: RecipeLike | None = AUTO,
+    data: DataLike | None = None,
+    *,
+    stats: StatisticsLike | None = None,
+    io: str | None = None,
+    strict: bool = False,
+    **settings: Any,
+) -> Explanation:
+    """Return what `quantize` would do to each op, and why. Without data, a static recipe shows its rules alone."""
+    source = ModelSource.open_whole(model)
+    if source.is_container:
+        from ai_quant.api.containers import ContainerJob
+
+        explain_model = partial(explain, io=io, strict=strict)
+        return ContainerJob(source, recipe, data, stats, settings).explain(explain_model)
+    loaded = read_recipe(recipe, io, settings)
+    with blaming_damage(source):
+        return explain_recipe(Job.for_recipe(source, loaded, data, stats, strict), loaded)
