@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ai_quant.api.calibrate import calibrate
     from ai_quant.api.compare import compare
     from ai_quant.api.explain import explain
+    from ai_quant.api.inspect import inspect
     from ai_quant.api.quantize import quantize
     from ai_quant.api.tune import tune
     from ai_quant.batch.run import run_batch
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from ai_quant.errors import AiQuantError, QuantizationWarning
     from ai_quant.quantizer import Quantizer
     from ai_quant.recipes.custom_ops import CustomOps
-    from ai_quant.report.inspection import inspect
     from ai_quant.report.result import QuantizationResult
     from ai_quant.runtime.kernels import custom_kernels
 
@@ -58,7 +58,7 @@ _HOMES = {
     "calibrate": "api.calibrate",
     "compare": "api.compare",
     "explain": "api.explain",
-    "inspect": "report.inspection",
+    "inspect": "api.inspect",
     "quantize": "api.quantize",
     "run_batch": "batch.run",
     "tune": "api.tune",

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ai_quant.api.inputs import guarding_inputs
-from ai_quant.base.files import PathLike
+from ai_quant.base.files import PathLike, check_destination
 from ai_quant.base.input_files import InputFiles
 from ai_quant.calibration.observe import Observer
 from ai_quant.calibration.statistics import Statistics, StatisticsLike
@@ -49,6 +49,7 @@ class Calibrator:
         self._inputs = InputFiles()
         with self._inputs.recording():
             self._job = Job(ModelSource.open(float_tflite))
+        self._inputs.add(self._job.source.origin)
         self._recipe = Recipe()
         self._signatures = self._job.original.signatures
         self._mode = mode
@@ -93,7 +94,8 @@ class Calibrator:
         self._statistics = Statistics.load(model_qsvs)
 
     def save_calibration_result(self, file_path: PathLike, extra_metadata: Mapping[str, Any] | None = None) -> None:
-        statistics = replace(self._statistics, model_id=self._job.source.fingerprint, inputs=tuple(self._inputs))
+        statistics = replace(self._statistics, model_id=self._job.source.fingerprint)
+        check_destination(file_path, True, self._inputs)
         statistics.save(file_path, extra_metadata)
 
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:

@@ -127,4 +127,4 @@ def _pieces_of_file(path: Path) -> Iterator[memoryview]:
     count = math.ceil(path.stat().st_size / COPY_BYTES)
     with path.open("rb") as file:
         pieces = iter(lambda: file.read(COPY_BYTES), b"")
-        yield from track(map(memoryview, pieces), "copying", "piece", count)
+        yield from track((memoryview(piece) for piece in pieces), "copying", "piece", count)

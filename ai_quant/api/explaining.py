@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from ai_quant.calibration.statistics import Statistics
 from ai_quant.job import Job
+from ai_quant.lowering.conformance import violations
 from ai_quant.lowering.steps import lower
 from ai_quant.pipeline import Build
 from ai_quant.recipes.rules import Recipe
 from ai_quant.report import advice
 from ai_quant.report.explanation import Explanation, explain_plan
 from ai_quant.search.resolve import resolve
-from ai_quant.targets.conformance import violations
 
 _HARMLESS_RANGE = (1.0, 2.0)  # it makes no op sensitive, and suits every kernel
 

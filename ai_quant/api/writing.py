@@ -10,6 +10,7 @@ from ai_quant.base import text
 from ai_quant.errors import NothingToQuantizeError, RecipeError, TargetError, listing
 from ai_quant.evaluation.check import UNVERIFIED, Verdict, check
 from ai_quant.job import Job
+from ai_quant.lowering.conformance import violations
 from ai_quant.lowering.export_forms import export_forms
 from ai_quant.lowering.tidy import stale_metadata_warnings
 from ai_quant.model.graph import Graph, Op
@@ -19,7 +20,6 @@ from ai_quant.report import advice
 from ai_quant.report.explanation import Explanation
 from ai_quant.report.inspection import port_infos
 from ai_quant.report.report import Report
-from ai_quant.targets.conformance import violations
 
 _MOST_NAMED = 20  # ops per reason in one message
 

@@ -58,7 +58,7 @@ def list_jobs(jobs: JobsLike, given: Options, output: PathLike | None) -> tuple[
         entries, named_output = read_entries(jobs, given)  # type: ignore[arg-type]
     else:
         patterns = [jobs] if isinstance(jobs, str | os.PathLike) else jobs
-        entries = [Entry("", Path(), tuple(map(os.fspath, patterns)), None, given)]
+        entries = [Entry("", Path(), tuple(os.fspath(pattern) for pattern in patterns), None, given)]
         named_output = None
     folder = Path(output or named_output or DEFAULT_OUTPUT)
     pairs = [

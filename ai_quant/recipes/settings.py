@@ -26,6 +26,7 @@ from ai_quant.recipes.declaration import (
 )
 from ai_quant.recipes.overrides import Override, parse_overrides
 from ai_quant.recipes.qdq import QdqOptions, parse_qdq
+from ai_quant.targets.latency import CPUS, CostModel, host_cpu
 from ai_quant.targets.target import REWRITE_MODES, Target, parse_target
 
 FORMAT_VERSION = 1
@@ -36,7 +37,6 @@ RECONSTRUCTION_STEPS = ("rounding", "bias")  # slow: they run the model, layer b
 RECOVERY_STEPS = (*EQUALIZATION_STEPS, *RECONSTRUCTION_STEPS)  # in the order in which they run
 BEST = "best"
 EFFORTS = ("quick", "normal", "thorough")
-CPUS = ("avx2", "dot-product")  # x86 without VNNI, where int8 is at its slowest; and VNNI, or Arm since Cortex-A55
 MIN_MEMORY = 10**6  # less is a size that lacks its unit
 _OTHER_KEYS = ("version", "rules", "description", "$schema")
 
@@ -195,6 +195,16 @@ class Settings:
     def steps(self) -> tuple[str, ...]:
         """The recovery steps that are listed. It is empty while a search has still to choose them."""
         return self.recovery if isinstance(self.recovery, tuple) else ()
+
+    @property
+    def cost(self) -> CostModel | None:
+        """The model of the target's latency, or None if it has none for this format."""
+        return self.target.cost(self.cpu) if self.format == "fused" else None
+
+    @property
+    def cpu_kind(self) -> str:
+        """The kind of CPU whose latency counts: the one that is named, or else this machine's."""
+        return self.cpu or host_cpu()
 
     def for_calibration(self) -> "Settings":
         """Return the settings that calibration reads, with all others at their defaults."""

@@ -10,8 +10,7 @@ from ai_quant.base import text
 from ai_quant.base.frozen import frozen
 from ai_quant.data.coercion import accepted_shape
 from ai_quant.model.graph import Graph, Tensor
-from ai_quant.model.reader import read_model
-from ai_quant.model.source import ModelLike, ModelSource
+from ai_quant.model.source import ModelSource
 from ai_quant.report.page import Bars, Panel, Table, sentence
 from ai_quant.runtime.ports import signature_specs
 
@@ -185,12 +184,3 @@ def _first_reader(graph: Graph, tensor: Tensor) -> str:
         if readers and readers[0].kind in _UNPACKING_OPS and readers[0].outputs:
             readers = graph.consumers(readers[0].outputs[0])
     return readers[0].title if readers else "unread"
-
-
-def inspect(model: ModelLike | ModelSource) -> Inspection:
-    source = ModelSource.open_whole(model)
-    if source.is_container:
-        from ai_quant.report.sections import inspect_sections
-
-        return inspect_sections(source, inspect)
-    return inspection_of(source, read_model(source))

@@ -53,9 +53,7 @@ class QuantizationResult:
         write_json(recipe_path, self.recipe)
 
     def _repr_html_(self) -> str | None:
-        from ai_quant.report.views import result_html
-
-        return result_html(self.report) if self.report else None
+        return self.report.html() if self.report else None
 
     def __repr__(self) -> str:
         return str(self.report) if self.report else super().__repr__()
