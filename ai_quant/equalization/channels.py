@@ -6,7 +6,6 @@ import numpy as np
 
 from ai_quant.model.graph import Graph, Op
 from ai_quant.model.schema import schema
-from ai_quant.ops.layer import Layer as Layer
 
 FRESH = -1  # a channel that comes from no channel of the source
 Routes = list[tuple[int, np.ndarray]]  # each source tensor, with its channel for every channel of the result
@@ -21,13 +20,13 @@ _GATES = ("LOGISTIC", "TANH", "RELU6", "RELU_0_TO_1", "RSQRT")
 
 
 def pointwise(activation: int = 0) -> Any:
-    """The options of a depthwise convolution that gives each channel a gain and an offset."""
-    steps = {"strideW": 1, "strideH": 1, "depthMultiplier": 1}
-    return schema.DepthwiseConv2DOptionsT(schema.Padding.VALID, fusedActivationFunction=activation, **steps)
+    """Return the options of a depthwise convolution that gives each channel a gain and an offset."""
+    unit_strides = {"strideW": 1, "strideH": 1, "depthMultiplier": 1}
+    return schema.DepthwiseConv2DOptionsT(schema.Padding.VALID, fusedActivationFunction=activation, **unit_strides)
 
 
 def routes(graph: Graph, op: Op) -> Routes:
-    """The operands whose channels, if scaled by positive factors, scale the result's alike.
+    """Return the operands whose channels, if scaled by positive factors, scale the result's alike.
 
     Constants among them must be scaled too. Operands that are not listed must stay as they are.
     """
@@ -41,7 +40,8 @@ def _routes(graph: Graph, op: Op) -> Routes:
     result = graph.tensors[op.outputs[0]] if len(op.outputs) == 1 and op.inputs else None
     if not (result and result.is_float and result.shape and result.size):
         return []
-    count, first = result.shape[-1], graph.tensors[op.inputs[0]]
+    count = result.shape[-1]
+    first = graph.tensors[op.inputs[0]]
     same = np.arange(count)
 
     def is_as_wide(tensor: int) -> bool:
@@ -58,7 +58,7 @@ def _routes(graph: Graph, op: Op) -> Routes:
         widths = [graph.tensors[i].shape[-1] for i in op.inputs]
         starts = np.cumsum([0, *widths]).tolist()
         return [(i, _placed(width, start, count)) for i, width, start in zip(op.inputs, widths, starts, strict=False)]
-    table = op.input(op.kind == "EMBEDDING_LOOKUP")
+    table = op.input(1 if op.kind == "EMBEDDING_LOOKUP" else 0)
     if op.kind in ("EMBEDDING_LOOKUP", "GATHER") and not op.option("axis") and graph.constant(table):
         return [(table, same)] if len(graph.tensors[table].shape) > 1 else []
     if not (first.shape and first.size):
@@ -75,17 +75,19 @@ def _routes(graph: Graph, op: Op) -> Routes:
 
 
 def clips(op: Op) -> bool:
-    """Whether its result has limits other than zero, which a factor would move."""
+    """Tell whether the op's result has limits other than zero, which a factor would move."""
     fused = op.option("fusedActivationFunction")
     return op.kind in ("RELU6", "RELU_N1_TO_1") or fused not in (0, schema.ActivationFunctionType.RELU)
 
 
 def _carrying(graph: Graph, tensor: int) -> tuple[bool, int, bool]:
-    """Ranks the operands of a product: the signal comes before a constant or a gate."""
-    own, producer = graph.tensors[tensor], graph.producers.get(tensor)
+    """Rank an operand of a product, so that the signal comes before a constant or a gate."""
+    own = graph.tensors[tensor]
+    producer = graph.producers.get(tensor)
     return not own.is_constant, own.size, not (producer and producer.kind in _GATES)
 
 
 def _placed(width: int, start: int, count: int) -> np.ndarray:
+    """Return the route of `width` channels that become those from `start` on, of `count` in all."""
     channels = np.arange(count) - start
     return np.where((channels >= 0) & (channels < width), channels, FRESH)

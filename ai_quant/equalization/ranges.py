@@ -1,7 +1,7 @@
 """Narrow each int8 range to what the tensor's readers can tell apart."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -56,41 +56,52 @@ class _Reading:
         return at
 
 
-def narrow_ranges(subject: CalibratedGraph) -> CalibratedGraph:
-    graph, ranges, notes = subject.graph, dict(subject.ranges), []
-    chooser = _Chooser(subject)
+def narrow_ranges(calibrated: CalibratedGraph) -> CalibratedGraph:
+    """Choose one narrower range for each family of tensors that share qparams, where that loses less."""
+    graph = calibrated.graph
+    ranges = dict(calibrated.ranges)
+    notes = list(graph.notes)
+    chooser = _Chooser(calibrated)
     for op in graph.ops():
-        for root in op.outputs if not _passes_codes(graph, op) else ():
-            family = list(_family(graph, root))
-            if (span := chooser.choose(op, family)) is None:
+        if _keeps_qparams(op):
+            continue
+        for root in op.outputs:
+            family = _family(graph, root)
+            span = chooser.choose(op, family)
+            if span is None:
                 continue
             for label in (graph.tensors[i].label for i in family):
                 low, high = np.clip(ranges[label], *span).tolist()
                 ranges[label] = low, high
-            was = "{:.3g} to {:.3g}".format(*subject.span(root))
+            was = "{:.3g} to {:.3g}".format(*calibrated.span(root))
             notes.append(Note(op, f"its range is {span[0]:.3g} to {span[1]:.3g} in place of {was}, for finer steps"))
-    return replace(subject, graph=replace(graph, notes=(*graph.notes, *notes)), ranges=ranges)
+    return replace(calibrated, graph=replace(graph, notes=tuple(notes)), ranges=ranges)
 
 
-def _passes_codes(graph: Graph, op: Op) -> bool:
-    """Whether its results are on the grid of its one data operand."""
+def _keeps_qparams(op: Op) -> bool:
+    """Tell whether the op's results have the qparams of its one data operand."""
     roles = OPS[op.kind].roles(op) if op.kind in OPS else ()
     sides = [slot.is_output for slot, _, role in roles if isinstance(role, Shared)]
     return sides.count(False) == 1 and True in sides
 
 
-def _family(graph: Graph, root: int) -> Iterator[int]:
-    pending = [root]
-    while pending:
-        yield (tensor := pending.pop())
-        followers = (op for op in dict.fromkeys(graph.consumers(tensor)) if _passes_codes(graph, op))
-        pending += [i for op in followers for i in op.outputs if graph.tensors[i].is_float]
+def _family(graph: Graph, root: int) -> list[int]:
+    """Return `root`, and after it the float tensors that take their qparams from it."""
+
+    def is_follower(op: Op) -> bool:
+        return _keeps_qparams(op) and graph.tensors[op.outputs[0]].is_float
+
+    followers = filter(is_follower, graph.downstream([root], through=is_follower))
+    return [root, *(i for op in followers for i in op.outputs if graph.tensors[i].is_float)]
 
 
 class _Chooser:
-    def __init__(self, subject: CalibratedGraph) -> None:
-        self._subject, self._graph = subject, subject.graph
-        self._importance = channel_importance(subject)
+    """Chooses ranges, with what a walk back from the outputs tells of each tensor's use."""
+
+    def __init__(self, calibrated: CalibratedGraph) -> None:
+        self._calibrated = calibrated
+        self._graph = calibrated.graph
+        self._importance = channel_importance(calibrated)
         self._exposed: set[int] = set()  # tensors whose rare extremes may be the very thing that a user looks for
         self._typical_power: dict[int, float] = {}  # of the rows of the norm that a tensor is added into
         self._softmax_gain: dict[int, float] = {}  # by which a tensor is multiplied on its one way, into a softmax
@@ -98,7 +109,9 @@ class _Chooser:
             self._look_back(op)
 
     def _look_back(self, op: Op) -> None:
-        graph, spec = self._graph, OPS.get(op.kind)
+        """Pass what is known of the op's result on to its inputs."""
+        graph = self._graph
+        spec = OPS.get(op.kind)
         is_mixing = op.kind in _MIXING or (spec is not None and spec.weight is not None)
         is_moving = spec is not None and any(isinstance(role, Shared) for role in spec.outputs)
         if not is_mixing and (not (is_moving or op.kind in _TOLERANT) or not self._exposed.isdisjoint(op.outputs)):
@@ -106,8 +119,8 @@ class _Chooser:
         if not (op.inputs and op.outputs):
             return
         result = op.outputs[0]
-        if op.kind == "L2_NORMALIZATION" and (sketch := self._subject.sketch(op.inputs[0])):
-            self._typical_power[op.inputs[0]] = sketch.typical_power
+        if op.kind == "L2_NORMALIZATION" and (stats := self._calibrated.statistics_of(op.inputs[0])):
+            self._typical_power[op.inputs[0]] = stats.typical_power
         elif op.kind in ("ADD", "SUB") and result in self._typical_power:
             self._typical_power |= dict.fromkeys(op.inputs, self._typical_power[result])
         whole = [i for i in op.inputs if i in graph.producers and graph.tensors[i].shape == graph.tensors[result].shape]
@@ -119,19 +132,28 @@ class _Chooser:
         elif gain := self._softmax_gain.get(result):
             if op.kind == "MUL" and (factor := graph.constant(other)) and factor.size == 1:
                 self._softmax_gain[whole[0]] = gain * factor.bounds()[0]
-            elif op.kind == "ADD" and (mask := self._subject.sketch(other)) and mask.low.min() <= -MASK_MAGNITUDE:
+            elif (
+                op.kind == "ADD"
+                and (mask := self._calibrated.statistics_of(other))
+                and mask.low.min() <= -MASK_MAGNITUDE
+            ):
                 self._softmax_gain[whole[0]] = gain
 
     def choose(self, producer: Op, family: list[int]) -> Range | None:
-        subject, graph = self._subject, self._graph
-        uses = [(i, op) for i in family for op in graph.consumers(i) if not _passes_codes(graph, op)]
+        """Return a narrower range for the family, or None if it keeps its own."""
+        calibrated = self._calibrated
+        graph = self._graph
+        uses = [(i, op) for i in family for op in graph.consumers(i) if not _keeps_qparams(op)]
         is_fixed = producer.kind in OPS and any(isinstance(role, Fixed) for role in OPS[producer.kind].outputs)
-        rules = [subject.choices[op.origin].rule for op in (producer, *(op for _, op in uses)) if subject.is_int8(op)]
-        if is_fixed or not (uses and rules and rules[0]) or any(subject.is_given(i) for i in family):
+        rules = [
+            calibrated.rules[op.origin].rule for op in (producer, *(op for _, op in uses)) if calibrated.is_int8(op)
+        ]
+        if is_fixed or not (uses and rules and rules[0]) or any(calibrated.is_given(i) for i in family):
             return None
-        if not all(graph.tensors[i].label in subject.ranges for i in family):
+        if not all(graph.tensors[i].label in calibrated.ranges for i in family):
             return None
-        config, whole = rules[0].op_config.activations, subject.span(family[0])
+        config = rules[0].op_config.activations
+        whole = calibrated.span(family[0])
         if not config.algorithm_params.keys().isdisjoint(RANGE_KEYS):
             return None
         lows, highs = zip(*(_FLAT_OUTSIDE.get(op.kind, _ANY) for _, op in uses), strict=True)
@@ -149,25 +171,26 @@ class _Chooser:
         return None if span == whole else span
 
     def _reading(self, tensor: int, reader: Op, span: Range) -> _Reading | None:
-        """None if the tensor must keep its range for this reader."""
-        sketch, importance = self._subject.sketch(tensor), self._importance.get(tensor)
-        if sketch is None or importance is None:
+        """Return how `reader` sees the tensor, or None if the tensor must keep its range for it."""
+        stats = self._calibrated.statistics_of(tensor)
+        importance = self._importance.get(tensor)
+        if stats is None or importance is None:
             return None
-        rows = sketch.rows * np.float32(sketch.margin)
+        rows = stats.rows * np.float32(stats.margin)
         if gain := self._softmax_gain.get(tensor):
-            return _Reading(rows, lambda rows: _softmax(gain * rows), sketch.weights, np.ones_like(sketch.low))
-        is_mask = sketch.low.min() < min(-MASK_MAGNITUDE, 2 * span[0]) or sketch.high.max() > max(
+            return _Reading(rows, lambda rows: _softmax(gain * rows), stats.weights, np.ones_like(stats.low))
+        is_mask = stats.low.min() < min(-MASK_MAGNITUDE, 2 * span[0]) or stats.high.max() > max(
             MASK_MAGNITUDE, 2 * span[1]
         )
         if is_mask or tensor in self._exposed:
             return None
         channel_weights = np.minimum(importance, 1e30).astype(np.float32)
-        weights = sketch.weights
+        weights = stats.weights
         if typical := self._typical_power.get(tensor):
             # A norm makes every row equally large, so the errors of a large one shrink with it.
-            weights = weights * typical / np.maximum(np.square(sketch.rows).mean(1), typical)
+            weights = weights * typical / np.maximum(np.square(stats.rows).mean(1), typical)
         slopes = self._graph.constant(reader.input(1)) if reader.kind == "PRELU" else None
-        if slopes and slopes.size == len(sketch.low) == slopes.shape[-1]:
+        if slopes and slopes.size == len(stats.low) == slopes.shape[-1]:
             slope = slopes.values().reshape(-1)
             return _Reading(rows, lambda x: np.maximum(x, 0) + slope * np.minimum(x, 0), weights, channel_weights)
         flat = _FLAT_OUTSIDE.get(reader.kind, _ANY)

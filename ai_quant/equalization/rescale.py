@@ -6,55 +6,72 @@ from dataclasses import replace
 import numpy as np
 
 from ai_quant.calibration.statistics import Range
-from ai_quant.equalization.calibrated_graph import CalibratedGraph, Rebuild
-from ai_quant.equalization.channels import FRESH, Layer, routes
+from ai_quant.equalization.calibrated_graph import CalibratedEdit, CalibratedGraph
+from ai_quant.equalization.channels import FRESH, routes
 from ai_quant.model.constants import Constant, InMemory, Mapped
 from ai_quant.model.graph import ABSENT, EQUALIZED, Op
+from ai_quant.ops.layer import Layer
 
 Factors = Mapping[int, np.ndarray]  # by tensor
 
 
-def rescaled(subject: CalibratedGraph, ends: Mapping[Op, Layer | None], factors: Factors) -> CalibratedGraph:
-    graph, rebuild = subject.graph, Rebuild(subject)
-    edit = rebuild.edit
+def rescaled(calibrated: CalibratedGraph, ends: Mapping[Op, Layer | None], factors: Factors) -> CalibratedGraph:
+    """Multiply tensors by their `factors`. The ops in `ends` absorb them, so the model computes the same."""
+    graph = calibrated.graph
+    edit = CalibratedEdit(calibrated)
     for op in graph.ops():
-        if factors.keys().isdisjoint(op.operands):
-            continue
-        inputs, behind = list(op.inputs), factors.get(op.outputs[0], np.ones(1, np.float32))
-        if layer := ends.get(op):
-            inputs[1] = edit.add_constant("equalized", scaled_weights(layer, factors.get(layer.source), behind))
-            changes = {layer.bias_at: behind} if layer.result in factors and layer.bias != ABSENT else {}
-        elif op in ends:
-            ratio = behind / factors.get(routes(graph, op)[0][0], np.float32(1))
-            changes = {at: ratio for at, i in enumerate(inputs) if graph.constant(i)}
-        else:
-            routed = {
-                i: channels for i, channels in routes(graph, op) if graph.constant(i) and op.outputs[0] in factors
-            }
-            changes = {at: behind[routed[i] != FRESH] for at, i in enumerate(inputs) if i in routed}
-        for position, factor in changes.items():
-            data = graph.constant(inputs[position])
-            assert data
-            inputs[position] = edit.add_constant("equalized", _scaled(data, factor))
-        spread = f"its channels are equalized, by factors from {behind.min():.3g} to {behind.max():.3g}"
-        why = spread if op.outputs[0] in factors else "it undoes the equalization of its input"
-        edit.replace_op(op, [replace(op, inputs=tuple(inputs))], why)
+        if not factors.keys().isdisjoint(op.operands):
+            _rescale_constants(edit, op, ends, factors)
     for tensor, factor in factors.items():
-        old, sketch = graph.tensors[tensor], subject.sketch(tensor)
-        assert sketch
+        old = graph.tensors[tensor]
+        stats = calibrated.statistics_of(tensor)
+        assert stats
         name, label = (text.removesuffix(EQUALIZED) + EQUALIZED for text in (old.name, old.label))
         edit.change_tensor(tensor, name=name, label=label)
-        rebuild.describe(tensor, scaled_span(subject, tensor, factor), sketch.mapped(factor))
-    return rebuild.finish()
+        edit.set_statistics(tensor, scaled_span(calibrated, tensor, factor), stats.mapped(factor))
+    return edit.finish_calibrated()
 
 
-def scaled_span(subject: CalibratedGraph, tensor: int, factor: np.ndarray) -> Range:
-    sketch, (low, high) = subject.sketch(tensor), subject.span(tensor)
-    assert sketch
-    # The sketch may have seen fewer samples than the range, so only huge channels' shrinking narrows that.
-    floor = float(factor.min() >= 1)
-    below, above = (np.maximum(sketch.low, low) * factor).min(), (np.minimum(sketch.high, high) * factor).max()
-    return min(float(below), floor * low), max(float(above), floor * high)
+def _rescale_constants(edit: CalibratedEdit, op: Op, ends: Mapping[Op, Layer | None], factors: Factors) -> None:
+    """Change the op's constants, so that it turns its scaled inputs into its scaled output."""
+    graph = edit.graph
+    inputs = list(op.inputs)
+    is_output_scaled = op.outputs[0] in factors
+    behind = factors.get(op.outputs[0], np.ones(1, np.float32))
+    layer = ends.get(op)
+    changes = {}  # from the position of a constant to its factors
+    if layer:
+        inputs[1] = edit.add_constant("equalized", scaled_weights(layer, factors.get(layer.source), behind))
+        if is_output_scaled and layer.bias != ABSENT:
+            changes = {layer.bias_at: behind}
+    elif op in ends:  # a MUL by a constant
+        source, _ = routes(graph, op)[0]
+        ratio = behind / factors.get(source, np.float32(1))
+        changes = {at: ratio for at, i in enumerate(inputs) if graph.constant(i)}
+    elif is_output_scaled:
+        routed = {i: channels for i, channels in routes(graph, op) if graph.constant(i)}
+        changes = {at: behind[routed[i] != FRESH] for at, i in enumerate(inputs) if i in routed}
+    for position, factor in changes.items():
+        data = graph.constant(inputs[position])
+        assert data
+        inputs[position] = edit.add_constant("equalized", _scaled(data, factor))
+    why = "it undoes the equalization of its input"
+    if is_output_scaled:
+        why = f"its channels are equalized, by factors from {behind.min():.3g} to {behind.max():.3g}"
+    edit.replace_op(op, [replace(op, inputs=tuple(inputs))], why)
+
+
+def scaled_span(calibrated: CalibratedGraph, tensor: int, factor: np.ndarray) -> Range:
+    """Return the range of a tensor once its channels are multiplied by `factor`."""
+    stats = calibrated.statistics_of(tensor)
+    assert stats
+    low, high = calibrated.span(tensor)
+    below = float((np.maximum(stats.low, low) * factor).min())
+    above = float((np.minimum(stats.high, high) * factor).max())
+    # Channel statistics may come from fewer samples than the range, so it narrows only if some channel shrinks.
+    if factor.min() >= 1:
+        return min(below, low), max(above, high)
+    return min(below, 0.0), max(above, 0.0)
 
 
 def _scaled(data: Constant, factor: np.ndarray) -> Constant:
@@ -64,6 +81,7 @@ def _scaled(data: Constant, factor: np.ndarray) -> Constant:
 
 
 def scaled_weights(layer: Layer, before: np.ndarray | None, behind: np.ndarray) -> Constant:
+    """Return the layer's weights for an input multiplied by `before` and an output multiplied by `behind`."""
     outputs = np.resize(behind, layer.outputs)
     inputs = np.ones(layer.channels, np.float32) if before is None else before
     group_of = np.arange(layer.outputs) // (layer.outputs // layer.groups)

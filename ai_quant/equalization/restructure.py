@@ -4,68 +4,84 @@ from dataclasses import replace
 
 import numpy as np
 
-from ai_quant.equalization.calibrated_graph import CalibratedGraph, Rebuild
-from ai_quant.equalization.channels import Layer, pointwise
+from ai_quant.calibration.channel_statistics import ChannelStatistics
+from ai_quant.calibration.statistics import Range
+from ai_quant.equalization.calibrated_graph import CalibratedEdit, CalibratedGraph
+from ai_quant.equalization.channels import pointwise
 from ai_quant.equalization.norms import fuse_norms
 from ai_quant.equalization.outliers import split_outliers
 from ai_quant.equalization.rescale import scaled_weights
+from ai_quant.model.edit import Emitter
+from ai_quant.model.graph import Op
 from ai_quant.model.schema import schema
+from ai_quant.ops.layer import Layer
+from ai_quant.ops.rewrites import pool_window
 from ai_quant.targets.kernel import Kernel
 from ai_quant.targets.target import Target
 
 
-def restructure(subject: CalibratedGraph, target: Target) -> CalibratedGraph:
+def restructure(calibrated: CalibratedGraph, target: Target) -> CalibratedGraph:
+    """Apply each replacement whose new ops the target has in int8."""
+
     def has(*kinds: str) -> bool:
         return all(target.accepts(Kernel(kind, types=("int8",))) for kind in kinds)
 
     if has("MEAN"):
-        subject = _free_pools(subject)
+        calibrated = _free_pools(calibrated)
     if has("DEPTHWISE_CONV_2D", "MUL"):
-        subject = _open_swishes(subject)
+        calibrated = _open_swishes(calibrated)
     if has("L2_NORMALIZATION", "DEPTHWISE_CONV_2D", "RESHAPE"):
-        subject = fuse_norms(subject)
-    return split_outliers(subject) if has("FULLY_CONNECTED", "GATHER", "SLICE") else subject
+        calibrated = fuse_norms(calibrated)
+    return split_outliers(calibrated) if has("FULLY_CONNECTED", "GATHER", "SLICE") else calibrated
 
 
-def _free_pools(subject: CalibratedGraph) -> CalibratedGraph:
-    """A pool must keep the steps of its input, though averages are much smaller. A MEAN need not."""
-    rebuild = Rebuild(subject)
-    for op in subject.graph.ops("AVERAGE_POOL_2D"):
-        source, result = (subject.graph.tensors[side[0]] for side in (op.inputs, op.outputs))
-        window = op.option("filterHeight"), op.option("filterWidth")
-        is_global = (source.shape_signature or source.shape)[1:3] == window and result.shape[1:3] == (1, 1)
-        if is_global and subject.is_open(op, op.kind):
-            axes, keep = np.array([1, 2], np.int32), schema.ReducerOptionsT(keepDims=True)
-            mean = rebuild.op(op, "MEAN", [source.id, axes], result.id, options=keep)
-            rebuild.replace(op, [mean], "written as a MEAN, whose result can have finer steps than its input")
-    return rebuild.finish()
+def _free_pools(calibrated: CalibratedGraph) -> CalibratedGraph:
+    """Write global pools as MEAN. A pool must keep the scale of its input, though averages are much smaller."""
+    edit = CalibratedEdit(calibrated)
+    for op in calibrated.graph.ops("AVERAGE_POOL_2D"):
+        source = calibrated.graph.tensors[op.inputs[0]]
+        result = calibrated.graph.tensors[op.outputs[0]]
+        is_global = (source.shape_signature or source.shape)[1:3] == pool_window(op) and result.shape[1:3] == (1, 1)
+        if is_global and calibrated.is_replaceable(op, op.kind):
+            emitter = Emitter(edit, op)
+            axes = np.array([1, 2], np.int32)
+            emitter.emit("MEAN", [source.id, axes], result.id, options=schema.ReducerOptionsT(keepDims=True))
+            edit.substitute(emitter, "written as a MEAN, whose result can have finer steps than its input")
+    return edit.finish_calibrated()
 
 
-def _open_swishes(subject: CalibratedGraph) -> CalibratedGraph:
-    """HARD_SWISH as x / 6 * RELU6(x + 3), which equalization can pass. The layer before takes the 1 / 6."""
-    graph, rebuild, uses = subject.graph, Rebuild(subject), subject.graph.buffer_uses()
+def _open_swishes(calibrated: CalibratedGraph) -> CalibratedGraph:
+    """Write each HARD_SWISH that follows a layer as ops that equalization can pass."""
+    graph = calibrated.graph
+    edit = CalibratedEdit(calibrated)
+    uses = graph.buffer_uses()
     for op in graph.ops("HARD_SWISH"):
         source = graph.tensors[op.inputs[0]]
-        maker, sketch = graph.producers.get(source.id), subject.sketch(source.id)
-        layer = Layer.of(graph, maker) if maker and subject.is_open(maker, maker.kind) else None
-        if not (layer and sketch and uses[layer.weights.key] == 1 and len(source.shape) == 4):
+        producer = graph.producers.get(source.id)
+        stats = calibrated.statistics_of(source.id)
+        layer = Layer.of(graph, producer) if producer and calibrated.is_replaceable(producer, producer.kind) else None
+        if not (layer and stats and uses[layer.weights.key] == 1 and len(source.shape) == 4):
             continue
-        if subject.only_reader(source.id, op.kind) and subject.may_become_layer(op):
-            (low, high), ones = subject.span(source.id), np.ones(layer.outputs, np.float32)
-            inputs = list(layer.op.inputs)
-            inputs[1] = rebuild.edit.add_constant("part", scaled_weights(layer, None, ones / 6))
-            if bias := graph.constant(layer.bias):
-                inputs[layer.bias_at] = rebuild.edit.add_constant("part", bias.values() / 6)
-            # Under -3 the gate is shut, so the range can end there.
-            sixth = rebuild.tensor(source.id, (max(low, -3) / 6, high / 6), sketch.clipped(-3, np.inf).mapped(1 / 6))
-            gate = rebuild.tensor(source.id, (0, min(high + 3, 6)), sketch.clipped(-3, 3).mapped(offset=3))
-            window = pointwise(schema.ActivationFunctionType.RELU6)
-            ops = [
-                rebuild.op(
-                    op, "DEPTHWISE_CONV_2D", [sixth, 6 * ones.reshape(1, 1, 1, -1), 3 * ones], gate, options=window
-                ),
-                rebuild.op(op, "MUL", [sixth, gate], op.outputs[0], options=schema.MulOptionsT()),
-            ]
-            rebuild.edit.replace_op(layer.op, [replace(layer.op, inputs=tuple(inputs), outputs=(sixth,))])
-            rebuild.replace(op, ops, "written as a DEPTHWISE_CONV_2D and a MUL, whose channels can be equalized")
-    return rebuild.finish()
+        if calibrated.replaceable_reader(source.id, op.kind) and calibrated.may_become_layer(op):
+            _write_swish(edit, op, layer, calibrated.span(source.id), stats)
+    return edit.finish_calibrated()
+
+
+def _write_swish(edit: CalibratedEdit, op: Op, layer: Layer, span: Range, stats: ChannelStatistics) -> None:
+    """Write x / 6 * RELU6(x + 3), where the layer that makes x takes the 1 / 6."""
+    low, high = span
+    ones = np.ones(layer.outputs, np.float32)
+    inputs = list(layer.op.inputs)
+    inputs[1] = edit.add_constant("part", scaled_weights(layer, None, ones / 6))
+    bias = edit.graph.constant(layer.bias)
+    if bias:
+        inputs[layer.bias_at] = edit.add_constant("part", bias.values() / 6)
+    # Under -3 the gate is shut, so the range can end there.
+    sixth = edit.add_activation(layer.result, (max(low, -3) / 6, high / 6), stats.clipped(-3, np.inf).mapped(1 / 6))
+    gate = edit.add_activation(layer.result, (0, min(high + 3, 6)), stats.clipped(-3, 3).mapped(offset=3))
+    emitter = Emitter(edit, op)
+    options = pointwise(schema.ActivationFunctionType.RELU6)
+    emitter.emit("DEPTHWISE_CONV_2D", [sixth, 6 * ones.reshape(1, 1, 1, -1), 3 * ones], gate, options=options)
+    emitter.emit("MUL", [sixth, gate], op.outputs[0], options=schema.MulOptionsT())
+    edit.replace_op(layer.op, [replace(layer.op, inputs=tuple(inputs), outputs=(sixth,))])
+    edit.substitute(emitter, "written as a DEPTHWISE_CONV_2D and a MUL, whose channels can be equalized")

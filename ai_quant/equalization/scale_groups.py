@@ -10,13 +10,14 @@ import numpy as np
 
 from ai_quant.base.disjoint import DisjointSets
 from ai_quant.equalization.calibrated_graph import CalibratedGraph
-from ai_quant.equalization.channels import FRESH, Layer, routes
+from ai_quant.equalization.channels import FRESH, routes
 from ai_quant.model.constants import Constant
 from ai_quant.model.graph import ABSENT, Op
 from ai_quant.model.schema import schema
+from ai_quant.ops.layer import Layer
 from ai_quant.recipes.config import Mode
 
-PINNED = 0  # the variable of all channels that must stay as they are
+PINNED = 0  # the group of all channels that must stay as they are
 
 
 @dataclass
@@ -28,11 +29,13 @@ class Region:
 
 
 class ChannelScaleGroups:
-    """A variable for each channel of each activation. Channels that must have one factor share it."""
+    """Puts each channel of each activation in a group. The channels of a group must have one factor."""
 
-    def __init__(self, subject: CalibratedGraph, through_norms: bool = False) -> None:
-        self._subject, self._through_norms, graph = subject, through_norms, subject.graph
-        self.of: dict[int, np.ndarray] = {}
+    def __init__(self, calibrated: CalibratedGraph, through_norms: bool = False) -> None:
+        graph = calibrated.graph
+        self._calibrated = calibrated
+        self._through_norms = through_norms
+        self.of: dict[int, np.ndarray] = {}  # by tensor, the group of each channel
         self.ends: dict[Op, Layer | None] = {}
         self.count = 1
         self._pinned = [np.array([PINNED])]
@@ -48,58 +51,69 @@ class ChannelScaleGroups:
         self.of = {tensor: roots[own] for tensor, own in self.of.items()}
 
     def _trace(self, op: Op) -> None:
-        subject, graph = self._subject, self._subject.graph
-        is_open = subject.is_builtin(op) and not any(map(subject.is_given, op.operands))
+        """Give the op's outputs their groups, and pin the channels that it cannot take scaled."""
+        calibrated = self._calibrated
+        graph = calibrated.graph
+        is_open = calibrated.is_builtin(op) and not any(map(calibrated.is_given, op.operands))
         is_open &= op.option("fusedActivationFunction") <= schema.ActivationFunctionType.RELU6  # not TANH
         found = routes(graph, op) if is_open else []
         if is_open and self._through_norms and op.kind == "L2_NORMALIZATION":
             found = [(op.inputs[0], np.arange(graph.tensors[op.inputs[0]].shape[-1]))]
         taken: list[int] = []  # the operands that may be scaled
-        if is_open and (layer := Layer.of(graph, op)) and self._may_change(layer):
-            self.ends[op], taken = layer, [layer.source]
+        layer = Layer.of(graph, op) if is_open else None
+        if layer and self._may_change(layer):
+            self.ends[op] = layer
+            taken = [layer.source]
         elif found and op.kind == "MUL" and any(_is_row(graph.constant(i)) for i in op.inputs):
-            self.ends[op], taken = None, [found[0][0]]
+            self.ends[op] = None
+            taken = [found[0][0]]
         elif found and all(i in self.of or self._may_scale(graph.constant(i)) for i, _ in found):
             taken = [tensor for tensor, _ in found]
         for tensor in op.inputs:
             if tensor in self.of and tensor not in taken:
                 self._pin(self.of[tensor])
         for tensor in (i for i in op.outputs if i != ABSENT and graph.tensors[i].shape):
-            own = self.of[tensor] = np.arange(self.count, self.count + graph.tensors[tensor].shape[-1])
+            own = np.arange(self.count, self.count + graph.tensors[tensor].shape[-1])
+            self.of[tensor] = own
             self.count += len(own)
             if taken and op not in self.ends:
                 self._follow(tensor, [(i, channels) for i, channels in found if i in self.of])
-            if not (taken and subject.sketch(tensor)):
+            if not (taken and calibrated.statistics_of(tensor)):
                 self._pin(own)
 
     def _may_change(self, layer: Layer) -> bool:
-        tensors = self._subject.graph.tensors
+        tensors = self._calibrated.graph.tensors
         widths = tensors[layer.source].shape[-1:], tensors[layer.result].shape[-1:]
-        is_quantized = self._subject.choices[layer.op.origin].mode not in (Mode.FLOAT, Mode.FLOAT16)
+        is_quantized = self._calibrated.rules[layer.op.origin].mode not in (Mode.FLOAT, Mode.FLOAT16)
         return is_quantized and self._uses[layer.weights.key] == 1 and widths == ((layer.channels,), (layer.outputs,))
 
     def _may_scale(self, data: Constant | None) -> bool:
-        """Whether a constant can take a factor for each channel without making the file much larger."""
+        """Tell whether a constant can take a factor for each channel without making the file much larger."""
         if data is None or data.size == 1:
             return data is not None
         return data.shape[-1] > 1 and (data.size == data.shape[-1] or self._uses[data.key] == 1)
 
     def _follow(self, result: int, sources: list[tuple[int, np.ndarray]]) -> None:
-        own, is_set = self.of[result], np.zeros(len(self.of[result]), bool)
+        """Put each channel of `result` in one group with the channels that it comes from."""
+        own = self.of[result]
+        is_set = np.zeros(len(own), bool)
         for source, channels in sources:
             self._near.union(source, result)
-            theirs, is_routed = self.of[source][channels], channels != FRESH
+            theirs = self.of[source][channels]
+            is_routed = channels != FRESH
             for pair in zip(own[is_set & is_routed].tolist(), theirs[is_set & is_routed].tolist(), strict=True):
                 self._equal.union(*pair)
             own[is_routed] = theirs[is_routed]
             is_set |= is_routed
 
-    def _pin(self, variables: np.ndarray) -> None:
-        self._pinned.append(variables)
+    def _pin(self, groups: np.ndarray) -> None:
+        self._pinned.append(groups)
 
     def regions(self) -> Iterator[Region]:
-        graph, regions = self._subject.graph, dict[int, Region]()
-        for tensor in (i for i, variables in self.of.items() if variables.any()):
+        """Return the regions that have a channel that may be scaled."""
+        graph = self._calibrated.graph
+        regions: dict[int, Region] = {}
+        for tensor in (i for i, groups in self.of.items() if groups.any()):
             region = regions.setdefault(self._near.find(tensor), Region())
             region.tensors.append(tensor)
             around = (graph.producers[tensor], *graph.consumers(tensor))

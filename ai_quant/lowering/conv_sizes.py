@@ -21,7 +21,10 @@ _WINDOWED = ("CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D", "AVERAGE_POOL_2D")
 
 
 def adjust_convolutions(plan: Plan) -> Plan:
-    graph, edit, plans = plan.graph, Edit(plan.graph), dict(plan.ops)
+    """Return the plan with each strided op's input cut to the size that its window reaches."""
+    graph = plan.graph
+    edit = Edit(graph)
+    plans = dict(plan.ops)
     for op in graph.ops(*_WINDOWED):
         excess = _remainders(graph, op)
         if not excess.any():
@@ -30,7 +33,7 @@ def adjust_convolutions(plan: Plan) -> Plan:
             reason = "its input keeps its size, as a dynamic op takes its scale from all of it"
             plans[op.id] = plans[op.id].because(reason, warn=True)
             continue
-        source, added = graph.tensors[op.inputs[0]], []
+        source = graph.tensors[op.inputs[0]]
         if pad := _own_padding(graph, op, excess):
             added = _shorter_padding(edit, plans[pad.id], excess)
             if len(graph.consumers(source.id)) == 1:
@@ -40,22 +43,26 @@ def adjust_convolutions(plan: Plan) -> Plan:
         changed = replace(op, inputs=(added[-1].op.outputs[0], *op.inputs[1:]))
         reason = f"its input is {excess[1]} rows and {excess[2]} columns smaller, which its window never reached"
         plans[op.id] = replace(plans[op.id].because(reason), op=changed)
-        plans.update({step.op.id: step for step in added})
-        edit.replace_op(op, [*(step.op for step in added), changed])
+        plans.update({new.op.id: new for new in added})
+        edit.replace_op(op, [*(new.op for new in added), changed])
     adjusted = edit.finish_if_changed()
     return replace(plan, graph=adjusted, ops={op.id: plans[op.id] for op in adjusted.ops(virtual=True)})
 
 
 def _remainders(graph: Graph, op: Op) -> np.ndarray:
-    """Per axis of the input. It is zero where the size is only known at run time."""
-    source, excess = graph.tensors[op.inputs[0]], np.zeros(4, np.int64)
+    """Count the unread values along each axis of the input. An axis of unknown size has none."""
+    source = graph.tensors[op.inputs[0]]
+    excess = np.zeros(4, np.int64)
+    if len(source.shape) != 4:
+        return excess
     window = (
         (op.option("filterHeight"), op.option("filterWidth"))
         if "POOL" in op.kind
         else graph.tensors[op.inputs[1]].shape[1:3]
     )
-    for axis, name, kernel in zip((1, 2), "HW", window, strict=False) if len(source.shape) == 4 else ():
-        size, stride = (source.shape_signature or source.shape)[axis], op.option(f"stride{name}", 1)
+    for axis, name, kernel in zip((1, 2), "HW", window, strict=False):
+        size = (source.shape_signature or source.shape)[axis]
+        stride = op.option(f"stride{name}", 1)
         reach = op.option(f"dilation{name}Factor", 1) * (kernel - 1) + 1
         if size <= 0 or stride <= 1:
             continue
@@ -68,31 +75,34 @@ def _remainders(graph: Graph, op: Op) -> np.ndarray:
 
 
 def _own_padding(graph: Graph, op: Op, excess: np.ndarray) -> Op | None:
-    """The PAD before the op, if it can take the cut and leave some of its input."""
+    """Return the PAD before the op, if it can take the cut and leave some of its input."""
     pad = graph.producers.get(op.inputs[0])
-    if not (
-        pad and pad.kind in ("PAD", "PADV2") and (sizes := graph.constant(pad.inputs[1])) and sizes.shape == (4, 2)
-    ):
+    if pad is None or pad.kind not in ("PAD", "PADV2"):
+        return None
+    sizes = graph.constant(pad.inputs[1])
+    if sizes is None or sizes.shape != (4, 2):
         return None
     return pad if np.all(excess - sizes.values()[:, 1] < graph.tensors[pad.inputs[0]].shape) else None
 
 
 def _shorter_padding(edit: Edit, pad: OpPlan, excess: np.ndarray) -> list[OpPlan]:
-    source, data = edit.tensors[pad.op.inputs[0]], edit.tensors[pad.op.inputs[1]].dense
+    """Return the plans of a PAD with `excess` less at the end, after a SLICE if its padding is too short."""
+    source = edit.tensors[pad.op.inputs[0]]
+    data = edit.tensors[pad.op.inputs[1]].dense
     assert data
     sizes = data.values().copy()
     from_padding = np.minimum(excess, sizes[:, 1])
     sizes[:, 1] -= from_padding
-    steps = [_slice(edit, pad, source, excess - from_padding)] if np.any(excess - from_padding) else []
-    inputs = (steps[0].op.outputs[0] if steps else source.id, edit.add_constant("padding", sizes), *pad.op.inputs[2:])
+    slices = [_slice(edit, pad, source, excess - from_padding)] if np.any(excess - from_padding) else []
+    inputs = (slices[0].op.outputs[0] if slices else source.id, edit.add_constant("padding", sizes), *pad.op.inputs[2:])
     result = _smaller(edit, edit.tensors[pad.op.outputs[0]], excess)
     op = edit.emit(pad.op, pad.op.kind, inputs, [result], options=pad.op.options)
     encodings = {slot._replace(op=op.id): encoding for slot, encoding in pad.encodings.items()}
-    return [*steps, replace(pad, op=op, encodings=encodings, dequantized=frozenset())]
+    return [*slices, replace(pad, op=op, encodings=encodings, dequantized=frozenset())]
 
 
 def _slice(edit: Edit, reader: OpPlan, source: Tensor, excess: np.ndarray) -> OpPlan:
-    """A SLICE on the grid at which `reader` reads its first input."""
+    """Return the plan of a SLICE with the qparams at which `reader` reads its first input."""
     result = _smaller(edit, source, excess)
     sizes = np.array(edit.tensors[result].shape_signature or edit.tensors[result].shape, np.int32)
     inputs = [source.id, edit.add_constant("begin", np.zeros(4, np.int32)), edit.add_constant("size", sizes)]

@@ -24,33 +24,40 @@ _CONVERSIONS = {
 
 
 def export_forms(plan: Plan, lowered: Graph, settings: Settings) -> Iterator[tuple[Op, str]]:
-    """Each op of the lowered graph that is for export only, and what LiteRT lacks for it."""
+    """Yield each op of the lowered graph that is for export only, with what LiteRT lacks for it."""
     for op in lowered.ops():
         planned = plan.ops.get(op.id)
         if planned is None and op.kind in _CONVERSIONS:
-            lack = _conversion_lack(op.kind, lowered.tensors[op.outputs[0] if op.kind == "QUANTIZE" else op.inputs[0]])
+            quantized = op.outputs[0] if op.kind == "QUANTIZE" else op.inputs[0]
+            lack = _conversion_lack(op.kind, lowered.tensors[quantized])
         elif planned and planned.kernel and planned.plugin_result is None and op.kind != "CUSTOM":
-            has_bias = settings.bias_scale_factor != 1 and any(
-                e.dtype in ("int32", "int64") for e in planned.encodings.values()
-            )
-            lack = "a factor on the bias scale" if has_bias else None
-            if settings.format == "fused" and not planned.config.skip_checks:
-                lack = lack or next(_kernel_lacks(plan.graph, planned), None)
+            lack = _planned_lack(plan.graph, planned, settings)
         else:
             continue
         if lack:
             yield op, lack
 
 
-def _conversion_lack(kind: str, codes: Tensor) -> str | None:
-    qparams = codes.qparams
-    per_channel = bool(qparams and qparams.per_channel)
-    if codes.dtype not in _CONVERSIONS[kind][per_channel]:
-        return f"{kind} of {codes.dtype}" + (" per channel" if codes.dtype in _CONVERSIONS[kind][0] else "")
-    return "int16 with a zero point" if qparams and codes.dtype == "int16" and qparams.zero_point.any() else None
+def _planned_lack(graph: Graph, plan: OpPlan, settings: Settings) -> str | None:
+    if settings.bias_scale_factor != 1 and any(e.dtype in ("int32", "int64") for e in plan.encodings.values()):
+        return "a factor on the bias scale"
+    if settings.format == "fused" and not plan.config.skip_checks:
+        return next(_kernel_lacks(graph, plan), None)
+    return None
+
+
+def _conversion_lack(kind: str, quantized: Tensor) -> str | None:
+    qparams = quantized.qparams
+    per_tensor_types, per_channel_types = _CONVERSIONS[kind]
+    if quantized.dtype not in per_tensor_types:
+        return f"{kind} of {quantized.dtype}"
+    if qparams and qparams.per_channel and quantized.dtype not in per_channel_types:
+        return f"{kind} of {quantized.dtype} per channel"
+    return "int16 with a zero point" if qparams and quantized.dtype == "int16" and qparams.zero_point.any() else None
 
 
 def _kernel_lacks(graph: Graph, plan: OpPlan) -> Iterator[str]:
+    """Yield what the op's fused kernel would need, beyond what LiteRT has, to carry out the plan."""
     op, spec, kernel = plan.op, plan.spec, plan.kernel
     assert spec and kernel
     if kernel not in spec.versions:
@@ -63,9 +70,10 @@ def _kernel_lacks(graph: Graph, plan: OpPlan) -> Iterator[str]:
         if encoding is None:
             continue
         if isinstance(role, Weight):
-            role = (role.if_static if plan.mode is Mode.STATIC else None) or (
-                role if encoding.data else role.if_computed
-            )
+            if plan.mode is Mode.STATIC and role.if_static:
+                role = role.if_static
+            elif not encoding.data:
+                role = role.if_computed
         if isinstance(role, Weight):
             yield from _weight_lacks(graph, plan, role, encoding)
         elif isinstance(role, Act) and not is_plain:
@@ -96,7 +104,8 @@ def _activation_lacks(role: Act, encoding: Encoding, kernel: str) -> Iterator[st
 
 
 def _weight_lacks(graph: Graph, plan: OpPlan, role: Weight, encoding: Encoding) -> Iterator[str]:
-    qparams, widths = encoding.qparams, role.blockwise if encoding.block else kernel_bits(role, plan.kernel or "")
+    qparams = encoding.qparams
+    widths = role.blockwise if encoding.block else kernel_bits(role, plan.kernel or "")
     if encoding.dtype not in [f"int{bits}" for bits in widths] or (encoding.block and plan.mode is Mode.STATIC):
         yield f"a {plan.kernel} kernel for {encoding.dtype} weights" + (" in blocks" if encoding.block else "")
     elif qparams and plan.forms and qparams.per_channel:

@@ -9,6 +9,7 @@ STALE_METADATA = ("model_control_dependencies", "OfflineMemoryAllocation")
 
 
 def make_names_unique(graph: Graph) -> Graph:
+    """Return the graph with each repeated tensor name replaced by the tensor's unique label."""
     repeated = {t.id: replace(t, name=t.label) for t in graph.tensors.values() if t.name and t.name != t.label}
     return replace(graph, tensors={**graph.tensors, **repeated}) if repeated else graph
 

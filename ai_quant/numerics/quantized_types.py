@@ -1,8 +1,5 @@
 """The range and the centre of every quantized type that a file can state, unsigned and float8 ones included."""
 
-from importlib import import_module
-from typing import Any, cast
-
 import numpy as np
 
 from ai_quant.numerics import dtypes
@@ -25,11 +22,6 @@ def centre(dtype: str, reduced: bool = False) -> int:
 def signed(dtype: str) -> str:
     """Return the signed type of the same width, which differs from an unsigned one only in its zero point."""
     return dtype.removeprefix("u")
-
-
-def choose_qparams(*arguments: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Call `affine.choose_scale`, which is to replace this name."""
-    return cast(tuple[np.ndarray, np.ndarray], import_module("ai_quant.numerics.affine").choose_scale(*arguments))
 
 
 def to_float8(values: np.ndarray, dtype: str) -> np.ndarray:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ai_quant.calibration.statistics import Range
 from ai_quant.model.graph import Graph, Subgraph
-from ai_quant.ops.links import CALLS, Link, ends, loop_deciders
+from ai_quant.ops.links import CALLS, Link, loop_deciders
 from ai_quant.ops.roles import Slot
 from ai_quant.params.modes import (
     UNCALIBRATED,
@@ -26,7 +26,7 @@ _LINKED = (*CALLS, "READ_VARIABLE", "ASSIGN_VARIABLE")
 def settle_boundaries(
     graph: Graph, plans: Mapping[int, OpPlan], links: list[Link], ranges: Mapping[str, Range]
 ) -> tuple[dict[int, OpPlan], set[Slot]]:
-    """The plans with called subgraphs following their callers, and the operands that stay float in static ops."""
+    """Return the plans with called subgraphs following their callers, and the operands that stay float."""
     plans = dict(plans)
     _follow_callers(graph, plans)
     deciders = loop_deciders(graph, links)
@@ -48,31 +48,34 @@ def settle_boundaries(
             problems = {slot: range_problem(t, ranges) for slot, t, _ in operands if slot not in linked}
             floats.update(slot for slot, problem in problems.items() if problem or not plan.op.is_boundary)
             if all(slot in floats for slot, _, _ in operands):
-                reason = next(filter(None, problems.values()), "what it hands over is float on the other side")
+                found = [problem for problem in problems.values() if problem]
+                reason = found[0] if found else "what it hands over is float on the other side"
                 plans[plan.op.id] = plan.because(reason, Mode.FLOAT, warn=reason == UNCALIBRATED)
     return plans, floats
 
 
 def _follow_callers(graph: Graph, plans: dict[int, OpPlan]) -> None:
-    """Rules for INPUT and OUTPUT are about the model's own. Elsewhere those ops do as the caller does."""
-    entries = {entry.subgraph for entry in graph.entries}
+    """Make called subgraphs follow their callers. Rules for INPUT and OUTPUT are only about the model's own."""
+    public = {signature.subgraph for signature in graph.entries}
     callers = {index: op for op in graph.ops() for index in op.called_subgraphs}
     for op in graph.ops():
         plan = plans[op.id]
         is_opaque = op.called_subgraphs and op.kind not in (*CALLS, "CALL_ONCE")
         is_excluded = op.kind == "STABLEHLO_COMPOSITE" and plan.rule is not None and plan.rule.mode is Mode.FLOAT
-        for index in graph.subgraphs_called([op]) if is_opaque or is_excluded else ():
+        if not (is_opaque or is_excluded):
+            continue
+        for index in graph.subgraphs_called([op]):
             for inner in graph.subgraphs[index].ops:
                 reason = f"it is inside a {op.kind} that stays float"
                 plans[inner.id] = OpPlan(inner, plans[inner.id].spec, plan.rule, reasons=(reason,))
     for subgraph in graph.subgraphs:
-        if subgraph.index not in entries:
+        if subgraph.index not in public:
             _follow(subgraph, plans[callers[subgraph.index].id] if subgraph.index in callers else None, plans)
 
 
 def _follow(subgraph: Subgraph, caller: OpPlan | None, plans: dict[int, OpPlan]) -> None:
     for op in (subgraph.input_op, subgraph.output_op):
-        is_static = caller is not None and caller.mode is Mode.STATIC and bool(ends(op, bool(op.outputs)))
+        is_static = caller is not None and caller.mode is Mode.STATIC and bool(op.inputs or op.outputs)
         plans[op.id] = replace(
             plans[op.id],
             rule=caller.rule if caller else None,

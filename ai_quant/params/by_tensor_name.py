@@ -12,7 +12,7 @@ from ai_quant.model.graph import Graph, Op
 from ai_quant.params.given_ranges import given_ranges, has_given_ranges
 from ai_quant.params.plan import Plan
 from ai_quant.params.preconditions import refuse_unrelated_statistics
-from ai_quant.params.tensor_params import Codes, tensor_params
+from ai_quant.params.tensor_params import QuantizedValues, tensor_params
 from ai_quant.qtyping import TensorTransformationParams, TFLOperationName
 from ai_quant.recipe_manager import RecipeManager
 from ai_quant.recipes.parsing import OPERATIONS
@@ -67,7 +67,7 @@ def statistics_of(
 def tensor_results(plan: Plan) -> dict[str, TensorTransformationParams]:
     """Merge the plans of all ops per tensor: one producer, and any number of consumers."""
     results: dict[str, TensorTransformationParams] = {}
-    quantized_values: Codes = {}
+    quantized_values: QuantizedValues = {}
     for index, op in _visits(plan.graph):
         for entry in tensor_params(plan.graph, plan.ops[op.id], index, quantized_values):
             merged = results.setdefault(entry.tensor_name, TensorTransformationParams(entry.tensor_name))

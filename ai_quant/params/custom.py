@@ -9,7 +9,7 @@ from ai_quant.recipes.quant_spec import QuantSpec
 
 
 def custom_spec(graph: Graph, op: Op, entry: CustomOp) -> tuple[OpSpec, dict[Slot, QuantSpec]]:
-    """Operands that the entry does not list, and those that are not float, get no role."""
+    """Return the op's row and its operands' specs. Operands that are unlisted, or not float, get no role."""
     sides = op.inputs, op.outputs
     for is_output, index in entry.operands:
         if index >= len(sides[is_output]):
@@ -19,21 +19,23 @@ def custom_spec(graph: Graph, op: Op, entry: CustomOp) -> tuple[OpSpec, dict[Slo
             )
 
     def is_float(place: Place) -> bool:
-        tensor = sides[place[0]][place[1]]
+        is_output, index = place
+        tensor = sides[is_output][index]
         return tensor != ABSENT and graph.tensors[tensor].is_float
 
     places = list(filter(is_float, entry.operands))
     leaders = [entry.leader(place) for place in places]
     roles: tuple[list[Role], ...] = tuple([None] * len(side) for side in sides)
-    forms = {}
+    quant_specs = {}
     for place, leader in zip(places, leaders, strict=True):
+        is_output, index = place
         operand = entry.operands[leader]
         if operand.bias_of:
-            has_scales = all(is_float((False, index)) for index in operand.bias_of)
-            roles[place[0]][place[1]] = Bias(*operand.bias_of) if has_scales else None
+            has_scales = all(is_float((False, position)) for position in operand.bias_of)
+            roles[is_output][index] = Bias(*operand.bias_of) if has_scales else None
             continue
         is_shared = leaders.count(leader) > 1
-        roles[place[0]][place[1]] = Shared(group=leaders.index(leader)) if is_shared else Act()
-        forms[Slot(op.id, *place)] = operand.form
+        roles[is_output][index] = Shared(group=leaders.index(leader)) if is_shared else Act()
+        quant_specs[Slot(op.id, *place)] = operand.form
     versions = dict.fromkeys(quantized_types.TYPES, op.version)
-    return OpSpec(op.title, tuple(roles[0]), tuple(roles[1]), versions), forms
+    return OpSpec(op.title, tuple(roles[0]), tuple(roles[1]), versions), quant_specs

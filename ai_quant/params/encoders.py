@@ -19,14 +19,18 @@ Uses = Mapping[Hashable, Mapping[Slot, WeightRequest]]  # by method, weights and
 
 @frozen(eq=False)
 class Encoders:
+    """Runs the weight algorithms of one plan, within `memory` bytes."""
+
     graph: Graph
     statistics: Statistics
     memory: int
 
     def encode(self, request: WeightRequest, users: Sequence[OpPlan]) -> Encoding:
         """Encode weights for the ops that share them, under the first one's rule."""
-        algorithm, config = algorithm_of(users[0]), users[0].config
-        inputs = dict(filter(None, (layer_input(self.graph, plan.op) for plan in users if algorithm.reads)))
+        algorithm = algorithm_of(users[0])
+        config = users[0].config
+        found = [layer_input(self.graph, plan.op) for plan in users] if algorithm.reads else []
+        inputs = dict(source for source in found if source)
         entries = [self.statistics.extras.get(self.graph.tensors[i].label, {}) for i in inputs]
         moments = hessians.pooled(entries, request.weights.shape[-1], algorithm.reads) if algorithm.reads else None
         request = replace(request, params=config.weights.algorithm_params, skip_checks=config.skip_checks)
@@ -48,13 +52,14 @@ def algorithm_of(plan: OpPlan) -> Algorithm:
 
 
 def method_of(plan: OpPlan) -> Hashable:
-    """Equal for ops whose rules encode equal weights alike."""
-    algorithm, params = algorithm_of(plan), plan.config.weights.algorithm_params
+    """Return a key that is equal for ops whose rules encode equal weights alike."""
+    algorithm = algorithm_of(plan)
+    params = plan.config.weights.algorithm_params
     return algorithm.key, *(params.get(name) for name in algorithm.parameters)
 
 
 def join_tied_tables(uses: Uses, plans: Mapping[int, OpPlan]) -> list[dict[Slot, WeightRequest]]:
-    """The operands to encode together. A lookup follows a layer with the same table, which so stays one buffer."""
+    """Group the operands to encode together. A lookup follows a layer with the same table, to keep one buffer."""
     joined = {key: dict(requests) for key, requests in uses.items()}
     layers: dict[Hashable, list[tuple[Hashable, OpPlan, WeightRequest]]] = {}
     for key, requests in uses.items():
@@ -66,8 +71,9 @@ def join_tied_tables(uses: Uses, plans: Mapping[int, OpPlan]) -> list[dict[Slot,
     for key, requests in uses.items():
         for slot, own in requests.items():
             lookup = plans[slot.op]
-            tied = layers.get((own.weights.key, own.weights.shape), ()) if lookup.op.kind == "EMBEDDING_LOOKUP" else ()
-            for layer_key, layer, request in tied:
+            if lookup.op.kind != "EMBEDDING_LOOKUP":
+                continue
+            for layer_key, layer, request in layers.get((own.weights.key, own.weights.shape), ()):
                 # Under one config the layer may have had to take more bits, which a lookup can read too.
                 is_widened = own.format.block == request.format.block != 0 and lookup.config == layer.config
                 if own.format == request.format or is_widened:
@@ -78,7 +84,7 @@ def join_tied_tables(uses: Uses, plans: Mapping[int, OpPlan]) -> list[dict[Slot,
 
 
 def with_notes(plan: OpPlan) -> OpPlan:
-    """The plan with what the algorithms said of its weights among its reasons."""
+    """Return the plan with the algorithms' remarks on its weights among its reasons."""
     for note, is_warned in dict.fromkeys((e.note, e.is_warned) for e in plan.encodings.values() if e.note):
         plan = plan.because(note, warn=is_warned)
     return plan

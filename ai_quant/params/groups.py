@@ -12,24 +12,28 @@ from ai_quant.params.quant_specs import qparams_of
 from ai_quant.passes.trained_ranges import ScalarQParams
 from ai_quant.recipes.quant_spec import QuantSpec
 
-# An operand joins a group, and saves a requantization, if no step grows by more than this.
+# An operand joins a group, and saves a requantization, if no scale grows by more than this.
 MAX_COARSENING = 1.5
 
 
 class Kind(NamedTuple):
+    """The integer type of a group, and whether its zero point must be 0."""
+
     dtype: str
     symmetric: bool
 
 
 @dataclass
 class Group:
+    """Activations that share one scale and zero point, with all that constrains them."""
+
     kind: Kind
     low: float = 0.0
     high: float = 0.0
     pin: ScalarQParams | None = None  # set by a kernel, or by the model's own quantized tensors
-    form: QuantSpec | None = None  # an override; one that gives every number also sets the pin
+    override: QuantSpec | None = None  # an override; one that gives every number also sets the pin
     min_scale: float = 0.0  # set by the limits of the kernels that write it
-    readers: int = 0  # uses by ops that do not pass the codes on within the group
+    readers: int = 0  # uses by ops that do not pass the values on within the group
     finest: float = math.inf  # the smallest width that a member with other readers had on its own
 
     @property
@@ -40,27 +44,29 @@ class Group:
         self.low, self.high = min(self.low, span[0]), max(self.high, span[1])
 
     def qparams(self) -> ScalarQParams:
-        if self.pin and (self.form or self.pin.scale >= self.min_scale):
+        """Return the group's qparams: pinned, overridden, or else from its range."""
+        if self.pin and (self.override or self.pin.scale >= self.min_scale):
             return self.pin
-        if self.form:
-            scales, zero_points = qparams_of(self.form, *self.kind, self.low, self.high)
+        if self.override:
+            scales, zero_points = qparams_of(self.override, *self.kind, self.low, self.high)
             return ScalarQParams(max(float(scales[0]), self.min_scale), int(zero_points[0]))
         first, last = quantized_types.quantized_range(self.kind.dtype)
         steps = 2 * last if self.kind.symmetric else last - first
         scale = max(self.width / steps, self.min_scale, affine.MIN_SCALE)
-        return ScalarQParams(
-            scale, 0 if self.kind.symmetric else min(max(round(first - self.low / scale), first), last)
-        )
+        if self.kind.symmetric:
+            return ScalarQParams(scale, 0)
+        zero_point = round(first - self.low / scale)
+        return ScalarQParams(scale, min(max(zero_point, first), last))
 
     def conflicts(self, other: "Group") -> bool:
-        """Whether one grid cannot serve both."""
+        """Tell whether no one set of qparams can serve both groups."""
         if self.kind.dtype != other.kind.dtype or (self.pin and other.pin):
             return (self.kind.dtype, self.pin) != (other.kind.dtype, other.pin)
-        is_set = (self.pin or self.form) and (other.pin or other.form)
-        return bool(is_set) and (self.form and self.form.where) != (other.form and other.form.where)
+        is_set = (self.pin or self.override) and (other.pin or other.override)
+        return bool(is_set) and (self.override and self.override.where) != (other.override and other.override.where)
 
     def holds(self, other: "Group") -> bool:
-        """Whether this group's pinned grid covers the other's range, to within a step."""
+        """Tell whether this group's pinned qparams cover the other's range, to within one level."""
         assert self.pin
         first, last = quantized_types.quantized_range(self.kind.dtype)
         scale, zero_point = self.pin
@@ -68,6 +74,8 @@ class Group:
 
 
 class Groups:
+    """Disjoint sets of nodes, each with its Group."""
+
     def __init__(self) -> None:
         self._sets: DisjointSets[Hashable] = DisjointSets()
         self._groups: dict[Hashable, Group] = {}
@@ -84,7 +92,8 @@ class Groups:
             del self._groups[self._sets.find(other)]
             self._sets.union(node, other)
             group.cover((joined.low, joined.high))
-            group.pin, group.form = group.pin or joined.pin, group.form or joined.form
+            group.pin = group.pin or joined.pin
+            group.override = group.override or joined.override
             group.readers += joined.readers
             group.finest = min(group.finest, joined.finest)
 
@@ -105,7 +114,7 @@ class Groups:
             elif other.pin or group.pin:
                 joins = pins_agree and other.pin is not None and other.holds(group)
             else:
-                joins = always or (group.form is other.form and _loses_little(group, other))
+                joins = always or (group.override is other.override and _loses_little(group, other))
             if joins:
                 other.readers -= 1
                 self.join(target, source)
@@ -114,6 +123,7 @@ class Groups:
 
 
 def _loses_little(target: Group, source: Group) -> bool:
+    """Tell whether joining keeps each scale within MAX_COARSENING. If so, record what `source` needs."""
     both = Group(target.kind, target.low, target.high)
     both.cover((source.low, source.high))
     needed = min(source.finest, source.width if source.readers > 1 and source.width else math.inf)

@@ -30,11 +30,12 @@ NOT_FLOAT = "it has no float32 operand"
 
 
 def decide(graph: Graph, op: Op, request: Request, ranges: Mapping[str, Range]) -> OpPlan:
-    choice = request.choice
-    plan = OpPlan(op, request.spec, choice.rule, choice.mode, request.reasons, request.is_warned, request.forms)
+    """Return an op's first plan: its mode and its weights' formats, without any scale."""
+    match = request.match
+    plan = OpPlan(op, request.spec, match.rule, match.mode, request.reasons, request.is_warned, request.forms)
     if request.reasons and plan.mode is Mode.FLOAT:
         return plan
-    if reason := _why_left_alone(graph, plan, choice):
+    if reason := _why_left_alone(graph, plan, match):
         return plan.because(reason, Mode.FLOAT)
     if plan.mode is Mode.STATIC and not op.is_boundary:
         plan = _check_static(graph, plan, ranges)
@@ -42,7 +43,7 @@ def decide(graph: Graph, op: Op, request: Request, ranges: Mapping[str, Range]) 
 
 
 def without_activations(plan: OpPlan, reason: str, warn: bool = False) -> OpPlan:
-    """A static op's fallback: its weights alone are quantized, if it has any."""
+    """Return a static op's fallback, in which only its weights are quantized, if it has any."""
     weight = plan.spec and plan.spec.weight
     if not weight:
         return plan.because(reason, Mode.FLOAT, warn)
@@ -51,15 +52,23 @@ def without_activations(plan: OpPlan, reason: str, warn: bool = False) -> OpPlan
 
 
 def weight_operands(graph: Graph, plan: OpPlan) -> list[tuple[Slot, Tensor, Weight]]:
-    roles = plan.spec.roles(plan.op) if plan.spec else ()
-    weights = [(slot, graph.tensors[tensor], role) for slot, tensor, role in roles if isinstance(role, Weight)]
-    return [weight for weight in weights if not (plan.mode is Mode.STATIC and weight[2].if_static)]
+    """Return the operands that the op takes as weights in its mode, constant or not."""
+    if plan.spec is None:
+        return []
+    is_static = plan.mode is Mode.STATIC
+    return [
+        (slot, graph.tensors[tensor], role)
+        for slot, tensor, role in plan.spec.roles(plan.op)
+        if isinstance(role, Weight) and not (is_static and role.if_static)
+    ]
 
 
 def activation_operands(graph: Graph, plan: OpPlan) -> list[tuple[Slot, Tensor, Act]]:
-    """The float operands that a static op takes as activations, among them weights that are computed."""
+    """Return the float operands that a static op takes as activations, computed weights included."""
+    if plan.spec is None:
+        return []
     operands = []
-    for slot, tensor_id, role in plan.spec.roles(plan.op) if plan.spec else ():
+    for slot, tensor_id, role in plan.spec.roles(plan.op):
         tensor = graph.tensors[tensor_id]
         if isinstance(role, Weight):
             role = role.if_static or (None if tensor.is_constant else role.if_computed)
@@ -68,7 +77,8 @@ def activation_operands(graph: Graph, plan: OpPlan) -> list[tuple[Slot, Tensor, 
     return operands
 
 
-def _why_left_alone(graph: Graph, plan: OpPlan, choice: RuleMatch) -> str | None:
+def _why_left_alone(graph: Graph, plan: OpPlan, match: RuleMatch) -> str | None:
+    """Return the reason why the op is not quantized in any mode, if there is one."""
     op = plan.op
     tensors = [graph.tensors[i] for i in op.operands]
     weights = [tensor for _, tensor, _ in weight_operands(graph, plan)]
@@ -78,10 +88,10 @@ def _why_left_alone(graph: Graph, plan: OpPlan, choice: RuleMatch) -> str | None
         return ALREADY_QUANTIZED
     if op.kind == "CUSTOM" and plan.spec is None:
         return "it is a custom op"
-    if choice.rule is None:
-        return choice.declined[0][1] if choice.declined else "no rule matches it"
+    if match.rule is None:
+        return match.declined[0][1] if match.declined else "no rule matches it"
     if plan.mode is Mode.FLOAT:
-        return choice.rule.why or f"{choice.rule.title} is no_quantize"
+        return match.rule.why or f"{match.rule.title} is no_quantize"
     if any(tensor.external_buffer or tensor.sparsity for tensor in tensors):
         return "its constants are sparse, or in another file"
     constants = [tensor.size for tensor in weights if tensor.data]
@@ -91,13 +101,18 @@ def _why_left_alone(graph: Graph, plan: OpPlan, choice: RuleMatch) -> str | None
 
 
 def _check_static(graph: Graph, plan: OpPlan, ranges: Mapping[str, Range]) -> OpPlan:
-    op, spec, dtype = plan.op, plan.spec, kernel_for(plan.config.activations.storage)
+    """Return the plan if the op can run on integers, and else its fallback with the reason."""
+    op = plan.op
+    spec = plan.spec
+    dtype = kernel_for(plan.config.activations.storage)
     assert spec
-    if (algorithm := algorithm_of(plan)).transforms:
+    algorithm = algorithm_of(plan)
+    if algorithm.transforms:
         return without_activations(plan, f"{algorithm.key} needs float activations", warn=True)
     if dtype not in spec.versions and not plan.config.skip_checks:
         return without_activations(plan, f"LiteRT has no {dtype} kernel for it")
-    if spec.obstacle and (obstacle := spec.obstacle(graph, op)):
+    obstacle = spec.obstacle(graph, op) if spec.obstacle else None
+    if obstacle:
         return without_activations(plan, obstacle)
     roles = list(spec.roles(op))
     for _, tensor_id, role in roles:
@@ -125,7 +140,7 @@ def _check_static(graph: Graph, plan: OpPlan, ranges: Mapping[str, Range]) -> Op
 
 
 def range_problem(tensor: Tensor, ranges: Mapping[str, Range], saturates: bool = False) -> str | None:
-    """Why no scale can be chosen for a tensor."""
+    """Return the reason why no scale can be chosen for a tensor, if there is one."""
     span = tensor.dense.bounds() if tensor.dense else ranges.get(tensor.label)
     if span is None:
         return UNCALIBRATED if tensor.size else "it has an empty operand"
@@ -135,32 +150,39 @@ def range_problem(tensor: Tensor, ranges: Mapping[str, Range], saturates: bool =
 
 
 def with_weight_formats(graph: Graph, plan: OpPlan) -> OpPlan:
+    """Return the plan with a format for each constant weight, or as float if its weights allow none."""
     if plan.mode is Mode.FLOAT:
         return replace(plan, formats={})
     operands = weight_operands(graph, plan)
-    constant = [operand for operand in operands if operand[1].dense]
+    constant = [(slot, tensor, role) for slot, tensor, role in operands if tensor.dense]
     if plan.mode is not Mode.STATIC and len(constant) < len(operands):
         return plan.because("its weights are computed", Mode.FLOAT)
     formats = {}
     for slot, tensor, role in constant:
         plan, formats[slot] = _weight_format(graph, plan, tensor, role)
-        if (form := plan.forms.get(slot)) and (form.type or form.sets_qparams or form.axis is not None):
-            formats[slot] = _overridden(formats[slot], form, len(tensor.shape))
-            plan = plan.because(
-                f'"{tensor.label}" is overridden', Mode.WEIGHT_ONLY if plan.mode is Mode.FLOAT16 else None
-            )
-    if plan.mode is Mode.FLOAT16 and any(
-        FLOAT16_MAX < max(map(abs, t.dense.bounds())) < math.inf for _, t, _ in constant if t.dense
-    ):
+        quant_spec = plan.forms.get(slot)
+        if quant_spec and (quant_spec.type or quant_spec.sets_qparams or quant_spec.axis is not None):
+            formats[slot] = _overridden(formats[slot], quant_spec, len(tensor.shape))
+            mode = Mode.WEIGHT_ONLY if plan.mode is Mode.FLOAT16 else plan.mode
+            plan = plan.because(f'"{tensor.label}" is overridden', mode)
+    if plan.mode is Mode.FLOAT16 and any(_overflows_float16(tensor) for _, tensor, _ in constant):
         return plan.because("its weights are too large for float16", Mode.FLOAT, warn=True)
     return replace(plan, formats=formats)
 
 
+def _overflows_float16(tensor: Tensor) -> bool:
+    assert tensor.dense
+    return FLOAT16_MAX < max(map(abs, tensor.dense.bounds())) < math.inf
+
+
 def _weight_format(graph: Graph, plan: OpPlan, tensor: Tensor, role: Weight) -> tuple[OpPlan, WeightFormat]:
-    config, kernel = plan.config.weights, plan.kernel
+    """Return the nearest format to the rule's that a kernel reads, and the plan with any reasons for it."""
+    config = plan.config.weights
+    kernel = plan.kernel
     if plan.mode is Mode.FLOAT16:
         return plan, WeightFormat("float16")
-    bits, block = config.num_bits, config.block
+    bits = config.num_bits
+    block = config.block
     axis = None if config.granularity is QuantGranularity.TENSORWISE else role.channel_axis(graph, plan.op)
     if axis is not None and not 0 <= axis < len(tensor.shape):
         raise ModelError(f"{graph.source}: the weights of {graph.describe(plan.op)} lack an axis; get a fresh copy")
@@ -169,24 +191,37 @@ def _weight_format(graph: Graph, plan: OpPlan, tensor: Tensor, role: Weight) -> 
     if block and bits < min(role.blockwise, default=0) and not _why_no_blocks(tensor, role, min(role.blockwise), block):
         plan = plan.because(f"it has no {bits}-bit blockwise kernel, so it takes {min(role.blockwise)} bits", warn=True)
         bits = min(role.blockwise)
-    if block and (problem := _why_no_blocks(tensor, role, bits, block)):
-        plan, block = plan.because(f"{problem}, so its scales are per channel", warn=True), 0
+    problem = _why_no_blocks(tensor, role, bits, block) if block else None
+    if problem:
+        plan = plan.because(f"{problem}, so its scales are per channel", warn=True)
+        block = 0
     dtype = f"int{bits}" if config.storage in FUSED_WEIGHTS else config.storage
     stored = tensor.data.source.dtype if isinstance(tensor.data, Decoded) else dtype
-    if stored in FUSED_WEIGHTS and kernel and bits > dtypes.bits(stored) in kernel_bits(role, kernel):
-        plan, dtype = plan.because(f"its weights came as {stored}, and stay so"), stored
+    came_narrower = stored in FUSED_WEIGHTS and dtypes.bits(stored) < bits
+    if came_narrower and kernel and dtypes.bits(stored) in kernel_bits(role, kernel):
+        plan = plan.because(f"its weights came as {stored}, and stay so")
+        dtype = stored
     if kernel and role.whole_byte_rows and math.prod(tensor.shape[1:]) * dtypes.bits(dtype) % 8:
-        plan, dtype = plan.because(f"its rows do not fill whole bytes at {bits} bits, so it takes 8", warn=True), "int8"
+        plan = plan.because(f"its rows do not fill whole bytes at {bits} bits, so it takes 8", warn=True)
+        dtype = "int8"
     if plan.mode is Mode.STATIC and axis is not None and not role.static_per_channel:
-        plan, axis = plan.because("its integer kernel takes only one scale per tensor"), None
+        plan = plan.because("its integer kernel takes only one scale per tensor")
+        axis = None
     return plan, WeightFormat(dtype, axis, config.symmetric, block)
 
 
-def _overridden(base: WeightFormat, form: QuantSpec, rank: int) -> WeightFormat:
-    dtype = form.type or ("int8" if base.dtype == "float16" else base.dtype)
-    axis = form.axis % rank if form.axis is not None else None if form.has_numbers else base.axis
-    block = form.block_size or (0 if form.sets_qparams or form.axis is not None or dtype != base.dtype else base.block)
-    return WeightFormat(dtype, axis, base.symmetric if form.symmetric is None else form.symmetric, block)
+def _overridden(base: WeightFormat, quant_spec: QuantSpec, rank: int) -> WeightFormat:
+    """Return the rule's format with what an override says in its place."""
+    dtype = quant_spec.type or ("int8" if base.dtype == "float16" else base.dtype)
+    axis = base.axis
+    if quant_spec.axis is not None:
+        axis = quant_spec.axis % rank
+    elif quant_spec.has_numbers:
+        axis = None
+    keeps_blocks = not quant_spec.sets_qparams and quant_spec.axis is None and dtype == base.dtype
+    block = quant_spec.block_size or (base.block if keeps_blocks else 0)
+    symmetric = base.symmetric if quant_spec.symmetric is None else quant_spec.symmetric
+    return WeightFormat(dtype, axis, symmetric, block)
 
 
 def _why_no_blocks(tensor: Tensor, role: Weight, bits: int, block: int) -> str | None:
@@ -197,11 +232,13 @@ def _why_no_blocks(tensor: Tensor, role: Weight, bits: int, block: int) -> str |
     return f"blockwise weights need {MIN_BLOCKWISE_ROWS} rows" if tensor.shape[0] < MIN_BLOCKWISE_ROWS else None
 
 
-def refuse_bad_weights(graph: Graph, op: Op, spec: OpSpec | None, choice: RuleMatch) -> None:
+def refuse_bad_weights(graph: Graph, op: Op, spec: OpSpec | None, match: RuleMatch) -> None:
     """Raise if a weight or a bias is NaN or infinite, as after training that diverged."""
-    is_min_max = choice.rule is not None and choice.rule.algorithm_key == AlgorithmName.MIN_MAX_UNIFORM_QUANT
-    is_streamed = is_min_max and choice.mode in (Mode.DYNAMIC, Mode.WEIGHT_ONLY)
-    for _, tensor_id, role in spec.roles(op) if spec and spec.weight else ():
+    if spec is None or spec.weight is None:
+        return
+    is_min_max = match.rule is not None and match.rule.algorithm_key == AlgorithmName.MIN_MAX_UNIFORM_QUANT
+    is_streamed = is_min_max and match.mode in (Mode.DYNAMIC, Mode.WEIGHT_ONLY)
+    for _, tensor_id, role in spec.roles(op):
         data = graph.constant(tensor_id)
         if data and data.dtype == "float32" and isinstance(role, Weight | Bias):
             label = graph.tensors[tensor_id].label

@@ -17,7 +17,7 @@ def decide_ops(graph: Graph, requests: Mapping[int, Request], statistics: Statis
     """Return each op's mode, by op id, before its neighbours or any scale are looked at."""
     refuse_second_producers(graph)
     for op in graph.ops():
-        match = requests[op.id].choice
+        match = requests[op.id].match
         if match.mode is not Mode.FLOAT:
             refuse_bad_weights(graph, op, OPS.get(op.kind), match)
     refuse_unbounded_inputs(graph, statistics)
@@ -25,17 +25,17 @@ def decide_ops(graph: Graph, requests: Mapping[int, Request], statistics: Statis
 
 
 def _plan_op(graph: Graph, op: Op, request: Request, statistics: Statistics) -> OpPlan:
-    choice = request.choice
-    plugin = choice.plugin_for(op)
-    if not (plugin and choice.rule):
+    match = request.match
+    plugin = match.plugin_for(op)
+    if not (plugin and match.rule):
         return decide(graph, op, request, statistics.ranges)
-    result = plugin.plan(graph, op, choice.rule.op_config, statistics)
+    result = plugin.plan(graph, op, match.rule.op_config, statistics)
     if any(slot.is_output or not encoding.data for slot, encoding in result.encodings.items()):
         mode = Mode.STATIC
     elif result.encodings:
         mode = Mode.WEIGHT_ONLY if result.dequantized >= result.encodings.keys() else Mode.DYNAMIC
     else:
         mode = Mode.FLOAT
-    reasons = (f"planned by the function registered for {choice.rule.algorithm_key}",)
-    plan = OpPlan(op, OPS.get(op.kind), choice.rule, mode, reasons, plugin_result=result)
+    reasons = (f"planned by the function registered for {match.rule.algorithm_key}",)
+    plan = OpPlan(op, OPS.get(op.kind), match.rule, mode, reasons, plugin_result=result)
     return replace(plan, encodings=result.encodings, dequantized=result.dequantized)

@@ -15,6 +15,8 @@ from ai_quant.recipes.rules import Rule
 
 @frozen(eq=False)
 class OpPlan:
+    """All that is decided about one op: its mode, the encoding of each operand, and the reasons."""
+
     op: Op
     spec: OpSpec | None = None
     rule: Rule | None = None  # the rule that won
@@ -42,12 +44,15 @@ class OpPlan:
         return "dynamic" if self.mode is Mode.DYNAMIC else None
 
     def because(self, reason: str, mode: Mode | None = None, warn: bool = False) -> "OpPlan":
+        """Return the plan with one more reason, and in another mode if one is given."""
         plan = replace(self, mode=mode or self.mode, reasons=(*self.reasons, reason))
         return replace(plan, is_warned=True, surprises=(*self.surprises, reason)) if warn else plan
 
 
 @frozen(eq=False)
 class Plan:
+    """A float graph, and how each of its ops is to be quantized."""
+
     graph: Graph
     ops: Mapping[int, OpPlan]  # by op id, in running order, the virtual ops included
     warnings: tuple[str, ...] = ()

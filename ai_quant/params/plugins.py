@@ -1,4 +1,4 @@
-"""Algorithm functions in the peer's form: users' own as plugins, and the planner as one of them."""
+"""Adapt litert-quantizer's algorithm functions: a user's own to a plugin, and our planner to such a function."""
 
 import copy
 import inspect
@@ -25,11 +25,13 @@ Function = Callable[..., Any]
 
 
 def as_plugin(materialize: Function, calibrate: Function | None, update: Function | None) -> Plugin:
+    """Wrap the functions that a user registered for one algorithm and op."""
+
     def plan(graph: Graph, op: Op, config: OpQuantizationConfig, statistics: Statistics) -> PluginResult:
         tables = Tables.of(graph)
         op_info, graph_info = tables.infos(op, config)
         labels = (graph.tensors[i].label for i in op.operands)
-        # A copy, since the peer's own functions write to it.
+        # A copy, since litert-quantizer's own functions write to it.
         qsvs = {label: statistics[label] for label in labels if label in statistics}
         arguments = {"op_info": op_info, "graph_info": graph_info, "tensor_name_to_qsv": qsvs}
         return plugin_result(graph, op, _call(materialize, arguments, {"tensor_quant_params_cache": tables.cache}))
@@ -44,7 +46,7 @@ def as_plugin(materialize: Function, calibrate: Function | None, update: Functio
 
 
 def _call(function: Function, arguments: Mapping[str, Any], optional: Mapping[str, Any]) -> Any:
-    """By keyword if the function has the peer's parameter names, else by position."""
+    """Call by keyword if the function has litert-quantizer's parameter names, and else by position."""
     parameters = inspect.signature(function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     extras = {name: value for name, value in optional.items() if takes_any or name in parameters}
@@ -55,7 +57,7 @@ def _call(function: Function, arguments: Mapping[str, Any], optional: Mapping[st
 
 
 def builtin_materialize(algorithm: str) -> Function:
-    """The planner, applied to one op on its own."""
+    """Return a materialize function that applies the planner to one op on its own."""
 
     def materialize(
         op_info: OpInfo,
@@ -64,23 +66,23 @@ def builtin_materialize(algorithm: str) -> Function:
         tensor_quant_params_cache: Any = None,
     ) -> list[TensorTransformationParams]:
         graph, op = _alone(op_info, graph_info)
-        choices = {step.id: RuleMatch() for step in graph.ops(virtual=True)}
-        choices[op.id] = RuleMatch(
+        rules = {other.id: RuleMatch() for other in graph.ops(virtual=True)}
+        rules[op.id] = RuleMatch(
             Rule(".*", algorithm_key=algorithm, op_config=op_info.op_quant_config), is_builtin=True
         )
         labels = (tensor.label for tensor in graph.tensors.values())
         qsvs = tensor_name_to_qsv or {}
-        plan = ParamsGenerator(graph, strict=False).plan(
-            choices, Statistics.load({label: qsvs[label] for label in labels if label in qsvs})
-        )
+        statistics = Statistics.load({label: qsvs[label] for label in labels if label in qsvs})
+        plan = ParamsGenerator(graph, strict=False).plan(rules, statistics)
         return tensor_params(graph, plan.ops[op.id], op_info.subgraph_op_index, {})
 
     return materialize
 
 
 def _alone(op_info: OpInfo, graph_info: GraphInfo) -> tuple[Graph, Op]:
-    """A graph of one op and its tensors."""
-    kind, source = op_kind(str(op_info.op_name)), op_info.op
+    """Build a graph of one op and its tensors, and return it with that op."""
+    kind = op_kind(str(op_info.op_name))
+    source = op_info.op
     used = sorted({int(i) for i in (*source.inputs, *source.outputs)} - {ABSENT})
     inputs, outputs = (
         [ABSENT if i == ABSENT else used.index(i) for i in side] for side in (source.inputs, source.outputs)
@@ -90,23 +92,22 @@ def _alone(op_info: OpInfo, graph_info: GraphInfo) -> tuple[Graph, Op]:
     for index, tensor in enumerate(tensors):
         tensor.buffer = index
     if kind in (INPUT, OUTPUT):
-        subgraph, codes = schema.SubGraphT(tensors, inputs=outputs, outputs=inputs), []
+        subgraph = schema.SubGraphT(tensors, inputs=outputs, outputs=inputs)
+        op_codes = []
     else:
         table = schema.OperatorT(0, inputs, outputs)
         if not Op(0, kind, (), (), source.builtinOptions).called_subgraphs:
             table.builtinOptions = source.builtinOptions
-        subgraph, codes = (
-            schema.SubGraphT(tensors, operators=[table]),
-            [schema.OperatorCodeT(builtinCode=op_code(kind))],
-        )
-    graph = graph_from_tables(schema.ModelT(3, codes, [subgraph], buffers=buffers))
+        subgraph = schema.SubGraphT(tensors, operators=[table])
+        op_codes = [schema.OperatorCodeT(builtinCode=op_code(kind))]
+    graph = graph_from_tables(schema.ModelT(3, op_codes, [subgraph], buffers=buffers))
     return graph, next(op for op in graph.ops(virtual=True) if op.kind == kind)
 
 
 def min_max_calibrate(
     tfl_op: Any, graph_info: GraphInfo, tensor_content_map: Mapping[str, np.ndarray]
 ) -> dict[str, Any]:
-    """The extremes of one op's activations in one sample."""
+    """Return the extremes of one op's activations in one sample."""
     tensors = (graph_info.subgraph_tensors[i] for i in (*tfl_op.inputs, *tfl_op.outputs) if i != ABSENT)
     names = (decode(tensor.name) for tensor in tensors if graph_info.buffers[tensor.buffer].data is None)
     arrays = {name: tensor_content_map[name] for name in names if name in tensor_content_map}

@@ -8,7 +8,7 @@ from ai_quant.ops.table import OPS
 
 
 def refuse_unless_pristine(graph: Graph) -> None:
-    """What strict mode asks of a model: unique tensor names, and nothing quantized yet."""
+    """Raise unless the model has unique tensor names and nothing quantized, as strict mode asks."""
     seen: set[str] = set()
     for tensor in graph.tensors.values():
         if tensor.is_quantized:
@@ -24,6 +24,7 @@ def refuse_unless_pristine(graph: Graph) -> None:
 
 
 def refuse_unrelated_statistics(graph: Graph, statistics: Statistics) -> None:
+    """Raise if the statistics are empty, or name none of the model's activations."""
     activations = [tensor.label for tensor in graph.tensors.values() if tensor.is_float and not tensor.is_constant]
     if activations and not statistics:
         raise PlanError(f"{graph.source}: the recipe needs calibration, but the statistics are empty; calibrate first")
@@ -44,8 +45,9 @@ def refuse_second_producers(graph: Graph) -> None:
 
 
 def refuse_unbounded_inputs(graph: Graph, statistics: Statistics) -> None:
-    for entry in graph.entries:
-        for name, tensor in entry.inputs.items():
+    """Raise if the data of an input that a layer reads holds minus infinity, or a stand-in for it."""
+    for signature in graph.entries:
+        for name, tensor in signature.inputs.items():
             is_read_by_layer = any(op.kind in OPS and OPS[op.kind].weight for op in graph.consumers(tensor))
             if is_read_by_layer and statistics.ranges.get(graph.tensors[tensor].label, (0,))[0] <= -UNBOUNDED:
                 raise DataError(f'the data of the input "{name}" holds minus infinity; remove or repair that sample')

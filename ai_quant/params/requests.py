@@ -26,7 +26,7 @@ _GRANULARITIES = {"tensor": QuantGranularity.TENSORWISE, "channel": QuantGranula
 class Request:
     """An op's rule and row after all amendments, with the reason for each amendment."""
 
-    choice: RuleMatch
+    match: RuleMatch
     spec: OpSpec | None
     forms: Mapping[Slot, QuantSpec] = field(default_factory=dict)
     reasons: tuple[str, ...] = ()
@@ -34,14 +34,14 @@ class Request:
 
     @property
     def config(self) -> OpQuantizationConfig:
-        assert self.choice.rule
-        return self.choice.rule.op_config
+        assert self.match.rule
+        return self.match.rule.op_config
 
     def with_config(self, config: OpQuantizationConfig, reason: str, warn: bool = False) -> "Request":
         """Return the request with another config, and the reason for the change."""
-        assert self.choice.rule
-        choice = replace(self.choice, rule=replace(self.choice.rule, op_config=config))
-        return replace(self, choice=choice, reasons=(*self.reasons, reason), is_warned=self.is_warned or warn)
+        assert self.match.rule
+        match = replace(self.match, rule=replace(self.match.rule, op_config=config))
+        return replace(self, match=match, reasons=(*self.reasons, reason), is_warned=self.is_warned or warn)
 
 
 def make_requests(graph: Graph, rules: Mapping[int, RuleMatch], settings: Settings) -> dict[int, Request]:
@@ -56,14 +56,14 @@ def make_requests(graph: Graph, rules: Mapping[int, RuleMatch], settings: Settin
         if op.kind == "CUSTOM" and op.title in settings.custom_ops:
             spec, forms = custom_spec(graph, op, settings.custom_ops[op.title])
             request = replace(request, spec=spec, forms={**request.forms, **forms})
-        elif request.spec and request.choice.mode is Mode.STATIC and not op.is_boundary:
+        elif request.spec and request.match.mode is Mode.STATIC and not op.is_boundary:
             if request.forms and is_fused and not settings.export_only:
                 request = replace(request, forms=dict(_signed_inside(graph, op, request.forms)))
             if (request.forms and is_fused) or has_ranges:
                 request = _retyped(graph, op, request, is_fused)
         if not is_fused and request.spec and op.kind in settings.qdq.axes:
             request = replace(request, spec=_with_axis(request.spec, settings.qdq.axes[op.kind]))
-        if is_constrained and request.choice.mode is not Mode.FLOAT:
+        if is_constrained and request.match.mode is not Mode.FLOAT:
             request = _constrained(graph, op, request, settings.target)
         requests[op.id] = request
     return requests
@@ -71,10 +71,10 @@ def make_requests(graph: Graph, rules: Mapping[int, RuleMatch], settings: Settin
 
 def _signed_inside(graph: Graph, op: Op, forms: Mapping[Slot, QuantSpec]) -> Iterator[tuple[Slot, QuantSpec]]:
     """Yield the op's overrides, with int8 in place of the uint8 of a model's input or output."""
-    for slot, form in forms.items():
+    for slot, quant_spec in forms.items():
         tensor = (op.outputs if slot.is_output else op.inputs)[slot.position]
         is_port = any(other and other.is_boundary for other in (graph.producers.get(tensor), *graph.consumers(tensor)))
-        yield slot, as_signed(form) if is_port and form.type == "uint8" else form
+        yield slot, as_signed(quant_spec) if is_port and quant_spec.type == "uint8" else quant_spec
 
 
 def _retyped(graph: Graph, op: Op, request: Request, follows_overrides: bool) -> Request:
@@ -86,10 +86,10 @@ def _retyped(graph: Graph, op: Op, request: Request, follows_overrides: bool) ->
             role = role.if_computed
         if not isinstance(role, Act) or role.dtype:
             continue
-        form = request.forms.get(slot)
+        quant_spec = request.forms.get(slot)
         label = graph.tensors[tensor].label
-        if form and form.type and follows_overrides:
-            demands[form.type] = f'the override of "{label}"'
+        if quant_spec and quant_spec.type and follows_overrides:
+            demands[quant_spec.type] = f'the override of "{label}"'
         elif slot.is_output:
             given = qparams_in_model(graph, tensor, as_result=True)
             if given and given.dtype in _FUSED_TYPES:

@@ -21,10 +21,11 @@ from ai_quant.params.quant_specs import as_signed, encode_operand, encoded
 from ai_quant.passes.trained_ranges import ScalarQParams, qparams_in_model
 from ai_quant.recipes.config import Mode
 
-_IDLE_SCALE = 1 / 255
-_MAX_ROUNDS = 16
+_IDLE_SCALE = 1 / 255  # of a tensor that was always zero, as were its neighbours
+_MAX_ROUNDS = 16  # of widening; without a limit, scales in a loop could grow for ever
 # lstm_eval.cc takes cell scales up to 2^-9. Only each run's last state is seen, hence the headroom.
-_CELL_LIMITS, _CELL_HEADROOM = (8.0, 64.0), 2.0
+_CELL_LIMITS = (8.0, 64.0)
+_CELL_HEADROOM = 2.0
 
 
 def solve_scales(
@@ -35,7 +36,7 @@ def solve_scales(
     floats: frozenset[Slot] | set[Slot] = frozenset(),
     must_run_fused: bool = True,
 ) -> dict[Slot, Encoding]:
-    """The encoding of each activation operand of each static op, but for those in `floats`."""
+    """Return the encoding of each activation operand of each static op, except those in `floats`."""
     static = [plan for plan in plans if plan.mode is Mode.STATIC and plan.plugin_result is None]
     solver = _Solver(graph, ranges, {p.op.id: p for p in static}, floats)
     solver.share_within_ops(links)
@@ -45,7 +46,7 @@ def solve_scales(
 
 
 class _Solver:
-    """A node is a tensor in one integer type, or one use of a constant. Each operand points to a node."""
+    """Groups operands by scale. Each points to a node: a tensor in one integer type, or one use of a constant."""
 
     def __init__(
         self,
@@ -54,7 +55,9 @@ class _Solver:
         plans: Mapping[int, OpPlan],
         floats: frozenset[Slot] | set[Slot],
     ) -> None:
-        self._graph, self._plans, self._groups = graph, plans, Groups()
+        self._graph = graph
+        self._plans = plans
+        self._groups = Groups()
         self._nodes: dict[Slot, Hashable] = {}
         self._tensors: dict[Slot, Tensor] = {}
         self._types: dict[Slot, str] = {}
@@ -65,33 +68,43 @@ class _Solver:
                     self._add(plan, slot, tensor, role, tensor.dense.bounds() if tensor.dense else ranges[tensor.label])
 
     def _add(self, plan: OpPlan, slot: Slot, tensor: Tensor, role: Act, span: Range) -> None:
-        config, form = plan.config.activations, plan.forms.get(slot)
-        dtype = self._types[slot] = (form and form.type) or role.dtype or config.storage
+        """Give an operand its node, and pin its group if an override, the kernel or the model sets the qparams."""
+        config = plan.config.activations
+        quant_spec = plan.forms.get(slot)
+        dtype = (quant_spec and quant_spec.type) or role.dtype or config.storage
+        self._types[slot] = dtype
         is_symmetric = config.symmetric if dtype in (config.storage, role.dtype) else dtype.endswith("16")
-        # An unsigned type is its signed twin with another zero point, so it is solved as that.
+        # An unsigned type is its signed counterpart with another zero point, so it is solved as that.
         kind = Kind(quantized_types.signed(dtype), role.symmetric or is_symmetric or dtype in quantized_types.FLOAT8)
-        form = form if form and form.sets_qparams and form.axis is None else None
-        node = slot if tensor.dense or tensor.is_variable else (tensor.id, kind, form and form.where)
-        self._nodes[slot], self._tensors[slot] = node, tensor
+        quant_spec = quant_spec if quant_spec and quant_spec.sets_qparams and quant_spec.axis is None else None
+        node = slot if tensor.dense or tensor.is_variable else (tensor.id, kind, quant_spec and quant_spec.where)
+        self._nodes[slot] = node
+        self._tensors[slot] = tensor
         self._operands[slot.op].append((slot, role))
         group = self._groups.add(node, kind)
         group.cover(span)
         group.readers = len(self._graph.consumers(tensor.id))
-        if form:
-            form.check_zero_points(dtype)
-            group.form = as_signed(replace(form, type=dtype))
-            group.pin = group.qparams() if form.scale or (form.low and form.high) else None
+        if quant_spec:
+            quant_spec.check_zero_points(dtype)
+            group.override = as_signed(replace(quant_spec, type=dtype))
+            group.pin = group.qparams() if quant_spec.scale or (quant_spec.low and quant_spec.high) else None
         elif isinstance(role, Fixed) and kind.dtype in role.qparams_by_type:
             group.pin = ScalarQParams(*role.qparams_by_type[kind.dtype])
         elif isinstance(role, CellState):
             reach = min(max(_CELL_HEADROOM * group.width / 2, _CELL_LIMITS[0]), _CELL_LIMITS[1])
             group.pin = ScalarQParams(2.0 ** (math.ceil(math.log2(reach)) - 15), 0)
-        elif group.pin is None and (given := qparams_in_model(self._graph, tensor.id)):
-            is_usable = given[0] == kind.dtype and not (kind.symmetric and given[1].zero_point)
-            group.pin = given[1] if is_usable and not self._is_passed_on(tensor) else None
+        elif group.pin is None:
+            group.pin = self._qparams_from_model(tensor, kind)
+
+    def _qparams_from_model(self, tensor: Tensor, kind: Kind) -> ScalarQParams | None:
+        """Return the qparams that the model's own ops give the tensor, if a kernel of this kind can use them."""
+        given = qparams_in_model(self._graph, tensor.id)
+        if given is None or given.dtype != kind.dtype or (kind.symmetric and given.qparams.zero_point):
+            return None
+        return None if self._is_passed_on(tensor) else given.qparams
 
     def _is_passed_on(self, tensor: Tensor) -> bool:
-        """Whether its codes come from one input. The op then runs on that grid, and a QUANTIZE after it stays."""
+        """Tell whether the producer passes one input's values on. It then keeps that input's qparams."""
         producer = self._graph.producers.get(tensor.id)
         operands = self._operands.get(producer.id, ()) if producer else ()
         sources = sum(isinstance(role, Shared) and not slot.is_output for slot, role in operands)
@@ -101,6 +114,7 @@ class _Solver:
         return self._groups[self._nodes[slot]]
 
     def share_within_ops(self, links: Sequence[Link]) -> None:
+        """Join the operands that need one scale: first through ops with one source, then links, then the rest."""
         shared: dict[tuple[int, int], list[Slot]] = {}
         for operands in self._operands.values():
             for slot, role in operands:
@@ -123,16 +137,19 @@ class _Solver:
             self._merge(slots, is_link=False)
 
     def _may_follow(self, result: Slot, source: Slot) -> bool:
-        """An override of the result must not clip the source, which other ops may read."""
+        """Tell whether a result may join its source's group. An override of it must not clip the source."""
         after, before = self._group(result), self._group(source)
         is_harmless = not after.pin or bool(before.pin) or after.holds(before)
         return not self._tensors[source].dense and not before.conflicts(after) and is_harmless
 
     def _join(self, node: Hashable, slot: Slot) -> None:
         group, other = self._groups[node], self._group(slot)
-        if (form := other.form or group.form) and group.conflicts(other):
+        quant_spec = other.override or group.override
+        if quant_spec and group.conflicts(other):
             described = self._graph.describe(self._plans[slot.op].op)
-            raise form.error(f"it contradicts the grid of another operand of {described}, which needs one; drop either")
+            raise quant_spec.error(
+                f"it contradicts the grid of another operand of {described}, which needs one; drop either"
+            )
         self._groups.join(node, self._nodes[slot])
 
     def _merge(self, slots: Sequence[Slot], is_link: bool) -> None:
@@ -141,7 +158,7 @@ class _Solver:
         sources, results = ([s for s in slots if s.is_output == side] for side in (False, True))
         first = (results or sources)[0]
         self._groups.add(target, self._group(first).kind)
-        for slot in (*results, *(s for s in sources if self._tensors[s].dense and self._group(s).form)):
+        for slot in (*results, *(s for s in sources if self._tensors[s].dense and self._group(s).override)):
             self._join(target, slot)
         if is_link or not results:
             for slot in sources:
@@ -149,23 +166,20 @@ class _Solver:
         computed = [self._nodes[slot] for slot in sources if not self._tensors[slot].dense]
         self._groups.gather(target, computed, always=is_link)
         self._nodes.update(dict.fromkeys(sources, target))
-        self._types.update(
-            {
-                s: self._types[first]
-                for s in sources
-                if quantized_types.signed(self._types[s]) != self._group(s).kind.dtype
-            }
-        )
+        for slot in sources:
+            if quantized_types.signed(self._types[slot]) != self._group(slot).kind.dtype:
+                self._types[slot] = self._types[first]
 
     def lift_idle_groups(self) -> None:
-        """A tensor that was always zero has no scale of its own, so it takes the finest of its neighbours'."""
+        """Give each tensor that was always zero, and so has no scale of its own, the finest of its neighbours'."""
         lifts: dict[int, tuple[Group, float]] = {}
         for operands in self._operands.values():
             groups = [self._group(slot) for slot, _ in operands]
             for group in groups:
                 if not group.width and not group.pin:
                     scales = [other.qparams().scale for other in groups if other.width]
-                    lifts[id(group)] = group, min([*scales, lifts.get(id(group), (group, math.inf))[1]])
+                    _, earlier = lifts.get(id(group), (group, math.inf))
+                    lifts[id(group)] = group, min([*scales, earlier])
         for group, scale in lifts.values():
             group.min_scale = _IDLE_SCALE if scale == math.inf else scale
 
@@ -177,23 +191,26 @@ class _Solver:
                 return
 
     def _widen_output(self, plan: OpPlan, is_binding: bool) -> bool:
-        operands, limit = self._operands[plan.op.id], plan.spec and plan.spec.min_output_scale
+        """Raise the op's output scale to the smallest that its kernel takes, and tell whether it changed."""
+        operands = self._operands[plan.op.id]
+        limit = plan.spec.min_output_scale if plan.spec else None
         if not limit or not operands[-1][0].is_output:
             return False
         output = self._group(operands[-1][0])
         scales = [self._group(slot).qparams().scale for slot, _ in operands[:-1]]
         for slot, tensor, _ in weight_operands(self._graph, plan):
-            if (form := plan.forms.get(slot)) and form.scale:
-                scales.append(max(form.scale))
+            quant_spec = plan.forms.get(slot)
+            if quant_spec and quant_spec.scale:
+                scales.append(max(quant_spec.scale))
             elif tensor.dense:
                 scales.append(float(min_max_qparams(tensor.dense, plan.formats[slot])[0].max()))
         needed = max(limit(scales, output.kind.dtype), self._bias_floor(plan))
         if needed <= output.qparams().scale * 1.001:
             return False
-        if output.form and output.pin:
+        if output.override and output.pin:
             if is_binding and needed > 2 * output.pin.scale:
                 described = self._graph.describe(plan.op)
-                raise output.form.error(
+                raise output.override.error(
                     f"the kernel of {described} fails at so fine a scale; give {needed:.3g} or more"
                 )
             return False
@@ -201,32 +218,36 @@ class _Solver:
         return True
 
     def _bias_floor(self, plan: OpPlan) -> float:
-        """A large bias widens the weight scale, and with it the multiplier."""
+        """Return the smallest output scale that the bias allows, as a large bias widens the weights' scale."""
         roles = plan.spec.roles(plan.op) if plan.spec else ()
         biases = (self._graph.constant(tensor) for _, tensor, role in roles if isinstance(role, Bias))
         largest = max((max(map(abs, bias.bounds())) for bias in biases if bias), default=0.0)
         return largest / limits.MAX_QUANTIZED_BIAS["int32"] / limits.MAX_MULTIPLIER
 
     def encodings(self) -> dict[Slot, Encoding]:
+        """Return the encoding of each operand. Those of one group and type share their qparams."""
         shared: dict[tuple[int, str], Encoding] = {}
         encodings = {}
         for slot, tensor in self._tensors.items():
-            group, dtype, form = self._group(slot), self._types[slot], self._plans[slot.op].forms.get(slot)
-            is_reduced = bool(group.form and group.form.reduced_range)
+            group = self._group(slot)
+            dtype = self._types[slot]
+            quant_spec = self._plans[slot.op].forms.get(slot)
+            is_reduced = bool(group.override and group.override.reduced_range)
             if (id(group), dtype) not in shared:
                 scale, zero_point = group.qparams()
                 qparams = QParams.single(scale, zero_point + quantized_types.centre(dtype, is_reduced))
                 shared[id(group), dtype] = Encoding(dtype, qparams, symmetric=group.kind.symmetric)
-            encoding = encodings[slot] = shared[id(group), dtype]
-            if form and form.axis is not None:
-                encodings[slot] = encode_operand(tensor, form, dtype, group.kind.symmetric, form.axis)
+            encoding = shared[id(group), dtype]
+            if quant_spec and quant_spec.axis is not None:
+                encoding = encode_operand(tensor, quant_spec, dtype, group.kind.symmetric, quant_spec.axis)
             elif tensor.dense and encoding.qparams:
-                encodings[slot] = replace(encoding, data=encoded(tensor.dense, dtype, encoding.qparams, is_reduced))
+                encoding = replace(encoding, data=encoded(tensor.dense, dtype, encoding.qparams, is_reduced))
+            encodings[slot] = encoding
         return encodings
 
 
 def wrong_comparisons(plans: Iterable[OpPlan], encodings: Mapping[Slot, Encoding]) -> list[OpPlan]:
-    """The comparisons whose scale is one at which the kernel is wrong."""
+    """Return the comparisons whose scale is one at which the kernel is wrong."""
     lowest, highest = limits.COMPARISON_SCALES
     wrong = []
     for plan in plans:

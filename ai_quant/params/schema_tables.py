@@ -15,7 +15,7 @@ from ai_quant.recipes.support import operation_name
 
 
 class Tables:
-    """A graph as the schema's objects, which is what the peer's functions see."""
+    """A graph as the schema's objects, which is what litert-quantizer's functions see."""
 
     _known: ClassVar[MutableMapping[Graph, "Tables"]] = weakref.WeakKeyDictionary()
 
@@ -28,6 +28,7 @@ class Tables:
 
     @classmethod
     def of(cls, graph: Graph) -> "Tables":
+        """Return the tables of a graph, which are unpacked once and kept while the graph lives."""
         if graph not in cls._known:
             named = replace(
                 graph, tensors={i: replace(t, name=t.label) for i, t in graph.tensors.items()}, archive=None
@@ -36,12 +37,16 @@ class Tables:
         return cls._known[graph]
 
     def infos(self, op: Op, config: OpQuantizationConfig) -> tuple[OpInfo, GraphInfo]:
+        """Return the two arguments with which a registered function is called for this op."""
         number, index = self.places[op.id]
-        subgraph, name = self._model.subgraphs[number], TFLOperationName(operation_name(op.kind))
+        subgraph = self._model.subgraphs[number]
+        name = TFLOperationName(operation_name(op.kind))
         if op.kind == INPUT:
             table = IOOperator([], list(subgraph.inputs), name)
+        elif op.kind == OUTPUT:
+            table = IOOperator(list(subgraph.outputs), [], name)
         else:
-            table = IOOperator(list(subgraph.outputs), [], name) if op.kind == OUTPUT else subgraph.operators[index]
+            table = subgraph.operators[index]
         return OpInfo(table, name, index, config), GraphInfo(subgraph.tensors, self._model.buffers)
 
 
@@ -56,6 +61,6 @@ def buffer_to_tensors(flatbuffer_model: Any) -> dict[int, list[Any]]:
 
 
 def parse_op_tensors(op: Any, subgraph_tensors: list[Any]) -> list[Any]:
-    """An op's outputs, then those of its inputs that are present."""
+    """Return an op's outputs, and then those of its inputs that are present."""
     sides = (() if side is None else side for side in (op.outputs, op.inputs))
     return [subgraph_tensors[index] for side in sides for index in side if index != ABSENT]

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,38 +13,50 @@ from ai_quant.ops.roles import Slot
 from ai_quant.params.plan import OpPlan
 
 
+class _Use(NamedTuple):
+    tensor: Tensor
+    encoding: Encoding | None  # None if it is read as it is
+
+
 def check_shared_buffers(graph: Graph, plans: Iterable[OpPlan], strict: bool) -> list[OpPlan]:
-    forms: dict[Hashable, list[tuple[Tensor, Encoding | None]]] = {}
+    """Give compatible uses of a buffer one encoding. Raise for others if `strict`, and else note the split."""
+    uses: dict[Hashable, list[_Use]] = {}  # by buffer, its uses that differ from each other
     checked = []
     for plan in plans:
         for position, tensor_id in enumerate(plan.op.inputs):
-            if tensor_id == ABSENT or (tensor := graph.tensors[tensor_id]).data is None:
+            if tensor_id == ABSENT:
+                continue
+            tensor = graph.tensors[tensor_id]
+            if tensor.data is None:
                 continue
             slot = Slot(plan.op.id, False, position)
             encoding = plan.encodings.get(slot)
-            encoding = encoding if encoding and encoding.data else None  # without data, the op reads floats
-            earlier = forms.setdefault(tensor.data.key, [])
-            twin = next((form for form in earlier if _compatible(form[1], encoding)), None)
-            if twin is None:
+            if encoding and not encoding.data:
+                encoding = None  # the op reads floats
+            earlier = uses.setdefault(tensor.data.key, [])
+            match = next((use for use in earlier if _compatible(use.encoding, encoding)), None)
+            if match is None:
                 if earlier:
-                    plan = _split(graph, plan, tensor, earlier[0][0], strict)
-                earlier.append((tensor, encoding))
-            elif encoding and twin[1] and twin[1].data and encoding.data and twin[1].data.key != encoding.data.key:
-                plan = replace(plan, encodings={**plan.encodings, slot: twin[1]})
+                    plan = _split(graph, plan, tensor, earlier[0].tensor, strict)
+                earlier.append(_Use(tensor, encoding))
+            elif encoding and match.encoding and _data_key(match.encoding) != _data_key(encoding):
+                plan = replace(plan, encodings={**plan.encodings, slot: match.encoding})
         checked.append(plan)
     return checked
 
 
+def _data_key(encoding: Encoding) -> Hashable:
+    assert encoding.data
+    return encoding.data.key
+
+
 def _compatible(first: Encoding | None, second: Encoding | None) -> bool:
+    """Tell whether two uses of a buffer store the same bytes with the same qparams."""
     if not (first and first.data and second and second.data):
         return first is second
     if first.data.key == second.data.key:
         return True
-    same_parameters = (first.dtype, first.qparams, first.block) == (
-        second.dtype,
-        second.qparams,
-        second.block,
-    )
+    same_parameters = (first.dtype, first.qparams, first.block) == (second.dtype, second.qparams, second.block)
     return same_parameters and not first.block and np.array_equal(first.data.values(), second.data.values())
 
 

@@ -1,4 +1,4 @@
-"""An op's plan as the peer's per-tensor parameters, and back."""
+"""An op's plan as litert-quantizer's per-tensor parameters, and back."""
 
 import hashlib
 from collections.abc import Hashable, Iterable
@@ -25,22 +25,29 @@ from ai_quant.qtyping import (
 )
 
 Parameters = UniformQuantParams | NonLinearQuantParams
-Codes = dict[Hashable, np.ndarray]  # of constants, so that each is encoded once however many ops use it
+QuantizedValues = dict[Hashable, np.ndarray]  # of constants, so that each is encoded once however many ops use it
 
 
-def tensor_params(graph: Graph, plan: OpPlan, op_index: int, codes: Codes) -> list[TensorTransformationParams]:
-    """One entry per operand that is present, inputs first."""
+def tensor_params(
+    graph: Graph, plan: OpPlan, op_index: int, quantized: QuantizedValues
+) -> list[TensorTransformationParams]:
+    """Return one entry for each operand that is present, inputs first."""
     if plan.plugin_result is not None:
         return list(plan.plugin_result.raw)
     entries = []
-    for slot, tensor_id in (*ends(plan.op, False), *ends(plan.op, True)):
-        if tensor_id != ABSENT:
-            tensor, encoding = graph.tensors[tensor_id], plan.encodings.get(slot)
-            use = OpToTensorParams(
-                op_index, [_transformation(plan, slot)], _parameters(tensor, encoding, codes) if encoding else None
-            )
-            entries.append(TensorTransformationParams(tensor.label, *(use, None) if slot.is_output else (None, [use])))
+    for slot, tensor in _operands(graph, plan.op):
+        encoding = plan.encodings.get(slot)
+        parameters = _parameters(tensor, encoding, quantized) if encoding else None
+        use = OpToTensorParams(op_index, [_transformation(plan, slot)], parameters)
+        if slot.is_output:
+            entries.append(TensorTransformationParams(tensor.label, producer=use))
+        else:
+            entries.append(TensorTransformationParams(tensor.label, consumers=[use]))
     return transform_params.described(plan, entries)
+
+
+def _operands(graph: Graph, op: Op) -> list[tuple[Slot, Tensor]]:
+    return [(slot, graph.tensors[i]) for slot, i in (*ends(op, False), *ends(op, True)) if i != ABSENT]
 
 
 def _transformation(plan: OpPlan, slot: Slot) -> QuantTransformation:
@@ -51,12 +58,14 @@ def _transformation(plan: OpPlan, slot: Slot) -> QuantTransformation:
     return QuantTransformation.QUANTIZE_TENSOR if plan.encodings[slot].data else QuantTransformation.ADD_QUANTIZE
 
 
-def _parameters(tensor: Tensor, encoding: Encoding, codes: Codes) -> Parameters:
-    data, qparams, bits = None, encoding.qparams, dtypes.bits(encoding.dtype)
+def _parameters(tensor: Tensor, encoding: Encoding, quantized: QuantizedValues) -> Parameters:
+    qparams = encoding.qparams
+    bits = dtypes.bits(encoding.dtype)
+    data = None
     if encoding.data:
-        if encoding.data.key not in codes:
-            codes[encoding.data.key] = encoding.data.values()
-        data = codes[encoding.data.key].reshape(tensor.shape)
+        if encoding.data.key not in quantized:
+            quantized[encoding.data.key] = encoding.data.values()
+        data = quantized[encoding.data.key].reshape(tensor.shape)
     holder = dtypes.to_numpy(encoding.dtype)
     if encoding.block_scales:
         scale = encoding.block_scales.values().astype(np.float32)
@@ -73,10 +82,11 @@ def _parameters(tensor: Tensor, encoding: Encoding, codes: Codes) -> Parameters:
 
 
 def plugin_result(graph: Graph, op: Op, entries: Iterable[TensorTransformationParams]) -> PluginResult:
-    """What a user's materialize function returned for an op, as encodings."""
+    """Translate what a user's materialize function returned for an op into encodings."""
     entries = list(entries)
-    encodings, dequantized = {}, set()
-    operands = [(slot, graph.tensors[i]) for slot, i in (*ends(op, False), *ends(op, True)) if i != ABSENT]
+    encodings = {}
+    dequantized = set()
+    operands = _operands(graph, op)
     produced: set[str] = set()
     for entry in entries:
         name = entry.tensor_name
@@ -88,32 +98,36 @@ def plugin_result(graph: Graph, op: Op, entries: Iterable[TensorTransformationPa
             produced.add(name)
         for slot, tensor in operands:
             use = entry.producer if slot.is_output else next(iter(entry.consumers or ()), None)
-            if tensor.label == name and use and use.parameters:
-                steps = set(use.transformations)
-                if steps.isdisjoint(transform_params.FLOAT_STEPS) and tensor.is_float:
-                    is_stored = not slot.is_output and QuantTransformation.ADD_QUANTIZE not in steps
-                    encodings[slot] = _encoding(tensor, use.parameters, tensor.dense if is_stored else None)
-                    if encodings[slot].data and QuantTransformation.ADD_DEQUANTIZE in steps:
-                        dequantized.add(slot)
+            if tensor.label != name or not (tensor.is_float and use and use.parameters):
+                continue
+            steps = set(use.transformations)
+            if steps.isdisjoint(transform_params.FLOAT_STEPS):
+                is_stored = not slot.is_output and QuantTransformation.ADD_QUANTIZE not in steps
+                encodings[slot] = _encoding(tensor, use.parameters, tensor.dense if is_stored else None)
+                if encodings[slot].data and QuantTransformation.ADD_DEQUANTIZE in steps:
+                    dequantized.add(slot)
     return PluginResult(transform_params.attached(op, entries, encodings), frozenset(dequantized), entries)
 
 
 def _encoding(tensor: Tensor, parameters: Parameters, source: Constant | None) -> Encoding:
+    """Translate a user's parameters into an encoding. `source` holds the floats of a constant to store."""
     is_uniform = isinstance(parameters, UniformQuantParams)
-    family = ("int" if getattr(parameters, "signed", True) else "uint") if is_uniform else "float"
+    family = "float"
+    if isinstance(parameters, UniformQuantParams):
+        family = "int" if parameters.signed else "uint"
     dtype = f"{family}{parameters.num_bits}"
-    codes = parameters.quantized_data
+    quantized = parameters.quantized_data
     if (
         not dtypes.is_numeric(dtype)
-        or (codes is not None and np.size(codes) != tensor.size)
+        or (quantized is not None and np.size(quantized) != tensor.size)
         or not (is_uniform or source)
     ):
         raise PlanError(
             f'the parameters of "{tensor.label}" do not fit it in type or size; mend the registered function'
         )
     data = None
-    if source and codes is not None:
-        data = _in_memory(np.asarray(codes, dtypes.to_numpy(dtype)).reshape(tensor.shape), dtype)
+    if source and quantized is not None:
+        data = _in_memory(np.asarray(quantized, dtypes.to_numpy(dtype)).reshape(tensor.shape), dtype)
     if not isinstance(parameters, UniformQuantParams):
         return Encoding(dtype, data=data or (source and Cast(source, dtype)))
     scale = np.asarray(parameters.scale, np.float32).reshape(-1)
@@ -126,5 +140,5 @@ def _encoding(tensor: Tensor, parameters: Parameters, source: Constant | None) -
 
 
 def _in_memory(array: np.ndarray, dtype: str) -> Constant:
-    """Keyed by content, so that equal results share a buffer."""
+    """Return a constant that is keyed by its content, so that equal results share a buffer."""
     return InMemory(array, dtype, (dtype, hashlib.sha256(array.tobytes()).digest()))

@@ -1,4 +1,4 @@
-"""Rotations and scalings as the peer's parameters, and back."""
+"""Rotations and scalings as litert-quantizer's parameters, and back."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,21 +19,20 @@ FLOAT_STEPS = (QuantTransformation.NO_QUANTIZE, _ROTATE, _ROTATE_DECOMPOSED, _MU
 
 
 def described(plan: OpPlan, entries: list[TensorTransformationParams]) -> list[TensorTransformationParams]:
-    """An op's entries, where the weights and the tensor that undoes their transform both carry it."""
+    """Return an op's entries, with its transform on the weights and on the tensor that undoes it."""
     weights = plan.encodings.get(Slot(plan.op.id, False, 1))
     if not (weights and weights.transform and entries[1].consumers):
         return entries
-    transform, (use,) = weights.transform, entries[1].consumers
+    transform = weights.transform
+    (use,) = entries[1].consumers
     assert isinstance(use.parameters, UniformQuantParams)
     if isinstance(transform, Rotation):
         step = _ROTATE_DECOMPOSED if transform.is_decomposed else _ROTATE
         rotation = UniformQuantParams.HadamardRotationParams(np.ones(transform.size, np.int8), transform.size)
         parameters = replace(use.parameters, hadamard=rotation)
     else:
-        step, parameters = (
-            _MULTIPLY,
-            replace(use.parameters, custom_algorithm_param={"multiplier": transform.multiplier}),
-        )
+        step = _MULTIPLY
+        parameters = replace(use.parameters, custom_algorithm_param={"multiplier": transform.multiplier})
     entries[1].consumers = [replace(use, parameters=parameters)]
     inserted = OpToTensorParams(use.subgraph_op_id, [step], parameters)
     if plan.op.kind == "EMBEDDING_LOOKUP":
@@ -46,10 +45,12 @@ def described(plan: OpPlan, entries: list[TensorTransformationParams]) -> list[T
 def attached(
     op: Op, entries: list[TensorTransformationParams], encodings: Mapping[Slot, Encoding]
 ) -> Mapping[Slot, Encoding]:
-    """The encodings of a registered function, with the transform that its entries ask for."""
+    """Return the encodings of a registered function, with the transform that its entries ask for."""
     slot = Slot(op.id, False, 1)
-    for use in (use for entry in entries for use in (entry.producer, *(entry.consumers or ())) if use):
-        steps, parameters = set(use.transformations), use.parameters
+    uses = [use for entry in entries for use in (entry.producer, *(entry.consumers or ())) if use]
+    for use in uses:
+        steps = set(use.transformations)
+        parameters = use.parameters
         if slot in encodings and isinstance(parameters, UniformQuantParams):
             if steps & {_ROTATE, _ROTATE_DECOMPOSED} and parameters.hadamard:
                 rotation = Rotation(int(parameters.hadamard.hadamard_size), _ROTATE_DECOMPOSED in steps)

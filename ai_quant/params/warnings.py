@@ -10,10 +10,11 @@ from ai_quant.recipes.config import Mode
 
 
 def plan_warnings(graph: Graph, plans: list[OpPlan], sensitive_ops: Iterable[SensitiveOp]) -> tuple[str, ...]:
-    return (*_departures(graph, plans), *_idle_forms(plans), *_hazard_warnings(graph, sensitive_ops))
+    return (*_departures(graph, plans), *_idle_overrides(plans), *_sensitive_op_warnings(graph, sensitive_ops))
 
 
 def _departures(graph: Graph, plans: Iterable[OpPlan]) -> Iterator[str]:
+    """Yield one warning for each reason that made ops depart from their rule."""
     by_reason: dict[tuple[str, Mode], list[Op]] = {}
     for plan in plans:
         if plan.is_warned and (not plan.op.is_boundary or plan.mode is Mode.STATIC):
@@ -23,17 +24,19 @@ def _departures(graph: Graph, plans: Iterable[OpPlan]) -> Iterator[str]:
         yield f"{listing(map(graph.describe, ops), 2)}: {reason}; the result is {mode}"
 
 
-def _idle_forms(plans: list[OpPlan]) -> Iterator[str]:
-    uses = [(form.where, slot in plan.encodings) for plan in plans for slot, form in plan.forms.items()]
+def _idle_overrides(plans: list[OpPlan]) -> Iterator[str]:
+    """Yield a warning if some overrides name only operands that are not quantized."""
+    uses = [(quant_spec.where, slot in plan.encodings) for plan in plans for slot, quant_spec in plan.forms.items()]
     used = {where for where, is_used in uses if is_used}
-    if idle := list(dict.fromkeys(where for where, _ in uses if where not in used)):
+    idle = list(dict.fromkeys(where for where, _ in uses if where not in used))
+    if idle:
         yield f"{listing(idle, 2)}: no effect, as no op quantizes that operand; see `ai-quant explain`"
 
 
-def _hazard_warnings(graph: Graph, hazards: Iterable[SensitiveOp], most: int = 5) -> Iterator[str]:
-    fragile = [hazard for hazard in hazards if not hazard.is_fatal]
+def _sensitive_op_warnings(graph: Graph, sensitive_ops: Iterable[SensitiveOp], most: int = 5) -> Iterator[str]:
+    fragile = [sensitive for sensitive in sensitive_ops if not sensitive.is_fatal]
     fix = "use the auto recipe, 16-bit activations or a no_quantize rule"
-    for hazard in fragile[:most]:
-        yield f"{graph.describe(hazard.op)} is fragile, as {hazard.why}; {fix}"
+    for sensitive in fragile[:most]:
+        yield f"{graph.describe(sensitive.op)} is fragile, as {sensitive.why}; {fix}"
     if len(fragile) > most:
-        yield f"{listing((graph.describe(hazard.op) for hazard in fragile[most:]), 2)} are fragile too; {fix}"
+        yield f"{listing((graph.describe(sensitive.op) for sensitive in fragile[most:]), 2)} are fragile too; {fix}"

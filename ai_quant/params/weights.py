@@ -23,7 +23,7 @@ from ai_quant.recipes.support import FUSED_WEIGHTS
 
 # Uses of shared weights agree on a wider scale only for channels this far below the largest.
 _NEGLIGIBLE = 2.0**-10
-_NO_FORM = QuantSpec()
+_NO_OVERRIDE = QuantSpec()
 _KEEP_FLOAT16_FROM = 128  # values; for fewer, a DEQUANTIZE op takes more room than it saves
 
 
@@ -34,36 +34,42 @@ def encode_weights(
     encoders: Encoders,
     bias_factor: float = 1.0,
 ) -> list[OpPlan]:
-    """The plans with the encodings of all their operands."""
+    """Return the plans with the encodings of all their operands. Shared weights are encoded once."""
     plans = list(plans)
     uses: dict[Hashable, dict[Slot, WeightRequest]] = {}
     weights: dict[Slot, Encoding] = {}
     for plan in plans:
-        for slot, tensor, _ in weight_operands(graph, plan) if plan.formats else ():
-            if tensor.dense and plan.rule:
-                request = WeightRequest(tensor.dense, plan.formats[slot], _min_scale(graph, plan, slot, activations))
-                if stated := _as_stated(tensor, request, plan.forms.get(slot, _NO_FORM)):
-                    weights[slot] = stated
-                    continue
+        if not (plan.formats and plan.rule):
+            continue
+        for slot, tensor, _ in weight_operands(graph, plan):
+            if not tensor.dense:
+                continue
+            request = WeightRequest(tensor.dense, plan.formats[slot], _min_scale(graph, plan, slot, activations))
+            stated = _as_stated(tensor, request, plan.forms.get(slot, _NO_OVERRIDE))
+            if stated:
+                weights[slot] = stated
+            else:
                 key = method_of(plan), (tensor.dense.key, tensor.shape, request.format)
                 uses.setdefault(key, {})[slot] = request
     by_id = {plan.op.id: plan for plan in plans}
     for requests in join_tied_tables(uses, by_id):
         users = [by_id[slot.op] for slot in requests]
-        done: dict[bytes, Encoding] = {}
+        by_floor: dict[bytes, Encoding] = {}
         for slot, request in _agreed(requests).items():
             floor = np.asarray(request.min_scale).tobytes()
-            weights[slot] = done[floor] = done.get(floor) or encoders.encode(request, users)
+            if floor not in by_floor:
+                by_floor[floor] = encoders.encode(request, users)
+            weights[slot] = by_floor[floor]
     known = {**activations, **weights}
     return [with_notes(_with_encodings(graph, plan, known, bias_factor)) for plan in plans]
 
 
-def _as_stated(tensor: Tensor, request: WeightRequest, form: QuantSpec) -> Encoding | None:
-    """Weights whose grid is given, or whose type the algorithms do not have, are rounded to nearest."""
+def _as_stated(tensor: Tensor, request: WeightRequest, quant_spec: QuantSpec) -> Encoding | None:
+    """Round weights to nearest if their qparams are given, or if no algorithm has their type."""
     wanted = request.format
-    if not form.sets_qparams and wanted.dtype in (*FUSED_WEIGHTS, "float16"):
+    if not quant_spec.sets_qparams and wanted.dtype in (*FUSED_WEIGHTS, "float16"):
         return None
-    return encode_operand(tensor, form, wanted.dtype, wanted.symmetric, wanted.axis, request.min_scale)
+    return encode_operand(tensor, quant_spec, wanted.dtype, wanted.symmetric, wanted.axis, request.min_scale)
 
 
 def _scale(encodings: Mapping[Slot, Encoding], slot: Slot) -> np.ndarray:
@@ -73,8 +79,16 @@ def _scale(encodings: Mapping[Slot, Encoding], slot: Slot) -> np.ndarray:
 
 
 def _biases(graph: Graph, plan: OpPlan) -> list[tuple[Slot, Constant, Bias]]:
-    roles = plan.spec.roles(plan.op) if plan.spec and plan.mode is Mode.STATIC else ()
-    return [(slot, data, role) for slot, t, role in roles if isinstance(role, Bias) and (data := graph.constant(t))]
+    """Return the constant biases of a static op."""
+    if plan.spec is None or plan.mode is not Mode.STATIC:
+        return []
+    biases = []
+    for slot, tensor, role in plan.spec.roles(plan.op):
+        if isinstance(role, Bias):
+            data = graph.constant(tensor)
+            if data:
+                biases.append((slot, data, role))
+    return biases
 
 
 def _bias_type(plan: OpPlan) -> str:
@@ -82,7 +96,7 @@ def _bias_type(plan: OpPlan) -> str:
 
 
 def _min_scale(graph: Graph, plan: OpPlan, weight: Slot, activations: Mapping[Slot, Encoding]) -> np.ndarray | float:
-    """The smallest weight scales at which the bias fits its type, and the multiplier does not vanish."""
+    """Return the smallest weight scales at which the bias fits its type, and the multiplier does not vanish."""
     if plan.mode is not Mode.STATIC:
         return 0.0
     operands = [slot for slot, _, role in activation_operands(graph, plan) if not isinstance(role, CellState)]
@@ -98,7 +112,7 @@ def _min_scale(graph: Graph, plan: OpPlan, weight: Slot, activations: Mapping[Sl
 
 
 def _has_output_scales(graph: Graph, plan: OpPlan, weight: Slot) -> bool:
-    """Whether the weights have one scale, or one per output channel, so that a bias can follow them."""
+    """Tell whether the weights have one scale, or one per output channel, so that a bias can follow them."""
     role = OPS[plan.op.kind].inputs[weight.position] if weight in plan.formats else None
     return not isinstance(role, Weight) or plan.formats[weight].axis in (None, role.channel_axis(graph, plan.op))
 
@@ -120,6 +134,7 @@ def _agreed(requests: Mapping[Slot, WeightRequest]) -> Mapping[Slot, WeightReque
 
 
 def _with_encodings(graph: Graph, plan: OpPlan, known: Mapping[Slot, Encoding], bias_factor: float) -> OpPlan:
+    """Return the plan with its operands' `known` encodings, and with those of its biases."""
     if plan.plugin_result is not None:
         return plan
     if plan.mode is Mode.FLOAT:
@@ -128,10 +143,13 @@ def _with_encodings(graph: Graph, plan: OpPlan, known: Mapping[Slot, Encoding], 
     encodings = {slot: known[slot] for slot, _, _ in plan.spec.roles(plan.op) if slot in known}
     for slot, bias, role in _biases(graph, plan):
         source, weight = (slot._replace(position=position) for position in (role.input, role.weight))
-        form, factors = plan.forms.get(slot, _NO_FORM), [known[at].qparams for at in (source, weight)]
-        dtype = form.type or _bias_type(plan)
-        if form.sets_qparams:
-            encodings[slot] = encode_operand(graph.tensors[plan.op.inputs[slot.position]], form, dtype, True, form.axis)
+        quant_spec = plan.forms.get(slot, _NO_OVERRIDE)
+        factors = [known[at].qparams for at in (source, weight)]
+        dtype = quant_spec.type or _bias_type(plan)
+        if quant_spec.sets_qparams:
+            encodings[slot] = encode_operand(
+                graph.tensors[plan.op.inputs[slot.position]], quant_spec, dtype, True, quant_spec.axis
+            )
         elif factors[0] and factors[1] and not factors[0].per_channel and _has_output_scales(graph, plan, weight):
             scale = factors[0].scale * factors[1].scale * np.float32(bias_factor)
             qparams = QParams(scale, np.zeros(len(scale), np.int64))
@@ -145,7 +163,7 @@ def _with_encodings(graph: Graph, plan: OpPlan, known: Mapping[Slot, Encoding], 
 
 
 def _per_channel(encoding: Encoding, shape: tuple[int, ...], axis: int) -> Encoding:
-    """One scale repeated for each channel, for a kernel that reads no other form."""
+    """Repeat one scale for each channel, for a kernel that reads only per-channel scales."""
     qparams = encoding.qparams
     assert qparams
     repeated = QParams(np.resize(qparams.scale, shape[axis]), np.resize(qparams.zero_point, shape[axis]), axis)
@@ -153,7 +171,7 @@ def _per_channel(encoding: Encoding, shape: tuple[int, ...], axis: int) -> Encod
 
 
 def _keep_float16(graph: Graph, plan: OpPlan) -> OpPlan:
-    """An op that stays float keeps the float16 constants that it came with."""
+    """Let an op that stays float keep the float16 constants that it came with."""
     encodings = {}
     for position, tensor in enumerate(plan.op.inputs):
         data = None if tensor == ABSENT else graph.tensors[tensor].data

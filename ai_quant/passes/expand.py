@@ -45,34 +45,35 @@ def dequantize_weights(graph: Graph, wanted: Callable[[Op], bool] = lambda op: T
     if not any(tensor.is_quantized and tensor.data for tensor in graph.tensors.values()):
         return graph
     edit = Edit(graph)
-    recovered: dict[int, int] = {}
+    dequantized: dict[int, int] = {}
     for op in filter(wanted, graph.ops()):
         inputs = list(op.inputs)
         for position, tensor in enumerate(op.inputs):
-            if source := _stored_form(graph, op, position, tensor):
-                if source.id not in recovered:
-                    data = _real_values(source)
-                    recovered[source.id] = edit.copy_tensor(
-                        source, "recovered", dtype="float32", data=data, qparams=None
-                    )
-                inputs[position] = recovered[source.id]
+            source = _integer_constant(graph, op, position, tensor)
+            if source is None:
+                continue
+            if source.id not in dequantized:
+                data = _real_values(source)
+                dequantized[source.id] = edit.copy_tensor(source, "recovered", dtype="float32", data=data, qparams=None)
+            inputs[position] = dequantized[source.id]
         if tuple(inputs) != op.inputs:
             edit.replace_op(op, [replace(op, inputs=tuple(inputs))])
     return edit.finish_if_changed()
 
 
-def _stored_form(graph: Graph, op: Op, position: int, tensor_id: int) -> Tensor | None:
-    """The integer constant behind an operand, if the op is a dynamic one or reads it through a DEQUANTIZE."""
+def _integer_constant(graph: Graph, op: Op, position: int, tensor_id: int) -> Tensor | None:
+    """Return the integer constant behind an operand, if the op is dynamic or reads it through a DEQUANTIZE."""
     if tensor_id == ABSENT:
         return None
-    producer, roles = graph.producers.get(tensor_id), OPS[op.kind].inputs if op.kind in OPS else ()
+    producer = graph.producers.get(tensor_id)
+    roles = OPS[op.kind].inputs if op.kind in OPS else ()
     if producer and producer.kind == "DEQUANTIZE":
         tensor_id = producer.inputs[0]
     elif not (position < len(roles) and isinstance(roles[position], Weight) and graph.tensors[op.outputs[0]].is_float):
         return None
     tensor = graph.tensors[tensor_id]
     qparams = tensor.qparams
-    # Old converters stored the int8 codes of dynamic ops under the type uint8.
+    # Old converters stored the int8 weights of dynamic ops under the type uint8.
     is_plain = tensor.dtype != "uint8" or producer is not None
     return tensor if tensor.dense and tensor.is_quantized and qparams and qparams.details is None and is_plain else None
 

@@ -9,20 +9,29 @@ from ai_quant.model.graph import Graph, Op
 
 
 def sink_constants(graph: Graph) -> Graph:
-    """Callers come before the subgraphs that they call, so nested loops take one round each."""
+    """Sink the constants of one call at a time until none is left, so that they also reach nested loops."""
     while True:
-        calls = Counter(index for op in graph.ops() for index in op.called_subgraphs)
-        calls.update(entry.subgraph for entry in graph.entries)
-        private = (op for op in graph.ops("WHILE", "IF") if all(calls[i] == 1 for i in op.called_subgraphs))
-        found = next(((op, positions) for op in private if (positions := _sinkable(graph, op))), None)
+        found = _next_sinkable(graph)
         if found is None:
             return graph
         graph = _sink(graph, *found)
 
 
+def _next_sinkable(graph: Graph) -> tuple[Op, list[int]] | None:
+    """Find a call that alone uses its subgraphs, and the positions of the constants that can move into them."""
+    calls = Counter(index for op in graph.ops() for index in op.called_subgraphs)
+    calls.update(signature.subgraph for signature in graph.entries)
+    for op in graph.ops("WHILE", "IF"):
+        if all(calls[index] == 1 for index in op.called_subgraphs):
+            positions = _sinkable(graph, op)
+            if positions:
+                return op, positions
+    return None
+
+
 def _sinkable(graph: Graph, op: Op) -> list[int]:
-    """The positions among the called subgraphs' inputs that always hold one float constant."""
-    arguments = op.inputs[op.kind == "IF" :]
+    """Return the positions among the called subgraphs' inputs that always hold one float constant."""
+    arguments = op.inputs[1:] if op.kind == "IF" else op.inputs
     called = [graph.subgraphs[index] for index in op.called_subgraphs]
     if len(called) != 2 or any(len(subgraph.inputs) != len(arguments) for subgraph in called):
         return []
@@ -43,7 +52,9 @@ def _sink(graph: Graph, op: Op, positions: list[int]) -> Graph:
     def without(tensors: Sequence[int], shift: int = 0) -> tuple[int, ...]:
         return tuple(tensor for p, tensor in enumerate(tensors, -shift) if p not in positions)
 
-    edit, shift, is_loop = Edit(graph), int(op.kind == "IF"), op.kind == "WHILE"
+    edit = Edit(graph)
+    is_loop = op.kind == "WHILE"
+    shift = 0 if is_loop else 1  # an IF's first input is its condition
     for order, index in enumerate(op.called_subgraphs):
         subgraph = graph.subgraphs[index]
         for position in positions:

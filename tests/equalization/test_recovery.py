@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 import ai_quant
 from ai_quant.calibration.channel_statistics import ChannelObserver
 from ai_quant.data.subset import spread_subset
-from ai_quant.equalization.channels import Layer
 from ai_quant.errors import InterpreterError, NothingToQuantizeError, PlanError, RecipeError
 from ai_quant.model.writer import model_bytes
+from ai_quant.ops.layer import Layer
 from ai_quant.pipeline import build
 from ai_quant.recipes.settings import RECOVERY_STEPS
 from ai_quant.reconstruction.layer_solver import gather_rows, matrix_of
