@@ -19,8 +19,9 @@ from ai_quant.base import text
 from ai_quant.data.samples import Samples
 from ai_quant.errors import ModelError, NothingToQuantizeError
 from ai_quant.model.reader import read_model
-from ai_quant.runtime.isolated import RunRequest, sandbox
+from ai_quant.runtime.model_process import RunRequest
 from ai_quant.runtime.ports import SignatureSpec, aligned_signatures, signature_specs
+from ai_quant.runtime.recording import record_all
 from ai_quant.runtime.session import quiet
 from benchmarks.outside import BUILTINS, published_models
 from benchmarks.peer import PeerJob, run_peer
@@ -55,10 +56,9 @@ def working_modes(original: Path, models: list[Path], data: dict[str, np.ndarray
         except ModelError:  # whether a damaged file runs is for LiteRT to say
             return signature_specs(graph)
 
-    with sandbox(Samples(graph, data)) as box:
-        trials = [RunRequest(model, entries(model), mode) for model in models for mode in (True, False)]
-        outcomes = box.run(*trials)
-    return [{o.trial.xnnpack for o in outcomes if o.trial.model == m and o.error is None} for m in models]
+    requests = [RunRequest(model, entries(model), mode) for model in models for mode in (True, False)]
+    outcomes = record_all(requests, list(Samples(graph, data)))
+    return [{o.request.xnnpack for o in outcomes if o.request.model == m and o.error is None} for m in models]
 
 
 def types_in(model: Path) -> Counter[str]:

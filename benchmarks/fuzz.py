@@ -36,7 +36,7 @@ import ai_quant
 from ai_quant.cli.main import main as run_command
 from ai_quant.model.reader import read_model
 from ai_quant.ops.table import OPS
-from ai_quant.runtime.forked import SECONDS_VARIABLE
+from ai_quant.runtime.limits import SECONDS_VARIABLE
 from benchmarks import mutations
 from benchmarks.outside import PROJECT
 

@@ -14,8 +14,9 @@ from ai_quant.base.files import PathLike, check_destinations
 from ai_quant.base.input_files import record_inputs
 from ai_quant.data.samples import DataLike
 from ai_quant.errors import BudgetError, DataError
-from ai_quant.evaluation.accuracy import Metric
+from ai_quant.evaluation.accuracy import MetricFunction
 from ai_quant.evaluation.blame import blaming_damage
+from ai_quant.evaluation.budget import Budget, exact_size
 from ai_quant.evaluation.metrics import decibels
 from ai_quant.job import Job
 from ai_quant.model.source import ModelLike, ModelSource
@@ -23,7 +24,6 @@ from ai_quant.recipes.precisions import WEIGHTS_4, WEIGHTS_8
 from ai_quant.recipes.rules import Recipe
 from ai_quant.report.report import Report
 from ai_quant.report.tuning import Candidate, LayerChoice, Tuning, TuningResult
-from ai_quant.search.budget import Budget, exact_size
 from ai_quant.search.grading import graders
 from ai_quant.search.op_groups import has_weights
 from ai_quant.search.problem import NOISE
@@ -38,7 +38,7 @@ def tune(
     min_snr: float | str | None = None,
     max_drop: float | str | None = None,
     labels: Any = None,
-    metric: Metric | None = None,
+    metric: MetricFunction | None = None,
     io: str | None = None,
     output: PathLike | None = None,
     overwrite: bool = False,

@@ -13,12 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.base.parallel import THREADS_VARIABLE
+from ai_quant.base.spawn import spawn
 from ai_quant.errors import one_line
 
 _LAST_WORDS_BYTES = 2000
 
 
 class Worker:
+    """A process that runs `batch.worker`, started when it is first needed."""
+
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._process: subprocess.Popen[bytes] | None = None
@@ -29,11 +32,11 @@ class Worker:
         with self._lock:
             if self._process is None:
                 limits = dict.fromkeys((THREADS_VARIABLE, "OPENBLAS_NUM_THREADS"), str(self._threads))
-                search_path = os.pathsep.join(map(os.path.abspath, sys.path))
                 self._log = tempfile.TemporaryFile()  # noqa: SIM115
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "ai_quant.batch.worker"],
-                    env={**limits, **os.environ, "PYTHONPATH": search_path},
+                self._process = spawn(
+                    "ai_quant.batch.worker",
+                    (),
+                    {**limits, **os.environ},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=self._log,
@@ -43,14 +46,17 @@ class Worker:
             return self._process
 
     def perform(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        """Send one step to the process, and return its reply. A death or a timeout is a reply with an error."""
         if self._process and self._process.poll() is not None:  # it died while idle, by no fault of this step
             self.close()
         process = self.start()
         assert process.stdin and process.stdout
         timer = None
-        if seconds := request["timeout"]:
+        seconds = request["timeout"]
+        if seconds:
             late = {"error": f"it did not finish within {seconds:g} s; raise --timeout (timeout=)"}
-            (timer := threading.Timer(seconds, self.kill, [late])).start()
+            timer = threading.Timer(seconds, self.kill, [late])
+            timer.start()
         try:
             with contextlib.suppress(OSError):
                 process.stdin.write(json.dumps(request).encode() + b"\n")
@@ -67,23 +73,28 @@ class Worker:
         return reply
 
     def kill(self, verdict: dict[str, Any] | None = None) -> None:
-        """From any thread. `verdict` becomes the reply to the step that was running."""
+        """End the process and its children, from any thread. `verdict` becomes the reply to the step that was running."""
         with self._lock, contextlib.suppress(ProcessLookupError, PermissionError):
             if self._process and self._process.returncode is None:
                 self._verdict = verdict
-                self._process.kill() if sys.platform == "win32" else os.killpg(self._process.pid, signal.SIGKILL)
+                if sys.platform == "win32":
+                    self._process.kill()
+                else:
+                    os.killpg(self._process.pid, signal.SIGKILL)
 
     def close(self) -> None:
         self.kill()
         with self._lock:
             if process := self._process:
                 self._process = None
+                # Leaving the block closes the log and the pipes, and waits for the process.
                 with contextlib.suppress(OSError), self._log, process:
                     pass
 
     def memory(self) -> int:
-        """The bytes that it and its children hold and the system cannot drop, or 0 where that is not known."""
-        return _memory(process.pid) if (process := self._process) else 0
+        """Return the bytes that it and its children hold and the system cannot drop, or 0 if unknown."""
+        process = self._process
+        return _memory(process.pid) if process else 0
 
     def _death(self, status: int) -> str:
         if status < 0:

@@ -20,7 +20,8 @@ _SUMMARY_KEYS = ("float_bytes", "quantized_bytes", "size_ratio", "snr_db", "chec
 
 def main() -> None:
     _die_with_the_parent()
-    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    requests = os.fdopen(os.dup(0))
+    replies = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # native code prints too
     warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
@@ -29,6 +30,7 @@ def main() -> None:
 
 
 def perform(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Do one step, and return the name, digest and summary of the file that it made, or else its error."""
     from ai_quant.batch.manifest import file_digest
 
     if request["version"] != ai_quant.__version__:
@@ -43,20 +45,20 @@ def perform(request: Mapping[str, Any]) -> dict[str, Any]:
     made = Path(request["scratch"], os.urandom(8).hex() + request["suffix"])
     try:
         summary = _STEPS[request["kind"]](arguments, made)
-        reply = {"made": made.name, "digest": file_digest(made), "summary": summary}
+        return {"made": made.name, "digest": file_digest(made), "summary": summary}
     except AiQuantError as error:
-        reply = {"error": str(error)}
+        message = str(error)
     except (MemoryError, OSError) as error:
-        reply = {"error": f"{str(error) or 'out of memory'}; free memory or disk space, and run the batch again"}
+        message = f"{str(error) or 'out of memory'}; free memory or disk space, and run the batch again"
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{Path(place.filename).name}, line {place.lineno}"
-        reply = {"error": f"a fault in ai_quant ({type(error).__name__} in {where}: {one_line(error)}); report it"}
-    return reply if "error" not in reply else {"error": _titled(str(reply["error"]), arguments)}
+        message = f"a fault in ai_quant ({type(error).__name__} in {where}: {one_line(error)}); report it"
+    return {"error": _titled(message, arguments)}
 
 
 def _titled(message: str, arguments: Mapping[str, Any]) -> str:
-    """With the user's Keras file or SavedModel in place of its conversion."""
+    """Return the message with the user's Keras file or SavedModel named in place of its conversion."""
     return message.replace(arguments["model"], arguments["title"])
 
 
@@ -69,30 +71,35 @@ def _convert(arguments: Mapping[str, Any], made: Path) -> dict[str, Any]:
 
 def _calibrate(arguments: Mapping[str, Any], made: Path) -> dict[str, Any]:
     settings = {key: value for key, value in arguments["keywords"].items() if key not in ("io", "strict")}
-    ai_quant.calibrate(arguments["model"], _opened(arguments["data"]), arguments["recipe"], **settings).save(made)
-    return {}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ai_quant.QuantizationWarning)
+        ai_quant.calibrate(arguments["model"], _opened(arguments["data"]), arguments["recipe"], **settings).save(made)
+    messages = (str(warning.message) for warning in caught if warning.category is ai_quant.QuantizationWarning)
+    return {"warnings": [_titled(message, arguments) for message in messages]}
 
 
 def _quantize(arguments: Mapping[str, Any], made: Path) -> dict[str, Any]:
     # The check, and some recipes, use the samples beyond their statistics.
-    data, stats = _opened(arguments["data"]), _opened(arguments["stats"])
+    data = _opened(arguments["data"])
+    stats = _opened(arguments["stats"])
     result = ai_quant.quantize(
         arguments["model"], arguments["recipe"], data, stats=stats, output=made, **arguments["keywords"]
     )
     values = result.report.to_json() if result.report else {}
-    return {key: values.get(key) for key in _SUMMARY_KEYS} | {
-        "warnings": [_titled(w, arguments) for w in result.warnings]
-    }
+    summary = {key: values.get(key) for key in _SUMMARY_KEYS}
+    summary["warnings"] = [_titled(warning, arguments) for warning in result.warnings]
+    return summary
 
 
 def _opened(files: Mapping[str, Any] | None) -> Any:
-    """A job's `data` or `stats`, as `quantize` takes them."""
+    """Return a job's `data` or `stats` as `quantize` takes them."""
     if not files:
         return None
     if "each" in files:
         return {name: _opened(part) for name, part in files["each"].items() if part}
     path = Path(files["path"])
-    if not (options := {key: value for key, value in files.items() if key != "path"}):
+    options = {key: value for key, value in files.items() if key != "path"}
+    if not options:
         return path
     from ai_quant.data.sources.choice import source_of
 

@@ -1,6 +1,5 @@
 """How well each model does its task: by class labels, or by a function of the user's."""
 
-import math
 import os
 import re
 from collections.abc import Callable
@@ -15,17 +14,26 @@ from ai_quant.base.files import read_text
 from ai_quant.data.arrays import open_arrays
 from ai_quant.data.labels import split_labels
 from ai_quant.errors import DataError, listing
-from ai_quant.model.calls import Feed
+from ai_quant.evaluation.metrics import output_title
+from ai_quant.model.calls import Feed, Sample
+from ai_quant.model.graph import Graph
 
-Metric = Callable[[Any, Any], float]
+MetricFunction = Callable[[Any, Any], float]  # the user's, of all outputs and all labels
+# A stream's own labels are known only once it has ended, so they are asked for then.
+DataLabels = Callable[[], np.ndarray | None]
 ACCURACY = "accuracy"
 MAX_KEPT_BYTES = 1 << 30  # of one model's outputs, for a metric function
 MAX_TEXT_BYTES = 64 << 20
 _MAX_UNASKED_ROWS = 4096  # labels that come with the data are one a row, never one a pixel
+# A float model that is right little more often than chance, on enough labels, suggests labels in the wrong order.
+_NEAR_CHANCE = 1.2
+_MIN_LABELS_TO_WARN = 20
 
 
 @dataclass(frozen=True)
 class Score:
+    """How well the float model and the quantized one do their task."""
+
     name: str  # "accuracy", or that of the user's function
     before: float
     after: float
@@ -37,7 +45,7 @@ class Score:
 
 
 def read_labels(labels: Any) -> np.ndarray:
-    """From an array, a .npy or .npz file, or a text file of numbers."""
+    """Read labels from an array, a .npy or .npz file, or a text file of numbers."""
     if not isinstance(labels, str | os.PathLike):
         try:
             return np.atleast_1d(labels if hasattr(labels, "__len__") else list(labels))
@@ -54,13 +62,13 @@ def read_labels(labels: Any) -> np.ndarray:
 
 
 def _parse(content: str, path: Path) -> np.ndarray:
-    """One class a line, perhaps under a header, or all on one line."""
+    """Parse one class a line, perhaps under a header, or all on one line."""
     lines = [(number, line.strip().strip(",;")) for number, line in enumerate(content.splitlines(), 1)]
     lines = [(number, line) for number, line in lines if line.strip("[] ") and not line.startswith("#")]
     if len(lines) == 1:
         lines = [(lines[0][0], word) for word in re.split(r"[\s,;]+", lines[0][1].strip("[] "))]
     elif lines and re.fullmatch(r"[\"']?[^\W\d][\w ]*[\"']?", lines[0][1]):
-        del lines[0]
+        del lines[0]  # a header
     classes = []
     for number, word in lines:
         try:
@@ -71,20 +79,35 @@ def _parse(content: str, path: Path) -> np.ndarray:
     return np.array(classes)
 
 
-class Guesses:
-    """The class that each model gives each row of each output."""
+def task_metric(
+    graph: Graph, labels: Any, function: MetricFunction | None, data_labels: DataLabels
+) -> "Accuracy | FunctionScore":
+    """Return the metric of the model's task. Its result is a `Score` or None, with warnings.
 
-    def __init__(self, labels: Any) -> None:
+    Given `labels` must fit the model. Those of the data are used in their absence, and may well not.
+    """
+    if function is None:
+        return Accuracy(graph, labels, data_labels)
+    return FunctionScore(graph, labels, data_labels, function)
+
+
+class Accuracy:
+    """The metric that gives top-1 accuracy. It keeps the class that each model gives each row of each output."""
+
+    def __init__(self, graph: Graph, labels: Any, data_labels: DataLabels) -> None:
+        self._graph = graph
         self._labels = None if labels is None else read_labels(labels)
+        self._data_labels = data_labels
         self._name = os.fspath(labels) if isinstance(labels, str | os.PathLike) else "the labels"
         self._samples = 0
         self._guesses: dict[str, list[np.ndarray]] = {}
         self._places: dict[str, list[int]] = {}  # in the stream, which may serve several signatures
         self._classes: dict[str, int] = {}  # 0 where the output is a class number
 
-    def add(self, expected: Feed, actual: Feed) -> None:
-        for title in filter(actual.__contains__, expected):
-            self._add(title, expected[title], actual[title])
+    def add(self, expected: Feed, actual: Feed, sample: Sample) -> None:
+        for name, value in expected.items():
+            if name in actual:
+                self._add(output_title(self._graph, sample[0], name), value, actual[name])
         self._samples += 1
 
     def _add(self, title: str, expected: np.ndarray, actual: np.ndarray) -> None:
@@ -101,33 +124,43 @@ class Guesses:
         self._guesses.setdefault(title, []).append(guesses)
         self._places.setdefault(title, []).append(self._samples)
 
-    def score(self, labels_of_data: np.ndarray | None) -> tuple[Score | None, list[str]]:
-        """Of the outputs that fit the labels, it takes the one that the float model gets right most."""
-        labels = labels_of_data if self._labels is None else self._labels
+    def result(self) -> tuple[Score | None, list[str]]:
+        """Score the output that the float model gets right most often, of those that fit the labels."""
+        labels = self._data_labels() if self._labels is None else self._labels
         if labels is None:
             return None, []
         results = [self._score(title, labels) for title in self._guesses]
-        if scores := [result for result in results if isinstance(result, Score)]:
+        scores = [result for result in results if isinstance(result, Score)]
+        if scores:
             best = max(scores, key=lambda score: score.before)
-            is_chance = best.count >= 20 and best.before * (self._classes[best.output or ""] or math.inf) < 1.2
-            doubt = f"the float model is right on only {best.before:.1%}; check the order and the numbers of the labels"
-            return best, [doubt] if is_chance else []
+            return best, self._warnings(best)
         cause = results[0] if results else "no output holds classes"
         if self._labels is not None:
             raise DataError(f"{self._name}: {cause}; give one class number per sample, counted from 0")
         return None, [f"accuracy is not measured, as the labels do not fit the model ({cause})"]
 
+    def _warnings(self, score: Score) -> list[str]:
+        classes = self._classes[score.output or ""]
+        if classes and score.count >= _MIN_LABELS_TO_WARN and score.before * classes < _NEAR_CHANCE:
+            fix = "check the order and the numbers of the labels"
+            return [f"the float model is right on only {score.before:.1%}; {fix}"]
+        return []
+
     def _score(self, title: str, labels: np.ndarray) -> Score | str:
-        guesses, classes = np.concatenate(self._guesses[title], axis=1), self._classes[title]
+        """Return the accuracy of one output, or the reason why the labels do not fit it."""
+        guesses = np.concatenate(self._guesses[title], axis=1)
+        classes = self._classes[title]
         if guesses.dtype.kind == "f":  # one score a row: a probability, or else a logit
-            guesses = guesses > (0.5 if guesses[0].min() >= 0 and guesses[0].max() <= 1 else 0)
+            is_probability = guesses[0].min() >= 0 and guesses[0].max() <= 1
+            guesses = guesses > (0.5 if is_probability else 0)
         if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all():
             return "the labels are not numbers"
         if labels.ndim > 1 and labels.shape[-1] == classes and np.allclose(labels.sum(-1), 1):
             labels = labels.argmax(-1)
         if len(labels) == self._samples:
             labels = labels[self._places[title]]
-        labels, rows = labels.reshape(-1), guesses.shape[1]
+        labels = labels.reshape(-1)
+        rows = guesses.shape[1]
         # The last batch of a model that takes several rows at once is filled up with repeats.
         if not rows - self._guesses[title][-1].shape[1] < len(labels) <= rows:
             return f'{text.counted(len(labels), "label")} for the {text.counted(rows, "row")} of "{title}"'
@@ -142,40 +175,47 @@ class Guesses:
         return Score(ACCURACY, before, after, title, int(is_known.sum()))
 
 
-class KeptOutputs:
-    """All outputs of both models, for a function that needs them at once."""
+class FunctionScore:
+    """The metric that calls a user's function. That takes all outputs at once, so they are kept, up to a limit."""
 
-    def __init__(self, labels: Any, metric: Metric) -> None:
-        if not callable(metric):
-            raise DataError(f"the metric is a {type(metric).__name__}; pass a function of (outputs, labels)")
+    def __init__(self, graph: Graph, labels: Any, data_labels: DataLabels, function: MetricFunction) -> None:
+        if not callable(function):
+            raise DataError(f"the metric is a {type(function).__name__}; pass a function of (outputs, labels)")
+        self._graph = graph
         # The function may want labels of any form, such as a list of boxes per image.
         self._labels = read_labels(labels) if isinstance(labels, str | os.PathLike) else labels
-        self._metric, self._bytes = metric, 0
-        self._sides: tuple[dict[str, list[np.ndarray]], ...] = {}, {}
+        self._data_labels = data_labels
+        self._function = function
+        self._name = getattr(function, "__name__", "metric").replace("<lambda>", "metric")
+        self._bytes = 0
+        self._expected: dict[str, list[np.ndarray]] = {}
+        self._actual: dict[str, list[np.ndarray]] = {}
 
-    def add(self, expected: Feed, actual: Feed) -> None:
+    def add(self, expected: Feed, actual: Feed, sample: Sample) -> None:
         self._bytes += sum(value.nbytes for value in expected.values())
         if self._bytes > MAX_KEPT_BYTES:
             limit = f"{MAX_KEPT_BYTES >> 20} MiB"
             raise DataError(f"the metric takes all outputs at once, and they pass {limit}; use fewer samples")
-        for side, outputs in zip(self._sides, (expected, actual), strict=True):
-            for title, value in outputs.items():
-                side.setdefault(title, []).append(value)
+        for kept, outputs in ((self._expected, expected), (self._actual, actual)):
+            for name, value in outputs.items():
+                kept.setdefault(output_title(self._graph, sample[0], name), []).append(value)
 
-    def score(self, labels_of_data: np.ndarray | None) -> tuple[Score, list[str]]:
-        labels = labels_of_data if self._labels is None else self._labels
-        name = getattr(self._metric, "__name__", "metric").replace("<lambda>", "metric")
-        values = []
-        for side in self._sides:
-            outputs = {title: _joined(parts) for title, parts in side.items()}
-            values.append(np.asarray(self._metric(outputs if len(outputs) > 1 else outputs.popitem()[1], labels)))
-            if values[-1].size != 1 or values[-1].dtype.kind not in "biuf" or not np.isfinite(values[-1]):
-                raise DataError(f"the function {name} returned {text.shortened(str(values[-1]), 40)}; return a number")
-        return Score(name, float(values[0].item()), float(values[1].item())), []
+    def result(self) -> tuple[Score, list[str]]:
+        labels = self._data_labels() if self._labels is None else self._labels
+        return Score(self._name, self._call(self._expected, labels), self._call(self._actual, labels)), []
+
+    def _call(self, kept: dict[str, list[np.ndarray]], labels: Any) -> float:
+        outputs: Any = {title: _joined(parts) for title, parts in kept.items()}
+        if len(outputs) == 1:
+            (outputs,) = outputs.values()
+        value = np.asarray(self._function(outputs, labels))
+        if value.size != 1 or value.dtype.kind not in "biuf" or not np.isfinite(value):
+            raise DataError(f"the function {self._name} returned {text.shortened(str(value), 40)}; return a number")
+        return float(value.item())
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray | list[np.ndarray]:
-    """Along the batch axis, where there is one and the shapes allow."""
+    """Join the samples' outputs along the batch axis, where there is one and the shapes allow."""
     if all(part.ndim > 1 and part.shape[1:] == parts[0].shape[1:] for part in parts):
         return np.concatenate(parts)
     return np.stack(parts) if len({part.shape for part in parts}) == 1 else parts

@@ -8,27 +8,34 @@ from contextlib import contextmanager
 from ai_quant.errors import AiQuantError
 from ai_quant.model.reader import damaged
 from ai_quant.model.source import ModelSource
-from ai_quant.runtime.isolated import RunRequest, sandbox
+from ai_quant.runtime.model_process import RunRequest
+from ai_quant.runtime.recording import record
 
 _OWN_CODE = {"ai_quant", "numpy", *sys.stdlib_module_names}
 
 
 @contextmanager
 def blaming_damage(source: ModelSource) -> Iterator[None]:
-    """If a stage trips over a model that LiteRT refuses too, raise a `ModelError` with LiteRT's reason."""
+    """If a step trips over a model that LiteRT refuses too, raise a `ModelError` with LiteRT's reason."""
     try:
         yield
     except (AiQuantError, OSError):
         raise
     except Exception as error:
-        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
-        if all(name.partition(".")[0] in _OWN_CODE for name in modules) and (reason := _refusal(source)):
+        reason = _refusal(source) if _is_from_own_code(error) else None
+        if reason:
             raise damaged(source.name, f"LiteRT refuses it: {reason}") from error
         raise
 
 
+def _is_from_own_code(error: Exception) -> bool:
+    """Return whether the traceback is free of a user's code, whose errors are no sign of damage."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return all(name.partition(".")[0] in _OWN_CODE for name in modules)
+
+
 def _refusal(source: ModelSource) -> str | None:
-    with sandbox(()) as box:
-        (outcome,) = box.run(RunRequest(box.file_of(source.runnable), (), xnnpack=False, load_only=True))
+    """Return the reason for which LiteRT does not load the model, if that shows damage."""
+    reason = record(RunRequest(source.runnable, (), xnnpack=False, load_only=True)).error
     # A model with a custom op may well be sound.
-    return None if "custom op" in (outcome.error or "") else outcome.error
+    return None if "custom op" in (reason or "") else reason

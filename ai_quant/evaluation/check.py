@@ -1,4 +1,4 @@
-"""Check a written model in LiteRT, in a child process, before anyone is told that it works."""
+"""Check a written model in LiteRT, in child processes, before anyone is told that it works."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
@@ -10,21 +10,26 @@ from ai_quant.base.frozen import frozen
 from ai_quant.calibration.statistics import Range
 from ai_quant.data.samples import synthetic_samples
 from ai_quant.errors import CheckError, InterpreterError
-from ai_quant.evaluation.metrics import closeness
+from ai_quant.evaluation.evaluator import Evaluator, Original
+from ai_quant.evaluation.metrics import ErrorStats, OutputErrors, output_title
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph
 from ai_quant.model.source import ModelSource
-from ai_quant.runtime.isolated import Outcome, RunRequest, sandbox
-from ai_quant.runtime.ports import aligned_signatures, signature_specs
+from ai_quant.runtime.model_process import RunRequest
+from ai_quant.runtime.recording import Recording, record_all
 
 LARGE_MODEL_BYTES = 256 << 20  # of the original; running one would take more memory than quantizing it
 LOW_SNR_DB = 10.0
-_MODE_GAP_DB = 15.0
-VERIFIED, LOADED, UNVERIFIED = "verified", "loaded", "unverified"
+_MODE_GAP_DB = 15.0  # a smaller gap would warn of the rounding in which the two sets of kernels always differ
+VERIFIED = "verified"
+LOADED = "loaded"
+UNVERIFIED = "unverified"
 
 
 @frozen
 class Verdict:
+    """What the check found out about a model that did not fail it."""
+
     status: str
     detail: str
     output_snr_db: dict[str, float] = field(default_factory=dict)  # only with the user's data
@@ -44,124 +49,185 @@ def check(
 ) -> Verdict:
     """Raise `CheckError` if the model at `path` fails in a mode in which its original runs.
 
-    Without samples it runs on made-up inputs, within `ranges`.
+    Without samples it runs on synthetic inputs, within `ranges`.
     """
-    is_real_data = bool(samples)
-    why_not_run = "a model this large is not run" if source.size > LARGE_MODEL_BYTES else None
-    if not (samples or why_not_run):
-        try:
-            samples = synthetic_samples(original, ranges=ranges)
-        except InterpreterError:
-            why_not_run = "no inputs can be made up for it"
-    load_only = why_not_run is not None
-    firsts = list({key: index for index, (key, _) in reversed(list(enumerate(samples)))}.values())[::-1]
-    ordered = [samples[i] for i in sorted(firsts)] + [s for i, s in enumerate(samples) if i not in firsts]
-    fast = RunRequest(path, aligned_signatures(quantized, original, state), has_loop=any(original.ops("WHILE")))
-    # The plain kernels can be a hundred times slower, so they get one sample per signature.
-    plain = replace(fast, xnnpack=False, sample_limit=len(firsts), load_only=load_only)
-    with sandbox(() if load_only else ordered) as box:
+    checker = _Checker(Original(source, original, state), path, quantized)
+    if source.size > LARGE_MODEL_BYTES:
+        return checker.load("a model this large is not run")
+    if samples:
+        return checker.run(samples, is_real_data=True)
+    try:
+        synthetic = synthetic_samples(original, ranges=ranges)
+    except InterpreterError:
+        return checker.load("no inputs can be made up for it")
+    return checker.run(synthetic, is_real_data=False)
 
-        def as_original(trial: RunRequest) -> RunRequest:
-            return replace(trial, model=box.file_of(source.runnable), entries=signature_specs(original, state))
 
-        trials = [plain] if load_only else [fast, plain]
-        outcomes = box.run(*trials, *([as_original(fast)] if is_real_data and not load_only else []))
-        passed, reference = [], next(iter(outcomes[len(trials) :]), None)
-        for outcome in outcomes[: len(trials)]:
-            if outcome.error is None and (load_only or _is_finite(outcome)):
-                passed.append(outcome)
-                continue
-            before = reference if reference and outcome.trial.xnnpack else box.run(as_original(outcome.trial))[0]
-            if before.error is None:
-                _raise_if_worse(source, outcome, before)
-                passed.append(outcome)
-        if not passed:
-            detail = f"LiteRT cannot {'load' if load_only else 'run'} the original either ({before.error})"
-            hint = "" if is_real_data or load_only else "; if made-up inputs are the cause, pass data"
-            return Verdict(UNVERIFIED, detail, warnings=(f"the output is unverified, as {detail}{hint}",))
-        if load_only:
+class _Checker:
+    """One check of one written model. The original runs only where its outputs or its failure matter."""
+
+    def __init__(self, original: Original, path: Path, quantized: Graph) -> None:
+        self._original = original
+        self._quantized = quantized
+        self._request = original.request_for(quantized, path, original.source.name)
+        self._samples: Sequence[Sample] = ()
+
+    def load(self, why_not_run: str) -> Verdict:
+        """Check only that the model loads."""
+        loaded = self._record(replace(self._request, xnnpack=False, load_only=True))
+        if loaded.error is None:
             return Verdict(LOADED, f"it loads in LiteRT; {why_not_run}, so try `ai-quant compare`")
-        verdict = Verdict(VERIFIED, _modes(passed), outside_xnnpack=_undelegated(quantized, passed[0]))
-        if _needs_resizing(original, ordered):
-            (stored,) = box.run(replace(passed[0].trial, load_only=True))
-            if stored.error:
-                verdict = _without_stored_shapes(source, original, verdict, stored, *box.run(as_original(stored.trial)))
+        before = self._record(self._as_original(loaded.request))
+        self._raise_if_worse(loaded, before)
+        return _unverified(f"LiteRT cannot load the original either ({before.error})")
+
+    def run(self, samples: Sequence[Sample], is_real_data: bool) -> Verdict:
+        """Check that the model runs with and without XNNPACK. On real data, also measure its outputs."""
+        self._samples = _each_signature_first(samples)
+        # The plain kernels can be a hundred times slower, so they get one sample per signature.
+        signature_count = len({key for key, _ in samples})
+        requests = [self._request, replace(self._request, xnnpack=False, sample_limit=signature_count)]
+        if is_real_data:
+            requests.append(self._as_original(self._request))
+        recordings = record_all(requests, self._samples)
+        reference = recordings.pop() if is_real_data else None
+
+        passed = []
+        original_error = None
+        for recording in recordings:
+            if recording.error is None and _is_finite(recording):
+                passed.append(recording)
+                continue
+            if reference and recording.request.xnnpack:
+                before = reference
+            else:
+                before = self._record(self._as_original(recording.request))
+            self._raise_if_worse(recording, before)
+            original_error = before.error
+            if before.error is None:
+                passed.append(recording)
+        if not passed:
+            hint = "" if is_real_data else "; if made-up inputs are the cause, pass data"
+            return _unverified(f"LiteRT cannot run the original either ({original_error})", hint)
+
+        verdict = Verdict(VERIFIED, _modes(passed), outside_xnnpack=_undelegated(self._quantized, passed[0]))
+        if _needs_resizing(self._original.graph, samples):
+            verdict = self._with_stored_shapes(verdict, passed[0].request)
         if reference is None or reference.error:
             return verdict
-        return _with_snr(source, verdict, reference, passed, len(ordered))
+        return self._with_snr(verdict, reference, passed)
+
+    def _record(self, request: RunRequest) -> Recording:
+        (recording,) = record_all([request], self._samples)
+        return recording
+
+    def _as_original(self, request: RunRequest) -> RunRequest:
+        original = self._original.request(request.xnnpack)
+        return replace(original, load_only=request.load_only, sample_limit=request.sample_limit)
+
+    def _errors(self, reference: Recording, other: Recording) -> dict[str, ErrorStats]:
+        """Return the error of each output by its title, over the samples that both runs have."""
+        shared = self._samples[: min(reference.sample_count, other.sample_count)]
+        (errors,) = Evaluator(reference, lambda: shared, [OutputErrors]).measure(other)
+        return {output_title(self._original.graph, *output): stats for output, stats in errors.items()}
+
+    def _raise_if_worse(self, recording: Recording, before: Recording) -> None:
+        """Raise if the original ran, and the quantized model did not, or gave what rounding cannot explain."""
+        if before.error is not None:
+            return
+        if recording.error is not None:
+            raise self._failure(recording, recording.error)
+        self._raise_on_fault(recording, self._errors(before, recording))
+
+    def _raise_on_fault(self, recording: Recording, errors: Mapping[str, ErrorStats]) -> None:
+        for title, stats in errors.items():
+            if stats.fault:
+                raise self._failure(recording, f'the output "{title}" {stats.fault}')
+
+    def _failure(self, recording: Recording, problem: str) -> CheckError:
+        return CheckError(
+            f"{self._original.source.name}: the quantized model fails in LiteRT {_mode(recording)} ({problem}), "
+            "so nothing was written; exclude the op with a no_quantize rule, or try another recipe"
+        )
+
+    def _with_stored_shapes(self, verdict: Verdict, request: RunRequest) -> Verdict:
+        """Check that a model that ran on resized inputs also loads at the shapes in its file."""
+        loaded = self._record(replace(request, load_only=True))
+        if not loaded.error:
+            return verdict
+        self._raise_if_worse(loaded, self._record(self._as_original(loaded.request)))
+        if _sizes_of_free_axes(self._original.graph) == {1}:  # which converters write for an axis of any size
+            return replace(verdict, detail=f"{verdict.detail}, once its inputs are resized")
+        detail = f"like the original, it does not load until its inputs are resized ({loaded.error})"
+        return replace(verdict, status=UNVERIFIED, detail=detail, warnings=(f"the output is unverified: {detail}",))
+
+    def _with_snr(self, verdict: Verdict, reference: Recording, passed: Sequence[Recording]) -> Verdict:
+        first, *others = passed
+        errors = self._errors(reference, first)
+        self._raise_on_fault(first, errors)
+        snrs = {title: stats.snr_db for title, stats in errors.items()}
+        warnings = list(verdict.warnings)
+        worst = min(snrs, key=snrs.__getitem__, default=None)
+        if worst is not None and snrs[worst] < LOW_SNR_DB:
+            fix = "try the auto recipe, more bits or better samples"
+            warnings.append(f'the output "{worst}" keeps little of its signal (SNR {snrs[worst]:.1f} dB); {fix}')
+        for other in others:
+            for title, stats in self._errors(first, other).items():
+                if stats.snr_db < min(0, snrs[title] - _MODE_GAP_DB):
+                    fix = "test it as you deploy it"
+                    warnings.append(f'the output "{title}" differs widely with and without XNNPACK; {fix}')
+        return replace(verdict, output_snr_db=snrs, sample_count=len(self._samples), warnings=tuple(warnings))
+
+
+def _unverified(detail: str, hint: str = "") -> Verdict:
+    return Verdict(UNVERIFIED, detail, warnings=(f"the output is unverified, as {detail}{hint}",))
+
+
+def _each_signature_first(samples: Sequence[Sample]) -> list[Sample]:
+    """Return the samples with the first of each signature moved to the front."""
+    firsts: dict[str, Sample] = {}
+    others = []
+    for sample in samples:
+        if sample[0] in firsts:
+            others.append(sample)
+        else:
+            firsts[sample[0]] = sample
+    return [*firsts.values(), *others]
 
 
 def _needs_resizing(graph: Graph, samples: Sequence[Sample]) -> bool:
-    inputs = {entry.key: entry.inputs for entry in graph.entries}
-    return any(graph.tensors[inputs[key][n]].shape != value.shape for key, feed in samples for n, value in feed.items())
-
-
-def _without_stored_shapes(
-    source: ModelSource, graph: Graph, verdict: Verdict, stored: Outcome, before: Outcome
-) -> Verdict:
-    """For a model that runs on the samples, but does not load at the shapes in its file."""
-    if before.error is None:
-        _raise_if_worse(source, stored, before)
-    inputs = (graph.tensors[i] for i in graph.subgraphs[0].inputs)
-    free = (
-        size for t in inputs for size, given in zip(t.shape, t.shape_signature or (), strict=False) if size != given
+    inputs = {signature.key: signature.inputs for signature in graph.entries}
+    return any(
+        graph.tensors[inputs[key][name]].shape != value.shape for key, feed in samples for name, value in feed.items()
     )
-    if set(free) == {1}:  # which converters write for an axis of any size
-        return replace(verdict, detail=f"{verdict.detail}, once its inputs are resized")
-    detail = f"like the original, it does not load until its inputs are resized ({stored.error})"
-    return replace(verdict, status=UNVERIFIED, detail=detail, warnings=(f"the output is unverified: {detail}",))
 
 
-def _is_finite(outcome: Outcome) -> bool:
-    return all(np.isfinite(value).all() for _, outputs in outcome.outputs() for value in outputs.values())
+def _sizes_of_free_axes(graph: Graph) -> set[int]:
+    """Return the sizes that the file stores for input axes that may have any size."""
+    sizes = set()
+    for tensor_id in graph.subgraphs[0].inputs:
+        tensor = graph.tensors[tensor_id]
+        for size, declared in zip(tensor.shape, tensor.shape_signature or (), strict=False):
+            if size != declared:
+                sizes.add(size)
+    return sizes
 
 
-def _mode(outcome: Outcome) -> str:
-    return "with XNNPACK" if outcome.trial.xnnpack else "without XNNPACK"
+def _is_finite(recording: Recording) -> bool:
+    return all(np.isfinite(value).all() for _, outputs in recording.outputs() for value in outputs.values())
 
 
-def _modes(passed: Sequence[Outcome]) -> str:
+def _mode(recording: Recording) -> str:
+    return "with XNNPACK" if recording.request.xnnpack else "without XNNPACK"
+
+
+def _modes(passed: Sequence[Recording]) -> str:
     if len(passed) > 1:
         return "it runs in LiteRT, with and without XNNPACK"
     return f"it runs in LiteRT {_mode(passed[0])}, the only mode in which the original runs"
 
 
-def _raise_if_worse(source: ModelSource, outcome: Outcome, before: Outcome) -> None:
-    problem = outcome.error
-    if problem is None:
-        results = closeness(before.outputs(), outcome.outputs(), len(before.trial.entries) > 1)
-        problem = next(
-            (f'the output "{name}" {result.fault}' for name, result in results.items() if result.fault), None
-        )
-    if problem:
-        raise CheckError(
-            f"{source.name}: the quantized model fails in LiteRT {_mode(outcome)} ({problem}), so nothing was "
-            "written; exclude the op with a no_quantize rule, or try another recipe"
-        )
-
-
-def _undelegated(graph: Graph, outcome: Outcome) -> tuple[str, ...]:
-    ops = (graph.subgraphs[0].ops[index] for index in outcome.undelegated)
+def _undelegated(graph: Graph, recording: Recording) -> tuple[str, ...]:
+    ops = (graph.subgraphs[0].ops[index] for index in recording.undelegated)
     # A DEQUANTIZE of a constant runs once.
     return tuple(op.title for op in ops if not (op.kind == "DEQUANTIZE" and graph.tensors[op.inputs[0]].data))
-
-
-def _with_snr(
-    source: ModelSource, verdict: Verdict, reference: Outcome, passed: Sequence[Outcome], count: int
-) -> Verdict:
-    qualify = len(reference.trial.entries) > 1
-    _raise_if_worse(source, passed[0], reference)
-    snrs = {
-        name: result.snr_db for name, result in closeness(reference.outputs(), passed[0].outputs(), qualify).items()
-    }
-    warnings = list(verdict.warnings)
-    if snrs and (worst := min(snrs, key=snrs.__getitem__)) is not None and snrs[worst] < LOW_SNR_DB:
-        fix = "try the auto recipe, more bits or better samples"
-        warnings.append(f'the output "{worst}" keeps little of its signal (SNR {snrs[worst]:.1f} dB); {fix}')
-    for other in passed[1:]:
-        for name, result in closeness(passed[0].outputs(), other.outputs(), qualify).items():
-            if result.snr_db < min(0, snrs[name] - _MODE_GAP_DB):
-                warnings.append(
-                    f'the output "{name}" differs widely with and without XNNPACK; test it as you deploy it'
-                )
-    return replace(verdict, output_snr_db=snrs, sample_count=count, warnings=tuple(warnings))

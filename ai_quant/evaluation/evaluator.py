@@ -1,80 +1,82 @@
-"""Run candidates in LiteRT on a set of samples, beside the float model."""
+"""Run a model beside its reference, and measure the difference one sample at a time."""
 
-import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Protocol
 
-import numpy as np
-
-from ai_quant.evaluation.metrics import ErrorStats
-from ai_quant.job import Job
-from ai_quant.model.calls import Sample
+from ai_quant.base.frozen import frozen
+from ai_quant.model.calls import Feed, Sample, StatePairs
 from ai_quant.model.graph import Graph
+from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import save_model
-from ai_quant.runtime.isolation import run_isolated
-from ai_quant.runtime.ports import SignatureSpec, aligned_signatures, signature_specs
-from ai_quant.runtime.session import Session
-from ai_quant.search.sensitivity import Output
-
-MAX_OUTPUT_BYTES = 512 << 20  # of the float model; samples past these go unused
+from ai_quant.runtime.model_process import ModelProcess, RunRequest, running
+from ai_quant.runtime.ports import aligned_signatures, signature_specs
 
 
-@dataclass(frozen=True, eq=False)
+class Metric(Protocol):
+    """A figure that is accumulated over the samples, so that no run's outputs need to fit in memory."""
+
+    def add(self, expected: Feed, actual: Feed, sample: Sample) -> None:
+        """Take in both models' outputs, by name. The sample holds the signature's key, and labels such as tokens."""
+
+    def result(self) -> Any: ...
+
+
+class Model(Protocol):
+    """A source of outputs: a `ModelProcess`, or a `Recording` of one on the same samples."""
+
+    def submit(self, number: int, sample: Sample) -> Callable[[], Feed]: ...
+
+
+@frozen(eq=False)
 class Evaluator:
-    job: Job
+    """Measures any number of models against one reference. Each measurement makes its metrics anew."""
+
+    reference: Model
     samples: Callable[[], Iterable[Sample]]
+    metrics: Sequence[Callable[[], Metric]]
 
-    @cached_property
-    def expected(self) -> list[Sample]:
-        """The float model's outputs."""
-        job = self.job
-        return run_isolated(
-            job.original,
-            lambda samples: _run(job.source.runnable, signature_specs(job.original, job.state), samples),
-            self.samples(),
-        )
-
-    @cached_property
-    def outputs(self) -> list[Output]:
-        return list(dict.fromkeys((key, name) for key, values in self.expected for name in values))
-
-    def run(self, quantized: Graph) -> list[Sample]:
-        """The outputs of a form of the model."""
-
-        def work(samples: Iterator[Sample]) -> list[Sample]:
-            with tempfile.TemporaryDirectory(prefix="ai_quant_", ignore_cleanup_errors=True) as folder:
-                save_model(quantized, path := Path(folder, "model.tflite"))
-                return _run(path, aligned_signatures(quantized, self.job.original, self.job.state), samples)
-
-        return run_isolated(self.job.original, work, itertools.islice(self.samples(), len(self.expected)))
-
-    def snrs(self, actual: Sequence[Sample]) -> tuple[np.ndarray, np.ndarray]:
-        """For each of `outputs`, in decibels: its SNR, and by how much less it could be on other samples."""
-        results = {output: ErrorStats() for output in self.outputs}
-        totals = {output: [(0.0, 0.0)] for output in self.outputs}
-        for (key, wanted), (_, got) in zip(self.expected, actual, strict=False):
-            for name, value in wanted.items():
-                (result := results[key, name]).add(value, got[name])
-                totals[key, name].append((result.signal, result.noise))
-        doubts = [_doubt(*np.diff(np.nan_to_num(running, posinf=0), axis=0).T) for running in totals.values()]
-        return np.array([result.snr_db for result in results.values()]), np.array(doubts)
+    def measure(self, model: Model) -> list[Any]:
+        """Return the result of each metric. Raises `RunError` if either model fails."""
+        metrics = [make() for make in self.metrics]
+        for number, sample in enumerate(self.samples()):
+            # Both models start before either is waited for.
+            wait_for_expected = self.reference.submit(number, sample)
+            wait_for_actual = model.submit(number, sample)
+            expected = wait_for_expected()
+            actual = wait_for_actual()
+            for metric in metrics:
+                metric.add(expected, actual, sample)
+        return [metric.result() for metric in metrics]
 
 
-def _doubt(signals: np.ndarray, noises: np.ndarray) -> float:
-    """Two standard errors of the ratio of the sums."""
-    if not (signals.sum() > 0 and noises.sum() > 0):
-        return 0.0
-    return 10 * float(np.log10(1 + 2 * np.linalg.norm(noises / noises.sum() - signals / signals.sum())))
+@frozen(eq=False)
+class Original:
+    """A float model. It and its quantized forms are all called by its signatures' keys and names."""
 
+    source: ModelSource
+    graph: Graph
+    state: StatePairs
 
-def _run(model: Path | bytes, entries: Sequence[SignatureSpec], samples: Iterator[Sample]) -> list[Sample]:
-    session, results, room = Session(model, entries), list[Sample](), MAX_OUTPUT_BYTES
-    for key, feed in samples:
-        outputs = {name: value for name, value in session.run(key, feed).items() if value.dtype.kind in "biuf"}
-        results.append((key, outputs))
-        if (room := room - sum(value.nbytes for value in outputs.values())) < 0:
-            break
-    return results
+    def request(self, xnnpack: bool = True) -> RunRequest:
+        """Return the request that runs the float model."""
+        signatures = signature_specs(self.graph, self.state)
+        has_loop = any(self.graph.ops("WHILE"))
+        return RunRequest(self.source.runnable, signatures, xnnpack, has_loop=has_loop, name=self.source.name)
+
+    def request_for(self, quantized: Graph, model: Path | bytes, name: str, xnnpack: bool = True) -> RunRequest:
+        """Return the request that runs `model`, which holds `quantized`."""
+        signatures = aligned_signatures(quantized, self.graph, self.state)
+        return RunRequest(model, signatures, xnnpack, has_loop=any(quantized.ops("WHILE")), name=name)
+
+    @contextmanager
+    def running_form(self, quantized: Graph) -> Iterator[ModelProcess]:
+        """Write a quantized form to a temporary file, and hold a process for it within a block."""
+        with tempfile.TemporaryDirectory(prefix="ai_quant_", ignore_cleanup_errors=True) as folder:
+            path = Path(folder, "model.tflite")
+            save_model(quantized, path)
+            request = self.request_for(quantized, path, f"{self.source.name}, once quantized")
+            with running(request, self.source.size) as process:
+                yield process

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.evaluation.matching import weights_of
 from ai_quant.evaluation.pairing import Pairing
 from ai_quant.model.graph import OUTPUT, Op
 from ai_quant.numerics import dtypes
 from ai_quant.ops.table import OPS
-from ai_quant.recipes import config
+from ai_quant.recipes import precisions
 from ai_quant.recipes.rules import MAX_SCOPE_LENGTH, Rule, Scope
 from ai_quant.recipes.support import operation_name, why_unsupported
 
@@ -21,14 +20,16 @@ _MOSTLY = 0.75  # of an error: without that much, the rest is 6 dB smaller
 _MAX_REGEX_LENGTH = 2000
 _BY_LABEL = "|^#$"  # matches nothing, but its "#" has the regex searched in labels, which are unique
 
-_FLOAT = Rule("", algorithm_key=AlgorithmName.NO_QUANTIZE)
-_HALF_WEIGHTS = config.TensorQuantizationConfig(16, dtype=config.TensorDataType.FLOAT)
-_HALF = Rule(
-    "", "*", AlgorithmName.FLOAT_CASTING, config.OpQuantizationConfig(None, _HALF_WEIGHTS, explicit_dequantize=True)
-)
-_WEIGHT_ONLY = Rule("", op_config=config.weight_only_config())
-_DYNAMIC = Rule("", op_config=config.dynamic_config())
-_STATIC = {"int8": Rule("", op_config=config.static_config(8)), "int16": Rule("", op_config=config.static_config(16))}
+
+def _template(precision: precisions.Precision) -> Rule:
+    return Rule("", algorithm_key=precision.algorithm, op_config=precision.config)
+
+
+_FLOAT = _template(precisions.FLOAT32)
+_HALF = _template(precisions.FLOAT16)
+_WEIGHT_ONLY = _template(precisions.WEIGHTS_8)
+_DYNAMIC = _template(precisions.DYNAMIC_8)
+_STATIC = {"int8": _template(precisions.STATIC_8), "int16": _template(precisions.STATIC_16)}
 _RISING_PRECISION = (*_STATIC.values(), _DYNAMIC, _WEIGHT_ONLY, _HALF, _FLOAT)
 
 

@@ -16,6 +16,7 @@ from ai_quant.evaluation.tensors import real_values
 from ai_quant.model.calls import Feed
 from ai_quant.model.graph import Graph, Tensor
 from ai_quant.model.reader import read_model
+from ai_quant.model.source import ModelSource
 from ai_quant.runtime import submodels
 from ai_quant.runtime.ports import aligned_signatures, signature_specs
 from ai_quant.runtime.session import Session
@@ -39,11 +40,16 @@ class _Side:
 
 
 class LayerProbe:
-    def load(self, paths: Sequence[Path], state: dict[str, dict[str, str]], xnnpack: bool) -> None:
+    """The object that a worker hosts. Its public methods are the passes over the samples, in their order."""
+
+    def __init__(self, original: Path | bytes, quantized: Path | bytes) -> None:
+        self._models = original, quantized
+
+    def load(self, state: dict[str, dict[str, str]], xnnpack: bool) -> None:
         np.seterr(all="ignore")  # a broken model overflows, and its figures then say so
-        first, second = paths
+        first, second = self._models
         self._pairing = pairing = Pairing(read_model(first), read_model(second))
-        self._is_large = first.stat().st_size > LARGE_MODEL_BYTES
+        self._is_large = ModelSource.open(first).size > LARGE_MODEL_BYTES
         original, quantized = pairing.original, pairing.quantized
         entries = signature_specs(original, state), aligned_signatures(quantized, original, state)
         # XNNPACK would keep a second copy of a large model's weights.

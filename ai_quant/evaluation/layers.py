@@ -16,7 +16,7 @@ from ai_quant.evaluation.pairing import Pairing
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import INPUT
 from ai_quant.ops.table import OPS
-from ai_quant.runtime.forked import run_seconds
+from ai_quant.runtime.limits import run_seconds
 from ai_quant.runtime.worker import worker
 
 GOOD_SNR_DB = 30.0
@@ -75,7 +75,7 @@ def worst_first(layers: Sequence[Layer]) -> list[Layer]:
 
 def measure_layers(
     pairing: Pairing,
-    paths: Sequence[Path],
+    models: Sequence[Path | bytes],
     samples: Sequence[Sample],
     state: StatePairs,
     xnnpack: bool,
@@ -86,7 +86,7 @@ def measure_layers(
     if not samples:
         return (), []
     try:
-        measures, warnings = _probe(pairing, paths, samples, state, xnnpack)
+        measures, warnings = _probe(pairing, models, samples, state, xnnpack)
     except InterpreterError as cause:
         return (), [f"the layers are not compared, as LiteRT fails when it keeps every tensor ({cause})"]
     steps = ((op, s.index, i) for s in pairing.original.subgraphs for i, op in enumerate(s.all_ops, -1))
@@ -140,9 +140,11 @@ def _is_bad(layer: Layer, worst_snr_db: float | None) -> bool:
     return layer.output_snr_db < max(GOOD_SNR_DB, worst_snr_db + _TENTH_DB)
 
 
-def _probe(pairing: Pairing, paths: Sequence[Path], samples: Sequence[Sample], state: StatePairs, xnnpack: bool) -> Any:
-    with worker(LayerProbe, run_seconds()) as probe:
-        probe.call("load", paths, state, xnnpack)
+def _probe(
+    pairing: Pairing, models: Sequence[Path | bytes], samples: Sequence[Sample], state: StatePairs, xnnpack: bool
+) -> Any:
+    with worker(LayerProbe, run_seconds(), *models) as probe:
+        probe.call("load", state, xnnpack)
         if any(map(pairing.is_equalized, pairing.layers)):
             for sample in samples:
                 probe.call("fit", *sample)

@@ -1,27 +1,35 @@
-"""How close two models' outputs are, accumulated one sample at a time."""
+"""The error of one model's outputs against another's, accumulated one sample at a time."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ai_quant.model.calls import Sample
+from ai_quant.model.calls import Feed, Sample
+from ai_quant.model.graph import Graph
 
+Output = tuple[str, str]  # the key of a signature, and the name of one of its outputs
 SNR_LIMIT_DB = 100.0
 _CHUNK = 1 << 15  # values widened at a time, which then stay in the cache
 
 
+def output_title(graph: Graph, key: str, name: str) -> str:
+    """Return the name that users see for an output. With several signatures, it starts with the signature's key."""
+    return f"{key}/{name}" if len(graph.entries) > 1 else name
+
+
 def decibels(signal: float, noise: float) -> float:
-    """The ratio of two powers, held within 100 dB either way."""
-    if not math.isfinite(noise) or (noise and not signal):
+    """Return the ratio of two powers in decibels, held within 100 dB either way."""
+    if not noise:
+        return SNR_LIMIT_DB
+    if not (signal and math.isfinite(noise)):
         return -SNR_LIMIT_DB
-    exact = 10 * (math.log10(signal) - math.log10(noise)) if noise else SNR_LIMIT_DB
+    exact = 10 * (math.log10(signal) - math.log10(noise))
     return round(min(max(exact, -SNR_LIMIT_DB), SNR_LIMIT_DB), 2)
 
 
 def rounded(value: float) -> float | None:
-    """To six digits, or None for what JSON cannot hold."""
+    """Round a figure to six digits, or return None for what JSON cannot hold."""
     return float(f"{value:.6g}") if math.isfinite(value) else None
 
 
@@ -31,6 +39,8 @@ def power(values: np.ndarray) -> float:
 
 @dataclass
 class ErrorStats:
+    """Running sums of how far one tensor is from its reference."""
+
     signal: float = 0.0
     noise: float = 0.0
     agreeing: int = 0
@@ -45,21 +55,29 @@ class ErrorStats:
             self.fault = f"has shape {list(actual.shape)} in place of {list(expected.shape)}"
             return
         if expected.dtype.kind == "f" and expected.ndim and expected.shape[-1] > 1 and expected.size:
-            same = expected.argmax(-1) == actual.argmax(-1)
-            self.agreeing, self.rows = self.agreeing + int(same.sum()), self.rows + same.size
-        if not (finite := np.isfinite(expected)).all():
-            expected, actual = expected[finite], actual[finite]
-        signal, noise, other = _powers(expected.reshape(-1), actual.reshape(-1))
-        self.signal, self.noise = self.signal + signal, self.noise + noise
-        self.elements, self.samples = self.elements + expected.size, self.samples + 1
-        norms = math.sqrt(signal) * math.sqrt(other)
-        self.cosines += (signal + other - noise) / (2 * norms) if norms else float(not noise)
+            is_same = expected.argmax(-1) == actual.argmax(-1)
+            self.agreeing += int(is_same.sum())
+            self.rows += is_same.size
+        is_finite = np.isfinite(expected)
+        if not is_finite.all():
+            expected = expected[is_finite]
+            actual = actual[is_finite]
+        signal, noise, actual_power = _powers(expected.reshape(-1), actual.reshape(-1))
+        self.signal += signal
+        self.noise += noise
+        self.elements += expected.size
+        self.samples += 1
+        norms = math.sqrt(signal) * math.sqrt(actual_power)
+        if norms:
+            self.cosines += (signal + actual_power - noise) / (2 * norms)
+        elif not noise:
+            self.cosines += 1
         if not math.isfinite(self.noise):
             self.fault = "holds NaN or infinity where the original does not"
 
     @property
     def snr_db(self) -> float:
-        """Held within 100 dB either way."""
+        """The SNR, held within 100 dB either way."""
         return -SNR_LIMIT_DB if self.fault else decibels(self.signal, self.noise)
 
     @property
@@ -68,7 +86,7 @@ class ErrorStats:
 
     @property
     def cosine(self) -> float | None:
-        """The mean over the samples."""
+        """The cosine similarity, averaged over the samples."""
         return None if self.fault or not self.samples else rounded(self.cosines / self.samples)
 
     @property
@@ -79,19 +97,59 @@ class ErrorStats:
 
 @np.errstate(invalid="ignore", over="ignore")  # the caller sees a NaN or an infinity in the sums
 def _powers(expected: np.ndarray, actual: np.ndarray) -> tuple[float, float, float]:
-    """The sums of the squares of `expected`, of the difference, and of `actual`."""
+    """Return the sums of the squares of `expected`, of the difference, and of `actual`."""
     wide = np.result_type(expected, actual, np.float64)
-    signal = noise = other = 0.0
+    signal = noise = actual_power = 0.0
     for start in range(0, expected.size, _CHUNK):
-        wanted, got = (side[start : start + _CHUNK].astype(wide) for side in (expected, actual))
-        signal, noise, other = signal + power(wanted), noise + power(wanted - got), other + power(got)
-    return signal, noise, other
+        wanted = expected[start : start + _CHUNK].astype(wide)
+        got = actual[start : start + _CHUNK].astype(wide)
+        signal += power(wanted)
+        noise += power(wanted - got)
+        actual_power += power(got)
+    return signal, noise, actual_power
 
 
-def closeness(expected: Iterable[Sample], actual: Iterable[Sample], qualify: bool) -> dict[str, ErrorStats]:
-    """Per output, over the samples that both runs have. `qualify` puts the signature's key before each name."""
-    results: dict[str, ErrorStats] = {}
-    for (key, wanted), (_, got) in zip(expected, actual, strict=False):
-        for name, value in wanted.items():
-            results.setdefault(f"{key}/{name}" if qualify else name, ErrorStats()).add(value, got[name])
-    return results
+class OutputErrors:
+    """The metric that gives each output's `ErrorStats`."""
+
+    def __init__(self) -> None:
+        self._errors: dict[Output, ErrorStats] = {}
+
+    def add(self, expected: Feed, actual: Feed, sample: Sample) -> None:
+        key, _ = sample
+        for name, value in expected.items():
+            self._errors.setdefault((key, name), ErrorStats()).add(value, actual.get(name, np.zeros(0)))
+
+    def result(self) -> dict[Output, ErrorStats]:
+        return self._errors
+
+
+class OutputSnrs:
+    """The metric that gives each output's SNR, and its margin: how much lower it could be on other samples."""
+
+    def __init__(self) -> None:
+        self._errors = OutputErrors()
+        self._running_sums: dict[Output, list[tuple[float, float]]] = {}  # of signal and noise, after each sample
+
+    def add(self, expected: Feed, actual: Feed, sample: Sample) -> None:
+        self._errors.add(expected, actual, sample)
+        key, _ = sample
+        for name in expected:
+            stats = self._errors.result()[key, name]
+            self._running_sums.setdefault((key, name), [(0.0, 0.0)]).append((stats.signal, stats.noise))
+
+    def result(self) -> dict[Output, tuple[float, float]]:
+        results = {}
+        for output, stats in self._errors.result().items():
+            sums = np.nan_to_num(self._running_sums[output], posinf=0)
+            signal_power, noise_power = np.diff(sums, axis=0).T
+            results[output] = stats.snr_db, snr_margin_db(signal_power, noise_power)
+        return results
+
+
+def snr_margin_db(signal_power: np.ndarray, noise_power: np.ndarray) -> float:
+    """Return two standard errors of an SNR, in decibels, from the powers of each sample."""
+    if not (signal_power.sum() > 0 and noise_power.sum() > 0):
+        return 0.0
+    relative_error = np.linalg.norm(noise_power / noise_power.sum() - signal_power / signal_power.sum())
+    return 10 * float(np.log10(1 + 2 * relative_error))

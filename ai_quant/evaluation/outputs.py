@@ -1,23 +1,26 @@
 """What is measured of each output, one sample at a time."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ai_quant.base import text
 from ai_quant.errors import DataError, listing, suggest
 from ai_quant.evaluation.logits import LOGITS, Divergence, kind_of_scores, token_input
-from ai_quant.evaluation.metrics import ErrorStats
-from ai_quant.model.calls import Feed
+from ai_quant.evaluation.metrics import ErrorStats, output_title
+from ai_quant.model.calls import Feed, Sample
 from ai_quant.model.graph import Graph, Signature
 
 # A channel is lost if its error has half the power of its values, over enough values to tell.
-_LOST_SHARE, _MIN_CHANNEL_VALUES = 0.5, 8
+_LOST_SHARE = 0.5
+_MIN_CHANNEL_VALUES = 8
 
 
 @dataclass(frozen=True)
 class LostChannels:
+    """The channels of an output whose error is about as large as their values."""
+
     axis: int
     indices: tuple[int, ...]
     total: int
@@ -31,6 +34,8 @@ class LostChannels:
 
 @dataclass(frozen=True)
 class OutputComparison:
+    """The figures of one output."""
+
     snr_db: float
     mse: float | None
     cosine: float | None
@@ -44,54 +49,70 @@ class OutputComparison:
 
 
 class OutputMeters:
-    """`logits` names outputs that hold logits, beside those that are recognized."""
+    """The metric that gives each output's `OutputComparison`, by title.
+
+    `logits` names outputs that hold logits, beside those that are recognized.
+    """
 
     def __init__(self, graph: Graph, logits: Collection[str] = ()) -> None:
-        self._graph, self._logits = graph, logits
-        self._entries = {entry.key: entry for entry in graph.entries}
+        self._graph = graph
+        self._logits = logits
+        self._signatures = {signature.key: signature for signature in graph.entries}
         self._meters: dict[str, _Meter] = {}
-        known = [
-            form for entry in graph.entries for name in entry.outputs for form in (name, self.title(entry.key, name))
-        ]
+        known = []
+        for signature in graph.entries:
+            for name in signature.outputs:
+                known += [name, output_title(graph, signature.key, name)]
         for name in logits:
             if name not in known:
                 raise DataError(f'{graph.source}: it has no output "{name}"; {suggest(name, known)}')
 
-    def title(self, key: str, name: str) -> str:
-        return f"{key}/{name}" if len(self._entries) > 1 else name
-
-    def add(self, key: str, feed: Feed, expected: Feed, actual: Feed) -> None:
+    def add(self, expected: Feed, actual: Feed, sample: Sample) -> None:
+        key, feed = sample
         for name, value in expected.items():
-            title = self.title(key, name)
+            title = output_title(self._graph, key, name)
             if title not in self._meters:
-                self._meters[title] = _Meter(self._divergence(self._entries[key], name, value))
+                self._meters[title] = _Meter(self._divergence(self._signatures[key], name, value))
             self._meters[title].add(value, actual.get(name, np.zeros(0)), feed)
 
-    def results(self) -> dict[str, OutputComparison]:
+    def result(self) -> dict[str, OutputComparison]:
         return {title: meter.result() for title, meter in self._meters.items()}
 
-    def lost_by_tensor(self) -> dict[int, LostChannels]:
-        results = self.results()
-        ends = ((i, self.title(key, name)) for key, entry in self._entries.items() for name, i in entry.outputs.items())
-        return {i: lost for i, title in ends if title in results and (lost := results[title].lost_channels)}
-
-    def _divergence(self, entry: Signature, name: str, value: np.ndarray) -> Divergence | None:
+    def _divergence(self, signature: Signature, name: str, value: np.ndarray) -> Divergence | None:
+        """Return a meter of KL divergence if the output holds scores over classes or tokens."""
         if value.dtype.kind != "f" or value.ndim == 0 or value.shape[-1] < 2:
             return None
-        tokens = token_input(self._graph, entry, name)
-        is_named = "logit" in name.lower() or name in self._logits or self.title(entry.key, name) in self._logits
-        kind = kind_of_scores(value) or (LOGITS if tokens or is_named else None)
+        tokens = token_input(self._graph, signature, name)
+        title = output_title(self._graph, signature.key, name)
+        is_named = "logit" in name.lower() or name in self._logits or title in self._logits
+        kind = kind_of_scores(value)
+        if kind is None and (tokens or is_named):
+            kind = LOGITS
         return Divergence(kind, tokens) if kind else None
 
 
+def lost_channels_by_tensor(graph: Graph, outputs: Mapping[str, OutputComparison]) -> dict[int, LostChannels]:
+    """Return the lost channels of the outputs that have some, by tensor id."""
+    found = {}
+    for signature in graph.entries:
+        for name, tensor in signature.outputs.items():
+            output = outputs.get(output_title(graph, signature.key, name))
+            if output and output.lost_channels:
+                found[tensor] = output.lost_channels
+    return found
+
+
 class _Meter:
+    """All that is accumulated for one output."""
+
     def __init__(self, divergence: Divergence | None) -> None:
-        self._closeness, self._divergence = ErrorStats(), divergence
+        self._errors = ErrorStats()
+        self._divergence = divergence
         self._channels: list[_Channels] | None = None
 
     def add(self, expected: np.ndarray, actual: np.ndarray, feed: Feed) -> None:
-        self._closeness.add(expected, actual)
-        if self._closeness.fault or not expected.size:
+        self._errors.add(expected, actual)
+        if self._errors.fault or not expected.size:
             return
         if self._divergence:
             # Rare classes always round to nothing, so channels say little of scores.
@@ -99,45 +120,59 @@ class _Meter:
         elif expected.dtype.kind == "f":
             if self._channels is None:
                 self._channels = [_Channels(axis, expected.shape[axis]) for axis in _channel_axes(expected.shape)]
-            self._channels = [channels for channels in self._channels if channels.add(expected, actual)]
+            self._channels = [channels for channels in self._channels if channels.has_axis(expected)]
+            for channels in self._channels:
+                channels.add(expected, actual)
 
     def result(self) -> OutputComparison:
-        near, scores = self._closeness, None if self._closeness.fault else self._divergence
-        return OutputComparison(
-            near.snr_db,
-            near.mse,
-            near.cosine,
-            near.top1_agreement,
-            scores.kind if scores else None,
-            scores.kl_divergence if scores else None,
-            *(scores.perplexities if scores else (None, None)),
-            lost_channels=next(filter(None, (channels.lost() for channels in self._channels or ())), None),
-            fault=near.fault,
+        errors = self._errors
+        lost_by_axis = (channels.lost() for channels in self._channels or ())
+        lost = next((lost for lost in lost_by_axis if lost), None)
+        result = OutputComparison(
+            errors.snr_db, errors.mse, errors.cosine, errors.top1_agreement, lost_channels=lost, fault=errors.fault
+        )
+        if errors.fault or not self._divergence:
+            return result
+        before, after = self._divergence.perplexities
+        return replace(
+            result,
+            scores=self._divergence.kind,
+            kl_divergence=self._divergence.kl_divergence,
+            float_perplexity=before,
+            quantized_perplexity=after,
         )
 
 
 def _channel_axes(shape: tuple[int, ...]) -> list[int]:
-    """The last axis, and before it the second if that is shorter, as in a detector's [1, 84, 8400]."""
-    second = [1] if len(shape) > 2 and 1 < shape[1] < shape[-1] else []
-    return second + ([len(shape) - 1] if shape and shape[-1] > 1 else [])
+    """Return the last axis, and before it the second if that is shorter, as in a detector's [1, 84, 8400]."""
+    axes = []
+    if len(shape) > 2 and 1 < shape[1] < shape[-1]:
+        axes.append(1)
+    if shape and shape[-1] > 1:
+        axes.append(len(shape) - 1)
+    return axes
 
 
 class _Channels:
-    def __init__(self, axis: int, count: int) -> None:
-        self._axis, self._values = axis, 0
-        self._signal, self._noise = np.zeros(count), np.zeros(count)
+    """The signal and the noise of each channel along one axis of an output."""
 
-    def add(self, expected: np.ndarray, actual: np.ndarray) -> bool:
-        """False if the axis changes its length, and so holds no channels."""
+    def __init__(self, axis: int, count: int) -> None:
+        self._axis = axis
+        self._values = 0  # seen of each channel
+        self._signal = np.zeros(count)
+        self._noise = np.zeros(count)
+
+    def has_axis(self, values: np.ndarray) -> bool:
+        """Return whether the axis keeps its length in these values. One that changes holds no channels."""
+        return values.shape[self._axis : self._axis + 1] == (len(self._signal),)
+
+    def add(self, expected: np.ndarray, actual: np.ndarray) -> None:
         count = len(self._signal)
-        if expected.shape[self._axis : self._axis + 1] != (count,):
-            return False
         with np.errstate(invalid="ignore", over="ignore"):
             for total, values in ((self._signal, expected), (self._noise, expected - actual)):
                 rows = np.moveaxis(values, self._axis, -1).reshape(-1, count)
                 total += np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
         self._values += expected.size // count
-        return True
 
     def lost(self) -> LostChannels | None:
         lost = np.flatnonzero((self._noise > _LOST_SHARE * self._signal) & (self._signal > 0))

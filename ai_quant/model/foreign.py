@@ -6,13 +6,13 @@ TensorFlow converts files in a child process: it is slow to import, holds much m
 import importlib.util
 import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any, Protocol
 
 from absl import logging
 
+from ai_quant.base.spawn import spawn
 from ai_quant.errors import ModelError, one_line
 
 KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
@@ -33,13 +33,14 @@ def is_foreign(model: object) -> bool:
 
 
 def origin_of(model: object) -> Path | None:
-    """The file or folder that holds the model. A saved_model.pb stands for its folder."""
+    """Return the file or folder that holds the model. A saved_model.pb stands for its folder."""
     if not isinstance(model, str | os.PathLike):
         return None
     return Path(model).parent if Path(model).name in SAVED_MODEL_FILES else Path(model)
 
 
 def convert(model: Any) -> bytes:
+    """Return the float .tflite bytes of a Keras model, a Keras file or a SavedModel."""
     origin = origin_of(model)
     name = str(origin or "the Keras model")
     if importlib.util.find_spec("tensorflow") is None:
@@ -53,18 +54,18 @@ def convert(model: Any) -> bytes:
 
         return from_keras(model, name)
     with tempfile.TemporaryDirectory(prefix="ai_quant_") as folder:
-        output, refusal = Path(folder, "model.tflite"), Path(folder, "refusal.txt")
-        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", "ai_quant.model.converter", origin, output, refusal],
-            env=os.environ | {"PYTHONPATH": search_path, "KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "-1"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            check=False,
-        )
+        output = Path(folder, "model.tflite")
+        refusal = Path(folder, "refusal.txt")
+        environment = {**os.environ, "KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "-1"}
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        with spawn("ai_quant.model.converter", (origin, output, refusal), environment, **streams) as child:
+            try:
+                _, log = child.communicate()
+            finally:
+                child.kill()  # if the wait was interrupted
         if child.returncode == 0:
             return output.read_bytes()
         if refusal.exists():
             raise ModelError(os.fsdecode(refusal.read_bytes()))
-    last_words = one_line(child.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    last_words = one_line(log.decode(errors="replace").strip().rpartition("\n")[2])
     raise ModelError(f"{name}: TensorFlow stopped while converting it ({last_words}); check it and the installation")

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from ai_quant.base import text
 from ai_quant.base.files import PathLike, check_destination, replacing, write_json
+from ai_quant.evaluation.budget import Budget
+from ai_quant.evaluation.grade import Grade
 from ai_quant.report.report import Report
 from ai_quant.report.result import QuantizationResult
-from ai_quant.search.budget import Budget
-from ai_quant.search.grading import Grade
 
 if TYPE_CHECKING:
     from ai_quant.report.page import Panel

@@ -6,7 +6,8 @@ from typing import TypeVar
 from ai_quant.errors import InterpreterError
 from ai_quant.model.calls import Sample
 from ai_quant.model.graph import Graph
-from ai_quant.runtime.forked import Crash, in_child, run_seconds
+from ai_quant.runtime.limits import run_seconds
+from ai_quant.runtime.worker import Crash, in_child
 
 Result = TypeVar("Result")
 

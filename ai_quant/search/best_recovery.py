@@ -1,93 +1,73 @@
-"""Find out by measuring which steps of recovery help a model."""
+"""The search of `"recovery": "best"`: find out by measuring which recovery steps help a model."""
 
 import statistics
-import tempfile
-from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
-from typing import TypeVar
 
 from ai_quant.base.progress import track
 from ai_quant.errors import InterpreterError
-from ai_quant.evaluation.metrics import SNR_LIMIT_DB, ErrorStats
+from ai_quant.evaluation.metrics import SNR_LIMIT_DB
 from ai_quant.job import Job
-from ai_quant.model.calls import Sample
-from ai_quant.model.graph import Graph
-from ai_quant.model.writer import save_model
-from ai_quant.pipeline import Build, build
+from ai_quant.pipeline import Build
 from ai_quant.recipes.rules import Recipe
-from ai_quant.recipes.settings import BEST, EQUALIZATION_STEPS, RECONSTRUCTION_STEPS, RECOVERY_STEPS
-from ai_quant.runtime.isolation import run_isolated
-from ai_quant.runtime.ports import aligned_signatures, signature_specs
-from ai_quant.runtime.session import Session
+from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECONSTRUCTION_STEPS, RECOVERY_STEPS
+from ai_quant.runtime.model_process import RunError
+from ai_quant.search.candidates import Candidate, Candidates
+from ai_quant.search.grading import Grader
 
 Steps = tuple[str, ...]
-Result = TypeVar("Result")
 
-_CHANCE_DB = 1.0  # until the layers are fitted, chance offsets move the SNR by this much
-
-
-def build_explicit(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
-    """Build a recipe whose rules are explicit. Under `"recovery": "best"`, choose its steps first."""
-    if recipe.settings.recovery != BEST:
-        return build(job, recipe, plan_only)
-
-    def attempt(steps: Steps) -> tuple[Build, Graph]:
-        built = build(job, replace(recipe, settings=replace(recipe.settings, recovery=steps)))
-        return built, built.graph
-
-    job.require_samples(recipe)
-    built, outcome = best_steps(job, attempt)
-    return replace(built, remarks=(outcome,))
+_CHANCE_DB = 1.0  # until the layers are reconstructed, chance offsets move the SNR by about this much
 
 
-def best_steps(job: Job, attempt: Callable[[Steps], tuple[Result, Graph]]) -> tuple[Result, str]:
-    """The result of the attempt whose outputs are closest to the float model's, and a line that tells of it."""
-    plain, graph = attempt(())
-    try:
-        baseline = output_snr(job, graph)
-    except InterpreterError as cause:
-        return plain, f"no recovery, as LiteRT cannot run the model to measure it ({cause})"
-    tried: dict[Steps, float] = {(): baseline}
-    best, best_result = tuple[str, ...](), plain
+class RecoverySearch:
+    """Tries sets of recovery steps on a recipe whose rules are explicit, and measures them on all samples."""
 
-    def measure(steps: Steps) -> float:
-        nonlocal best, best_result
+    def __init__(self, job: Job, recipe: Recipe) -> None:
+        samples = job.require_samples(recipe)
+        self._recipe = recipe
+        self._candidates = Candidates(job, Grader(job, lambda: samples, needs_all=True))
+        self._snrs: dict[Steps, float] = {}  # of the sets that ran, in the order in which they were tried
+
+    def run(self) -> Build:
+        """Return the build whose outputs are closest to the float model's, with a remark that tells of the choice."""
+        plain = self._candidate(())
         try:
-            result, graph = attempt(steps)
-            tried[steps] = output_snr(job, graph)
+            baseline = _mean_snr(plain)
+        except RunError as cause:
+            return _remarked(plain, f"no recovery, as LiteRT cannot run the model to measure it ({cause.reason})")
+        self._snrs[()] = baseline
+
+        kept: Steps = ()
+        for step in track(EQUALIZATION_STEPS, "recovering", "step"):
+            snr = self._try((*kept, step))
+            if snr > max(self._snrs.values()) - _CHANCE_DB:
+                kept = (*kept, step)
+        for steps in (RECOVERY_STEPS, (*kept, *RECONSTRUCTION_STEPS)):
+            self._try(steps)
+
+        best = max(self._snrs, key=self._snrs.__getitem__)
+        if not best:
+            return _remarked(plain, f"no step of recovery beats plain min-max, at {baseline:.1f} dB on the samples")
+        remark = f"recovery by {', '.join(best)}: from {baseline:.1f} to {self._snrs[best]:.1f} dB on the samples"
+        return _remarked(self._candidate(best), remark)
+
+    def _try(self, steps: Steps) -> float:
+        """Return the SNR with these steps, or the lowest possible if LiteRT cannot run the result."""
+        try:
+            self._snrs[steps] = _mean_snr(self._candidate(steps))
         except InterpreterError:
             return -SNR_LIMIT_DB
-        if tried[steps] > tried[best]:
-            best, best_result = steps, result
-        return tried[steps]
+        return self._snrs[steps]
 
-    kept: Steps = ()
-    for step in track(EQUALIZATION_STEPS, "recovering", "step"):
-        if measure((*kept, step)) > tried[best] - _CHANCE_DB:
-            kept = (*kept, step)
-    for steps in dict.fromkeys((RECOVERY_STEPS, (*kept, *RECONSTRUCTION_STEPS))):
-        measure(steps)
-    if not best:
-        return plain, f"no step of recovery beats plain min-max, at {baseline:.1f} dB on the samples"
-    return best_result, f"recovery by {', '.join(best)}: from {baseline:.1f} to {tried[best]:.1f} dB on the samples"
+    def _candidate(self, steps: Steps) -> Candidate:
+        settings = replace(self._recipe.settings, recovery=steps)
+        return self._candidates.get(replace(self._recipe, settings=settings))
 
 
-def output_snr(job: Job, quantized: Graph) -> float:
-    """The mean over the outputs, on all samples."""
+def _mean_snr(candidate: Candidate) -> float:
+    snrs = candidate.grade.output_snr_db.values()
+    return statistics.fmean(snrs) if snrs else SNR_LIMIT_DB
 
-    def compare(samples: Iterator[Sample]) -> float:
-        outputs: dict[tuple[str, str], ErrorStats] = {}
-        with tempfile.TemporaryDirectory(prefix="ai_quant_", ignore_cleanup_errors=True) as folder:
-            save_model(quantized, path := Path(folder, "model.tflite"))
-            exact = Session(job.source.runnable, signature_specs(job.original, job.state))
-            actual = Session(path, aligned_signatures(quantized, job.original, job.state))
-            for key, feed in samples:
-                got = actual.run(key, feed)
-                for name, wanted in exact.run(key, feed).items():
-                    if wanted.dtype.kind in "fiub":
-                        outputs.setdefault((key, name), ErrorStats()).add(wanted, got[name])
-        return statistics.fmean([output.snr_db for output in outputs.values()] or [SNR_LIMIT_DB])
 
-    assert job.samples
-    return run_isolated(job.original, compare, job.samples)
+def _remarked(candidate: Candidate, remark: str) -> Build:
+    return replace(candidate.built, remarks=(remark,))

@@ -1,8 +1,11 @@
-"""How good a candidate is, on the samples of the search or on those held out from it."""
+"""Grade a search's candidates against the float model, whose outputs are computed once."""
 
+import itertools
+import math
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,78 +13,92 @@ import numpy as np
 from ai_quant.base import text
 from ai_quant.data.held_out import ONE_IN, SamplesWithHeldOut
 from ai_quant.errors import DataError
-from ai_quant.evaluation.accuracy import Guesses, KeptOutputs, Metric, Score, read_labels
-from ai_quant.evaluation.evaluator import Evaluator
+from ai_quant.evaluation.accuracy import MetricFunction, read_labels, task_metric
+from ai_quant.evaluation.evaluator import Evaluator, Metric, Model, Original
+from ai_quant.evaluation.grade import Grade
+from ai_quant.evaluation.metrics import Output, OutputSnrs, output_title
 from ai_quant.job import Job
 from ai_quant.model.calls import Sample
 from ai_quant.model.graph import Graph
+from ai_quant.runtime.model_process import RunError, running
+from ai_quant.runtime.recording import Recording, record
 
-
-@dataclass(frozen=True)
-class Grade:
-    samples: int
-    output_snr_db: dict[str, float]
-    cautious_snr_db: float  # the lowest that an output is likely to have on other samples
-    score: Score | None  # only with labels or a metric
-
-    @property
-    def snr_db(self) -> float:
-        """The mean over the outputs."""
-        return round(float(np.mean(list(self.output_snr_db.values()))), 2)
-
-    @property
-    def worst_snr_db(self) -> float:
-        return min(self.output_snr_db.values())
-
-    @property
-    def drop(self) -> float | None:
-        """Accuracy counts in percentage points."""
-        score = self.score
-        return round((score.before - score.after) * (1 if score.output is None else 100), 4) if score else None
-
-    def __str__(self) -> str:
-        score, is_lone = self.score, len(self.output_snr_db) == 1
-        parts = [f"SNR {self.snr_db:.1f} dB" + f" (worst output {self.worst_snr_db:.1f} dB)" * (not is_lone)]
-        if score:
-            parts.append(f"{score.name} {score.shown(score.before)} -> {score.shown(score.after)}")
-        return ", ".join(parts)
-
-    def to_json(self) -> dict[str, Any]:
-        score = self.score and {"name": self.score.name, "before": self.score.before, "after": self.score.after}
-        figures = {key: getattr(self, key) for key in ("samples", "snr_db", "worst_snr_db", "output_snr_db", "drop")}
-        return {**figures, "score": score}
+MAX_OUTPUT_BYTES = 512 << 20  # of the float model's recording, which takes this much temporary disk space
 
 
 class Grader:
-    def __init__(self, bench: Evaluator, labels: Any, metric: Metric | None, is_score_needed: bool) -> None:
-        self.bench, self._labels, self._metric, self._is_score_needed = bench, labels, metric, is_score_needed
-        self.warnings: list[str] = []
+    """Grades quantized forms of a job's model on one set of samples.
+
+    Samples past `MAX_OUTPUT_BYTES` of outputs go unused. With `needs_all`, the float model runs again instead.
+    """
+
+    def __init__(self, job: Job, samples: Callable[[], Iterable[Sample]], needs_all: bool = False) -> None:
+        self._original = Original(job.source, job.original, job.state)
+        self._samples = samples
+        self._needs_all = needs_all
+        self._task: Callable[[], Metric] | None = None
+        self.warnings: list[str] = []  # about the labels
+
+    @cached_property
+    def expected(self) -> Recording:
+        """The float model's outputs."""
+        recording = record(self._original.request(), self._samples(), MAX_OUTPUT_BYTES)
+        if recording.error is not None:
+            raise RunError(self._original.source.name, recording.error)
+        return recording
+
+    @cached_property
+    def outputs(self) -> list[Output]:
+        """The outputs that hold real numbers, which are those that are graded."""
+        found: dict[Output, None] = {}
+        for key, values in self.expected.outputs():
+            found |= {(key, name): None for name, value in values.items() if value.dtype.kind != "c"}
+        return list(found)
+
+    def score_task(self, task: Callable[[], Metric]) -> None:
+        """Add a score on the task to every grade. Labels that do not fit are refused now, before the search."""
+        self._task = task
+        self._measure(self.expected)
 
     def grade(self, quantized: Graph) -> Grade:
-        actual = self.bench.run(quantized)
-        snrs, doubts = self.bench.snrs(actual)
-        names = [self._title(*output) for output in self.bench.outputs]
-        by_name = dict(zip(names, snrs.tolist(), strict=True))
-        return Grade(len(actual), by_name, float((snrs - doubts).min()), self.score(actual))
+        """Run a quantized form on the samples. Raises `RunError` if it or the float model fails."""
+        with self._original.running_form(quantized) as process:
+            return self._measure(process)
 
-    def score(self, actual: Sequence[Sample]) -> Score | None:
-        labels = self._labels
-        if labels is None and self._metric is None:
-            return None
-        # Labels that came with the data unasked may well not fit the model, which is then no error.
-        given = labels if self._is_score_needed else None
-        judge = Guesses(given) if self._metric is None else KeptOutputs(labels, self._metric)
-        for (key, expected), (_, got) in zip(self.bench.expected, actual, strict=False):
-            judge.add(*({self._title(key, name): value for name, value in side.items()} for side in (expected, got)))
-        score, self.warnings = judge.score(labels)
-        return score
+    def _measure(self, model: Model) -> Grade:
+        metrics = [OutputSnrs, self._task] if self._task else [OutputSnrs]
+        sample_count = 0
 
-    def _title(self, key: str, name: str) -> str:
-        return f"{key}/{name}" if len(self.bench.job.original.entries) > 1 else name
+        def samples(limit: int | None) -> Iterator[Sample]:
+            nonlocal sample_count
+            for sample in itertools.islice(self._samples(), limit):
+                sample_count += 1
+                yield sample
+
+        with ExitStack() as stack:
+            if self._needs_all and self.expected.output_bytes > MAX_OUTPUT_BYTES:
+                reference = stack.enter_context(running(self._original.request()))
+                evaluator = Evaluator(reference, partial(samples, None), metrics)
+            else:
+                evaluator = Evaluator(self.expected, partial(samples, self.expected.sample_count), metrics)
+            results = evaluator.measure(model)
+        score = None
+        if self._task:
+            score, self.warnings = results[1]
+        # A signature may have samples only past the recording, so the outputs come from the results.
+        graded = {output: figures for output, figures in results[0].items() if self._is_graded(output)}
+        snrs = {output_title(self._original.graph, *output): snr for output, (snr, _) in graded.items()}
+        return Grade(sample_count, snrs, tuple(margin for _, margin in graded.values()), score)
+
+    def _is_graded(self, output: Output) -> bool:
+        key, name = output
+        graph = self._original.graph
+        signature = next(signature for signature in graph.entries if signature.key == key)
+        return not graph.tensors[signature.outputs[name]].dtype.startswith("complex")
 
 
-def graders(job: Job, labels: Any, metric: Metric | None, is_score_needed: bool) -> tuple[Grader, Grader]:
-    """For the search, and for the check. The job holds samples out."""
+def graders(job: Job, labels: Any, metric: MetricFunction | None, is_score_needed: bool) -> tuple[Grader, Grader]:
+    """Return the grader for the samples of the search, and the one for those that the job holds out."""
     samples = job.samples
     assert isinstance(samples, SamplesWithHeldOut)
     marks = np.array([is_held_out for _, is_held_out in samples.marked()])
@@ -99,30 +116,37 @@ def graders(job: Job, labels: Any, metric: Metric | None, is_score_needed: bool)
         fix = 'pass --labels, or data with an array "labels", or use --min-snr'
         raise DataError(f"{samples.name}: a drop in accuracy needs labels; {fix}")
 
-    def grader(side: bool) -> Grader:
+    def make_grader(held_out: bool) -> Grader:
         def stream() -> Iterator[Sample]:
-            return (sample for sample, is_held_out in samples.marked() if is_held_out == side)
+            return (sample for sample, is_held_out in samples.marked() if is_held_out == held_out)
 
-        bench = Evaluator(job, stream)
-        if not bench.outputs:
+        grader = Grader(job, stream)
+        if not grader.outputs:
             raise DataError(f"{job.source.name}: it has no output of numbers to measure; use `ai-quant quantize`")
-        places = np.flatnonzero(marks == side)[: len(bench.expected)]
-        found = Grader(bench, _labels_at(labels, places, len(marks), is_asked), metric, is_asked)
-        found.score(bench.expected)  # refuses labels that do not fit, before the search
-        return found
+        places = np.flatnonzero(marks == held_out)[: grader.expected.sample_count]
+        own_labels = _labels_at(labels, places, len(marks), is_asked)
+        if own_labels is not None or metric is not None:
+            # Labels that came with the data unasked may well not fit the model, which is then no error.
+            given = own_labels if is_asked else None
+            grader.score_task(partial(task_metric, job.original, given, metric, lambda: own_labels))
+        return grader
 
-    return grader(False), grader(True)
+    return make_grader(held_out=False), make_grader(held_out=True)
 
 
-def _labels_at(labels: Any, places: np.ndarray, count: int, is_asked: bool) -> Any:
-    """Where a sample is a batch, it has a label for each row, and the last may have fewer."""
+def _labels_at(labels: Any, places: np.ndarray, sample_count: int, is_asked: bool) -> Any:
+    """Return the labels of the samples at these places. A batch has one for each row, and the last may have fewer."""
     if labels is None:
         return None
-    labels = labels if isinstance(labels, np.ndarray) else list(labels)
-    rows = -(-len(labels) // count)
-    if len(labels) <= rows * (count - 1):
+    if not isinstance(labels, np.ndarray):
+        labels = list(labels)
+    rows = math.ceil(len(labels) / sample_count)
+    if len(labels) <= rows * (sample_count - 1):
         if not is_asked:
             return None
-        raise DataError(f"the labels: {len(labels):,} for {text.counted(count, 'sample')}; give one for each sample")
-    own = [i for place in places.tolist() for i in range(place * rows, min((place + 1) * rows, len(labels)))]
-    return labels[own] if isinstance(labels, np.ndarray) else [labels[i] for i in own]
+        samples = text.counted(sample_count, "sample")
+        raise DataError(f"the labels: {len(labels):,} for {samples}; give one for each sample")
+    indices: list[int] = []
+    for place in places.tolist():
+        indices += range(place * rows, min((place + 1) * rows, len(labels)))
+    return labels[indices] if isinstance(labels, np.ndarray) else [labels[i] for i in indices]

@@ -8,6 +8,7 @@ import numpy as np
 from absl import logging
 
 from ai_quant.errors import InterpreterError
+from ai_quant.evaluation.metrics import Output
 from ai_quant.model.calls import Sample
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.precisions import DYNAMIC_8, Precision
@@ -15,7 +16,7 @@ from ai_quant.runtime.isolation import run_isolated
 from ai_quant.search import sensitivity
 from ai_quant.search.op_groups import has_weights, results_of
 from ai_quant.search.problem import NOISE, ConversionCost, Problem
-from ai_quant.search.sensitivity import Output, Probe
+from ai_quant.search.sensitivity import Probe
 from ai_quant.search.space import Space
 from ai_quant.targets import latency
 

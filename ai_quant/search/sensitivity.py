@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ai_quant.evaluation.metrics import power
+from ai_quant.evaluation.metrics import Output, power
 from ai_quant.model.calls import Sample
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op
@@ -21,7 +21,6 @@ from ai_quant.runtime.submodels import Submodel, can_run_apart
 from ai_quant.search.op_groups import OpGroup, results_of
 
 Values = dict[int, np.ndarray]  # by tensor
-Output = tuple[str, str]  # the key of a signature, and the name of one of its outputs
 _MOST_NOISE = 10.0  # times the signal; it stands for NaN too
 
 

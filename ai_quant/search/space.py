@@ -36,7 +36,7 @@ def steps_of(settings: Settings) -> tuple[str, ...]:
     return settings.recovery if isinstance(settings.recovery, tuple) else RECOVERY_STEPS
 
 
-def without_fitting(steps: tuple[str, ...]) -> tuple[str, ...]:
+def without_reconstruction(steps: tuple[str, ...]) -> tuple[str, ...]:
     """Fitting the layers takes dozens of passes over the samples for each candidate, and the other steps none."""
     return tuple(step for step in steps if step not in RECONSTRUCTION_STEPS)
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from ai_quant.search.budget import Budget
-from ai_quant.search.grading import Grade
+from ai_quant.evaluation.budget import Budget
+from ai_quant.evaluation.grade import Grade
 
 NEAR_DB = 0.7  # a candidate this little over the bar ends the search
 _OVERFIT_DB = 3.0  # about what fitted layers do better on the samples that they were fitted to

@@ -13,7 +13,7 @@ from ai_quant.evaluation import check
 from ai_quant.model.constants import InMemory
 from ai_quant.model.edit import Edit
 from ai_quant.model.qparams import QParams
-from ai_quant.runtime import isolated
+from ai_quant.runtime.worker import SPAWN_VARIABLE
 from tests.support import rules
 from tests.support.nets import Net, options, two_layers
 
@@ -85,7 +85,7 @@ def test_a_run_that_does_not_end_is_not_verified(monkeypatch):
 def test_without_a_fork_the_verdicts_are_the_same(monkeypatch, sabotage):
     model, data = two_layers()
     forked = ai_quant.quantize(model, "static_wi8_ai8", data).report.verdict
-    monkeypatch.setattr(isolated, "CAN_FORK", False)
+    monkeypatch.setenv(SPAWN_VARIABLE, "1")
     assert ai_quant.quantize(model, "static_wi8_ai8", data).report.verdict == forked
     sabotage("fc2", qparams=QParams.single(1e-9))
     with pytest.raises(CheckError, match="with XNNPACK"):

@@ -10,8 +10,9 @@ from ai_quant.model.qparams import QParams
 from ai_quant.model.writer import model_bytes
 from ai_quant.ops.table import OPS
 from ai_quant.recipes.parsing import parse_rules
-from ai_quant.runtime.isolated import RunRequest, sandbox
+from ai_quant.runtime.model_process import RunRequest
 from ai_quant.runtime.ports import signature_specs
+from ai_quant.runtime.recording import record
 from tests.support import litert, op_cases, rules
 from tests.support.fast import quantized
 from tests.support.nets import Net
@@ -102,9 +103,8 @@ def test_the_table_lacks_no_kernel(dtype):
             if tensor.is_float:
                 edit.change_tensor(tensor.id, dtype=dtype, qparams=QParams.single(1 / 128))
         graph = edit.finish()
-        with sandbox([("serving_default", litert.feeds_of(net.data)[0])]) as box:
-            (outcome,) = box.run(RunRequest(box.file_of(model_bytes(graph)), signature_specs(graph), xnnpack=False))
-        assert outcome.error, kind
+        request = RunRequest(model_bytes(graph), signature_specs(graph), xnnpack=False)
+        assert record(request, [("serving_default", litert.feeds_of(net.data)[0])]).error, kind
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ import pytest
 
 from ai_quant.base import parallel
 from ai_quant.errors import DataError, QuantizationWarning
-from ai_quant.runtime.forked import CAN_FORK, Crash, in_child
 from ai_quant.runtime.ports import Port
 from ai_quant.runtime.session import quiet
+from ai_quant.runtime.worker import Crash, can_fork, in_child
 
-needs_fork = pytest.mark.skipif(not CAN_FORK, reason="this system has no fork")
+needs_fork = pytest.mark.skipif(not can_fork(), reason="this system has no fork")
 
 
 @needs_fork

@@ -8,11 +8,11 @@ import pytest
 
 import ai_quant
 from ai_quant.data.held_out import SamplesWithHeldOut
-from ai_quant.evaluation.evaluator import Evaluator
 from ai_quant.model.reader import read_model
 from ai_quant.model.writer import model_bytes
 from ai_quant.pipeline import build
 from ai_quant.recipes import precisions as menu
+from ai_quant.search.grading import Grader
 from ai_quant.search.noise import with_noise
 from ai_quant.search.op_groups import MAX_UNITS, cut_into_op_groups, has_weights
 from ai_quant.search.problem import BYTES, NOISE, ConversionCost, Problem
@@ -100,7 +100,7 @@ def random_assignments(problem, count):
 def test_the_estimates_foretell_the_size_and_the_noise_of_any_mix():
     model, data = branched()
     job, space = space_of(model, data)
-    problem = with_noise(space, space.problem, Evaluator(job, lambda: job.samples).outputs, job.samples.subset, 10)
+    problem = with_noise(space, space.problem, Grader(job, lambda: job.samples).outputs, job.samples.subset, 10)
     offsets = []
     for assignment in [problem.uniform(0), problem.uniform(1), *random_assignments(problem, 6)]:
         content = model_bytes(build(job, space.recipe(assignment, ())).graph)

@@ -1,5 +1,6 @@
 """What a user allows: a size, a noise, or a loss of accuracy."""
 
+import contextlib
 import math
 import numbers
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from ai_quant.errors import RecipeError
 
 @dataclass(frozen=True)
 class Budget:
-    """Exactly one is set."""
+    """The limit that `tune` is to meet. Exactly one field is set."""
 
     max_bytes: int | None = None
     min_snr_db: float | None = None  # of the worst output
@@ -21,6 +22,7 @@ class Budget:
 
     @classmethod
     def of(cls, max_size: Any, min_snr: Any, max_drop: Any) -> "Budget":
+        """Read the budget from `tune`'s arguments, each of which may be a number or text."""
         if sum(value is not None for value in (max_size, min_snr, max_drop)) != 1:
             raise RecipeError("tune takes one budget; give --max-size, --min-snr or --max-drop (max_size=, and so on)")
         if max_size is not None:
@@ -41,14 +43,16 @@ class Budget:
 
 
 def exact_size(count: int) -> str:
-    return text.size(count) + f" ({count:,} bytes)" * (count >= 1000)
+    """Show a size, with its exact number of bytes where the short form rounds it."""
+    if count < 1000:
+        return text.size(count)
+    return f"{text.size(count)} ({count:,} bytes)"
 
 
 def _number(value: Any, unit: str, where: str, wanted: str) -> float:
-    try:
-        is_usable = isinstance(value, numbers.Real | str) and not isinstance(value, bool)
-        if is_usable and math.isfinite(number := float(str(value).strip().lower().removesuffix(unit))):
-            return number
-    except ValueError:
-        pass
+    if isinstance(value, numbers.Real | str) and not isinstance(value, bool):
+        with contextlib.suppress(ValueError):
+            number = float(str(value).strip().lower().removesuffix(unit))
+            if math.isfinite(number):
+                return number
     raise RecipeError(f"{where}: {shown(str(value))} is not a number; give {wanted}")

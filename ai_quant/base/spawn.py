@@ -1,0 +1,21 @@
+"""Start another Python process that runs one of this package's modules."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import subprocess
+
+
+def spawn(
+    module: str, arguments: Sequence[str | os.PathLike[str]], environment: Mapping[str, str], **options: Any
+) -> "subprocess.Popen[bytes]":
+    """Start `python -m module` with these environment variables. `options` are those of `subprocess.Popen`."""
+    import subprocess
+
+    # The child must import this copy of the package, however the parent found it.
+    search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+    command = [sys.executable, "-P", "-m", module, *arguments]
+    return subprocess.Popen(command, env={**environment, "PYTHONPATH": search_path}, **options)

@@ -1,0 +1,121 @@
+"""Run models in child processes, and keep their outputs or the reason for their failure."""
+
+import contextlib
+import itertools
+import math
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from ai_quant.base.parallel import thread_count
+from ai_quant.model.calls import Feed, Sample
+from ai_quant.runtime import wire
+from ai_quant.runtime.model_process import ModelProcess, RunError, RunRequest, running
+
+# Both trade time for peak memory.
+_SIDE_BY_SIDE_BYTES = 32 << 20  # of a model and a sample; larger ones run one after another
+_IN_MEMORY_BYTES = 256 << 10  # of a recording; a larger one goes to a temporary file
+
+
+class Recording:
+    """What one model gave for each sample. It stands in for the model wherever the samples are the same."""
+
+    def __init__(self, request: RunRequest) -> None:
+        self.request = request
+        self.error: str | None = None
+        self.undelegated: Sequence[int] = ()  # the first subgraph's ops that XNNPACK left, by index
+        self.output_bytes = 0
+        self._offsets: list[int] = []
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, prefix="ai_quant_")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    @property
+    def sample_count(self) -> int:
+        return len(self._offsets)
+
+    def outputs(self) -> Iterator[Sample]:
+        """Yield each sample's signature key and numeric outputs, reading one sample at a time."""
+        return map(self._read, range(self.sample_count))
+
+    def submit(self, number: int, sample: Sample) -> Callable[[], Feed]:
+        """Return a function that gives the outputs of the sample with this number, as `ModelProcess.submit` does."""
+        return lambda: self._read(number)[1]
+
+    def append(self, key: str, outputs: Feed) -> None:
+        self._offsets.append(self._file.seek(0, os.SEEK_END))
+        wire.send(self._file, (key, outputs))
+        self.output_bytes += sum(value.nbytes for value in outputs.values())
+
+    def _read(self, number: int) -> Sample:
+        self._file.seek(self._offsets[number])
+        return wire.receive(self._file)
+
+
+def record(request: RunRequest, samples: Iterable[Sample] = (), max_bytes: float = math.inf) -> Recording:
+    """Run a model on the samples, until its outputs pass `max_bytes`."""
+    with running(request) as process:
+        (recording,) = _record_in_step([process], samples, max_bytes)
+    return recording
+
+
+def record_all(requests: Sequence[RunRequest], samples: Sequence[Sample]) -> list[Recording]:
+    """Run several models on the samples, each in a process of its own. Small ones run side by side."""
+    sample_bytes = max((sum(value.nbytes for value in feed.values()) for _, feed in samples), default=0)
+    model_bytes = max((request.model_bytes for request in requests), default=0)
+    is_light = model_bytes + sample_bytes < _SIDE_BY_SIDE_BYTES
+    width = thread_count() if is_light else 1
+    recordings = []
+    for start in range(0, len(requests), width):
+        with contextlib.ExitStack() as stack:
+            processes = [stack.enter_context(running(r, sample_bytes)) for r in requests[start : start + width]]
+            recordings += _record_in_step(processes, samples, math.inf)
+    return recordings
+
+
+def _record_in_step(processes: Sequence[ModelProcess], samples: Iterable[Sample], max_bytes: float) -> list[Recording]:
+    """Give each sample to all models before waiting for any. A model that fails drops out."""
+    recordings = {process: Recording(process.request) for process in processes}
+    loading = [process for process in processes if process.request.load_only]
+    _call_all(loading, recordings, "allocate")
+    active = [process for process in processes if not process.request.load_only]
+    stream = iter(samples)
+    for number in itertools.count():
+        sample = next(stream, None) if active else None
+        finished = [p for p in active if sample is None or _is_full(recordings[p], number, max_bytes)]
+        _finish(finished, recordings)
+        if sample is None:
+            break
+        active = [process for process in active if process not in finished]
+        results = _call_all(active, recordings, "run", *sample)
+        for process, outputs in results.items():
+            recordings[process].append(sample[0], outputs)
+        active = list(results)
+    return list(recordings.values())
+
+
+def _is_full(recording: Recording, sample_count: int, max_bytes: float) -> bool:
+    return sample_count == recording.request.sample_limit or recording.output_bytes > max_bytes
+
+
+def _finish(processes: Sequence[ModelProcess], recordings: dict[ModelProcess, Recording]) -> None:
+    delegating = [process for process in processes if process.request.xnnpack]
+    for process, ops in _call_all(delegating, recordings, "undelegated_ops").items():
+        recordings[process].undelegated = ops
+    for process in processes:
+        process.kill()  # the system frees its memory while the others go on
+
+
+def _call_all(
+    processes: Sequence[ModelProcess], recordings: dict[ModelProcess, Recording], method: str, *arguments: Any
+) -> dict[ModelProcess, Any]:
+    """Call a method in all processes at once. Return the results of those that succeed, and record the errors."""
+    waits = [process.start(method, *arguments) for process in processes]
+    results = {}
+    for process, wait in zip(processes, waits, strict=True):
+        try:
+            results[process] = wait()
+        except RunError as cause:
+            recordings[process].error = cause.reason
+    return results
