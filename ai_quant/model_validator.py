@@ -1,4 +1,4 @@
-"""Per-tensor errors of a quantized model, in the peer's form."""
+"""Per-tensor errors of a quantized model, in litert-quantizer's form."""
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from ai_quant.base.fields import member
-from ai_quant.base.files import PathLike, write_json
+from ai_quant.api.inputs import guarding_inputs
+from ai_quant.base.input_files import record_inputs, recorded_inputs
+from ai_quant.base.files import PathLike, check_destination, write_json
 from ai_quant.data.samples import DataLike, Samples, synthetic_samples
 from ai_quant.errors import DataError, suggest
 from ai_quant.evaluation.tensors import Pair, TensorPairs
@@ -36,7 +38,8 @@ def _cosine(expected: np.ndarray, actual: np.ndarray) -> float:
 
 
 def _divergence(expected: np.ndarray, actual: np.ndarray) -> float:
-    p, q = expected.clip(min=0), actual.clip(min=0)
+    p = expected.clip(min=0)
+    q = actual.clip(min=0)
     return float(p @ np.log((p + _EPSILON) / (q + _EPSILON)))
 
 
@@ -51,7 +54,7 @@ _METRICS: dict[ValidationErrorMetric, Callable[[np.ndarray, np.ndarray], float]]
 
 @dataclass(frozen=True)
 class SingleSignatureComparisonResult:
-    """Each error is the mean over the samples."""
+    """The errors of one signature's tensors. Each is the mean over the samples."""
 
     error_metrics: list[ValidationErrorMetric]
     input_tensors: Errors = field(default_factory=dict)
@@ -65,9 +68,12 @@ class SingleSignatureComparisonResult:
 
 @dataclass(frozen=True)
 class ComparisonResult:
+    """The errors of each signature, and the sizes of both models."""
+
     signatures: dict[str, SingleSignatureComparisonResult]
     reference_bytes: int
     target_bytes: int
+    inputs: tuple[Path, ...] = ()  # the files that were read, which `save` does not replace
 
     def get_signature_comparison_result(
         self, signature_key: str = DEFAULT_SIGNATURE_KEY
@@ -84,7 +90,7 @@ class ComparisonResult:
         return {tensor: errors for part in parts for tensor, errors in part.items()}
 
     def get_model_size_reduction(self) -> tuple[int, float]:
-        """In bytes, and in percent."""
+        """Return the saving in bytes, and in percent."""
         saved = self.reference_bytes - self.target_bytes
         return saved, 100 * saved / self.reference_bytes
 
@@ -93,14 +99,16 @@ class ComparisonResult:
         saved, percent = self.get_model_size_reduction()
         results = {key: result.parts() for key, result in self.signatures.items()}
         stem = Path(save_folder, f"{model_name}_comparison_result")
-        write_json(f"{stem}.json", {"reduced_size_bytes": saved, "reduced_size_percentage": percent, **results})
+        write_json(check_destination(f"{stem}.json", True, self.inputs), {"reduced_size_bytes": saved, "reduced_size_percentage": percent, **results})
         tensors = self.get_all_tensor_results()
         for metric in {metric for errors in tensors.values() for metric in errors}:
             gradient = [{"stop": 0, "bgColor": "white"}, {"stop": 1, "bgColor": "red"}]
             nodes = {tensor: {"value": errors[metric]} for tensor, errors in tensors.items()}
-            write_json(f"{stem}_me_input_{metric}.json", {"results": nodes, "gradient": gradient})
+            path = check_destination(f"{stem}_me_input_{metric}.json", True, self.inputs)
+            write_json(path, {"results": nodes, "gradient": gradient})
 
 
+@guarding_inputs()
 def compare_model(
     reference_model: ModelLike,
     target_model: ModelLike,
@@ -110,39 +118,50 @@ def compare_model(
     num_threads: int = 16,
     validate_output_tensors_only: bool = False,
 ) -> ComparisonResult:
-    wanted = [error_metrics] if isinstance(error_metrics, str | enum.Enum) else error_metrics or ["mse"]
-    metrics = [member(ValidationErrorMetric, metric, "error_metrics") for metric in wanted]
+    """Compare the tensors that two forms of a model have in common, on `test_data` or else on synthetic samples."""
+    record_inputs(test_data)
+    if isinstance(error_metrics, str | enum.Enum):
+        error_metrics = [error_metrics]
+    metrics = [member(ValidationErrorMetric, metric, "error_metrics") for metric in error_metrics or ["mse"]]
     sources = ModelSource.open(reference_model), ModelSource.open(target_model)
     graph = read_model(sources[0])
     state = state_pairs(graph)
     pairs = TensorPairs(sources, (graph, read_model(sources[1])), state, use_xnnpack)
-    entries = {entry.key: entry for entry in graph.entries}
+    signatures = {signature.key: signature for signature in graph.entries}
     scores: dict[str, dict[int, list[list[float]]]] = {}
 
     def score(key: str, found: Iterable[Pair]) -> None:
         for tensor, expected, actual in found:
-            if expected.size and (not validate_output_tensors_only or tensor.id in entries[key].outputs.values()):
+            if expected.size and (not validate_output_tensors_only or tensor.id in signatures[key].outputs.values()):
                 values = [
                     np.nan_to_num(side, posinf=1e9, neginf=-1e9).astype(float).ravel() for side in (expected, actual)
                 ]
                 scores[key].setdefault(tensor.id, []).append([_METRICS[metric](*values) for metric in metrics])
 
-    for key, feed in synthetic_samples(graph, 4) if test_data is None else Samples(graph, test_data, state):
-        if scores.setdefault(key, {}) == {} and not validate_output_tensors_only:
-            score(key, pairs.constants(entries[key].subgraph))
-        score(key, pairs.activations((key, feed), entries[key].subgraph))
-    results = {key or DEFAULT_SIGNATURE_KEY: _sorted_out(graph, entries[key], metrics, scores[key]) for key in scores}
-    return ComparisonResult(results, sources[0].size, sources[1].size)
+    samples = synthetic_samples(graph, 4) if test_data is None else Samples(graph, test_data, state)
+    for key, feed in samples:
+        if key not in scores:
+            scores[key] = {}
+            if not validate_output_tensors_only:
+                score(key, pairs.constants(signatures[key].subgraph))
+        score(key, pairs.activations((key, feed), signatures[key].subgraph))
+    results = {key or DEFAULT_SIGNATURE_KEY: _sorted_out(graph, signatures[key], metrics, scores[key]) for key in scores}
+    return ComparisonResult(results, sources[0].size, sources[1].size, recorded_inputs())
 
 
 def _sorted_out(
-    graph: Graph, entry: Signature, metrics: list[ValidationErrorMetric], scores: dict[int, list[list[float]]]
+    graph: Graph, signature: Signature, metrics: list[ValidationErrorMetric], scores: dict[int, list[list[float]]]
 ) -> SingleSignatureComparisonResult:
     result = SingleSignatureComparisonResult(metrics)
     for tensor_id, rows in scores.items():
         tensor = graph.tensors[tensor_id]
-        part = result.constant_tensors if tensor.is_constant else result.intermediate_tensors
-        part = result.input_tensors if tensor_id in entry.inputs.values() else part
-        part = result.output_tensors if tensor_id in entry.outputs.values() else part
+        if tensor_id in signature.outputs.values():
+            part = result.output_tensors
+        elif tensor_id in signature.inputs.values():
+            part = result.input_tensors
+        elif tensor.is_constant:
+            part = result.constant_tensors
+        else:
+            part = result.intermediate_tensors
         part[tensor.label] = {m.value: float(mean) for m, mean in zip(metrics, np.mean(rows, 0), strict=True)}
     return result

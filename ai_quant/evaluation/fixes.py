@@ -44,13 +44,15 @@ class Change:
 
 @dataclass(frozen=True)
 class Fix:
+    """Why one layer loses precision, and what would give it back."""
+
     cause: str
     remedy: str
     changes: tuple[Change, ...]
 
     @property
     def rules(self) -> list[dict[str, Any]]:
-        """To add at the end of the recipe."""
+        """The rules to add at the end of the recipe."""
         return rules_of([self])
 
     def to_json(self) -> dict[str, Any]:
@@ -58,7 +60,7 @@ class Fix:
 
 
 def rules_of(fixes: Iterable[Fix]) -> list[dict[str, Any]]:
-    """The fewest rules that apply all the fixes. An op that several name gets the highest precision."""
+    """Return the fewest rules that apply all the fixes. An op that several name gets the highest precision."""
     best: dict[tuple[str, str], int] = {}
     for change in (change for fix in fixes for change in fix.changes):
         key = change.operation, change.pattern
@@ -90,85 +92,110 @@ def _rule(operation: str, patterns: Sequence[str], template: Rule) -> dict[str, 
 
 
 class Fixer:
+    """Proposes fixes for the layers of one pair of models."""
+
     def __init__(self, pairing: Pairing) -> None:
-        self._pairing, self._graph = pairing, pairing.graph
+        self._pairing = pairing
+        self._graph = pairing.graph
 
     def fix(self, tensor: int, clipping: float, rounding: float, allowed: float) -> Fix | None:
-        """Three shares of the layer's own error; `allowed` is what may remain. None if no rule reaches the layer."""
-        pairing = self._pairing
-        twin, weights, ops = pairing.twins[tensor], pairing.stored_weights(tensor), pairing.layers[tensor]
-        qparams = weights.qparams if weights and weights.is_quantized else None
-        if weights and qparams and clipping + rounding < 1 - _MOSTLY and dtypes.bits(weights.dtype) < 8:
-            is_static, is_dynamic = self._computes_in_integers(tensor), self._reads_integer_weights(tensor)
-            finer = _STATIC.get(twin.dtype, _WEIGHT_ONLY) if is_static else _DYNAMIC if is_dynamic else _WEIGHT_ONLY
-            changes = [self._change(op, finer) for op in ops if weights_of(self._graph, op)]
-            cause = f"its {weights.dtype} weights are too coarse"
-            return self._fix(cause, "give it int8 weights, with a scale per channel", changes)
-        is_range = clipping + rounding >= max(_MOSTLY, 1 - allowed)
-        own_weights = _WEIGHT_ONLY if is_range else _FLOAT if weights and weights.dtype == "float16" else _HALF
+        """Return the fix for a layer, or None if no rule reaches it.
+
+        `clipping` and `rounding` are shares of the layer's own error, and `allowed` is the share that may remain.
+        """
+        weights = self._pairing.stored_weights(tensor)
+        is_narrow = weights and weights.qparams and weights.is_quantized and dtypes.bits(weights.dtype) < 8
+        if weights and is_narrow and clipping + rounding < 1 - _MOSTLY:
+            return self._widen_weights(tensor, weights.dtype)
+        return self._compute_in_float(tensor, clipping, rounding, allowed)
+
+    def _widen_weights(self, tensor: int, dtype: str) -> Fix | None:
+        if self._computes_in_integers(tensor):
+            finer = _STATIC.get(self._pairing.matches[tensor].dtype, _WEIGHT_ONLY)
+        elif self._reads_integer_weights(tensor):
+            finer = _DYNAMIC
+        else:
+            finer = _WEIGHT_ONLY
+        changes = [self._change(op, finer) for op in self._pairing.layers[tensor] if weights_of(self._graph, op)]
+        return self._fix(f"its {dtype} weights are too coarse", "give it int8 weights, with a scale per channel", changes)
+
+    def _compute_in_float(self, tensor: int, clipping: float, rounding: float, allowed: float) -> Fix | None:
+        weights = self._pairing.stored_weights(tensor)
+        ops = self._pairing.layers[tensor]
+        is_range = clipping + rounding >= max(_MOSTLY, 1 - allowed)  # the range is to blame, not the weights
+        if is_range:
+            own_weights = _WEIGHT_ONLY
+        elif weights and weights.dtype == "float16":
+            own_weights = _FLOAT
+        else:
+            own_weights = _HALF
         changes = [self._change(op, own_weights) for op in ops]
-        source = f", from {'int8' if is_range else 'float16'} weights" if qparams else ""
+        source = ""
+        if weights and weights.is_quantized and weights.qparams:
+            source = ", from int8 weights" if is_range else ", from float16 weights"
         remedy = f"compute it in float{source}"
-        if twin.is_quantized:
+        if self._pairing.matches[tensor].is_quantized:
             readers = self._integer_readers(tensor)
             changes += [self._change(op, _WEIGHT_ONLY) for op in readers]
             ends = [op for op in (self._graph.producers[tensor], *readers) if op.is_boundary]
             changes += [self._change(op, _FLOAT) for op in ends]
-            remedy = f"compute {'it and ' * bool(ops)}the ops that read it in float{source}"
+            changed = "it and the ops that read it" if ops else "the ops that read it"
+            remedy = f"compute {changed} in float{source}"
             if any(self._has_integer_port(op) for op in ends):
                 remedy += f"; the model's {ends[-1].kind.lower()}s become float"
         return self._fix(self._cause(tensor, clipping, rounding), remedy, changes)
 
     def fix_lost_channels(self, tensor: int) -> Fix | None:
-        dtype = self._pairing.twins[tensor].dtype
+        dtype = self._pairing.matches[tensor].dtype
         cause = f"one {dtype} scale serves channels of very different sizes, and the small ones round away"
         fix = self.fix(tensor, clipping=0, rounding=1, allowed=1)
         return fix and replace(fix, cause=cause)
 
     def _cause(self, tensor: int, clipping: float, rounding: float) -> str:
-        twin, weights = self._pairing.twins[tensor], self._pairing.stored_weights(tensor)
+        match = self._pairing.matches[tensor]
+        weights = self._pairing.stored_weights(tensor)
         if clipping >= 0.5:
             return "its values leave the chosen range, which calibration on samples like these would widen"
         if clipping + rounding >= 0.5:
-            return f"the steps of {twin.dtype} are too coarse over so wide a range"
+            return f"the steps of {match.dtype} are too coarse over so wide a range"
         if not weights or weights.is_float:
             return "its integer kernel, or the conversion of its inputs, loses precision"
         is_dynamic = self._reads_integer_weights(tensor) and not self._computes_in_integers(tensor)
         return f"its weights are rounded to {weights.dtype}" + (", and its inputs to int8" if is_dynamic else "")
 
     def _fix(self, cause: str, remedy: str, changes: Iterable[Change | None]) -> Fix | None:
-        found = tuple(dict.fromkeys(filter(None, changes)))
+        found = tuple(dict.fromkeys(change for change in changes if change))
         return Fix(cause, remedy, found) if found else None
 
     def _computes_in_integers(self, tensor: int) -> bool:
-        op = self._pairing.twin_op(tensor)
+        op = self._pairing.matching_op(tensor)
         return op is not None and self._pairing.quantized.tensors[op.outputs[0]].is_quantized
 
     def _reads_integer_weights(self, tensor: int) -> bool:
-        op, weights = self._pairing.twin_op(tensor), self._pairing.stored_weights(tensor)
+        op = self._pairing.matching_op(tensor)
+        weights = self._pairing.stored_weights(tensor)
         return op is not None and weights is not None and weights.id in op.inputs
 
     def _has_integer_port(self, end: Op) -> bool:
-        ports = (
-            i for s in self._pairing.quantized.entries for i in (s.outputs if end.kind == OUTPUT else s.inputs).values()
-        )
-        return any(self._pairing.quantized.tensors[i].is_quantized for i in ports)
+        quantized = self._pairing.quantized
+        sides = (signature.outputs if end.kind == OUTPUT else signature.inputs for signature in quantized.entries)
+        return any(quantized.tensors[i].is_quantized for side in sides for i in side.values())
 
     def _integer_readers(self, tensor: int) -> list[Op]:
-        """The ops that would round the tensor again: those that pass it on, and the first that compute with it."""
+        """Return the ops that would round the tensor again: those that pass it on, and the first that compute with it."""
         found: dict[int, Op] = {}
         pending = [tensor]
         while pending:
             for op in self._graph.consumers(pending.pop()):
-                twins = [self._pairing.twins[i] for i in op.outputs if i in self._pairing.layers]
-                if op.id not in found and all(twin.is_quantized for twin in twins):
+                matches = [self._pairing.matches[i] for i in op.outputs if i in self._pairing.layers]
+                if op.id not in found and all(match.is_quantized for match in matches):
                     found[op.id] = op
                     if op.kind in OPS and OPS[op.kind].keeps_values:
                         pending += op.outputs
         return list(found.values())
 
     def _change(self, op: Op, wanted: Rule) -> Change | None:
-        """None for an op that no recipe quantizes."""
+        """Return the change that gives an op this precision, or else float. None if no recipe quantizes the op."""
         if op.kind not in OPS:
             return None
         operation = operation_name(op.kind)
@@ -177,8 +204,10 @@ class Fixer:
         return Change(operation, self._pattern(op), _RISING_PRECISION.index(wanted))
 
     def _pattern(self, op: Op) -> str:
-        """Converters join the names of fused layers with ";", and the first few mostly suffice."""
-        scope, others = Scope.of(self._pairing.original, op), self._scopes[op.kind]
+        """Return a short regex that singles out an op among those of its kind."""
+        # Converters join the names of fused layers with ";", and the first few mostly suffice.
+        scope = Scope.of(self._pairing.original, op)
+        others = self._scopes[op.kind]
         for end in re.finditer(";", scope.names if scope.names == scope.labels else ""):
             start = scope.names[: end.end()]
             first = bisect.bisect_left(others, (start, -(1 << 62)))
@@ -188,7 +217,7 @@ class Fixer:
 
     @cached_property
     def _scopes(self) -> dict[str, list[tuple[str, int]]]:
-        """Per kind of op, each text that a regex may be searched in, with its op, in sorted order."""
+        """The texts that a regex may be searched in, sorted, each with its op's id, by kind of op."""
         found: dict[str, list[tuple[str, int]]] = {}
         for op in self._pairing.original.ops(virtual=True):
             found.setdefault(op.kind, []).extend((text, op.id) for text in Scope.of(self._pairing.original, op)[:2])
@@ -196,5 +225,5 @@ class Fixer:
 
 
 def _escaped(text: str) -> str:
-    """Easier to read than what `re.escape` gives."""
+    """Escape only what is special in a regex, which reads better than what `re.escape` gives."""
     return re.sub(r"[][\\.^$*+?{}|()]", r"\\\g<0>", text)

@@ -1,6 +1,6 @@
 """Measure every layer of two models. This runs in a child process, as `layers.measure_layers` asks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from ai_quant.evaluation.check import LARGE_MODEL_BYTES
 from ai_quant.evaluation.layer_meter import LayerMeter, Rescaling, ScalarQParams
 from ai_quant.evaluation.metrics import ErrorStats
 from ai_quant.evaluation.pairing import Pairing
-from ai_quant.evaluation.tensors import real_values
+from ai_quant.evaluation.tensors import TensorReader
 from ai_quant.model.calls import Feed
 from ai_quant.model.graph import Graph, Tensor
 from ai_quant.model.reader import read_model
@@ -22,21 +22,11 @@ from ai_quant.runtime.ports import aligned_signatures, signature_specs
 from ai_quant.runtime.session import Session
 
 # Following one layer's error to the outputs costs a float pass per sample, so it is rationed.
-_TRACED_LAYERS, _TRACING_BYTES, _CLEAN_DB = (12, 96), 6 << 30, 70.0
-
-
-class _Side:
-    """One of the two models, with every tensor of its last run."""
-
-    def __init__(self, graph: Graph, session: Session) -> None:
-        self._graph, self.session = graph, session
-        self._places = {t: (s.index, i) for s in graph.subgraphs for i, t in enumerate(s.tensors)}
-
-    def read(self, tensor: Tensor) -> np.ndarray | None:
-        values = self.session.activation(*self._places[tensor.id])
-        if values is None:
-            return None
-        return real_values(self._graph, tensor, values) if tensor.is_quantized else values.copy()
+_MIN_TRACED_LAYERS = 12
+_MAX_TRACED_LAYERS = 96
+_TRACING_BYTES = 6 << 30  # that all passes together may touch
+_MIN_OP_BYTES = 1 << 14  # what the call of a small op counts as
+_CLEAN_DB = 70.0  # a layer this exact is not worth tracing
 
 
 class LayerProbe:
@@ -48,19 +38,19 @@ class LayerProbe:
     def load(self, state: dict[str, dict[str, str]], xnnpack: bool) -> None:
         np.seterr(all="ignore")  # a broken model overflows, and its figures then say so
         first, second = self._models
-        self._pairing = pairing = Pairing(read_model(first), read_model(second))
+        original = read_model(first)
+        quantized = read_model(second)
+        self._pairing = pairing = Pairing(original, quantized)
         self._is_large = ModelSource.open(first).size > LARGE_MODEL_BYTES
-        original, quantized = pairing.original, pairing.quantized
-        entries = signature_specs(original, state), aligned_signatures(quantized, original, state)
         # XNNPACK would keep a second copy of a large model's weights.
-        self._float = _Side(original, Session(first, entries[0], xnnpack and not self._is_large, keep_activations=True))
-        self._quantized = _Side(quantized, Session(second, entries[1], xnnpack, keep_activations=True))
-        self._subgraphs = {entry.key: pairing.graph.subgraphs[entry.subgraph] for entry in original.entries}
+        self._float = TensorReader(original, first, signature_specs(original, state), xnnpack and not self._is_large)
+        self._quantized = TensorReader(quantized, second, aligned_signatures(quantized, original, state), xnnpack)
+        self._subgraphs = {signature.key: pairing.graph.subgraphs[signature.subgraph] for signature in original.entries}
         self._layers = {
             key: {i: pairing.layers[i] for op in subgraph.all_ops for i in op.outputs if i in pairing.layers}
             for key, subgraph in self._subgraphs.items()
         }
-        self._meters = {i: LayerMeter(ScalarQParams.of(pairing.twins[i]), i in pairing.masked) for i in pairing.layers}
+        self._meters = {i: LayerMeter(ScalarQParams.of(pairing.matches[i]), i in pairing.masked) for i in pairing.layers}
         self._rescalings = {i: Rescaling() for i in pairing.layers if pairing.is_equalized(i)}
         self._fits: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._parts: dict[str, list[submodels.Submodel]] = {}
@@ -68,15 +58,17 @@ class LayerProbe:
         self._warnings: dict[str, None] = {}
 
     def fit(self, key: str, feed: Feed) -> None:
-        """The first pass, for a model with equalized tensors."""
+        """Estimate, from one more sample, how equalization rescaled each tensor."""
         self._run(key, feed)
         for tensor in self._rescalings.keys() & self._layers[key].keys():
             if pair := self._pair(tensor):
                 self._rescalings[tensor].add(*pair)
 
     def finish_fit(self) -> None:
+        """Fix the rescalings, and drop the layers next to a tensor that had too few values for one."""
         self._fits = {i: rescaling.fit() for i, rescaling in self._rescalings.items() if rescaling.is_sound}
-        if unfit := self._rescalings.keys() - self._fits.keys():
+        unfit = self._rescalings.keys() - self._fits.keys()
+        if unfit:
             self._warnings["there are too few samples to compare the layers whose channels were rescaled"] = None
             for layers in self._layers.values():
                 for tensor, ops in list(layers.items()):
@@ -84,6 +76,7 @@ class LayerProbe:
                         del layers[tensor]
 
     def survey(self, key: str, feed: Feed) -> None:
+        """Widen each layer's range of float values, over which `measure` bins them."""
         self._run(key, feed)
         for tensor in self._layers[key]:
             if (expected := self._expected(tensor)) is not None:
@@ -96,31 +89,51 @@ class LayerProbe:
 
     def trace(self, key: str, feeds: Sequence[Feed]) -> None:
         """Put the worst layers' own errors into the float model, one at a time, and see what reaches the outputs."""
-        graph, subgraph = self._pairing.graph, self._subgraphs[key]
-        own = {i: db for i in self._layers[key] if (db := self._meters[i].own_snr_db) is not None and db < _CLEAN_DB}
-        passes = _TRACING_BYTES // max(submodels.bytes_touched(graph, subgraph.ops), len(subgraph.ops) << 14, 1)
-        count = min(max(passes // 2, _TRACED_LAYERS[0]), _TRACED_LAYERS[1])
-        worst = sorted((i for i in own if graph.tensors[i].is_float), key=own.__getitem__)[:count]
+        graph = self._pairing.graph
+        subgraph = self._subgraphs[key]
+        pass_bytes = max(submodels.bytes_touched(graph, subgraph.ops), len(subgraph.ops) * _MIN_OP_BYTES, 1)
+        passes = _TRACING_BYTES // pass_bytes
+        worst = self._noisiest(key)[: min(max(passes // 2, _MIN_TRACED_LAYERS), _MAX_TRACED_LAYERS)]
         if self._is_large or not worst or not submodels.can_run_apart(graph, subgraph.ops):
             return
         model, targets = submodels.with_noise(graph, subgraph, set(worst))
+        if model.has_state:
+            return
         results: dict[int, dict[int, ErrorStats]] = {tensor: {} for tensor in worst}
-        for feed in [] if model.has_state else feeds[: max(passes // len(worst), 2)]:
+        for feed in feeds[: max(passes // len(worst), 2)]:
             self._run(key, feed)
-            noises = {
-                tensor: self._meters[tensor].noise(expected, actual, local) / self._fits.get(tensor, (1,))[0]
-                for tensor, expected, actual, local in self._triples(key)
-                if tensor in results and local is not None
-            }
-            calm = {i: np.zeros_like(self._expected(tensor)) for i, tensor in targets.items()}
-            wanted = model.run(partial(self._given, calm))
+            noises = self._own_errors(key, results)
+            no_noise = {i: np.zeros_like(self._expected(tensor)) for i, tensor in targets.items()}
+            wanted = model.run(partial(self._given, no_noise))
             for source, tensor in targets.items():
                 if tensor in noises:
-                    for output, got in model.run(partial(self._given, calm | {source: noises[tensor]})).items():
+                    outputs = model.run(partial(self._given, no_noise | {source: noises[tensor]}))
+                    for output, got in outputs.items():
                         results[tensor].setdefault(output, ErrorStats()).add(wanted[output], got)
-        self._reach |= {i: min(near.snr_db for near in found.values()) for i, found in results.items() if found}
+        for tensor, errors in results.items():
+            if errors:
+                self._reach[tensor] = min(stats.snr_db for stats in errors.values())
+
+    def _noisiest(self, key: str) -> list[int]:
+        """Return the float layers of a signature that add error, the worst first."""
+        snrs = {}
+        for tensor in self._layers[key]:
+            snr = self._meters[tensor].own_snr_db
+            if snr is not None and snr < _CLEAN_DB and self._pairing.graph.tensors[tensor].is_float:
+                snrs[tensor] = snr
+        return sorted(snrs, key=snrs.__getitem__)
+
+    def _own_errors(self, key: str, wanted: Container[int]) -> dict[int, np.ndarray]:
+        """Return the own error of these layers in the last run, on the float model's scale."""
+        errors = {}
+        for tensor, expected, actual, local in self._triples(key):
+            if tensor in wanted and local is not None:
+                gain = self._fits[tensor][0] if tensor in self._fits else 1
+                errors[tensor] = self._meters[tensor].noise(expected, actual, local) / gain
+        return errors
 
     def results(self) -> tuple[list[tuple[int, dict[str, Any]]], list[str]]:
+        """Return the fields of each layer that held values, by tensor, and the warnings."""
         found = [
             (i, {**fields, "output_snr_db": self._reach.get(i), "weight_snr_db": self._pairing.weight_snr_db(i)})
             for i, meter in self._meters.items()
@@ -133,21 +146,23 @@ class LayerProbe:
         self._quantized.session.run(key, feed)
 
     def _triples(self, key: str) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray | None]]:
-        """Per layer: the float values, the quantized ones, and the float layer's result on the quantized inputs."""
+        """Yield each layer's float values, its quantized ones, and the float layer's result on the quantized inputs."""
         pending = dict(self._layers[key])
         for tensor, local in self._local_results(key):
             del pending[tensor]
-            if (pair := self._pair(tensor)) and local.size == pair[0].size:
+            pair = self._pair(tensor)
+            if pair and local.size == pair[0].size:
                 local = self._as_stored(tensor, local.reshape(pair[0].shape))
                 yield tensor, self._as_stored(tensor, pair[0]), pair[1], local
         for tensor, ops in pending.items():
             if pair := self._pair(tensor):
+                expected = self._as_stored(tensor, pair[0])
                 # All the error of an input is its own.
-                yield tensor, (expected := self._as_stored(tensor, pair[0])), pair[1], None if ops else expected
+                yield tensor, expected, pair[1], None if ops else expected
 
     def _local_results(self, key: str) -> Iterator[tuple[int, np.ndarray]]:
         if key not in self._parts:
-            self._parts[key] = list(submodels.layers_apart(self._pairing.graph, self._layers[key], self._pairing.twins))
+            self._parts[key] = list(submodels.layers_apart(self._pairing.graph, self._layers[key], self._pairing.matches))
         for part in list(self._parts[key]):
             try:
                 yield from part.run(self._inherited).items()
@@ -164,16 +179,26 @@ class LayerProbe:
         return values[tensor] if tensor in values else self._expected(tensor)
 
     def _pair(self, tensor: int) -> tuple[np.ndarray, np.ndarray] | None:
-        expected, actual = self._expected(tensor), self._quantized.read(self._pairing.twins[tensor])
+        expected = self._expected(tensor)
+        actual = self._quantized.read(self._pairing.matches[tensor])
         if expected is None or actual is None or expected.size != actual.size:
             return None
         return expected, actual.reshape(expected.shape).astype(expected.dtype, copy=False)
 
     def _inherited(self, tensor: int) -> np.ndarray | None:
-        """What the quantized model holds for a tensor, on the float model's terms."""
-        if tensor not in self._pairing.twins or not (pair := self._pair(tensor)):
+        """Return what the quantized model holds for a tensor, on the float model's scale."""
+        pair = self._pair(tensor) if tensor in self._pairing.matches else None
+        if pair is None:
             return self._expected(tensor)
-        return (pair[1] - self._fits[tensor][1]) / self._fits[tensor][0] if tensor in self._fits else pair[1]
+        _, actual = pair
+        if tensor not in self._fits:
+            return actual
+        gain, offset = self._fits[tensor]
+        return (actual - offset) / gain
 
     def _as_stored(self, tensor: int, values: np.ndarray) -> np.ndarray:
-        return values * self._fits[tensor][0] + self._fits[tensor][1] if tensor in self._fits else values
+        """Return float values on the scale that equalization gave the tensor."""
+        if tensor not in self._fits:
+            return values
+        gain, offset = self._fits[tensor]
+        return values * gain + offset

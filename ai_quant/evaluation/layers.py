@@ -14,7 +14,7 @@ from ai_quant.evaluation.layer_probe import LayerProbe
 from ai_quant.evaluation.outputs import LostChannels
 from ai_quant.evaluation.pairing import Pairing
 from ai_quant.model.calls import Sample, StatePairs
-from ai_quant.model.graph import INPUT
+from ai_quant.model.graph import INPUT, Graph, Op
 from ai_quant.ops.table import OPS
 from ai_quant.runtime.limits import run_seconds
 from ai_quant.runtime.worker import worker
@@ -27,7 +27,7 @@ _EXACT_DB = 70.0
 
 @dataclass(frozen=True)
 class Layer:
-    """A tensor of the float model, beside its twin. Every SNR is in dB."""
+    """A tensor of the float model, beside its match. Every SNR is in dB."""
 
     name: str
     op: str  # such as "CONV_2D+RELU", where the quantized model has one op for several
@@ -64,7 +64,7 @@ class Layer:
 
 
 def worst_first(layers: Sequence[Layer]) -> list[Layer]:
-    """The layers that add error: by what it does to the outputs, and where that is unknown by its own size."""
+    """Sort the layers that add error: by what it does to the outputs, and where that is unknown by its own size."""
 
     def rank(layer: Layer) -> tuple[float, ...]:
         reach = layer.output_snr_db
@@ -82,52 +82,78 @@ def measure_layers(
     worst_snr_db: float | None,
     lost: Mapping[int, LostChannels],
 ) -> tuple[tuple[Layer, ...], list[str]]:
-    """The layers in running order, and warnings. `worst_snr_db` is that of the outputs, if they fall short."""
+    """Return the layers in running order, and warnings. `worst_snr_db` is that of the outputs, if they fall short."""
     if not samples:
         return (), []
     try:
         measures, warnings = _probe(pairing, models, samples, state, xnnpack)
     except InterpreterError as cause:
         return (), [f"the layers are not compared, as LiteRT fails when it keeps every tensor ({cause})"]
-    steps = ((op, s.index, i) for s in pairing.original.subgraphs for i, op in enumerate(s.all_ops, -1))
-    places = {op.id: (subgraph, None if op.is_boundary else index) for op, subgraph, index in steps}
-    names = Counter(tensor.name for tensor in pairing.original.tensors.values())
-    fixer, layers = Fixer(pairing), []
-    too_coarse = set() if worst_snr_db is None else {_loser(pairing, *output) for output in lost.items()} - {None}
-    if too_coarse and (worst_snr_db or 0) >= GOOD_SNR_DB:
-        worst_snr_db = None  # nothing else is wrong
-    for tensor, fields in measures:
-        kinds = [op.title for op in pairing.layers[tensor] if op.kind != "DEQUANTIZE"] or [INPUT]
+    too_coarse: set[int | None] = set()
+    if worst_snr_db is not None:
+        too_coarse = {_channel_loser(pairing, output, channels) for output, channels in lost.items()} - {None}
+        if too_coarse and worst_snr_db >= GOOD_SNR_DB:
+            worst_snr_db = None  # nothing else is wrong
+    places = _places(pairing.original)
+    name_counts = Counter(tensor.name for tensor in pairing.original.tensors.values())
+    fixer = Fixer(pairing)
+    layers = []
+    for tensor_id, fields in measures:
+        tensor = pairing.graph.tensors[tensor_id]
         layer = Layer(
-            pairing.graph.tensors[tensor].label,
-            "+".join(kinds if len(kinds) < 4 else [kinds[0], "...", kinds[-1]]),
-            *places[pairing.graph.producers[tensor].id],
-            pairing.form(tensor),
-            is_named=bool(name := pairing.graph.tensors[tensor].name) and names[name] == 1,
-            is_rescaled=pairing.is_equalized(tensor),
-            loses_channels=tensor in too_coarse,
+            tensor.label,
+            _op_title(pairing.layers[tensor_id]),
+            *places[pairing.graph.producers[tensor_id].id],
+            pairing.form(tensor_id),
+            is_named=bool(tensor.name) and name_counts[tensor.name] == 1,
+            is_rescaled=pairing.is_equalized(tensor_id),
+            loses_channels=tensor_id in too_coarse,
             **fields,
         )
-        if layer.loses_channels:
-            fix = fixer.fix_lost_channels(tensor)
-            layer = replace(layer, fix=fix, is_bad=fix is not None)
-        elif layer.adds_error:
-            allowed = 1.0 if layer.output_snr_db is None else 10 ** ((layer.output_snr_db - GOOD_SNR_DB) / 10)
-            fix = fixer.fix(tensor, layer.clipping_share or 0, layer.rounding_share or 0, allowed)
-            layer = replace(layer, fix=fix, is_bad=fix is not None and _is_bad(layer, worst_snr_db))
-        layers.append(layer)
+        layers.append(_with_fix(layer, tensor_id, fixer, worst_snr_db))
     return tuple(layers), warnings
 
 
-def _loser(pairing: Pairing, tensor: int, lost: LostChannels) -> int | None:
-    """The layer whose one scale rounds those channels of an output away, before any ops that only move them."""
-    graph, found = pairing.graph, None
+def _places(graph: Graph) -> dict[int, tuple[int, int | None]]:
+    """Return each op's subgraph and its index there, by id. A virtual op has no index."""
+    places: dict[int, tuple[int, int | None]] = {}
+    for subgraph in graph.subgraphs:
+        for index, op in enumerate(subgraph.all_ops, -1):
+            places[op.id] = subgraph.index, None if op.is_boundary else index
+    return places
+
+
+def _op_title(ops: Sequence[Op]) -> str:
+    kinds = [op.title for op in ops if op.kind != "DEQUANTIZE"] or [INPUT]
+    if len(kinds) > 3:
+        kinds = [kinds[0], "...", kinds[-1]]
+    return "+".join(kinds)
+
+
+def _with_fix(layer: Layer, tensor: int, fixer: Fixer, worst_snr_db: float | None) -> Layer:
+    if layer.loses_channels:
+        fix = fixer.fix_lost_channels(tensor)
+        return replace(layer, fix=fix, is_bad=fix is not None)
+    if not layer.adds_error:
+        return layer
+    allowed = 1.0 if layer.output_snr_db is None else 10 ** ((layer.output_snr_db - GOOD_SNR_DB) / 10)
+    fix = fixer.fix(tensor, layer.clipping_share or 0, layer.rounding_share or 0, allowed)
+    return replace(layer, fix=fix, is_bad=fix is not None and _is_bad(layer, worst_snr_db))
+
+
+def _channel_loser(pairing: Pairing, tensor: int, lost: LostChannels) -> int | None:
+    """Return the layer whose one scale rounds those channels of an output away, before any ops that only move them."""
+    graph = pairing.graph
+    found = None
     while True:
-        qparams = ScalarQParams.of(pairing.twins[tensor]) if tensor in pairing.layers else None
-        found = tensor if qparams and lost.size < qparams.step else found
+        qparams = ScalarQParams.of(pairing.matches[tensor]) if tensor in pairing.layers else None
+        if qparams and lost.size < qparams.scale:
+            found = tensor
         op = graph.producers.get(tensor)
-        moved = op.inputs if op and op.kind in OPS and OPS[op.kind].keeps_values else ()
-        if len(sources := [i for i in moved if i in graph.producers and i in pairing.layers]) != 1:
+        if not (op and op.kind in OPS and OPS[op.kind].keeps_values):
+            return found
+        sources = [i for i in op.inputs if i in graph.producers and i in pairing.layers]
+        if len(sources) != 1:
             return found
         (tensor,) = sources
 

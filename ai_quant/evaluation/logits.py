@@ -9,14 +9,16 @@ from ai_quant.evaluation.metrics import rounded
 from ai_quant.model.calls import Feed
 from ai_quant.model.graph import Graph, Signature
 
-LOGITS, PROBABILITIES = "logits", "probabilities"
+LOGITS = "logits"
+PROBABILITIES = "probabilities"
 PROBABILITY_FLOOR = 1e-6  # int8 rounds small probabilities to zero, whose logarithm would decide the result
-_CHUNK = 1 << 18
-_MAX_STEPS_TO_TABLE = 6
+_CHUNK = 1 << 18  # values widened at a time
+_MAX_OPS_TO_TABLE = 6  # tokens may be cast, reshaped and clamped before their lookup
+_LOOKUPS = ("EMBEDDING_LOOKUP", "GATHER", "GATHER_ND")
 
 
 def kind_of_scores(values: np.ndarray) -> str | None:
-    """What the rows along the last axis are, if their values alone tell."""
+    """Return what the rows along the last axis are, if their values alone tell."""
     if values.dtype.kind != "f" or not values.size or values.ndim == 0 or values.shape[-1] < 2:
         return None
     if values.min() >= 0 and np.allclose(values.sum(-1), 1, atol=0.02):
@@ -24,30 +26,39 @@ def kind_of_scores(values: np.ndarray) -> str | None:
     return LOGITS if values.max() <= 0 and np.allclose(np.exp(values).sum(-1), 1, atol=0.02) else None
 
 
-def token_input(graph: Graph, entry: Signature, output: str) -> str | None:
-    """The input that indexes a table with one row per score of this output, as a language model's tokens do."""
-    scores = graph.tensors[entry.outputs[output]]
-    integers = {name: i for name, i in entry.inputs.items() if graph.tensors[i].dtype in ("int32", "int64")}
+def token_input(graph: Graph, signature: Signature, output: str) -> str | None:
+    """Return the input that indexes a table with one row per score of this output, as a language model's tokens do."""
+    scores = graph.tensors[signature.outputs[output]]
     if len(scores.shape) < 2:
         return None
-    for name, tensor in integers.items():
-        reached = {tensor}
-        for _ in range(_MAX_STEPS_TO_TABLE):
-            readers = [op for i in reached for op in graph.consumers(i)]
-            lookups = (op for op in readers if op.kind in ("EMBEDDING_LOOKUP", "GATHER", "GATHER_ND"))
-            if any(
-                graph.tensors[op.inputs[op.kind == "EMBEDDING_LOOKUP"]].shape[:1] == scores.shape[-1:] for op in lookups
-            ):
-                # A table of positions can be as long as an embedding is wide.
-                if scores.shape[-1] > max(graph.tensors[tensor].shape, default=0) and "pos" not in name.lower():
-                    return name
-                break
-            reached = {i for op in readers for i in op.outputs if not graph.tensors[i].is_float}
+    width = scores.shape[-1]
+    for name, tensor_id in signature.inputs.items():
+        tensor = graph.tensors[tensor_id]
+        # A table of positions can be as long as an embedding is wide.
+        may_be_positions = width <= max(tensor.shape, default=0) or "pos" in name.lower()
+        if tensor.dtype in ("int32", "int64") and not may_be_positions and _indexes_table(graph, tensor_id, width):
+            return name
     return None
+
+
+def _indexes_table(graph: Graph, tensor: int, rows: int) -> bool:
+    """Return whether an integer tensor soon reaches a lookup in a table with this many rows."""
+    reached = {tensor}
+    for _ in range(_MAX_OPS_TO_TABLE):
+        readers = [op for i in reached for op in graph.consumers(i)]
+        for op in readers:
+            if op.kind in _LOOKUPS:
+                table = op.inputs[1] if op.kind == "EMBEDDING_LOOKUP" else op.inputs[0]
+                if graph.tensors[table].shape[:1] == (rows,):
+                    return True
+        reached = {i for op in readers for i in op.outputs if not graph.tensors[i].is_float}
+    return False
 
 
 @dataclass
 class Divergence:
+    """Running sums for the KL divergence of one output and, for a language model, for both perplexities."""
+
     kind: str
     tokens: str | None = None  # the input whose next token each row predicts
     rows: int = 0
@@ -59,21 +70,24 @@ class Divergence:
     def add(self, expected: np.ndarray, actual: np.ndarray, feed: Feed) -> None:
         width = expected.shape[-1]
         is_real, targets = self._targets(expected.shape, feed)
-        wanted, got = expected.reshape(-1, width), actual.reshape(-1, width)
+        wanted = expected.reshape(-1, width)
+        got = actual.reshape(-1, width)
         step = max(_CHUNK // width, 1)
         for start in range(0, len(is_real), step):
             rows = start + np.flatnonzero(is_real[start : start + step])
             with np.errstate(invalid="ignore"):
-                p, q = self._log_probabilities(wanted[rows]), self._log_probabilities(got[rows])
+                p = self._log_probabilities(wanted[rows])
+                q = self._log_probabilities(got[rows])
                 self.nats += float(np.sum(np.exp(p) * (p - q), where=p > -np.inf))
             known = np.flatnonzero(targets[rows] >= 0)
             self.float_loss -= float(p[known, targets[rows[known]]].sum())
             self.quantized_loss -= float(q[known, targets[rows[known]]].sum())
-            self.rows, self.predictions = self.rows + len(rows), self.predictions + len(known)
+            self.rows += len(rows)
+            self.predictions += len(known)
 
     @property
     def kl_divergence(self) -> float | None:
-        """Of the quantized distribution from the float one, in nats per row."""
+        """The divergence of the quantized distribution from the float one, in nats per row."""
         return rounded(max(self.nats, 0) / self.rows) if self.rows else None
 
     @property
@@ -92,7 +106,7 @@ class Divergence:
         return scores
 
     def _targets(self, shape: tuple[int, ...], feed: Feed) -> tuple[np.ndarray, np.ndarray]:
-        """Per row: whether it is more than padding, and the token that follows, or -1."""
+        """Return for each row whether it is more than padding, and the token that follows, or -1."""
         count = math.prod(shape[:-1])
         tokens = feed.get(self.tokens or "")
         if tokens is None or tokens.size != count or not tokens.ndim:

@@ -14,59 +14,91 @@ from ai_quant.runtime.ports import aligned_signatures
 
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "DENSIFY")
 _FUSIBLE = ("RELU", "RELU6", "RELU_N1_TO_1", "ADD", "SUB", "MUL")
-_MAX_OPS_SEARCHED = 32
+_MAX_OPS_SEARCHED = 32  # more would cross longer rewrites, and find more false matches
 
 
 def match_tensors(original: Graph, quantized: Graph) -> dict[int, int]:
-    """From tensor ids to tensor ids, in running order. A twin is the form that is stored: integers, if there is one."""
-    twins: dict[int, int] = {}
-    for signature, entry in zip(original.entries, aligned_signatures(quantized, original, {}), strict=True):
-        own = next(s for s in quantized.entries if s.key == entry.key_in_file)
+    """Match activations as `match_activations` does, but to the form that is stored: integers, where there is one."""
+    return {first: _stored(quantized, second) for first, second in match_activations(original, quantized).items()}
+
+
+def match_activations(original: Graph, quantized: Graph) -> dict[int, int]:
+    """Map the ids of the original's numeric activations to those of the quantized model, in running order."""
+    matches: dict[int, int] = {}
+    for signature, spec in zip(original.entries, aligned_signatures(quantized, original, {}), strict=True):
+        own = next(other for other in quantized.entries if other.key == spec.key_in_file)
         ids = quantized.subgraphs[own.subgraph].tensors
-        search = _Search(original, quantized, _by_name(original, signature.subgraph, quantized, own.subgraph))
-        for ends, ports in ((signature.outputs, entry.outputs), (signature.inputs, entry.inputs)):
-            search.twins |= {tensor: ids[ports[name].index] for name, tensor in ends.items()}
-        steps = original.subgraphs[signature.subgraph].all_ops
-        found = search.run(steps)
-        twins |= {i: _stored(quantized, found[i]) for op in steps for i in op.outputs if i in found}
+        known = _by_name(original, signature.subgraph, quantized, own.subgraph)
+        for ends, ports in ((signature.outputs, spec.outputs), (signature.inputs, spec.inputs)):
+            known |= {tensor: ids[ports[name].index] for name, tensor in ends.items()}
+        ops = original.subgraphs[signature.subgraph].all_ops
+        found = _Search(original, quantized, known).run(ops)
+        matches |= {i: found[i] for op in ops for i in op.outputs if i in found}
     return {
         first: second
-        for first, second in twins.items()
+        for first, second in matches.items()
         if dtypes.is_numeric(original.tensors[first].dtype) and dtypes.is_numeric(quantized.tensors[second].dtype)
     }
 
 
+def match_constants(original: Graph, quantized: Graph) -> dict[int, int]:
+    """Map the ids of the original's named, dense, numeric constants to those with the same label and size."""
+    others = {tensor.label: tensor for tensor in quantized.tensors.values() if tensor.dense}
+    matches = {}
+    for tensor in original.tensors.values():
+        other = others.get(tensor.label)
+        if other and tensor.name and tensor.dense and dtypes.is_numeric(tensor.dtype) and tensor.size == other.size:
+            matches[tensor.id] = other.id
+    return matches
+
+
+def is_equalized(graph: Graph, tensor: Tensor) -> bool:
+    """Return whether equalization rescaled the channels of this tensor, or of the one that it is a conversion of."""
+    return tensor.name.endswith(EQUALIZED) or source_of(graph, tensor.id).name.endswith(EQUALIZED)
+
+
 def source_of(graph: Graph, tensor: int) -> Tensor:
-    """The tensor that this one is a conversion of, or else itself."""
+    """Return the tensor that this one is a conversion of, or else itself."""
     while (op := graph.producers.get(tensor)) and op.kind in _CONVERSIONS:
         tensor = op.inputs[0]
     return graph.tensors[tensor]
 
 
 def weights_of(graph: Graph, op: Op) -> Tensor | None:
-    """The constant that holds an op's weights, as it is stored."""
+    """Return the constant that holds an op's weights, as it is stored."""
     spec = OPS.get(op.kind)
-    tensor = op.input(spec.inputs.index(spec.weight)) if spec and spec.weight else ABSENT
-    stored = None if tensor == ABSENT else source_of(graph, tensor)
-    return stored if stored and stored.is_constant else None
+    if not (spec and spec.weight):
+        return None
+    tensor = op.input(spec.inputs.index(spec.weight))
+    if tensor == ABSENT:
+        return None
+    stored = source_of(graph, tensor)
+    return stored if stored.is_constant else None
 
 
 def _by_name(original: Graph, first: int, quantized: Graph, second: int) -> dict[int, int]:
-    def unique_names(graph: Graph, subgraph: int) -> dict[str, Tensor]:
-        made = (graph.tensors[i] for op in graph.subgraphs[subgraph].all_ops for i in op.outputs)
-        named = [(t.name.removesuffix(EQUALIZED), t) for t in made if not source_of(graph, t.id).is_constant]
-        counts = Counter(name for name, _ in named)
-        return {name: tensor for name, tensor in named if name and counts[name] == 1}
-
+    """Match the activations of two subgraphs that have the same unique name and the same size."""
+    others = _uniquely_named(quantized, second)
     # ai_quant writes the label of a tensor whose name is repeated.
-    others = unique_names(quantized, second)
-    made = (original.tensors[i] for op in original.subgraphs[first].all_ops for i in op.outputs)
-    own = {t.label: t for t in made if t.label != t.name} | unique_names(original, first)
+    own = {tensor.label: tensor for tensor in _results(original, first) if tensor.label != tensor.name}
+    own |= _uniquely_named(original, first)
     return {t.id: others[name].id for name, t in own.items() if name in others and others[name].size == t.size}
 
 
+def _results(graph: Graph, subgraph: int) -> Iterator[Tensor]:
+    return (graph.tensors[i] for op in graph.subgraphs[subgraph].all_ops for i in op.outputs)
+
+
+def _uniquely_named(graph: Graph, subgraph: int) -> dict[str, Tensor]:
+    activations = (tensor for tensor in _results(graph, subgraph) if not source_of(graph, tensor.id).is_constant)
+    named = [(tensor.name.removesuffix(EQUALIZED), tensor) for tensor in activations]
+    counts = Counter(name for name, _ in named)
+    return {name: tensor for name, tensor in named if name and counts[name] == 1}
+
+
 def _stored(graph: Graph, tensor: int) -> int:
-    producer, readers = graph.producers.get(tensor), graph.consumers(tensor)
+    producer = graph.producers.get(tensor)
+    readers = graph.consumers(tensor)
     if producer and producer.kind == "DEQUANTIZE":
         return producer.inputs[0]
     if graph.tensors[tensor].is_float and len(readers) == 1 and readers[0].kind == "QUANTIZE":
@@ -79,35 +111,45 @@ def _computed(graph: Graph, op: Op) -> list[int]:
 
 
 def _readers(graph: Graph, tensor: int) -> Iterator[Op]:
-    """The ops that compute with a tensor, in whatever type."""
+    """Yield the ops that compute with a tensor, in whatever type."""
     for op in graph.consumers(tensor):
-        yield from _readers(graph, op.outputs[0]) if op.kind in _CONVERSIONS else [op]
+        if op.kind in _CONVERSIONS:
+            yield from _readers(graph, op.outputs[0])
+        else:
+            yield op
 
 
 class _Search:
-    def __init__(self, original: Graph, quantized: Graph, twins: dict[int, int]) -> None:
-        self._original, self._quantized, self.twins = original, quantized, twins
+    """Extends the known matches along both graphs."""
 
-    def run(self, steps: tuple[Op, ...]) -> dict[int, int]:
-        taken = {source_of(self._quantized, twin).id for twin in self.twins.values()}
-        anchors: dict[int, int] = {}  # for a tensor with no twin, the twin of its nearest ancestor that has one
-        for op in steps:
-            known = (self.twins.get(i, anchors.get(i)) for i in _computed(self._original, op))
-            start = next((twin for twin in known if twin is not None), None)
+    def __init__(self, original: Graph, quantized: Graph, matches: dict[int, int]) -> None:
+        self._original = original
+        self._quantized = quantized
+        self.matches = matches
+
+    def run(self, ops: tuple[Op, ...]) -> dict[int, int]:
+        taken = {source_of(self._quantized, match).id for match in self.matches.values()}
+        anchors: dict[int, int] = {}  # for a tensor with no match, the match of its nearest ancestor that has one
+        for op in ops:
+            known = (self.matches.get(i, anchors.get(i)) for i in _computed(self._original, op))
+            start = next((match for match in known if match is not None), None)
             if start is None or not op.outputs or op.outputs[0] in anchors:
                 continue
-            if op.outputs[0] not in self.twins and (other := self._counterpart(op, start, taken)):
+            other = None if op.outputs[0] in self.matches else self._counterpart(op, start, taken)
+            if other:
                 *merged, last = self._merged_into(op, other)
-                anchors |= {step.outputs[0]: start for step in merged}
-                for tensor, twin in zip(last.outputs, other.outputs, strict=True):
-                    self.twins.setdefault(tensor, twin)
+                anchors |= {part.outputs[0]: start for part in merged}
+                for tensor, match in zip(last.outputs, other.outputs, strict=True):
+                    self.matches.setdefault(tensor, match)
                 taken.update(other.outputs)
             anchors |= dict.fromkeys(op.outputs, start)
-        return self.twins
+        return self.matches
 
     def _counterpart(self, op: Op, start: int, taken: set[int]) -> Op | None:
-        graph, sizes = self._quantized, [self._original.tensors[i].size for i in op.outputs]
-        inputs = {source_of(graph, self.twins[i]).id for i in _computed(self._original, op) if i in self.twins}
+        """Return the nearest unmatched op after the tensor `start` that has the kind and the sizes of `op`."""
+        graph = self._quantized
+        sizes = [self._original.tensors[i].size for i in op.outputs]
+        inputs = {source_of(graph, self.matches[i]).id for i in _computed(self._original, op) if i in self.matches}
         pending = deque(_readers(graph, source_of(graph, start).id))
         for _ in range(_MAX_OPS_SEARCHED):
             if not pending:
@@ -123,13 +165,16 @@ class _Search:
         return None
 
     def _merged_into(self, op: Op, other: Op) -> list[Op]:
-        """`op`, and the ops after it whose work `other` does too, such as a RELU that was fused."""
+        """Return `op`, and the ops after it whose work `other` does too, such as a RELU that was fused."""
         chain = [op]
-        while len(op.outputs) == 1 and len(readers := self._original.consumers(chain[-1].outputs[0])) == 1:
+        while len(op.outputs) == 1:
+            readers = self._original.consumers(chain[-1].outputs[0])
+            if len(readers) != 1:
+                break
             (after,) = readers
             if after.kind not in _FUSIBLE or len(_computed(self._original, after)) != 1:
                 break
-            activations = (step.option("fusedActivationFunction") or "RELU" in step.kind for step in chain)
+            activations = (part.option("fusedActivationFunction") or "RELU" in part.kind for part in chain)
             is_pending = other.option("fusedActivationFunction") and not any(activations)
             is_kept = any(
                 reader.kind == after.kind and len(_computed(self._quantized, reader)) == 1
