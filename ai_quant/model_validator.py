@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ai_quant.base.fields import member
 from ai_quant.api.inputs import guarding_inputs
-from ai_quant.base.input_files import record_inputs, recorded_inputs
+from ai_quant.base.fields import member
 from ai_quant.base.files import PathLike, check_destination, write_json
+from ai_quant.base.input_files import record_inputs, recorded_inputs
 from ai_quant.data.samples import DataLike, Samples, synthetic_samples
 from ai_quant.errors import DataError, suggest
 from ai_quant.evaluation.tensors import Pair, TensorPairs
@@ -18,8 +18,8 @@ from ai_quant.model.graph import Graph, Signature
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.ops.state import state_pairs
+from ai_quant.utils.tfl_interpreter_utils import DEFAULT_SIGNATURE_KEY as DEFAULT_SIGNATURE_KEY
 
-DEFAULT_SIGNATURE_KEY = "serving_default"
 _EPSILON = 1e-8
 Errors = dict[str, dict[str, float]]  # by tensor, then by metric
 
@@ -99,7 +99,10 @@ class ComparisonResult:
         saved, percent = self.get_model_size_reduction()
         results = {key: result.parts() for key, result in self.signatures.items()}
         stem = Path(save_folder, f"{model_name}_comparison_result")
-        write_json(check_destination(f"{stem}.json", True, self.inputs), {"reduced_size_bytes": saved, "reduced_size_percentage": percent, **results})
+        write_json(
+            check_destination(f"{stem}.json", True, self.inputs),
+            {"reduced_size_bytes": saved, "reduced_size_percentage": percent, **results},
+        )
         tensors = self.get_all_tensor_results()
         for metric in {metric for errors in tensors.values() for metric in errors}:
             gradient = [{"stop": 0, "bgColor": "white"}, {"stop": 1, "bgColor": "red"}]
@@ -145,7 +148,9 @@ def compare_model(
             if not validate_output_tensors_only:
                 score(key, pairs.constants(signatures[key].subgraph))
         score(key, pairs.activations((key, feed), signatures[key].subgraph))
-    results = {key or DEFAULT_SIGNATURE_KEY: _sorted_out(graph, signatures[key], metrics, scores[key]) for key in scores}
+    results = {
+        key or DEFAULT_SIGNATURE_KEY: _sorted_out(graph, signatures[key], metrics, scores[key]) for key in scores
+    }
     return ComparisonResult(results, sources[0].size, sources[1].size, recorded_inputs())
 
 

@@ -63,7 +63,9 @@ def tune(
         return deliver(write, output, ".tflite", partial(TuningResult, tuning))
 
 
-def _search(job: Job, recipe: Recipe, budget: Budget, labels: Any, metric: Metric | None) -> tuple[Tuning, Write]:
+def _search(
+    job: Job, recipe: Recipe, budget: Budget, labels: Any, metric: MetricFunction | None
+) -> tuple[Tuning, Write]:
     """Search for the best model within the budget. Return the record of the search, and what writes that model."""
     with blaming_damage(job.source):
         grader, checker = graders(job, labels, metric, budget.max_drop is not None)
@@ -106,8 +108,8 @@ def _label_warnings(budget: Budget, outcome: Outcome) -> Iterator[str]:
 def _layers(search: Search, chosen: Trial) -> Iterator[LayerChoice]:
     """Yield each layer's chosen precision, and the SNR that quantizing its weights alone would give."""
     space, problem = search.space, search.problem
-    for index, unit in enumerate(space.units):
-        if layers := list(filter(has_weights, unit.members)):
+    for index, group in enumerate(space.groups):
+        if layers := list(filter(has_weights, group.members)):
             snrs = {
                 f"int{precision.config.weights.num_bits}": decibels(1, problem.costs[index, number, NOISE].max())
                 for number, precision in enumerate(space.precisions)

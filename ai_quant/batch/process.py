@@ -46,7 +46,7 @@ class Worker:
             return self._process
 
     def perform(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        """Send one step to the process, and return its reply. A death or a timeout is a reply with an error."""
+        """Send one step, and return its reply. A death or a timeout is a reply with an error."""
         if self._process and self._process.poll() is not None:  # it died while idle, by no fault of this step
             self.close()
         process = self.start()
@@ -73,7 +73,7 @@ class Worker:
         return reply
 
     def kill(self, verdict: dict[str, Any] | None = None) -> None:
-        """End the process and its children, from any thread. `verdict` becomes the reply to the step that was running."""
+        """End it and its children, from any thread. `verdict` becomes the reply to the running step."""
         with self._lock, contextlib.suppress(ProcessLookupError, PermissionError):
             if self._process and self._process.returncode is None:
                 self._verdict = verdict

@@ -117,7 +117,9 @@ class Fixer:
         else:
             finer = _WEIGHT_ONLY
         changes = [self._change(op, finer) for op in self._pairing.layers[tensor] if weights_of(self._graph, op)]
-        return self._fix(f"its {dtype} weights are too coarse", "give it int8 weights, with a scale per channel", changes)
+        return self._fix(
+            f"its {dtype} weights are too coarse", "give it int8 weights, with a scale per channel", changes
+        )
 
     def _compute_in_float(self, tensor: int, clipping: float, rounding: float, allowed: float) -> Fix | None:
         weights = self._pairing.stored_weights(tensor)
@@ -182,7 +184,7 @@ class Fixer:
         return any(quantized.tensors[i].is_quantized for side in sides for i in side.values())
 
     def _integer_readers(self, tensor: int) -> list[Op]:
-        """Return the ops that would round the tensor again: those that pass it on, and the first that compute with it."""
+        """Return the ops that would round the tensor again: those that move it, and the first that use it."""
         found: dict[int, Op] = {}
         pending = [tensor]
         while pending:

@@ -14,12 +14,10 @@ from ai_quant.evaluation.metrics import ErrorStats
 from ai_quant.evaluation.pairing import Pairing
 from ai_quant.evaluation.tensors import TensorReader
 from ai_quant.model.calls import Feed
-from ai_quant.model.graph import Graph, Tensor
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelSource
 from ai_quant.runtime import submodels
 from ai_quant.runtime.ports import aligned_signatures, signature_specs
-from ai_quant.runtime.session import Session
 
 # Following one layer's error to the outputs costs a float pass per sample, so it is rationed.
 _MIN_TRACED_LAYERS = 12
@@ -50,7 +48,9 @@ class LayerProbe:
             key: {i: pairing.layers[i] for op in subgraph.all_ops for i in op.outputs if i in pairing.layers}
             for key, subgraph in self._subgraphs.items()
         }
-        self._meters = {i: LayerMeter(ScalarQParams.of(pairing.matches[i]), i in pairing.masked) for i in pairing.layers}
+        self._meters = {
+            i: LayerMeter(ScalarQParams.of(pairing.matches[i]), i in pairing.masked) for i in pairing.layers
+        }
         self._rescalings = {i: Rescaling() for i in pairing.layers if pairing.is_equalized(i)}
         self._fits: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._parts: dict[str, list[submodels.Submodel]] = {}
@@ -162,7 +162,9 @@ class LayerProbe:
 
     def _local_results(self, key: str) -> Iterator[tuple[int, np.ndarray]]:
         if key not in self._parts:
-            self._parts[key] = list(submodels.layers_apart(self._pairing.graph, self._layers[key], self._pairing.matches))
+            self._parts[key] = list(
+                submodels.layers_apart(self._pairing.graph, self._layers[key], self._pairing.matches)
+            )
         for part in list(self._parts[key]):
             try:
                 yield from part.run(self._inherited).items()

@@ -9,7 +9,7 @@ from ai_quant.evaluation.matching import is_equalized, match_activations, match_
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph, Tensor
 from ai_quant.model.source import ModelSource
-from ai_quant.numerics import affine, dtypes
+from ai_quant.numerics import affine
 from ai_quant.runtime.ports import SignatureSpec, aligned_signatures, signature_specs
 from ai_quant.runtime.session import Session
 

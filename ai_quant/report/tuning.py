@@ -1,6 +1,5 @@
 """What `tune` gives back."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePath
@@ -31,6 +30,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class LayerChoice:
+    """The precision that one layer got, and how sensitive it is."""
+
     op: str
     name: str
     precision: str
@@ -39,6 +40,8 @@ class LayerChoice:
 
 @dataclass(frozen=True)
 class Tuning:
+    """The record of one search."""
+
     budget: Budget
     held_out: Grade
     checks: int  # how many candidates the held-out samples saw
@@ -50,20 +53,26 @@ class Tuning:
         return next(candidate for candidate in self.candidates if candidate.is_chosen)
 
     def summary(self) -> list[str]:
-        searched, counts = self.chosen.grade, Counter(layer.precision for layer in self.layers)
-        again = f", which rejected {text.counted(self.checks - 1, 'smaller candidate')}" * (self.checks > 1)
-        return [
+        searched = self.chosen.grade
+        held_out = text.counted(self.held_out.samples, "held-out sample")
+        if self.checks > 1:
+            held_out += f", which rejected {text.counted(self.checks - 1, 'smaller candidate')}"
+        lines = [
             f"met: {self.budget}",
             f"on the {text.counted(searched.samples, 'sample')} of the search: {searched}",
-            f"on {text.counted(self.held_out.samples, 'held-out sample')}{again}: {self.held_out}",
-            *([f"layers: {text.tally(counts.elements(), 9)}"] if counts else []),
+            f"on {held_out}: {self.held_out}",
         ]
+        if self.layers:
+            lines.append(f"layers: {text.tally((layer.precision for layer in self.layers), 9)}")
+        return lines
 
     def candidate_table(self) -> tuple[tuple[str, ...], Sequence[tuple[str, ...]]]:
-        rows = [
-            (f"{c.bytes:,}", str(c.grade), ", ".join(c.recovery) or "none", "chosen" * c.is_chosen)
-            for c in self.candidates
-        ]
+        """Return the header and the rows of the table of candidates."""
+        rows = []
+        for candidate in self.candidates:
+            recovery = ", ".join(candidate.recovery) or "none"
+            mark = "chosen" if candidate.is_chosen else ""
+            rows.append((f"{candidate.bytes:,}", str(candidate.grade), recovery, mark))
         return ("bytes", "on the samples of the search", "recovery", ""), rows
 
     def to_json(self) -> dict[str, Any]:
@@ -91,12 +100,13 @@ class TuningResult(QuantizationResult):
         self.tuning = tuning
 
     def save_recipe(self, path: PathLike, overwrite: bool = False) -> None:
-        """With the same model and data, `quantize` makes the same bytes of it."""
+        """Write the recipe. With the same model and data, `quantize` makes the same bytes of it."""
         write_json(check_destination(path, overwrite, (*self.inputs, self.path)), self.recipe)
 
     def save_report(self, path: PathLike, overwrite: bool = False) -> None:
         """Write one HTML page with the plot of size against quality, and each layer's sensitivity."""
-        target, page = check_destination(path, overwrite, (*self.inputs, self.path)), self._panel().page()
+        target = check_destination(path, overwrite, (*self.inputs, self.path))
+        page = self._panel().page()
         with replacing(target) as scratch:
             scratch.write_text(page, encoding="utf-8")
 
@@ -106,7 +116,8 @@ class TuningResult(QuantizationResult):
     def _panel(self) -> "Panel":
         from ai_quant.report.page import Panel, Table
 
-        tuning, report = self.tuning, self.report
+        tuning = self.tuning
+        report = self.report
         columns = list(dict.fromkeys(name for layer in tuning.layers for name in layer.snr_db))
         layers = [
             (
@@ -137,15 +148,22 @@ class TuningResult(QuantizationResult):
     def _plot(self) -> str:
         from ai_quant.report.plots import frontier_svg
 
-        budget, chosen = self.tuning.budget, self.tuning.chosen
-        label, figure, floor = "mean output SNR (dB)", "snr_db", None
+        budget = self.tuning.budget
+        candidates = self.tuning.candidates
         if budget.min_snr_db is not None:
-            label, figure, floor = "worst output SNR (dB)", "worst_snr_db", budget.min_snr_db
+            label = "worst output SNR (dB)"
+            qualities = [candidate.grade.worst_snr_db for candidate in candidates]
+            floor = budget.min_snr_db
         elif budget.max_drop is not None:
-            label, figure, floor = "change in the score", "drop", -budget.max_drop
-        sign = -1 if figure == "drop" else 1
-        points = {c: (c.bytes, sign * getattr(c.grade, figure)) for c in self.tuning.candidates}
-        return frontier_svg(list(points.values()), points[chosen], label, budget.max_bytes, floor)
+            label = "change in the score"
+            qualities = [-(candidate.grade.drop or 0.0) for candidate in candidates]
+            floor = -budget.max_drop
+        else:
+            label = "mean output SNR (dB)"
+            qualities = [candidate.grade.snr_db for candidate in candidates]
+            floor = None
+        points = [(candidate.bytes, quality) for candidate, quality in zip(candidates, qualities, strict=True)]
+        return frontier_svg(points, points[candidates.index(self.tuning.chosen)], label, budget.max_bytes, floor)
 
     def _repr_html_(self) -> str:
         return self._panel().fragment()

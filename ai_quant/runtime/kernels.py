@@ -10,7 +10,8 @@ from typing import Any
 from ai_quant.base.files import PathLike
 from ai_quant.errors import InterpreterError, one_line
 
-DELEGATES, REGISTERERS = "AI_QUANT_DELEGATES", "AI_QUANT_REGISTERERS"
+DELEGATES = "AI_QUANT_DELEGATES"
+REGISTERERS = "AI_QUANT_REGISTERERS"
 _SYMBOL_MARK = "="
 
 
@@ -34,25 +35,31 @@ def custom_kernels(
         yield
     finally:
         for name, value in before.items():
-            del os.environ[name]
-            os.environ.update({} if value is None else {name: value})
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 def interpreter_options() -> dict[str, Any]:
-    """The keywords that make an `InterpreterWithCustomOps` load them. Empty if there are none."""
-    delegates, registerers = _listed(DELEGATES), _listed(REGISTERERS)
+    """Return the keywords that make an `InterpreterWithCustomOps` load the user's kernels, if there are any."""
+    delegates = _listed(DELEGATES)
+    registerers = _listed(REGISTERERS)
     if not delegates and not registerers:
         return {}
     from ai_edge_litert.interpreter import load_delegate
 
     for path in delegates:
         _load(path, "tflite_plugin_create_delegate")
-    symbols = [_load(*entry.rpartition(_SYMBOL_MARK)[::2]) for entry in registerers]
+    symbols = []
+    for registerer in registerers:
+        path, _, symbol = registerer.rpartition(_SYMBOL_MARK)
+        symbols.append(_load(path, symbol))
     return {"experimental_delegates": list(map(load_delegate, delegates)), "custom_op_registerers": symbols}
 
 
 def _listed(variable: str) -> list[str]:
-    return list(filter(None, os.environ.get(variable, "").split(os.pathsep)))
+    return [item for item in os.environ.get(variable, "").split(os.pathsep) if item]
 
 
 def _existing(path: PathLike) -> str:

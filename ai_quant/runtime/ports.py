@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -37,10 +37,13 @@ class Port:
         return affine.dequantize(value, self.scale, self.zero_point) if self.scale else value
 
     def zeros(self) -> np.ndarray:
+        """Return real values of zero for this port, unless its shape or type allows none."""
         if min(self.shape, default=0) < 0 or math.prod(size or 1 for size in self.shape) > MAX_SYNTHETIC_VALUES:
             raise InterpreterError(f"no input of shape {list(self.shape)} can be made up; pass samples")
+        if self.scale:
+            return np.zeros(self.shape, np.float32)
         try:
-            return np.zeros(self.shape, "float32" if self.scale else {"string": "S1"}.get(self.dtype, self.dtype))
+            return np.zeros(self.shape, "S1" if self.dtype == "string" else self.dtype)
         except TypeError:
             raise InterpreterError(f"no input of type {self.dtype} can be fed from Python; export another") from None
 
@@ -55,50 +58,41 @@ class SignatureSpec:
     state: Mapping[str, str] = field(default_factory=dict)  # from an input to the output that feeds it
     key_in_file: str | None = None  # where the model is called by the names of another
 
-    @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> "SignatureSpec":
-        inputs, outputs = (
-            {name: Port(**port | {"shape": tuple(port["shape"])}) for name, port in values[side].items()}
-            for side in ("inputs", "outputs")
-        )
-        return cls(values["key"], inputs, outputs, values["state"], values["key_in_file"])
-
 
 def signature_specs(graph: "Graph", state: Mapping[str, Mapping[str, str]] | None = None) -> list[SignatureSpec]:
-    entries = []
+    """Return the ways to call a model. `state` pairs inputs with the outputs that feed them, by signature."""
+    specs = []
     for signature in graph.entries:
         indices = {tensor: index for index, tensor in enumerate(graph.subgraphs[signature.subgraph].tensors)}
-        inputs, outputs = (
-            {name: _port(graph, tensor, indices[tensor]) for name, tensor in side.items()}
-            for side in (signature.inputs, signature.outputs)
-        )
-        entries.append(SignatureSpec(signature.key, inputs, outputs, (state or {}).get(signature.key, {})))
-    return entries
+        inputs = {name: _port(graph, tensor, indices[tensor]) for name, tensor in signature.inputs.items()}
+        outputs = {name: _port(graph, tensor, indices[tensor]) for name, tensor in signature.outputs.items()}
+        specs.append(SignatureSpec(signature.key, inputs, outputs, (state or {}).get(signature.key, {})))
+    return specs
 
 
 def aligned_signatures(
     graph: "Graph", reference: "Graph", state: Mapping[str, Mapping[str, str]]
 ) -> list[SignatureSpec]:
-    """The entries of `graph` under the keys and names of `reference`: by name where they agree, else by order."""
-    own = {
-        signature.key: (signature, entry)
-        for signature, entry in zip(graph.entries, signature_specs(graph), strict=True)
-    }
+    """Return the signatures of `graph` under the names of `reference`, paired by name or else by order."""
+    own = {spec.key: (signature, spec) for signature, spec in zip(graph.entries, signature_specs(graph), strict=True)}
     aligned = []
     for wanted in reference.entries:
-        signature, entry = own.get(wanted.key) or next(iter(own.values()))
-        sides = []
+        signature, spec = own.get(wanted.key) or next(iter(own.values()))
+        is_ambiguous = wanted.key not in own and len(own) > 1
+        sides = {}
         for side in ("inputs", "outputs"):
-            ports, names = getattr(entry, side), list(getattr(wanted, side))
-            if len(ports) != len(names) or (wanted.key not in own and len(own) > 1):
+            ports = getattr(spec, side)
+            names = list(getattr(wanted, side))
+            if is_ambiguous or len(ports) != len(names):
                 raise ModelError(
                     f"{graph.source}: its {side} are not those of {reference.source}; pass two forms of one model"
                 )
             if ports.keys() != set(names):
                 order = zip(_in_order(reference, wanted, side), _in_order(graph, signature, side), strict=True)
                 ports = {name: ports[own_name] for name, own_name in order}
-            sides.append({name: ports[name] for name in names})
-        aligned.append(SignatureSpec(wanted.key, sides[0], sides[1], state.get(wanted.key, {}), signature.key))
+            sides[side] = {name: ports[name] for name in names}
+        own_state = state.get(wanted.key, {})
+        aligned.append(SignatureSpec(wanted.key, sides["inputs"], sides["outputs"], own_state, signature.key))
     return aligned
 
 

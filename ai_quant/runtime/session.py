@@ -22,15 +22,17 @@ _stderr_lock = threading.RLock()
 
 
 class Session:
+    """An interpreter in this process. It carries state from one call to the next."""
+
     def __init__(
         self,
         model: Path | bytes,
-        entries: Sequence[SignatureSpec],
+        signatures: Sequence[SignatureSpec],
         xnnpack: bool = True,
         threads: int = 1,
         keep_activations: bool = False,
     ) -> None:
-        self.entries = {entry.key: entry for entry in entries}
+        self.entries = {spec.key: spec for spec in signatures}
         self._calls: dict[str, Callable[..., Feed]] = {}
         self._state: Feed = {}
         self._shapes: list[tuple[int, ...]] | None = None
@@ -43,32 +45,38 @@ class Session:
 
     def run(self, key: str, feed: Feed) -> Feed:
         """Run one sample. A state input that it leaves out gets the last call's output, or zeros."""
-        entry = self.entries[key]
+        spec = self.entries[key]
         outputs = self.run_stored(key, self.to_stored(key, feed))
-        real = {name: port.to_real(outputs[name]) for name, port in entry.outputs.items()}
-        self._state |= {name: real[output] for name, output in entry.state.items()}
+        real = {name: port.to_real(outputs[name]) for name, port in spec.outputs.items()}
+        self._state |= {name: real[output] for name, output in spec.state.items()}
         return real
 
     def to_stored(self, key: str, feed: Feed) -> Feed:
+        """Return every input in its stored type, with the state or zeros for those that `feed` leaves out."""
         stored = {}
         for name, port in self.entries[key].inputs.items():
-            value = feed.get(name, self._state.get(name))
-            is_usable = value is not None and (name in feed or value.shape == port.shape)
-            stored[name] = port.to_stored(value if value is not None and is_usable else port.zeros())
+            if name in feed:
+                value = feed[name]
+            elif name in self._state and self._state[name].shape == port.shape:
+                value = self._state[name]
+            else:
+                value = port.zeros()
+            stored[name] = port.to_stored(value)
         return stored
 
     def run_stored(self, key: str, feed: Feed) -> Feed:
+        """Run on stored values, and return stored values."""
         with native_errors():
             if key in self._calls:
                 return self._calls[key](**feed)
-            with quiet():
-                entry = self.entries[key]
-                signature = key if entry.key_in_file is None else entry.key_in_file
-                self._calls[key] = self._runner(entry, signature) if signature else partial(self._call_main, entry)
+            with quiet():  # LiteRT logs as it prepares the kernels, in the first call
+                spec = self.entries[key]
+                signature = key if spec.key_in_file is None else spec.key_in_file
+                self._calls[key] = self._runner(spec, signature) if signature else partial(self._call_main, spec)
                 return self._calls[key](**feed)
 
     def activation(self, subgraph: int, index: int) -> np.ndarray | None:
-        """A tensor of the last run, or None if it has no data. Drop it before the next run: it may be a view."""
+        """Return a tensor of the last run, or None if it has no data. It may be a view: drop it before the next."""
         try:
             if subgraph == 0:
                 return self.interpreter.tensor(index)()
@@ -77,7 +85,7 @@ class Session:
             return None
 
     def undelegated_ops(self) -> list[int]:
-        """The indices of the first subgraph's ops that XNNPACK did not take."""
+        """Return the indices of the first subgraph's ops that XNNPACK did not take."""
         # The interpreter lists the file's ops, then one node for each part that a delegate took.
         nodes = self.interpreter._interpreter  # the public details cost ten times as much
         count = op_count = nodes.NumNodes()
@@ -86,48 +94,53 @@ class Session:
         producers = {tensor: op for op in range(op_count) for tensor in nodes.NodeOutputs(op).tolist()}
         taken = set()
         for part in range(op_count, count):
-            pending, borders = nodes.NodeOutputs(part).tolist(), set(nodes.NodeInputs(part).tolist())
+            pending = nodes.NodeOutputs(part).tolist()
+            borders = set(nodes.NodeInputs(part).tolist())
             while pending:
-                op = None if (tensor := pending.pop()) in borders else producers.get(tensor)
+                tensor = pending.pop()
+                op = None if tensor in borders else producers.get(tensor)
                 if op is not None and op not in taken:
                     taken.add(op)
                     pending += nodes.NodeInputs(op).tolist()
         return [op for op in range(op_count) if op not in taken]
 
-    def _runner(self, entry: SignatureSpec, signature: str) -> Callable[..., Feed]:
+    def _runner(self, spec: SignatureSpec, signature: str) -> Callable[..., Feed]:
         runner = self.interpreter.get_signature_runner(signature)
-        sides = runner.get_input_details(), runner.get_output_details()
-        inputs, outputs = ({details["index"]: name for name, details in side.items()} for side in sides)
+        inputs = {details["index"]: name for name, details in runner.get_input_details().items()}
+        outputs = {details["index"]: name for name, details in runner.get_output_details().items()}
 
         def call(**feed: np.ndarray) -> Feed:
-            results = runner(**{inputs[entry.inputs[name].index]: value for name, value in feed.items()})
-            return {name: results[outputs[port.index]] for name, port in entry.outputs.items()}
+            results = runner(**{inputs[spec.inputs[name].index]: value for name, value in feed.items()})
+            return {name: results[outputs[port.index]] for name, port in spec.outputs.items()}
 
         return call
 
-    def _call_main(self, entry: SignatureSpec, /, **feed: np.ndarray) -> Feed:
+    def _call_main(self, spec: SignatureSpec, /, **feed: np.ndarray) -> Feed:
+        """Call a model that has no signature, resizing its inputs when their shapes change."""
         interpreter = self.interpreter
         shapes = [value.shape for value in feed.values()]
         if shapes != self._shapes:
             for name, value in feed.items():
-                if self._shapes is not None or value.shape != entry.inputs[name].shape:
-                    interpreter.resize_tensor_input(entry.inputs[name].index, value.shape)
+                if self._shapes is not None or value.shape != spec.inputs[name].shape:
+                    interpreter.resize_tensor_input(spec.inputs[name].index, value.shape)
             interpreter.allocate_tensors()
             self._shapes = shapes
         for name, value in feed.items():
-            interpreter.set_tensor(entry.inputs[name].index, value)
+            interpreter.set_tensor(spec.inputs[name].index, value)
         interpreter.invoke()
-        return {name: interpreter.get_tensor(port.index) for name, port in entry.outputs.items()}
+        return {name: interpreter.get_tensor(port.index) for name, port in spec.outputs.items()}
 
 
 def make_interpreter(model: Path | bytes, xnnpack: bool, threads: int, keep_activations: bool) -> Any:
     resolver = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     kernels = interpreter_options()
+    interpreter_class = InterpreterWithCustomOps if kernels else Interpreter
+    source = {"model_path": str(model)} if isinstance(model, Path) else {"model_content": model}
     with native_errors(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*experimental_preserve_all_tensors")
-        return (InterpreterWithCustomOps if kernels else Interpreter)(
+        return interpreter_class(
             **kernels,
-            **{"model_path": str(model)} if isinstance(model, Path) else {"model_content": model},
+            **source,
             num_threads=threads,
             experimental_op_resolver_type=resolver,
             experimental_preserve_all_tensors=keep_activations,
@@ -136,6 +149,7 @@ def make_interpreter(model: Path | bytes, xnnpack: bool, threads: int, keep_acti
 
 @contextmanager
 def native_errors() -> Iterator[None]:
+    """Turn what LiteRT's bindings raise into an `InterpreterError` of one line."""
     try:
         yield
     except (RuntimeError, ValueError, LookupError, MemoryError) as cause:
@@ -156,7 +170,7 @@ def quiet() -> Iterator[None]:
 
 
 def _renew_lock() -> None:
-    """A fork made within `quiet` never leaves it, and its other threads would wait for ever."""
+    """Give a fork a new lock. One made within `quiet` never leaves it, so its other threads would wait for ever."""
     global _stderr_lock
     _stderr_lock = threading.RLock()
 

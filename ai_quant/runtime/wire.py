@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,7 +26,7 @@ def send(stream: IO[bytes], value: Any) -> None:
 
 
 def receive(stream: IO[bytes]) -> Any:
-    """The next value. Raises `EOFError` if the stream ends before or within it."""
+    """Read the next value. Raises `EOFError` if the stream ends before or within it."""
     length = int.from_bytes(_read(stream, _LENGTH_BYTES).tobytes(), "little")
     return _rebuild(json.loads(_read(stream, length).tobytes()), stream)
 
@@ -38,14 +39,18 @@ def _read(stream: Any, size: int) -> np.ndarray:
 
 
 def _describe(value: Any, arrays: list[np.ndarray]) -> Any:
+    """Return the JSON form of a value, and add to `arrays` those whose bytes must follow it."""
     if type(value) in _PLAIN:
         return value
     if isinstance(value, np.ndarray) and value.dtype == object:
         return ["objects", value.shape, _describe(value.reshape(-1).tolist(), arrays)]
-    if isinstance(value, np.ndarray | np.generic | bytes):
-        arrays.append(array := np.frombuffer(value, np.uint8) if type(value) is bytes else np.asarray(value))
-        kind = "bytes" if type(value) is bytes else "array" if isinstance(value, np.ndarray) else "scalar"
-        return [kind, array.dtype.str, array.shape]
+    if type(value) is bytes:
+        arrays.append(np.frombuffer(value, np.uint8))
+        return ["bytes", "u1", [len(value)]]
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+        arrays.append(array)
+        return ["array" if isinstance(value, np.ndarray) else "scalar", array.dtype.str, array.shape]
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
         return ["dataclass", type(value).__module__, type(value).__name__, _describe(fields, arrays)]
@@ -53,12 +58,15 @@ def _describe(value: Any, arrays: list[np.ndarray]) -> Any:
         return ["dict", *(_describe(part, arrays) for pair in value.items() for part in pair)]
     if type(value).__name__ in _COLLECTIONS:
         return [type(value).__name__, *(_describe(item, arrays) for item in value)]
-    if isinstance(value, Path | str):
-        return ["path", str(value)] if isinstance(value, Path) else str(value)
+    if isinstance(value, Path):
+        return ["path", str(value)]
+    if isinstance(value, str):  # of a subclass, such as an enum
+        return str(value)
     raise TypeError(f"a {type(value).__name__} cannot pass between processes")
 
 
 def _rebuild(description: Any, stream: IO[bytes]) -> Any:
+    """Return the value that `_describe` described, reading the bytes of its arrays from the stream."""
     if not isinstance(description, list):
         return description
     kind, *parts = description
@@ -77,6 +85,9 @@ def _rebuild(description: Any, stream: IO[bytes]) -> Any:
         return np.array(_rebuild(parts[1], stream), object).reshape(parts[0])
     if kind == "path":
         return Path(parts[0])
-    dtype, shape = np.dtype(parts[0]), parts[1]
-    array = _read(stream, dtype.itemsize * int(np.prod(shape))).view(dtype).reshape(shape)
-    return array if kind == "array" else array[()] if kind == "scalar" else array.tobytes()
+    dtype = np.dtype(parts[0])
+    shape = parts[1]
+    array = _read(stream, dtype.itemsize * math.prod(shape)).view(dtype).reshape(shape)
+    if kind == "bytes":
+        return array.tobytes()
+    return array[()] if kind == "scalar" else array

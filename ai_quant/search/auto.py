@@ -10,7 +10,6 @@ from ai_quant.recipes.precisions import DYNAMIC_8, WEIGHTS_8, exact_rules, witho
 from ai_quant.recipes.rules import ALL_OPS, Recipe
 from ai_quant.search.op_groups import has_weights
 from ai_quant.search.recipes import RecipeWriter
-from ai_quant.targets.latency import cpu_of
 
 TITLE = "auto"
 
@@ -38,7 +37,7 @@ def choose_rules(job: Job, recipe: Recipe) -> Recipe | Build:
 def _without_data(job: Job, writer: RecipeWriter) -> Recipe:
     """Return the recipe with int8 weights throughout, in dynamic ops where those are faster."""
     graph = fold_and_fuse(job.expanded, writer.of_rules().match(job.original))
-    cpu = cpu_of(writer.settings)
+    cpu = writer.settings.cpu_kind
     dynamic = {}
     for op in graph.ops():
         if has_weights(op) and without_data(graph, op, cpu).for_kind(op.kind) is DYNAMIC_8:

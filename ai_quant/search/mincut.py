@@ -2,10 +2,13 @@
 
 import math
 
-SOURCE, SINK = 0, 1
+SOURCE = 0
+SINK = 1
 
 
 class Network:
+    """A flow network, which starts with only the source and the sink."""
+
     def __init__(self) -> None:
         self._edges: list[list[int]] = [[], []]  # by node. Edge `e ^ 1` is the reverse of `e`.
         self._heads: list[int] = []
@@ -16,7 +19,7 @@ class Network:
         return len(self._edges) - 1
 
     def charge(self, first: int, second: int, cost: float = math.inf) -> None:
-        """The cost of a split with `first` on the side of the source and `second` on that of the sink."""
+        """Add a cost to every split that has `first` with the source and `second` with the sink."""
         if cost > 0:
             for tail, head, room in ((first, second, cost), (second, first, 0.0)):
                 self._edges[tail].append(len(self._heads))
@@ -24,26 +27,31 @@ class Network:
                 self._room.append(room)
 
     def sink_side(self) -> set[int]:
-        """The fewest nodes that a cheapest split leaves with the sink. Some split must have a finite cost."""
-        while SOURCE in (distances := self._distances()):
+        """Return the fewest nodes that a cheapest split leaves with the sink. Some split must have a finite cost."""
+        distances = self._distances()
+        while SOURCE in distances:
             untried = [list(edges) for edges in self._edges]
             while self._push(distances, untried):
                 pass
+            distances = self._distances()
         return set(distances)
 
     def _distances(self) -> dict[int, int]:
-        """To the sink, along edges that have room."""
-        distances, queue = {SINK: 0}, [SINK]
+        """Return each node's distance to the sink, along edges that have room."""
+        distances = {SINK: 0}
+        queue = [SINK]
         for node in queue:
             for edge in self._edges[node]:
-                if self._room[edge ^ 1] > 0 and (tail := self._heads[edge]) not in distances:
+                tail = self._heads[edge]
+                if self._room[edge ^ 1] > 0 and tail not in distances:
                     distances[tail] = distances[node] + 1
                     queue.append(tail)
         return distances
 
     def _push(self, distances: dict[int, int], untried: list[list[int]]) -> bool:
         """Fill one shortest path, if one is left."""
-        heads, room = self._heads, self._room
+        heads = self._heads
+        room = self._room
         path: list[int] = []
         node = SOURCE
         while node != SINK:

@@ -28,7 +28,7 @@ _PRICE_RISES = 8
 _MARGIN_DB = 1.5  # a shortfall this small is not worth another attempt
 _AMPLE_DB = 12.0  # a surplus this large needs no reconstruction
 _ONE_DB = 1.26  # as a ratio of powers
-_COSTING_ERROR = 1.03  # between the time of a whole model and the sum over its units
+_COSTING_ERROR = 1.03  # between the time of a whole model and the sum over its groups
 _LEEWAY = 2.5  # int8 throughout is worth an attempt even if the estimate of its noise is this far over the goal
 _NOISE_PRICE = 0.1  # noise as large as the goal allows is worth this share of the float model's time
 _TOO_NOISY = "auto finds that it needs more precision"
@@ -67,7 +67,7 @@ class MixedPrecisionSearch:
         self._steps = steps
         self._asked = writer.asked
         settings = writer.settings
-        has_floats = latency.runs_on_xnnpack(settings) or settings.format == "qdq"
+        has_floats = settings.cost is not None or settings.format == "qdq"
         precisions = (STATIC_8, WEIGHTS_8, DYNAMIC_8, FLOAT16) if has_floats else (STATIC_8, STATIC_16)
         self._space = Space(job, writer, precisions, steps)
         self._grader = Grader(job, lambda: job.require_samples(self._asked).subset)

@@ -20,61 +20,73 @@ from ai_quant.search.sensitivity import Probe
 from ai_quant.search.space import Space
 from ai_quant.targets import latency
 
-Change = tuple[int, Precision | None]  # of a unit: its weights get a precision, or else its activations are rounded
+Change = tuple[int, Precision | None]  # of a group: its weights get a precision, or else its activations are rounded
 
-_STEP_SECONDS = 40e-6  # to call one unit from Python
-_LEAST_PROBED, _MOST_PROBED, _PROBING_BYTES = 3, 24, 512 << 20  # samples, and all their activations
+_STEP_SECONDS = 40e-6  # to call one group from Python
+# More samples give steadier estimates, and each costs a partial run for every probe.
+_LEAST_PROBED = 3
+_MOST_PROBED = 24
+_PROBING_BYTES = 512 << 20  # of all their activations
 _GUESSED_NOISE = 1e-4  # from rounding one tensor to 8 bits
 
 
 def with_noise(
     space: Space, problem: Problem, outputs: Sequence[Output], samples: Sequence[Sample], seconds: float
 ) -> Problem:
-    """With the noise of what it allows, measured on as many of `samples` as take about that long."""
+    """Return the problem with the noise of each allowed choice, probed on as many samples as `seconds` allow.
+
+    The time is that of the cost model, never of a clock, so every machine probes the same samples.
+    """
     shares = {
-        (unit, index): _sources(space, problem, unit, index) for unit, index in np.argwhere(problem.is_allowed).tolist()
+        (group, index): _sources(space, problem, group, index)
+        for group, index in np.argwhere(problem.is_allowed).tolist()
     }
-    around = [space.units_at(index, *results_of(space.graph, unit)) for index, unit in enumerate(space.units)]
-    rounded = [index for index, units in enumerate(around) if problem.is_allowed[list(units)][:, problem.is_int8].any()]
+    around = [space.groups_at(index, *results_of(space.graph, group)) for index, group in enumerate(space.groups)]
+    rounded = [
+        index for index, groups in enumerate(around) if problem.is_allowed[list(groups)][:, problem.is_int8].any()
+    ]
     changes = list(dict.fromkeys([*((index, None) for index in rounded), *itertools.chain(*shares.values())]))
     found = dict(zip(changes, _noises(space, changes, outputs, samples, seconds), strict=True))
     costs = np.pad(problem.costs, ((0, 0), (0, 0), (0, len(outputs))))
-    for (unit, index), sources in shares.items():
-        costs[unit, index, NOISE] = sum(share * found[change] for change, share in sources.items())
-    junctions = [
-        ConversionCost(j.units, *np.pad([j.if_any, j.if_mixed], ((0, 0), (0, len(outputs))))) for j in problem.junctions
+    for (group, index), sources in shares.items():
+        costs[group, index, NOISE] = sum(share * found[change] for change, share in sources.items())
+    no_noise = (0, len(outputs))
+    conversions = [
+        ConversionCost(known.groups, np.pad(known.if_any, no_noise), np.pad(known.if_mixed, no_noise))
+        for known in problem.conversions
     ]
     for index in rounded:
-        # No probe rounds the tensors of a subgraph that the unit calls.
-        rounding = np.pad(found[index, None] + _GUESSED_NOISE * len(space.units[index].inner), (NOISE.start, 0))
-        junctions.append(ConversionCost(around[index], rounding, 0 * rounding))
-    return replace(problem, costs=costs, junctions=_merged(junctions))
+        # No probe rounds the tensors of a subgraph that the group calls.
+        rounding = np.pad(found[index, None] + _GUESSED_NOISE * len(space.groups[index].inner), (NOISE.start, 0))
+        conversions.append(ConversionCost(around[index], rounding, 0 * rounding))
+    return replace(problem, costs=costs, conversions=_merged(conversions))
 
 
-def _sources(space: Space, problem: Problem, unit: int, index: int) -> dict[Change, float]:
-    """The changes whose noises add up to that of a unit's weights in a precision, each with its share."""
-    own = space.units[unit]
+def _sources(space: Space, problem: Problem, group: int, index: int) -> dict[Change, float]:
+    """Return the changes whose noises add up to that of a group's weights in a precision, with their shares."""
+    own = space.groups[group]
     if not any(map(has_weights, own.members)) or space.stored_as(own) is space.precisions[index]:
         return {}
-    may_be_dynamic = problem.is_allowed[unit, space.marks(DYNAMIC_8)].any()
+    may_be_dynamic = problem.is_allowed[group, space.marks(DYNAMIC_8)].any()
     like = space.precisions[index].noise_like or {space.precisions[index]: 1}
-    return {(unit, source): share for source, share in like.items() if source is not DYNAMIC_8 or may_be_dynamic}
+    return {(group, source): share for source, share in like.items() if source is not DYNAMIC_8 or may_be_dynamic}
 
 
 def _noises(
     space: Space, changes: Sequence[Change], outputs: Sequence[Output], samples: Sequence[Sample], seconds: float
 ) -> np.ndarray:
+    """Return the noise of each change at each output: probed where that works, and otherwise guessed."""
     guesses = np.repeat([_guess(space, *change) for change in changes], len(outputs)).reshape(-1, len(outputs))
     if not (changes and samples):
         return guesses
-    probes = [Probe(unit, space.lowered(precision) if precision else None) for unit, precision in changes]
+    probes = [Probe(group, space.lowered(precision) if precision else None) for group, precision in changes]
     chosen = _spread(space, samples, seconds / _probing_seconds(space, probes))
     logging.debug("probing %d changes on %d samples", len(probes), len(chosen))
 
     def work(stream: Iterator[Sample]) -> np.ndarray:
         # A stream that is not used up keeps its time limit, which ends a loop that noise has made endless.
         taken = list(itertools.islice(stream, len(chosen)))
-        return sensitivity.measure(space.reference.plan, space.units, probes, outputs, taken)
+        return sensitivity.measure(space.reference.plan, space.groups, probes, outputs, taken)
 
     try:
         noises = run_isolated(space.job.original, work, chosen)
@@ -85,35 +97,40 @@ def _noises(
 
 
 def _guess(space: Space, index: int, precision: Precision | None) -> float:
-    unit = space.units[index]
+    group = space.groups[index]
     if precision is None:
-        return _GUESSED_NOISE * sum(space.reference.plan.ops[op.id].mode is Mode.STATIC for op in unit.ops)
-    return _GUESSED_NOISE / 2 * sum(map(has_weights, unit.members)) * 4.0 ** (8 - precision.config.weights.num_bits)
+        return _GUESSED_NOISE * sum(space.reference.plan.ops[op.id].mode is Mode.STATIC for op in group.ops)
+    return _GUESSED_NOISE / 2 * sum(map(has_weights, group.members)) * 4.0 ** (8 - precision.config.weights.num_bits)
 
 
 def _probing_seconds(space: Space, probes: Sequence[Probe]) -> float:
-    """For one sample. Copying between units about doubles their time."""
-    own = [_STEP_SECONDS + 2 * sum(latency.op_seconds(space.graph, op) for op in unit.members) for unit in space.units]
+    """Estimate the time of all probes on one sample. Copying between groups about doubles their time."""
+    own = [
+        _STEP_SECONDS + 2 * sum(latency.op_seconds(space.graph, op) for op in group.members) for group in space.groups
+    ]
     onwards = np.cumsum(own[::-1])[::-1]
-    return float(sum(onwards[probe.unit] for probe in probes))
+    return float(sum(onwards[probe.group] for probe in probes))
 
 
 def _spread(space: Space, samples: Sequence[Sample], affordable: float) -> list[Sample]:
-    """Evenly spaced samples of each signature."""
+    """Return evenly spaced samples of each signature."""
     activations = 4 * sum(tensor.size for tensor in space.graph.tensors.values() if not tensor.is_constant)
     count = max(int(min(affordable, _MOST_PROBED, _PROBING_BYTES / max(activations, 1))), _LEAST_PROBED)
     chosen = []
     for key in dict.fromkeys(key for key, _ in samples):
         own = [sample for sample in samples if sample[0] == key]
-        chosen += [own[place * len(own) // count] for place in range(count)] if len(own) > count else own
+        if len(own) > count:
+            own = [own[place * len(own) // count] for place in range(count)]
+        chosen += own
     return chosen
 
 
-def _merged(junctions: Sequence[ConversionCost]) -> list[ConversionCost]:
-    by_units: dict[tuple[int, ...], ConversionCost] = {}
-    for new in junctions:
-        old = by_units.get(new.units)
-        by_units[new.units] = (
-            ConversionCost(new.units, old.if_any + new.if_any, old.if_mixed + new.if_mixed) if old else new
+def _merged(conversions: Sequence[ConversionCost]) -> list[ConversionCost]:
+    """Add up the costs that lie between the same groups."""
+    by_groups: dict[tuple[int, ...], ConversionCost] = {}
+    for new in conversions:
+        old = by_groups.get(new.groups)
+        by_groups[new.groups] = (
+            ConversionCost(new.groups, old.if_any + new.if_any, old.if_mixed + new.if_mixed) if old else new
         )
-    return list(by_units.values())
+    return list(by_groups.values())

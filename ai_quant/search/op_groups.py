@@ -1,16 +1,19 @@
-"""Cut a graph into the units that a search measures, and gives one precision each."""
+"""Cut a graph into the groups that a search measures, and gives one precision each."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ai_quant.model.graph import ABSENT, Graph, Op, Subgraph
 from ai_quant.ops.table import OPS
 
-MAX_UNITS = 160  # measuring costs a run of the model for each
+MAX_GROUPS = 160  # measuring costs a run of the model for each
 
 
 @dataclass(frozen=True, eq=False)
 class OpGroup:
+    """Ops that get one precision."""
+
     subgraph: int
     ops: tuple[Op, ...]  # in running order; or a virtual op alone
     inner: tuple[Op, ...] = ()  # those of the subgraphs that they call
@@ -25,25 +28,26 @@ class OpGroup:
 
 
 def cut_into_op_groups(graph: Graph) -> list[OpGroup]:
-    """In running order. Each op is one, with the ops that only move its result, unless that makes too many."""
+    """Return the groups in running order: each op with those that only move its result, unless that makes too many."""
     entries = {entry.subgraph for entry in graph.entries}
     called = {index for op in graph.ops() for index in op.called_subgraphs} - entries
     outer = [subgraph for subgraph in graph.subgraphs if subgraph.index not in called]
     total = sum(len(subgraph.ops) for subgraph in outer)
-    units = []
+    result = []
     for subgraph in outer:
-        groups = _fewer(_groups(graph, subgraph), max(MAX_UNITS * len(subgraph.ops) // max(total, 1), 1))
+        most = max(MAX_GROUPS * len(subgraph.ops) // max(total, 1), 1)
+        groups = _fewer(_groups(graph, subgraph), most)
         order = {op: place for place, op in enumerate(subgraph.all_ops)}
         for group in ([subgraph.input_op], *groups, [subgraph.output_op]):
             ops = tuple(sorted(group, key=order.__getitem__))
-            units.append(OpGroup(subgraph.index, ops, tuple(_claim_called(graph, ops, called))))
-    return units
+            result.append(OpGroup(subgraph.index, ops, tuple(_claim_called(graph, ops, called))))
+    return result
 
 
-def results_of(graph: Graph, unit: OpGroup) -> Iterator[int]:
-    """The tensors that a unit makes for others."""
-    own = set(unit.ops)
-    return (i for op in unit.ops for i in op.outputs if i != ABSENT and not own.issuperset(graph.consumers(i)))
+def results_of(graph: Graph, group: OpGroup) -> Iterator[int]:
+    """Yield the tensors that a group makes for others."""
+    own = set(group.ops)
+    return (i for op in group.ops for i in op.outputs if i != ABSENT and not own.issuperset(graph.consumers(i)))
 
 
 def has_weights(op: Op) -> bool:
@@ -56,8 +60,10 @@ def _groups(graph: Graph, subgraph: Subgraph) -> list[list[Op]]:
     for op in subgraph.ops:
         sources = {i for i in op.inputs if i != ABSENT and not graph.tensors[i].is_constant}
         only_moves = op.kind in OPS and OPS[op.kind].keeps_values and len(sources) == 1
-        if not (only_moves and (group := makers.get(sources.pop()))):
-            groups.append(group := [])
+        group = makers.get(sources.pop()) if only_moves else None
+        if group is None:
+            group = []
+            groups.append(group)
         group.append(op)
         makers |= dict.fromkeys(op.outputs, group)
     return groups
@@ -74,12 +80,15 @@ def _fewer(groups: list[list[Op]], most: int) -> list[list[Op]]:
                 else:
                     joined.append(list(group))
             groups = joined
-    step = -(-len(groups) // most) or 1
+    step = math.ceil(len(groups) / most) or 1
     return [[op for group in groups[start : start + step] for op in group] for start in range(0, len(groups), step)]
 
 
 def _claim_called(graph: Graph, ops: Sequence[Op], unclaimed: set[int]) -> Iterator[Op]:
-    for index in (index for op in ops for index in op.called_subgraphs if index in unclaimed):
-        unclaimed.remove(index)
-        yield from graph.subgraphs[index].ops
-        yield from _claim_called(graph, graph.subgraphs[index].ops, unclaimed)
+    """Yield the ops of the subgraphs that these ops call, at any depth. Each subgraph goes to its first caller."""
+    for op in ops:
+        for index in op.called_subgraphs:
+            if index in unclaimed:
+                unclaimed.remove(index)
+                yield from graph.subgraphs[index].ops
+                yield from _claim_called(graph, graph.subgraphs[index].ops, unclaimed)

@@ -13,16 +13,17 @@ from ai_quant.params.sensitive_ops import find_sensitive_ops
 from ai_quant.passes.simplify import simplify
 from ai_quant.recipes.precisions import FLOAT32, STATIC_8, WEIGHTS_4, Precision, exact_rules, without_data
 from ai_quant.recipes.rules import ALL_OPS, Recipe, Rule
-from ai_quant.targets.latency import cpu_of
 
 Wishes = Mapping[Op, tuple[Precision, str]]  # each with its reason, if that is worth telling
 
 
 class RecipeWriter:
-    """`title` names the rules in explanations."""
+    """Writes explicit recipes with the settings of `asked`. `title` names their rules in explanations."""
 
     def __init__(self, job: Job, asked: Recipe, title: str) -> None:
-        self._job, self.asked, self._title = job, asked, title
+        self._job = job
+        self.asked = asked
+        self._title = title
         settings = asked.settings
         # The planner would otherwise leave small slow ops alone, which the latency of a choice must not depend on.
         is_free = settings.rewrites is None and settings.target.rewrites != "off" and job.is_calibrated
@@ -33,8 +34,8 @@ class RecipeWriter:
 
     @cached_property
     def all_int8(self) -> Recipe:
-        """But for the ops around a hazard."""
-        graph, protected = self._hazards
+        """The recipe with static int8 throughout, except around sensitive ops."""
+        graph, protected = self._protection
         ops = (op for op in graph.ops() if op.origin in protected)
         wanted = {op.origin: (self.precision_of(graph, op, STATIC_8), protected[op.origin]) for op in ops}
         wanted |= {
@@ -43,23 +44,24 @@ class RecipeWriter:
         return self.of_rules(*self._unprotected.rules, *exact_rules(self._job.original, wanted, self._title))
 
     def write(self, graph: Graph, wishes: Wishes) -> Recipe:
-        """`graph` is the model as the passes left it, and `wishes` has all its ops."""
+        """Return the recipe that grants `wishes`, which has every op of `graph`, the model as the passes left it."""
         if all(precision is STATIC_8 for precision, _ in wishes.values()):
             return self.all_int8
         wanted = {
-            op.origin: (self.precision_of(graph, op, precision), self._hazards[1].get(op.origin, why))
+            op.origin: (self.precision_of(graph, op, precision), self._protection[1].get(op.origin, why))
             for op, (precision, why) in wishes.items()
         }
         # A float op must have no rule to be merged into a layer, and a static one must be static too.
         for op, host in _absorbed(graph):
-            if (precision := wanted[host.origin][0]).is_static:
-                wanted[op.origin] = precision.for_kind(op.kind), wanted[host.origin][1]
+            precision, why = wanted[host.origin]
+            if precision.is_static:
+                wanted[op.origin] = precision.for_kind(op.kind), why
         return self.of_rules(*self._ends, *exact_rules(self._job.original, wanted, self._title))
 
     def precision_of(self, graph: Graph, op: Op, wished: Precision) -> Precision:
-        """The nearest that the op takes, and that keeps it clear of hazards."""
-        if wished.is_static and op.origin in self._hazards[1]:
-            wished = WEIGHTS_4 if wished.has_narrow_weights else without_data(graph, op, cpu_of(self.settings))
+        """Return the nearest precision that the op takes. Around a sensitive op, that has float activations."""
+        if wished.is_static and op.origin in self._protection[1]:
+            wished = WEIGHTS_4 if wished.has_narrow_weights else without_data(graph, op, self.settings.cpu_kind)
         return wished.for_kind(op.kind)
 
     @property
@@ -75,23 +77,26 @@ class RecipeWriter:
         return self.of_rules(STATIC_8.rule(".*", ALL_OPS, self._title), *ends)
 
     @cached_property
-    def _hazards(self) -> tuple[Graph, dict[int, str]]:
-        """The graph that they were sought in, and why each op of the file needs float activations."""
-        if not (job := self._job).is_calibrated or self.settings.target.integer_only:
+    def _protection(self) -> tuple[Graph, dict[int, str]]:
+        """The simplified graph, and why ops of the file, by id, need float activations because of a sensitive op."""
+        job = self._job
+        if not job.is_calibrated or self.settings.target.integer_only:
             return job.original, {}
-        choices = self._unprotected.match(job.original)
+        rules = self._unprotected.match(job.original)
         graph, statistics = simplify(
-            job.expanded, choices, job.statistics(Needs(self.asked, choices, ranges=True)), self.settings
+            job.expanded, rules, job.statistics(Needs(self.asked, rules, ranges=True)), self.settings
         )
-        plans = decide_ops(graph, make_requests(graph, choices, self.settings), statistics)
+        plans = decide_ops(graph, make_requests(graph, rules, self.settings), statistics)
         reasons: dict[int, str] = {}
-        for hazard in find_sensitive_ops(graph, plans, statistics.ranges):
-            for op in hazard.protected:
-                reasons.setdefault(op.origin, f"{self._title} protects {graph.describe(hazard.op)}, as {hazard.why}")
+        for sensitive in find_sensitive_ops(graph, plans, statistics.ranges):
+            for op in sensitive.protected:
+                reasons.setdefault(
+                    op.origin, f"{self._title} protects {graph.describe(sensitive.op)}, as {sensitive.why}"
+                )
         return graph, reasons
 
 
 def _absorbed(graph: Graph) -> list[tuple[Op, Op]]:
-    """Each op that a pass merged into another, with that one."""
+    """Return each op that a pass merged into another, with that one."""
     ops = {op.id: op for op in graph.ops()}
     return [(note.op, ops[note.into]) for note in graph.notes if note.into in ops]

@@ -1,6 +1,6 @@
-"""How much noise reaches the outputs when one unit of a float model is quantized, and no other.
+"""How much noise reaches the outputs when one group of a float model is quantized, and no other.
 
-Each unit is a model of its own, so a probe runs only its quantized form and the units that depend on it.
+Each group is a model of its own, so a probe runs only its quantized form and the groups that depend on it.
 """
 
 from collections import ChainMap
@@ -26,33 +26,35 @@ _MOST_NOISE = 10.0  # times the signal; it stands for NaN too
 
 @dataclass(frozen=True, eq=False)
 class Probe:
-    unit: int
-    # A graph in which the float weights of the unit's ops are quantized, or None to round its activations.
+    """One change to one group, whose noise is to be measured."""
+
+    group: int
+    # A graph in which the float weights of the group's ops are quantized, or None to round its activations.
     lowered: Graph | None
 
 
 def measure(
-    plan: Plan, units: Sequence[OpGroup], probes: Sequence[Probe], outputs: Sequence[Output], samples: Sequence[Sample]
+    plan: Plan, groups: Sequence[OpGroup], probes: Sequence[Probe], outputs: Sequence[Output], samples: Sequence[Sample]
 ) -> np.ndarray:
-    """By probe and output, the noise over the signal. NaN for a probe that no sample reaches."""
+    """Return the noise over the signal, by probe and output. It is NaN for a probe that no sample reaches."""
     graph = plan.graph
     noises = np.full((len(probes), len(outputs)), np.nan)
-    for entry, ports in zip(graph.entries, signature_specs(graph), strict=True):
-        own = [feed for key, feed in samples if key == entry.key]
-        if not own or not can_run_apart(graph, graph.subgraphs[entry.subgraph].ops):
+    for signature, ports in zip(graph.entries, signature_specs(graph), strict=True):
+        own = [feed for key, feed in samples if key == signature.key]
+        if not own or not can_run_apart(graph, graph.subgraphs[signature.subgraph].ops):
             continue
-        chain = _Chain(graph, {i: unit for i, unit in enumerate(units) if unit.subgraph == entry.subgraph})
-        fed = ({entry.inputs[n]: feed.get(n, port.zeros()) for n, port in ports.inputs.items()} for feed in own)
+        chain = _Chain(graph, {i: group for i, group in enumerate(groups) if group.subgraph == signature.subgraph})
+        fed = ({signature.inputs[n]: feed.get(n, port.zeros()) for n, port in ports.inputs.items()} for feed in own)
         exact = [values | chain.run(values, {}) for values in fed]
-        watched = {at: entry.outputs[name] for at, (key, name) in enumerate(outputs) if key == entry.key}
+        watched = {at: signature.outputs[name] for at, (key, name) in enumerate(outputs) if key == signature.key}
         signals = {at: sum(_power(values.get(tensor)) for values in exact) for at, tensor in watched.items()}
         for number, probe in enumerate(probes):
-            unit = units[probe.unit]
-            if unit.subgraph == entry.subgraph:
-                form = _quantized(graph, unit, probe.lowered) if probe.lowered else _rounded(plan, unit)
+            group = groups[probe.group]
+            if group.subgraph == signature.subgraph:
+                variant = _quantized(graph, group, probe.lowered) if probe.lowered else _rounded(plan, group)
                 found = np.zeros(len(outputs))
                 for values in exact:
-                    changed = chain.run(values, _run(form, values.get), probe.unit) if form else {}
+                    changed = chain.run(values, _run(variant, values.get), probe.group) if variant else {}
                     for at, tensor in watched.items():
                         if tensor in changed and signals[at]:
                             found[at] += _error(values[tensor], changed[tensor]) / signals[at]
@@ -61,15 +63,17 @@ def measure(
 
 
 class _Chain:
-    def __init__(self, graph: Graph, units: Mapping[int, OpGroup]) -> None:
+    """The groups of one signature, each as a model of its own, in running order."""
+
+    def __init__(self, graph: Graph, groups: Mapping[int, OpGroup]) -> None:
         self._links = [
-            (index, {i for op in unit.ops for i in op.inputs}, Submodel(graph, unit.ops, {i: i for i in results}))
-            for index, unit in units.items()
-            if not unit.is_boundary and (results := list(results_of(graph, unit)))
+            (index, {i for op in group.ops for i in op.inputs}, Submodel(graph, group.ops, {i: i for i in results}))
+            for index, group in groups.items()
+            if not group.is_boundary and (results := list(results_of(graph, group)))
         ]
 
     def run(self, values: Values, changed: Values, after: int | None = None) -> Values:
-        """All tensors that differ from `values`, once the units after one have run, or all of them."""
+        """Return the tensors that differ from `values`, after running the groups past `after`, or else all groups."""
         for index, sources, part in self._links:
             if after is None or (index > after and not sources.isdisjoint(changed)):
                 changed.update(_run(part, ChainMap(changed, values).get))
@@ -82,10 +86,11 @@ def _run(part: Submodel, values: Callable[[int], np.ndarray | None]) -> Values:
     return part.run(values)
 
 
-def _quantized(graph: Graph, unit: OpGroup, lowered: Graph) -> Submodel | None:
-    ops = [lowered.producers[op.outputs[0]] for op in unit.ops if op.outputs]
+def _quantized(graph: Graph, group: OpGroup, lowered: Graph) -> Submodel | None:
+    """Return a group's ops as `lowered` has them, with those that dequantize their weights."""
+    ops = [lowered.producers[op.outputs[0]] for op in group.ops if op.outputs]
     unpacking = {lowered.producers[i]: None for op in ops for i in op.inputs if _is_unpacked(lowered, i)}
-    results = {i: i for i in results_of(graph, unit)}
+    results = {i: i for i in results_of(graph, group)}
     return Submodel(lowered, [*(op for op in unpacking if op not in ops), *ops], results) if results else None
 
 
@@ -94,13 +99,15 @@ def _is_unpacked(graph: Graph, tensor: int) -> bool:
     return op is not None and op.kind == "DEQUANTIZE" and graph.tensors[op.inputs[0]].is_constant
 
 
-def _rounded(plan: Plan, unit: OpGroup) -> Submodel | None:
-    """The float ops, with their results and the constants that count as activations on the grids of the plan."""
-    graph, edit = plan.graph, Edit(plan.graph)
+def _rounded(plan: Plan, group: OpGroup) -> Submodel | None:
+    """Return a group's float ops, with their results and constant activations fake-quantized as the plan has it."""
+    graph = plan.graph
+    edit = Edit(graph)
     ops: list[Op] = []
-    twins: dict[int, int] = {}
-    for op in unit.ops:
-        own, inputs = plan.ops[op.id], [twins.get(i, i) for i in op.inputs]
+    rounded: dict[int, int] = {}
+    for op in group.ops:
+        own = plan.ops[op.id]
+        inputs = [rounded.get(i, i) for i in op.inputs]
         for slot, stored in own.encodings.items():
             if stored.data and stored.qparams and stored.dtype == "int8" and slot not in own.formats:
                 inputs[slot.position] = edit.add_constant("rounded", Decoded(stored.data, stored.qparams))
@@ -109,14 +116,15 @@ def _rounded(plan: Plan, unit: OpGroup) -> Submodel | None:
         for position, tensor in enumerate(op.outputs):
             slots = [Slot(op.id, True, position)]
             slots += [Slot(reader.id, False, reader.inputs.index(tensor)) for reader in graph.consumers(tensor)]
-            stored_forms = [found for slot in slots if (found := plan.ops[slot.op].encodings.get(slot))]
-            if stored_forms and (exact := graph.tensors[tensor]).is_float:
-                qparams = {"dtype": stored_forms[0].dtype, "qparams": stored_forms[0].qparams}
-                codes, twins[tensor] = edit.copy_tensor(exact, "codes", **qparams), edit.copy_tensor(exact, "rounded")
-                ops.append(edit.new_op("QUANTIZE", [tensor], [codes]))
-                ops.append(edit.new_op("DEQUANTIZE", [codes], [twins[tensor]], version=2))
-    results = {i: twins.get(i, i) for i in results_of(graph, unit) if i in twins or not unit.is_boundary}
-    return Submodel(replace(graph, tensors=edit.tensors), ops, results) if twins and results else None
+            encodings = [found for slot in slots if (found := plan.ops[slot.op].encodings.get(slot))]
+            exact = graph.tensors.get(tensor)
+            if encodings and exact and exact.is_float:
+                quantized = edit.copy_tensor(exact, "quantized", dtype=encodings[0].dtype, qparams=encodings[0].qparams)
+                rounded[tensor] = edit.copy_tensor(exact, "rounded")
+                ops.append(edit.emit(op, "QUANTIZE", [tensor], [quantized]))
+                ops.append(edit.emit(op, "DEQUANTIZE", [quantized], [rounded[tensor]], version=2))
+    results = {i: rounded.get(i, i) for i in results_of(graph, group) if i in rounded or not group.is_boundary}
+    return Submodel(replace(graph, tensors=edit.tensors), ops, results) if rounded and results else None
 
 
 def _power(values: np.ndarray | None) -> float:

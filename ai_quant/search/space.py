@@ -1,4 +1,4 @@
-"""All that one model could become: its units, and what each precision would cost each of them."""
+"""All that one model could become: its groups, and what each precision would cost each of them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,9 +9,11 @@ import numpy as np
 from ai_quant.calibration.statistics import Range, Statistics
 from ai_quant.errors import PlanError, RecipeError
 from ai_quant.job import Job
+from ai_quant.lowering.conformance import violations
 from ai_quant.lowering.fused import lower_fused
 from ai_quant.lowering.rewrites import mark_rewrites
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
+from ai_quant.ops.table import LAYERS
 from ai_quant.params.generator import ParamsGenerator
 from ai_quant.params.plan import Plan
 from ai_quant.pipeline import build
@@ -23,75 +25,84 @@ from ai_quant.search.op_groups import OpGroup, cut_into_op_groups, has_weights, 
 from ai_quant.search.problem import NOISE, Assignment, ConversionCost, Problem
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.targets import latency
-from ai_quant.targets.conformance import violations
 from ai_quant.targets.target import Target
 
 ROUNDING_SHARE = 0.3  # of the noise of weights, about what data-aware rounding leaves
 _DYNAMIC_SLOWDOWN = 1.1  # past which a dynamic op has nothing to offer over a weight-only one
-_OP_BYTES, _TENSOR_BYTES, _GRID_BYTES = 48, 48, 36  # of their tables in a file
+# The usual sizes of these tables in a file.
+_OP_BYTES = 48
+_TENSOR_BYTES = 48
+_QPARAMS_BYTES = 36
 
 
 def steps_of(settings: Settings) -> tuple[str, ...]:
-    """The steps of recovery that a search may use."""
+    """Return the steps of recovery that a search may use."""
     return settings.recovery if isinstance(settings.recovery, tuple) else RECOVERY_STEPS
 
 
 def without_reconstruction(steps: tuple[str, ...]) -> tuple[str, ...]:
-    """Fitting the layers takes dozens of passes over the samples for each candidate, and the other steps none."""
+    """Return the quick steps. Reconstruction takes dozens of passes over the samples, and the others none."""
     return tuple(step for step in steps if step not in RECONSTRUCTION_STEPS)
 
 
 class Space:
-    """`precisions` start with static int8. The costs are those of `graph`, the model after the steps of `recovery`."""
+    """The choices of a search, and their costs in `graph`, the model after the steps of `recovery`.
+
+    `precisions` start with static int8.
+    """
 
     def __init__(
         self, job: Job, writer: RecipeWriter, precisions: Sequence[Precision], recovery: tuple[str, ...]
     ) -> None:
-        self.job, self._writer, self.precisions = job, writer, precisions
+        self.job = job
+        self._writer = writer
+        self.precisions = precisions
         # Restructuring gives ops that exist only in int8, so other precisions could not be costed on its graph.
         steps = tuple(step for step in recovery if step in ("equalize", "ranges"))
         self._settings = replace(writer.settings, format="fused", recovery=steps)
         self.reference = build(job, replace(writer.all_int8, settings=self._settings), plan_only=True)
         self.graph = self.reference.plan.graph
-        self.units = cut_into_op_groups(self.graph)
-        self._unit_of = {op.id: index for index, unit in enumerate(self.units) for op in unit.members}
-        self.is_timed = latency.runs_on_xnnpack(writer.settings)
-        self.cpu = latency.cpu_of(writer.settings)
+        self.groups = cut_into_op_groups(self.graph)
+        self._group_of = {op.id: index for index, group in enumerate(self.groups) for op in group.members}
+        self.is_timed = writer.settings.cost is not None
+        self.cpu = writer.settings.cpu_kind
         self.float_seconds = latency.model_seconds(job.original, self.cpu)
         self._lowered: dict[Precision, Graph] = {}
 
     def marks(self, *wanted: Precision) -> np.ndarray:
-        """For each of `precisions`, whether it is one of these."""
+        """Return, for each of `precisions`, whether it is one of these."""
         return np.array([precision in wanted for precision in self.precisions])
 
     def recipe(
         self, assignment: Assignment, steps: tuple[str, ...], reasons: Mapping[int, str] | None = None
     ) -> Recipe:
-        """With these steps of recovery. `reasons` are by unit."""
-        wishes = {
-            op: (self.precisions[choice], (reasons or {}).get(index, ""))
-            for index, (unit, choice) in enumerate(zip(self.units, assignment, strict=True))
-            for op in (() if unit.is_boundary else unit.members)
-        }
+        """Return the explicit recipe of an assignment, with these steps of recovery. `reasons` are by group."""
+        wishes: dict[Op, tuple[Precision, str]] = {}
+        for index, (group, choice) in enumerate(zip(self.groups, assignment, strict=True)):
+            if not group.is_boundary:
+                reason = reasons.get(index, "") if reasons else ""
+                wishes |= dict.fromkeys(group.members, (self.precisions[choice], reason))
         recipe = self._writer.write(self.graph, wishes)
         return replace(recipe, settings=replace(recipe.settings, recovery=steps or None))
 
     def precision_of(self, op: Op, choice: int) -> Precision:
         return self._writer.precision_of(self.graph, op, self.precisions[choice])
 
-    def stored_as(self, unit: OpGroup) -> Precision | None:
-        """The precision of a unit whose weights are all integers already, which only a static rule changes."""
-        stored = {self._integer_layers.get(op.origin) for op in unit.members if has_weights(op)}
-        return None if not stored or None in stored else DYNAMIC_8 if DYNAMIC_8 in stored else WEIGHTS_8
+    def stored_as(self, group: OpGroup) -> Precision | None:
+        """Return the precision of a group whose weights are all integers already, which only a static rule changes."""
+        stored = {self._integer_layers.get(op.origin) for op in group.members if has_weights(op)}
+        if not stored or None in stored:
+            return None
+        return DYNAMIC_8 if DYNAMIC_8 in stored else WEIGHTS_8
 
     def name_of(self, op: Op) -> str:
-        """The name of its result in the file, which recovery may have changed."""
+        """Return the name that an op's result has in the file, before recovery changed it."""
         original = self.job.original.tensors
         return next((original[i].label for i in op.outputs if i in original), self.graph.label_of(op))
 
     @cached_property
     def problem(self) -> Problem:
-        """Of bytes and time alone; `noise.with_noise` adds the rest."""
+        """The problem with the costs in bytes and time; `noise.with_noise` adds the noise."""
         costs, is_allowed = zip(*map(self._costs, self.precisions), strict=True)
         problem = Problem(
             np.stack(costs, 1),
@@ -99,17 +110,17 @@ class Space:
             np.array([precision.is_int8 for precision in self.precisions]),
             list(self._conversions()),
         )
-        for index, unit in enumerate(self.units):
-            if unit.is_boundary:
-                is_static = self.reference.plan.ops[unit.ops[0].id].kernel == "int8"
+        for index, group in enumerate(self.groups):
+            if group.is_boundary:
+                is_static = self.reference.plan.ops[group.ops[0].id].kernel == "int8"
                 problem.is_allowed[index] = np.arange(len(self.precisions)) == (problem.is_int8 == is_static).argmax()
-            elif any(self.reference.plan.ops[op.id].forms for op in unit.members):  # overrides are for static ops
+            elif any(self.reference.plan.ops[op.id].forms for op in group.members):  # overrides are for static ops
                 problem.is_allowed[index, 1:] = False
         problem.is_allowed[:, 0] |= ~problem.is_allowed.any(1)
         return problem
 
     def lowered(self, precision: Precision) -> Graph:
-        """The model with this precision throughout, whatever the target."""
+        """Return the model with this precision throughout, whatever the target."""
         if precision not in self._lowered:
             self._lowered[precision] = lower_fused(self._uniform(precision, replace(self._settings, target=Target())))
         return self._lowered[precision]
@@ -118,60 +129,64 @@ class Space:
         recipe = self._writer.write(self.graph, dict.fromkeys(self.graph.ops(), (precision, "")))
         # An integer target's inputs and outputs would come between the probes and the float model.
         rules = (rule for rule in recipe.rules if precision.is_static or rule.mode is not Mode.STATIC)
-        if precision.noise_like and precision.has_narrow_weights:  # its codes do not matter, so spare their search
+        if (
+            precision.noise_like and precision.has_narrow_weights
+        ):  # its quantized values do not matter, so spare their search
             rules = (
                 replace(rule, algorithm_key=WEIGHTS_8.algorithm) if rule.algorithm_key == precision.algorithm else rule
                 for rule in rules
             )
-        choices = replace(recipe, rules=tuple(rules)).match(self.job.original)
-        plan = ParamsGenerator(self.graph, strict=False).plan(choices, self._statistics, self.job.state, settings)
+        matches = replace(recipe, rules=tuple(rules)).match(self.job.original)
+        plan = ParamsGenerator(self.graph, strict=False).plan(matches, self._statistics, self.job.state, settings)
         return mark_rewrites(plan, settings)
 
     @cached_property
     def _statistics(self) -> Statistics:
-        """With ranges for the tensors that passes and recovery made or changed."""
+        """The statistics, with ranges for the tensors that passes and recovery made or changed."""
         ranges: dict[str, Range] = {}
         for plan in self.reference.plan.ops.values():
             for slot, stored in plan.encodings.items():
-                if (qparams := stored.qparams) and stored.data is None and stored.dtype == "int8":
+                qparams = stored.qparams
+                if qparams and stored.data is None and stored.dtype == "int8":
                     tensor = self.graph.tensors[(plan.op.outputs if slot.is_output else plan.op.inputs)[slot.position]]
-                    low, high = (float(qparams.scale[0] * (code - qparams.zero_point[0])) for code in (-128, 127))
+                    low, high = (float(qparams.scale[0] * (end - qparams.zero_point[0])) for end in (-128, 127))
                     ranges[tensor.label] = low, high
         return self.reference.statistics.with_ranges(ranges)
 
     def _costs(self, precision: Precision) -> tuple[np.ndarray, np.ndarray]:
-        """By unit: what it costs in a model that has this precision throughout, and whether it can have it."""
-        costs = np.zeros((len(self.units), NOISE.start))
+        """Return what each group costs in a model that has this precision throughout, and whether it can have it."""
+        costs = np.zeros((len(self.groups), NOISE.start))
         try:
             plan = self.reference.plan if precision is STATIC_8 else self._uniform(precision, self._settings)
             lowered = lower_fused(plan)
         except (PlanError, RecipeError):  # such as from overrides that suit only int8
-            return costs, np.zeros(len(self.units), bool)
+            return costs, np.zeros(len(self.groups), bool)
         if self._settings.target.is_open:
             self._lowered[precision] = lowered
-        is_allowed = np.array([self._suits(unit, precision, plan) for unit in self.units])
+        is_allowed = np.array([self._suits(group, precision, plan) for group in self.groups])
         owners = self._owners(lowered)
-        for op, unit in owners.items():
+        for op, group in owners.items():
             if not self._is_conversion(lowered, op):
-                costs[unit] += _bytes(lowered, op), self._seconds(lowered, op)
+                costs[group] += _bytes(lowered, op), self._seconds(lowered, op)
         for op, _ in violations(plan, lowered, self._settings.target):
             if op in owners and not self._is_conversion(lowered, op):
                 is_allowed[owners[op]] = False
         return costs, is_allowed
 
-    def _suits(self, unit: OpGroup, precision: Precision, plan: Plan) -> bool:
-        """Whether the unit gets the precision without a warning, and no other stands for the same."""
-        plans = [plan.ops[op.id] for op in unit.members]
+    def _suits(self, group: OpGroup, precision: Precision, plan: Plan) -> bool:
+        """Return whether the group gets the precision without a warning, and no other stands for the same."""
+        plans = [plan.ops[op.id] for op in group.members]
         if precision is not STATIC_8 and any(own.is_warned for own in plans):
             return False
-        if (stored := self.stored_as(unit)) and not precision.is_static:
+        stored = self.stored_as(group)
+        if stored and not precision.is_static:
             return precision is stored
         if precision is STATIC_16:
             return {own.kernel for own in plans} - {None, "dynamic"} == {"int16"}
         if precision.is_static and not any(own.mode is Mode.STATIC for own in plans):
             return False
         if precision is DYNAMIC_8 and self.is_timed:
-            ops = [op for op in unit.members if op.kind in latency.LAYERS]
+            ops = [op for op in group.members if op.kind in LAYERS]
             dynamic, plain = (
                 sum(latency.op_seconds(self.graph, op, self.cpu, kernel) for op in ops)
                 for kernel in (latency.DYNAMIC, latency.FLOAT)
@@ -184,12 +199,16 @@ class Space:
     @cached_property
     def _integer_layers(self) -> dict[int, Precision]:
         """The layers of the file whose weights are integers already, by id."""
-        graph, found = self.job.original, {}
-        for op in (op for op in graph.ops() if has_weights(op) and op.input(1) != ABSENT):
+        graph = self.job.original
+        found = {}
+        for op in graph.ops():
+            if not has_weights(op) or op.input(1) == ABSENT:
+                continue
+            maker = graph.producers.get(op.inputs[1])
             if graph.tensors[op.inputs[1]].is_quantized:
                 found[op.id] = DYNAMIC_8
-            elif (maker := graph.producers.get(op.inputs[1])) and maker.kind == "DEQUANTIZE":
-                found |= {op.id: WEIGHTS_8} if graph.tensors[maker.inputs[0]].is_quantized else {}
+            elif maker and maker.kind == "DEQUANTIZE" and graph.tensors[maker.inputs[0]].is_quantized:
+                found[op.id] = WEIGHTS_8
         return found
 
     def _seconds(self, lowered: Graph, op: Op) -> float:
@@ -200,36 +219,39 @@ class Space:
         return latency.op_seconds(lowered, op, kernel=latency.FLOAT) * (0.5 if is_int8 else 1)
 
     def _owners(self, lowered: Graph) -> dict[Op, int]:
-        """The unit that each op stands for or serves."""
+        """Return the group that each op stands for or serves."""
         owners: dict[Op, int] = {}
         for op in reversed(list(lowered.ops(virtual=True))):
             maker = next((self.graph.producers[i] for i in op.outputs if i in self.graph.producers), op)
             readers = (owners[reader] for i in op.outputs for reader in lowered.consumers(i) if reader in owners)
-            if (unit := self._unit_of.get(maker.id, next(readers, None))) is not None:
-                owners[op] = unit
-        return {op: unit for op, unit in owners.items() if not op.is_boundary}
+            group = self._group_of.get(maker.id, next(readers, None))
+            if group is not None:
+                owners[op] = group
+        return {op: group for op, group in owners.items() if not op.is_boundary}
 
     def _is_conversion(self, lowered: Graph, op: Op) -> bool:
-        """Whether lowering added it between a float activation and an integer one."""
-        if op.kind not in ("QUANTIZE", "DEQUANTIZE") or op.id in self._unit_of:
+        """Return whether lowering added this op between a float activation and an integer one."""
+        if op.kind not in ("QUANTIZE", "DEQUANTIZE") or op.id in self._group_of:
             return False
         source, result = (lowered.tensors[i] for i in op.operands)
         return not source.is_constant and source.dtype != result.dtype
 
     def _conversions(self) -> Iterator[ConversionCost]:
-        for index, unit in enumerate(self.units):
-            for tensor in (self.graph.tensors[i] for i in results_of(self.graph, unit)):
+        for index, group in enumerate(self.groups):
+            for tensor in (self.graph.tensors[i] for i in results_of(self.graph, group)):
                 if tensor.is_float:
-                    cost = np.array([_OP_BYTES + _TENSOR_BYTES + _GRID_BYTES, latency.conversion_seconds(tensor.size)])
-                    yield ConversionCost(self.units_at(index, tensor.id), 0 * cost, cost)
+                    cost = np.array(
+                        [_OP_BYTES + _TENSOR_BYTES + _QPARAMS_BYTES, latency.conversion_seconds(tensor.size)]
+                    )
+                    yield ConversionCost(self.groups_at(index, tensor.id), 0 * cost, cost)
 
-    def units_at(self, maker: int, *tensors: int) -> tuple[int, ...]:
-        """A unit, and those that read these tensors of it."""
-        return tuple(sorted({maker, *(self._unit_of[op.id] for i in tensors for op in self.graph.consumers(i))}))
+    def groups_at(self, maker: int, *tensors: int) -> tuple[int, ...]:
+        """Return a group, and those that read these tensors of it."""
+        return tuple(sorted({maker, *(self._group_of[op.id] for i in tensors for op in self.graph.consumers(i))}))
 
 
 def _bytes(graph: Graph, op: Op) -> float:
-    """Its table, its results, and its share of the constants that it reads."""
+    """Estimate an op's bytes: its table, its results, and its share of the constants that it reads."""
     constants = [graph.tensors[i] for i in op.inputs if i != ABSENT and graph.tensors[i].data]
     shares = sum(_tensor_bytes(graph, tensor) / len(graph.consumers(tensor.id)) for tensor in constants)
     return _OP_BYTES + shares + sum(_tensor_bytes(graph, graph.tensors[i]) for i in op.outputs if i != ABSENT)
@@ -239,7 +261,7 @@ def _tensor_bytes(graph: Graph, tensor: Tensor) -> int:
     size = _TENSOR_BYTES + len(tensor.name) + 4 * len(tensor.shape) + (tensor.data.nbytes + 24 if tensor.data else 0)
     if qparams := tensor.qparams:
         size += (
-            _GRID_BYTES
+            _QPARAMS_BYTES
             + 4 * qparams.scale_count
             + sum(_tensor_bytes(graph, graph.tensors[i]) for i in qparams.tensor_ids)
         )

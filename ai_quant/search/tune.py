@@ -256,6 +256,6 @@ def _precisions(settings: Settings) -> list[menu.Precision]:
     found = [menu.STATIC_8, menu.STATIC_4]
     if not settings.target.integer_only:
         found += [menu.WEIGHTS_8, menu.DYNAMIC_8, menu.FLOAT16, menu.WEIGHTS_4]
-    if latency.runs_on_xnnpack(settings):
+    if settings.cost is not None:
         return [*found, menu.DYNAMIC_4, menu.BLOCKS_4]
     return [*found, menu.STATIC_16]

@@ -1,4 +1,4 @@
-"""The parts that `auto` and `tune` share: the solver, the units, the sensitivity and the rules."""
+"""The parts that `auto` and `tune` share: the solver, the groups, the sensitivity and the rules."""
 
 import itertools
 from dataclasses import replace
@@ -14,7 +14,7 @@ from ai_quant.pipeline import build
 from ai_quant.recipes import precisions as menu
 from ai_quant.search.grading import Grader
 from ai_quant.search.noise import with_noise
-from ai_quant.search.op_groups import MAX_UNITS, cut_into_op_groups, has_weights
+from ai_quant.search.op_groups import MAX_GROUPS, cut_into_op_groups, has_weights
 from ai_quant.search.problem import BYTES, NOISE, ConversionCost, Problem
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import Space
@@ -25,17 +25,17 @@ from tests.support.nets import RELU, Net, two_layers
 MENU = (menu.STATIC_8, menu.WEIGHTS_8, menu.WEIGHTS_4, menu.STATIC_4, menu.DYNAMIC_8, menu.FLOAT16, menu.BLOCKS_4)
 
 
-def random_problem(seed, units=6):
+def random_problem(seed, groups=6):
     random = np.random.default_rng(seed)
-    is_allowed = random.random((units, 3)) < 0.8
-    is_allowed[np.arange(units), random.integers(0, 3, units)] = True
-    junctions = [
+    is_allowed = random.random((groups, 3)) < 0.8
+    is_allowed[np.arange(groups), random.integers(0, 3, groups)] = True
+    conversions = [
         ConversionCost(
-            tuple(random.choice(units, random.integers(1, 4), replace=False).tolist()), *random.random((2, 4)) / 3
+            tuple(random.choice(groups, random.integers(1, 4), replace=False).tolist()), *random.random((2, 4)) / 3
         )
-        for _ in range(units)
+        for _ in range(groups)
     ]
-    problem = Problem(random.random((units, 3, 4)), is_allowed, np.array([True, False, False]), junctions)
+    problem = Problem(random.random((groups, 3, 4)), is_allowed, np.array([True, False, False]), conversions)
     return problem, [problem.cost(choice) for choice in itertools.product(*map(np.flatnonzero, is_allowed))]
 
 
@@ -61,7 +61,7 @@ def test_a_choice_within_a_limit_is_near_the_best_of_all():
     assert np.mean(ratios) < 1.03
 
 
-def test_a_deep_model_has_few_units_and_keeps_its_layers_apart():
+def test_a_deep_model_has_few_groups_and_keeps_its_layers_apart():
     net = Net()
     x = net.feed("x", (1, 4))
     for _ in range(100):
@@ -69,10 +69,10 @@ def test_a_deep_model_has_few_units_and_keeps_its_layers_apart():
         for _ in range(4):
             x = net.op("TANH", x, shapes=[(1, 4)])
     graph = read_model(net.model(x))
-    units = cut_into_op_groups(graph)
-    assert [op for unit in units for op in unit.ops] == list(graph.ops(virtual=True))
-    assert len(units) <= MAX_UNITS + 2
-    assert max(sum(map(has_weights, unit.ops)) for unit in units) == 1
+    groups = cut_into_op_groups(graph)
+    assert [op for group in groups for op in group.ops] == list(graph.ops(virtual=True))
+    assert len(groups) <= MAX_GROUPS + 2
+    assert max(sum(map(has_weights, group.ops)) for group in groups) == 1
 
 
 def branched(names=None):
@@ -121,8 +121,8 @@ def test_rules_single_out_each_op_whatever_the_names(names):
         explanation = ai_quant.explain(model, recipe.to_json(), stats=space.reference.statistics)
         assert not explanation.warnings
         assert explanation.counts()["removed"] == 1  # the RELU is merged in every mix
-        for unit, choice in zip(space.units, assignment, strict=True):
-            for op in filter(has_weights, unit.ops):
+        for group, choice in zip(space.groups, assignment, strict=True):
+            for op in filter(has_weights, group.ops):
                 assert explanation.real_ops[op.id].mode == space.precision_of(op, choice).config.mode
 
 
