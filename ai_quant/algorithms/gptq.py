@@ -61,7 +61,7 @@ def encode_together(requests: Sequence[WeightRequest], hessian: Hessian) -> list
     parts = column_parts(len(importance), requests[0].memory)
     with reproducible():
         for columns in parts:
-            solver = GptqSolver.of(hessian.matrix(columns), damping=0)
+            solver = GptqSolver.of(hessian.matrix(columns)[None], damping=0)
             for matrix in matrices:
                 matrix.round(columns, solver)
             del solver  # before the next is made
@@ -104,14 +104,15 @@ class _Matrix:
         for start, rows in _batches(self._weights, columns):
             if self._qparams is None:
                 # Most of a column's error is made up for, so the search weighs it by what remains.
-                scales = choose_block_scales(mse.choose, rows, solver.weights[np.argsort(solver.order)], self._format)
+                scales = choose_block_scales(mse.choose, rows, solver.costs[0], self._format)
                 block_scales.append(scales)
-                quantized.append(solver.round(rows, scales, low, high))
+                quantized.append(solver.round(rows[None], scales[None], low, high)[0])
             else:
                 scale, zero_point = self._qparams.for_rows(rows, start)
                 scales = np.broadcast_to(scale, (len(rows), 1))
                 zeros = np.broadcast_to(zero_point, (len(rows), 1)).astype(np.float32)
-                quantized.append(solver.round(rows, scales, low - zeros[:, 0], high - zeros[:, 0]) + zeros)
+                levels = solver.round(rows[None], scales[None], low - zeros[None], high - zeros[None])[0]
+                quantized.append(levels + zeros)
         self._quantized.append(quantized)
         self._block_scales.append(block_scales)
 

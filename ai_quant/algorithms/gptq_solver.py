@@ -1,74 +1,107 @@
-"""Rounding with error feedback: each column makes up for the errors of those rounded before it.
+"""Round weights column by column, so that each column makes up for the errors of those rounded before it.
 
-It minimizes `trace(E H E^T)`, where E is the error of the weights and H the second moment of the layer's
-input. This is GPTQ (Frantar et al., 2022) in the form of QuIP's LDLQ (Chee et al., 2023), which needs
-one Cholesky factor and no inverse.
+This minimizes `trace(E H E^T)`, where E is the error of the weights and H the Hessian of the layer's input. It is
+GPTQ (Frantar et al., 2022) in the form of QuIP's LDLQ (Chee et al., 2023), which needs one Cholesky factor and no
+inverse.
+
+The first axis of every array counts independent groups, which are rounded side by side. A depthwise convolution has
+one for each channel, and a fully connected layer has one in all.
 """
 
 import numpy as np
 
 from ai_quant.base.frozen import frozen
 
-DAMPING = 0.01
+DAMPING = 0.01  # the GPTQ paper's
 _PANEL = 128  # columns that take the errors of all earlier ones in one matrix product
 _STRIP = 16  # the same, within a panel
 
 
 @frozen(eq=False)
 class GptqSolver:
-    """A Hessian, factored once for any number of rows."""
+    """The Hessian of each group, factored once for any number of rows."""
 
-    order: np.ndarray  # the columns, from the most to the least active
-    gains: np.ndarray  # [k, j]: how much of the error of the j-th column in that order goes to the k-th
-    weights: np.ndarray  # [k]: what a unit of squared error costs in the k-th, once the later ones have made up for it
+    order: np.ndarray  # [group, k]: the columns, from the most to the least active
+    gains: np.ndarray  # [group, k, j]: how much of the error of the j-th column in that order goes to the k-th
+    costs: np.ndarray  # [group, column]: the cost of a unit of squared error, once later columns have made up for it
 
     @classmethod
-    def of(cls, hessian: np.ndarray, damping: float = DAMPING) -> "GptqSolver":
-        """`damping` is added to the diagonal, as a share of its mean. A useless Hessian gives plain rounding."""
-        activity, count = np.diagonal(hessian).astype(np.float64), len(hessian)
-        if not (np.isfinite(hessian).all() and activity.mean() > 0):
-            return cls(np.arange(count), np.eye(count, dtype=np.float32), np.ones(count, np.float32))
-        order = np.argsort(-activity, kind="stable")
-        backwards = hessian[np.ix_(order[::-1], order[::-1])].astype(np.float64)
-        backwards /= activity.mean()
-        while True:
-            np.fill_diagonal(backwards, activity[order[::-1]] / activity.mean() + damping)
-            try:
-                factor = np.linalg.cholesky(backwards)[::-1, ::-1]
-                break
-            except np.linalg.LinAlgError:
-                damping = max(10 * damping, 1e-6)
-        pivots = np.diagonal(factor).copy()
-        factor /= pivots
-        return cls(order, np.ascontiguousarray(factor.T, np.float32), np.square(pivots).astype(np.float32))
+    def of(cls, hessians: np.ndarray, damping: float = DAMPING) -> "GptqSolver":
+        """Factor Hessians of the shape [group, column, column]. A useless one gives rounding to nearest.
+
+        `damping` is added to each diagonal, as a share of its mean.
+        """
+        activity = np.diagonal(hessians, axis1=1, axis2=2).astype(np.float64)
+        is_useless = ~np.isfinite(hessians).all((1, 2))
+        activity[is_useless] = 0
+        is_useless |= activity.mean(1) <= 0
+        activity[is_useless] = 1
+        mean = activity.mean(1, keepdims=True)
+        order = np.argsort(-activity, axis=1, kind="stable")
+
+        # LDLQ needs an upper triangular factor, which is the lower one of the matrix in reverse order.
+        groups = np.arange(len(hessians))[:, None]
+        reverse = order[:, ::-1]
+        matrices = hessians[groups[:, :, None], reverse[:, :, None], reverse[:, None, :]].astype(np.float64)
+        matrices[is_useless] = 0
+        matrices /= mean[:, :, None]
+        factors = _damped_cholesky(matrices, activity[groups, reverse] / mean, damping)[:, ::-1, ::-1]
+
+        pivots = np.diagonal(factors, axis1=1, axis2=2).copy()
+        factors /= pivots[:, None, :]
+        costs = np.empty(order.shape, np.float32)
+        costs[groups, order] = np.square(pivots)
+        return cls(order, np.ascontiguousarray(factors.transpose(0, 2, 1), np.float32), costs)
 
     def round(
-        self, weights: np.ndarray, steps: np.ndarray, low: np.ndarray | int, high: np.ndarray | int
+        self, weights: np.ndarray, scales: np.ndarray, low: np.ndarray | int, high: np.ndarray | int
     ) -> np.ndarray:
-        """The codes, as floats. `steps` is [rows, blocks of a row], and `low` and `high` may differ by row."""
-        count = len(self.order)
-        block_of = (self.order // (count // steps.shape[1])).tolist()
-        steps = np.ascontiguousarray(steps.T, np.float32)
-        errors = np.ascontiguousarray(weights.T[self.order], np.float32)  # a column holds weights until it is rounded
-        codes = np.empty_like(errors)
-        for start in range(0, count, _PANEL):
-            stop = min(start + _PANEL, count)
-            panel = errors[start:stop] + self.gains[start:stop, :start] @ errors[:start]
-            for first in range(start, stop, _STRIP):
-                last = min(first + _STRIP, stop)
-                strip = panel[first - start : last - start] + self.gains[first:last, start:first] @ errors[start:first]
-                for k, wanted in enumerate(strip, first):
-                    step, code = steps[block_of[k]], codes[self.order[k]]
-                    wanted += self.gains[k, first:k] @ errors[first:k]
-                    np.rint(np.divide(wanted, step, out=code), out=code)
-                    np.minimum(np.maximum(code, low, out=code), high, out=code)
-                    errors[k] -= code * step
-        return codes.T
+        """Return the quantized values of `weights` [group, row, column], as floats from `low` to `high`.
+
+        `scales` is [group, row, block of a row]. The bounds are numbers, or one for each row as [group, row, 1].
+        """
+        count = self.order.shape[1]
+        groups = np.arange(len(weights))[:, None]
+        block = count // scales.shape[2]
+        # From here on, arrays are [group, k, row], so that the k-th column to round is a run of memory.
+        scales = np.ascontiguousarray(scales.transpose(0, 2, 1), np.float32)[groups, self.order // block]
+        lows = np.atleast_3d(np.asarray(low, np.float32)).transpose(0, 2, 1)
+        highs = np.atleast_3d(np.asarray(high, np.float32)).transpose(0, 2, 1)
+        # A column holds its weights until it is rounded, and then their errors.
+        errors = np.ascontiguousarray(weights.transpose(0, 2, 1)[groups, self.order], np.float32)
+        rounded = np.empty_like(errors)
+
+        def feedback(targets: slice, start: int) -> np.ndarray:
+            """Return what the columns `targets` take over from those between `start` and them."""
+            sources = slice(start, targets.start)
+            return np.asarray(self.gains[:, targets, sources] @ errors[:, sources])
+
+        wanted = np.empty_like(errors)
+        for panel in _runs(slice(0, count), _PANEL):
+            wanted[:, panel] = errors[:, panel] + feedback(panel, 0)
+            for strip in _runs(panel, _STRIP):
+                wanted[:, strip] += feedback(strip, panel.start)
+                for column in _runs(strip, 1):
+                    scale = scales[:, column]
+                    values = rounded[:, column]
+                    np.divide(wanted[:, column] + feedback(column, strip.start), scale, out=values)
+                    np.rint(values, out=values)
+                    np.maximum(values, lows, out=values)
+                    np.minimum(values, highs, out=values)
+                    errors[:, column] -= values * scale
+        return np.asarray(rounded[groups, np.argsort(self.order, axis=1)].transpose(0, 2, 1))
 
 
-def gptq_round(
-    weights: np.ndarray, hessian: np.ndarray, scale: np.ndarray, low: int, high: int, damping: float = DAMPING
-) -> np.ndarray:
-    """The int8 codes of `weights` [rows, columns] on a fixed grid, with one positive scale per row or one in all."""
-    steps = np.broadcast_to(np.reshape(scale, (-1, 1)), (len(weights), 1))
-    return GptqSolver.of(hessian, damping).round(weights, steps, low, high).astype(np.int8, order="C")
+def _damped_cholesky(matrices: np.ndarray, diagonals: np.ndarray, damping: float) -> np.ndarray:
+    """Return the Cholesky factors with `damping` on the diagonals. Raise it for as long as a matrix is singular."""
+    columns = np.arange(matrices.shape[1])
+    while True:
+        matrices[:, columns, columns] = diagonals + damping
+        try:
+            return np.linalg.cholesky(matrices)
+        except np.linalg.LinAlgError:
+            damping = max(10 * damping, 1e-6)
+
+
+def _runs(span: slice, length: int) -> list[slice]:
+    return [slice(start, min(start + length, span.stop)) for start in range(span.start, span.stop, length)]

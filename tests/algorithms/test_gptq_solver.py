@@ -1,7 +1,11 @@
 import numpy as np
 import pytest
 
-from ai_quant.algorithms.gptq_solver import gptq_round
+from ai_quant.algorithms.gptq_solver import DAMPING, GptqSolver
+
+
+def gptq_round(weights, hessian, scale, low, high, damping=DAMPING):
+    return GptqSolver.of(hessian[None], damping).round(weights[None], scale[None, :, None], low, high)[0]
 
 
 def layer(columns, samples=400):
@@ -15,12 +19,12 @@ def nearest(weights, scale):
     return np.rint(weights / scale[:, None])
 
 
-def output_error(weights, codes, scale, inputs):
-    return np.square(inputs @ (weights - codes * scale[:, None]).T).mean()
+def output_error(weights, quantized, scale, inputs):
+    return np.square(inputs @ (weights - quantized * scale[:, None]).T).mean()
 
 
 @pytest.mark.parametrize("columns", [27, 150, 300])
-def test_it_gives_the_codes_of_the_papers_column_by_column_update(columns):
+def test_it_gives_the_values_of_the_papers_column_by_column_update(columns):
     weights, inputs, scale = layer(columns)
     hessian = inputs.T @ inputs
     order = np.argsort(-np.diag(hessian))
@@ -37,14 +41,25 @@ def test_it_gives_the_codes_of_the_papers_column_by_column_update(columns):
 def test_dead_columns_and_a_singular_hessian_still_beat_rounding_to_nearest(damping):
     weights, inputs, scale = layer(64, samples=20)
     inputs[:, ::5] = 0
-    codes = gptq_round(weights, inputs.T @ inputs, scale, -7, 7, damping)
-    assert np.abs(codes).max() == 7
-    assert np.array_equal(codes[:, ::5], nearest(weights, scale)[:, ::5])
+    quantized = gptq_round(weights, inputs.T @ inputs, scale, -7, 7, damping)
+    assert np.abs(quantized).max() == 7
+    assert np.array_equal(quantized[:, ::5], nearest(weights, scale)[:, ::5])
     plain = output_error(weights, nearest(weights, scale), scale, inputs)
-    assert output_error(weights, codes, scale, inputs) < 0.3 * plain
+    assert output_error(weights, quantized, scale, inputs) < 0.3 * plain
 
 
 @pytest.mark.parametrize("fill", [0.0, np.nan, np.inf])
 def test_a_useless_hessian_rounds_to_nearest(fill):
     weights, _, scale = layer(16)
     assert np.array_equal(gptq_round(weights, np.full((16, 16), fill), scale, -8, 7), nearest(weights, scale))
+
+
+def test_groups_side_by_side_are_rounded_as_each_is_alone():
+    weights, inputs, scale = layer(40)
+    hessians = np.stack([inputs.T @ inputs, np.full((40, 40), np.nan), 1e-6 * inputs.T[::-1] @ inputs[:, ::-1]])
+    lows = np.array([-8, -5, -3])
+    together = GptqSolver.of(hessians).round(
+        np.stack([weights] * 3), np.stack([scale[:, None]] * 3), lows[:, None, None], 7
+    )
+    for found, hessian, low in zip(together, hessians, lows, strict=True):
+        assert np.array_equal(found, gptq_round(weights, hessian, scale, low, 7))
