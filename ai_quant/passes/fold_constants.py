@@ -13,9 +13,9 @@ from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
 from ai_quant.model.writer import model_bytes
 from ai_quant.numerics import dtypes
 from ai_quant.ops.effects import is_pure
-from ai_quant.runtime.forked import Crash, in_child
 from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.session import Session
+from ai_quant.runtime.worker import Crash, in_child
 
 # A result may outgrow its inputs by this many values, so that a BROADCAST_TO or a FILL stays an op.
 MAX_GROWTH = 1024

@@ -16,10 +16,11 @@ from ai_quant.model.calls import Sample
 from ai_quant.model.constants import Shape
 from ai_quant.model.graph import Graph
 from ai_quant.model.writer import save_model
-from ai_quant.runtime.forked import in_child, run_seconds
+from ai_quant.runtime.limits import run_seconds
 from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.segments import Segment, port_name, segment_key
 from ai_quant.runtime.session import Session
+from ai_quant.runtime.worker import in_child
 
 _BATCH_VALUES = 1 << 21  # larger batches take more memory, and smaller ones slow the matrix products
 _THREADED_FROM_BYTES = 1 << 19  # of a segment's file; below that, threads cost more than they save

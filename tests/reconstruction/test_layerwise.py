@@ -16,10 +16,10 @@ from ai_quant.model.writer import model_bytes
 from ai_quant.ops.state import state_pairs
 from ai_quant.runtime.activation_cache import ActivationCache
 from ai_quant.runtime.by_segment import run_by_segment
-from ai_quant.runtime.forked import CAN_FORK
 from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.segments import cut_into_segments
 from ai_quant.runtime.session import Session
+from ai_quant.runtime.worker import can_fork
 from tests.support import language, litert
 from tests.support.language import Decoder
 from tests.support.nets import Net, ints, options
@@ -139,7 +139,7 @@ def test_llm_wi4_beats_min_max_on_unseen_tokens_with_samples_statistics_or_neith
     assert results[3].quantized_model == ai_quant.quantize(model, "llm_wi4").quantized_model
 
 
-@pytest.mark.skipif(not CAN_FORK, reason="only a child process can crash safely")
+@pytest.mark.skipif(not can_fork(), reason="only a child process can crash safely")
 def test_a_crash_of_the_interpreter_is_an_error(monkeypatch):
     model = Decoder(layers=1).whole()
     monkeypatch.setattr(Session, "run", lambda *arguments: os.abort())
