@@ -1,4 +1,4 @@
-"""Look up and register the functions that quantize one op, as in the peer."""
+"""Look up and register the functions that quantize one op, as in litert-quantizer."""
 
 from typing import Any
 
@@ -50,19 +50,22 @@ def register_quantized_op(
 
 
 def register_op_quant_config_validation_func(algorithm_key: str, config_check_func: Function) -> None:
-    """`config_check_func(op_name, op_config, policy)` raises `ValueError` for a config that the op cannot take."""
-    registry.CONFIG_CHECKS[str(algorithm_key)] = lambda name, config: config_check_func(
-        TFLOperationName(name), config, None
-    )
+    """Register a check. `config_check_func(op_name, op_config, policy)` raises `ValueError` to decline a config."""
+
+    def check(operation: str, config: OpQuantizationConfig) -> Any:
+        return config_check_func(TFLOperationName(operation), config, None)
+
+    registry.CONFIG_CHECKS[str(algorithm_key)] = check
 
 
 def get_quantization_func(algorithm_key: str, tfl_op_name: str, quantize_mode: QuantizeMode) -> Function:
+    """Return the function that calibrates or materializes this op: a registered one, or else the built-in one."""
     builtin = builtin_materialize(algorithm_key) if quantize_mode is QuantizeMode.MATERIALIZE else min_max_calibrate
     return _registered(algorithm_key, tfl_op_name, quantize_mode) or builtin
 
 
 def get_init_qsv_func(algorithm_key: str, tfl_op_name: str) -> Function:
-    """Statistics start empty, so the built-in function gives none."""
+    """Return the function that starts an op's statistics. They start empty, so the built-in one gives none."""
     return _registered(algorithm_key, tfl_op_name, "init") or (lambda *arguments, **keywords: {})
 
 
@@ -71,9 +74,11 @@ def get_update_qsv_func(algorithm_key: str, tfl_op_name: str) -> Function:
 
 
 def get_supported_ops(alg_key: str) -> list[Any]:
+    """Return the ops that an algorithm takes, built in or registered."""
     if not is_algorithm_registered(alg_key):
         raise RecipeError(f'the algorithm "{alg_key}" is not registered; {suggest(alg_key, registry.algorithm_keys())}')
-    algorithm, is_for_weights = registry.ALGORITHMS.get(alg_key), alg_key == AlgorithmName.FLOAT_CASTING
+    algorithm = registry.ALGORITHMS.get(alg_key)
+    is_for_weights = alg_key == AlgorithmName.FLOAT_CASTING
     every = [name for name, spec in OPS.items() if spec.weight or not is_for_weights]
     builtin = (algorithm.operations or every) if algorithm else ()
     names = [*map(operation_name, builtin), *(name for key, name in registry.PLUGINS if key == alg_key)]
@@ -91,11 +96,13 @@ def is_op_registered(quantization_algorithm: str, tfl_op_name: str) -> bool:
 def check_op_quantization_config(
     quantization_algorithm: str, tfl_op_name: str, op_quantization_config: OpQuantizationConfig
 ) -> None:
-    if obstacle := why_unsupported(str(tfl_op_name), quantization_algorithm, op_quantization_config):
+    obstacle = why_unsupported(str(tfl_op_name), quantization_algorithm, op_quantization_config)
+    if obstacle:
         raise RecipeError(f"{tfl_op_name} cannot take this config, as {obstacle}; change it, or use no_quantize")
 
 
 def _registered(algorithm: str, operation: str, role: Any) -> Function | None:
+    """Return the function that a user registered for this role, if any."""
     if operation not in get_supported_ops(algorithm):
         raise RecipeError(f"{algorithm} is not registered for {operation}; call register_quantized_op")
     key = str(algorithm), str(operation)

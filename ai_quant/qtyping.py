@@ -1,4 +1,4 @@
-"""The types of the peer's API, under its names."""
+"""The types of litert-quantizer's API, under its names."""
 
 import enum
 from collections.abc import Mapping, MutableMapping
@@ -46,22 +46,26 @@ TFLOperationName: Any = enum.StrEnum(  # type: ignore[misc]
 
 
 def __getattr__(name: str) -> Any:
-    """The schema's classes, such as `ModelT` and `TensorType`, which the peer exports from here too."""
+    """Return a class of the schema, such as `ModelT` or `TensorType`, which litert-quantizer exports here too."""
     if name[:1].isupper() and hasattr(schema, name):
         return getattr(schema, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 class QuantizeMode(enum.Enum):
+    """Which of an algorithm's functions is asked for."""
+
     CALIBRATE = 2
     MATERIALIZE = 3
 
 
 class QuantTransformation(enum.Enum):
+    """What is done to a tensor on behalf of one op."""
+
     NO_QUANTIZE = 0  # the op reads or writes floats
     ADD_QUANTIZE = 1  # the op reads a float tensor through a QUANTIZE
     ADD_DEQUANTIZE = 2  # the tensor is stored quantized, and whoever wants floats gets a DEQUANTIZE
-    QUANTIZE_TENSOR = 3  # the constant is stored quantized, and the op reads the codes
+    QUANTIZE_TENSOR = 3  # the constant is stored quantized, and the op reads the quantized values
     # Named for scripts that look for them. The planner splits shared constants itself, and never gives these.
     EMULATED_SUBCHANNEL = 4
     DUPLICATE_BUFFER = 5
@@ -73,6 +77,8 @@ class QuantTransformation(enum.Enum):
 
 
 class _EqualByValue:
+    """A base for dataclasses with arrays, which compare by their values."""
+
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and _equal(vars(self), vars(other))
 
@@ -85,6 +91,8 @@ def _equal(first: Any, second: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class UniformQuantParams(_EqualByValue):
+    """The scales and zero points of a tensor, with its quantized values if it is a constant."""
+
     @dataclass(frozen=True, eq=False)
     class HadamardRotationParams(_EqualByValue):
         random_binary_vector: np.ndarray  # all ones: LiteRT's kernel ignores it
@@ -103,8 +111,9 @@ class UniformQuantParams(_EqualByValue):
 
     @classmethod
     def from_tfl_tensor_details(cls, tensor_detail: Mapping[str, Any]) -> "UniformQuantParams":
-        """From an entry of the interpreter's `get_tensor_details()`."""
-        qparams, dtype = tensor_detail["quantization_parameters"], np.dtype(tensor_detail["dtype"])
+        """Return the parameters in an entry of the interpreter's `get_tensor_details()`."""
+        qparams = tensor_detail["quantization_parameters"]
+        dtype = np.dtype(tensor_detail["dtype"])
         zero_points = qparams["zero_points"]
         return cls(
             8 * dtype.itemsize,
@@ -118,6 +127,8 @@ class UniformQuantParams(_EqualByValue):
 
 @dataclass(frozen=True, eq=False)
 class NonLinearQuantParams(_EqualByValue):
+    """The values of a constant that is cast to a narrower float."""
+
     num_bits: int
     quantized_data: np.ndarray | None
     data_type: TensorDataType = TensorDataType.FLOAT
@@ -125,6 +136,8 @@ class NonLinearQuantParams(_EqualByValue):
 
 @dataclass(frozen=True)
 class OpToTensorParams:
+    """What one op asks of one of its tensors."""
+
     subgraph_op_id: int  # -1 for the virtual INPUT and OUTPUT
     transformations: list[QuantTransformation]
     parameters: UniformQuantParams | NonLinearQuantParams | None = None
@@ -132,6 +145,8 @@ class OpToTensorParams:
 
 @dataclass
 class TensorTransformationParams:
+    """What the producer and the consumers of one tensor ask of it."""
+
     tensor_name: str
     producer: OpToTensorParams | None = None
     consumers: list[OpToTensorParams] | None = None
@@ -139,13 +154,15 @@ class TensorTransformationParams:
 
 @dataclass(frozen=True)
 class GraphInfo:
+    """The tables of the model that a registered function can look tensors up in."""
+
     subgraph_tensors: list[Any]  # the schema's TensorT
     buffers: list[Any]  # the schema's BufferT
 
 
 @dataclass(frozen=True)
 class IOOperator:
-    """Stands in for an `OperatorT` where the op is the virtual INPUT or OUTPUT."""
+    """The stand-in for an `OperatorT` where the op is the virtual INPUT or OUTPUT."""
 
     inputs: list[int]
     outputs: list[int]
@@ -154,6 +171,8 @@ class IOOperator:
 
 @dataclass(frozen=True)
 class OpInfo:
+    """The op that a registered function is called for, with its config."""
+
     op: Any  # the schema's OperatorT, or an IOOperator
     op_name: Any
     subgraph_op_index: int

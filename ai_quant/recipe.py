@@ -25,13 +25,16 @@ def __getattr__(name: str) -> Callable[..., Any]:
         sections = {key: recipe.to_json() for key, recipe in load_sections(builtin_json(name)).items() if recipe}
         for content in sections.values():
             for rule in content if isinstance(content, list) else content["rules"]:
-                if isinstance(rule, dict):  # `auto` has no rules to change
-                    rule |= given
-                    if granularity and (weights := rule.get("op_config", {}).get("weight_tensor_config")):
-                        weights["granularity"] = str(granularity)
+                if not isinstance(rule, dict):  # `auto` has no rules to change
+                    continue
+                rule |= given
+                weights = rule.get("op_config", {}).get("weight_tensor_config")
+                if granularity and weights:
+                    weights["granularity"] = str(granularity)
         return sections.get(DEFAULT_SECTION, sections)
 
-    rules.__name__, rules.__doc__ = name, describe_builtin(name)
+    rules.__name__ = name
+    rules.__doc__ = describe_builtin(name)
     return rules
 
 

@@ -1,4 +1,4 @@
-"""docs/command-line.md, from the commands' own parsers."""
+"""Make docs/command-line.md from the commands' own parsers."""
 
 import argparse
 import importlib
@@ -24,7 +24,7 @@ _INTRODUCTION = """
 
 Progress, warnings and errors go to standard error. With `--json`, standard output is one JSON object with a
 `warnings` list, and with `error` if the command could not run. An existing output is replaced only with `--force`,
-and an input never is. [The peer's form](migrating.md#from-litert-quantizer) of the command works too.
+and an input never is. [litert-quantizer's form](migrating.md#from-litert-quantizer) of the command works too.
 
 Every command takes these options:
 """
@@ -58,6 +58,7 @@ def command_page() -> str:
 
 
 def _command(name: str, shared: dict[str, Rows]) -> Iterator[str]:
+    """Yield a command's section. It links to the groups of shared options, and lists only its own."""
     module = importlib.import_module(f"ai_quant.cli.{name}")
     rows = _rows(module.add_arguments)
     groups = {link: group for link, group in shared.items() if set(dict(group)) <= set(dict(rows))}
@@ -68,7 +69,8 @@ def _command(name: str, shared: dict[str, Rows]) -> Iterator[str]:
 
 
 def _rows(add_arguments: Callable[[argparse.ArgumentParser], None]) -> Rows:
-    add_arguments(parser := argparse.ArgumentParser(add_help=False))
+    parser = argparse.ArgumentParser(add_help=False)
+    add_arguments(parser)
     return [(_usage(action), _meaning(action)) for action in parser._actions if action.help != argparse.SUPPRESS]
 
 
@@ -79,4 +81,6 @@ def _usage(action: argparse.Action) -> str:
 
 
 def _meaning(action: argparse.Action) -> str:
-    return (action.help or "").replace("%%", "%") + " (required)" * bool(action.required and action.option_strings)
+    meaning = (action.help or "").replace("%%", "%")
+    is_required_flag = action.required and action.option_strings
+    return f"{meaning} (required)" if is_required_flag else meaning

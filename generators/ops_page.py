@@ -1,4 +1,4 @@
-"""docs/ops.md, from the op table and the built-in targets."""
+"""Make docs/ops.md from the op table and the built-in targets."""
 
 from collections.abc import Iterator
 
@@ -58,7 +58,8 @@ def _weight_row(spec: OpSpec, weight: Weight) -> list[str]:
 def _activation_rows(specs: list[OpSpec], names: list[str]) -> Iterator[list[str]]:
     targets = [load_recipe([], options={"target": name}).settings.target for name in names]
     for spec in specs:
-        if types := [dtype for dtype in _STATIC if dtype in spec.versions]:
+        types = [dtype for dtype in _STATIC if dtype in spec.versions]
+        if types:
             limits = (target.limits(spec.name) for target in targets)
             taken = (", ".join(dtype for dtype in types if limit and dtype in limit.types) for limit in limits)
             yield [spec.name, ", ".join(types), _output_scale(spec), *taken]
@@ -68,5 +69,8 @@ def _output_scale(spec: OpSpec) -> str:
     role = next(iter(spec.outputs), None)
     if role is None:
         return ""
-    # A call hands its operands over as they are.
-    return "fixed" if isinstance(role, Fixed) else "shares" if isinstance(role, Shared) or spec.variadic else "own"
+    if isinstance(role, Fixed):
+        return "fixed"
+    if isinstance(role, Shared) or spec.variadic:  # a call hands its operands over as they are
+        return "shares"
+    return "own"

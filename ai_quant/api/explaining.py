@@ -32,6 +32,7 @@ def explain_recipe(job: Job, recipe: Recipe) -> Explanation:
 
 
 def explain_build(job: Job, built: Build) -> Explanation:
+    """Explain a build's plan, with the warnings about its rules, its statistics and its data."""
     warnings = (
         *advice.on_rules(job.original, built.recipe, built.rules),
         *_stale_statistics(job, built.statistics),

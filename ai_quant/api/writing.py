@@ -70,6 +70,7 @@ def _unrunnable_ops(job: Job, built: Build) -> str:
 
 
 def _by_reason(graph: Graph, findings: Iterable[tuple[Op, str]], most: int) -> str:
+    """List ops for a message, grouped by their reasons, with at most `most` named for each."""
     ops: dict[str, list[Op]] = {}
     for op, why in findings:
         ops.setdefault(why, []).append(op)
@@ -84,6 +85,7 @@ def _not_conforming(job: Job, built: Build, ops: str) -> TargetError:
 
 
 def _refuse_if_unchanged(job: Job, explanation: Explanation) -> None:
+    """Raise if no op is quantized, and say why the ops were left alone."""
     if any(row.is_quantized for row in explanation.ops):
         return
     reasons = explanation.left_alone()

@@ -5,7 +5,7 @@ import enum
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ai_quant.base.text import printable
@@ -40,6 +40,11 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def listed(value: Any) -> Sequence[Any]:
+    """Return a list as it is, and any other value as a list of one."""
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def pick(value: Any, choices: Iterable[str], where: str) -> str:
@@ -101,8 +106,7 @@ class Fields:
 
     def texts(self, key: str) -> tuple[str, ...]:
         """Return the list of texts under `key`. One text may stand without its list."""
-        value = self.get(key, default=())
-        items = value if isinstance(value, list | tuple) else (value,)
+        items = listed(self.get(key, default=()))
         for item in items:
             if not isinstance(item, str):
                 raise RecipeError(f"{self.where(key)}: {shown(item)} is not valid; give text, or a list of texts")

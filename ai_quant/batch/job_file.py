@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ai_quant.base.fields import Fields, resembles, shown
+from ai_quant.base.fields import Fields, listed, resembles, shown
 from ai_quant.base.files import PathLike
 from ai_quant.base.jsonc import read_json
 from ai_quant.errors import RecipeError
@@ -72,7 +72,7 @@ def read_entries(source: PathLike | Mapping[str, Any], given: Options) -> tuple[
     top.check_version(FORMAT_VERSION)
     shared = given.over(parse_options(top, folder))
     entries = []
-    for number, job in enumerate(_listed(top.get("jobs", default=[{}])), 1):
+    for number, job in enumerate(listed(top.get("jobs", default=[{}])), 1):
         where = f"{place}, job {number}" if "jobs" in top.values else place
         fields = Fields({"model": job} if isinstance(job, str) else job, where)
         fields.allow_only(_JOB_KEYS)
@@ -186,11 +186,7 @@ def _either(fields: Fields, key: str) -> list[Any] | None:
     if value is None:
         return None
     is_one_recipe = isinstance(value, list) and all(isinstance(rule, Mapping) and "regex" in rule for rule in value)
-    return [value] if is_one_recipe else _listed(value)
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    return [value] if is_one_recipe else list(listed(value))
 
 
 def _located(value: Any, where: str, folder: Path) -> str:

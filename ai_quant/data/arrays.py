@@ -1,4 +1,4 @@
-"""Arrays of samples in .npy and .npz files, read one sample at a time and never unpickled."""
+"""Read the arrays of .npy and .npz files one sample at a time, and never unpickle them."""
 
 import math
 import struct
@@ -34,7 +34,9 @@ class Column:
     """An array whose rows are read or made when it is iterated."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, rows: Callable[[], Iterator[np.ndarray]]) -> None:
-        self.shape, self.dtype, self._rows = shape, dtype, rows
+        self.shape = shape
+        self.dtype = dtype
+        self._rows = rows
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -47,8 +49,9 @@ class StoredArray(Column):
     """An array in a file, whose header gives its shape and type."""
 
     def __init__(self, opener: Callable[[], AbstractContextManager[IO[bytes]]], where: str) -> None:
-        self._open, self._where = opener, where
-        with self._reading():
+        self._open = opener
+        self._where = where
+        with self._reading():  # which reads the header
             pass
 
     def __iter__(self) -> Iterator[np.ndarray]:
@@ -69,6 +72,7 @@ class StoredArray(Column):
 
     @contextmanager
     def _reading(self) -> Iterator[IO[bytes]]:
+        """Open the file, read its header, and yield it at the start of the values."""
         with readable(self._where), self._open() as file:
             is_first_format = np.lib.format.read_magic(file) == (1, 0)
             header = np.lib.format.read_array_header_1_0 if is_first_format else np.lib.format.read_array_header_2_0
@@ -78,6 +82,7 @@ class StoredArray(Column):
 
 
 def open_arrays(path: Path) -> dict[str, Column]:
+    """Return a file's arrays by name. That of a .npy file is named after the file."""
     with readable(str(path)), path.open("rb") as file:
         magic = file.read(6)
     if magic == np.lib.format.MAGIC_PREFIX:
@@ -86,7 +91,11 @@ def open_arrays(path: Path) -> dict[str, Column]:
         raise DataError(f"{path}: not a .npz or .npy file; save the samples with numpy.savez, or name a table .csv")
     with readable(str(path)), zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if name.endswith(".npy") and not name.startswith("__MACOSX")]
-    return {n[:-4]: StoredArray(partial(_open_member, path, n), f'{path}, array "{n[:-4]}"') for n in names}
+    arrays: dict[str, Column] = {}
+    for member in names:
+        name = member.removesuffix(".npy")
+        arrays[name] = StoredArray(partial(_open_member, path, member), f'{path}, array "{name}"')
+    return arrays
 
 
 @contextmanager
@@ -97,6 +106,7 @@ def _open_member(path: Path, name: str) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def readable(where: str) -> Iterator[None]:
+    """Turn the errors of a missing or damaged file into a `DataError` that names `where`."""
     try:
         yield
     except AiQuantError:

@@ -11,28 +11,32 @@ from ai_quant.numerics import dtypes
 
 
 def accepted_shape(tensor: Tensor) -> Shape:
-    """The input's shape, with -1 for an axis of any size."""
+    """Return the input's shape, with -1 for an axis of any size."""
     return tensor.shape_signature or tensor.shape
 
 
 def matches(shape: Shape, accepted: Shape) -> bool:
+    """Return whether a shape is the accepted one, in which -1 stands for any size."""
     return len(shape) == len(accepted) and all(b in (a, -1) for a, b in zip(shape, accepted, strict=True))
 
 
 def coerced_shape(shape: Shape, tensor: Tensor) -> Shape | None:
-    """The shape to feed a sample in. It may lack the batch axis, or differ by axes of size 1."""
+    """Return the shape to feed a sample in, or None. It may lack the batch axis, or differ by axes of size 1."""
     accepted = accepted_shape(tensor)
-    for candidate in (shape, (1, *shape), (1, *shape, 1), shape[1:] if shape[:1] == (1,) else shape):
+    without_batch = shape[1:] if shape[:1] == (1,) else shape
+    for candidate in (shape, (1, *shape), (1, *shape, 1), without_batch):
         if matches(candidate, accepted):
             return candidate
     same_but_ones = [size for size in shape if size != 1] == [size for size in accepted if size != 1]
     if same_but_ones and not _is_channels_first(shape, accepted):
         return accepted
     # Without a stored shape the rank is unknown, not zero.
-    return shape if not accepted and not tensor.has_rank and tensor.shape_signature is None else None
+    takes_any_rank = not accepted and not tensor.has_rank and tensor.shape_signature is None
+    return shape if takes_any_rank else None
 
 
 def shape_error(shape: Shape, tensor: Tensor, where: str) -> DataError:
+    """Return the error for a sample of the wrong shape, with the likeliest fix."""
     accepted = accepted_shape(tensor)
     fix = "give one array per input, with samples along its first axis"
     if _is_channels_first(shape, accepted):
@@ -48,6 +52,7 @@ def _is_channels_first(shape: Shape, accepted: Shape) -> bool:
 
 
 def as_array(value: Any, where: str) -> np.ndarray:
+    """Return a framework's tensor, or nested lists, as a NumPy array."""
     if hasattr(value, "detach"):  # a PyTorch tensor, perhaps on a GPU or with a gradient
         value = value.detach().cpu()
         value = value.float() if "bfloat16" in str(value.dtype) else value  # which NumPy lacks
@@ -58,7 +63,7 @@ def as_array(value: Any, where: str) -> np.ndarray:
 
 
 def coerced_values(array: np.ndarray, tensor: Tensor, where: str) -> np.ndarray:
-    """The array in the input's type. Floats stay real values for a quantized input."""
+    """Return the array in the input's type. Floats stay real values for a quantized input."""
     if tensor.dtype == "string" and array.dtype.kind in "SUO":
         return np.char.encode(array, "utf-8") if array.dtype.kind == "U" else array.astype("S")
     kinds = "biufc" if tensor.dtype.startswith("complex") else "biuf"
@@ -68,7 +73,8 @@ def coerced_values(array: np.ndarray, tensor: Tensor, where: str) -> np.ndarray:
     with np.errstate(invalid="ignore", over="ignore"):
         converted = array.astype(target, order="C")
     # Minus infinity passes, as it is how attention masks are written.
-    if array.dtype.kind == "f" and array.size and not (array if target.kind != "f" else converted).max() < np.inf:
+    checked = converted if target.kind == "f" else array  # a narrower float may have overflowed
+    if array.dtype.kind == "f" and array.size and not checked.max() < np.inf:
         raise DataError(f"{where}: it holds NaN or infinity; remove or repair that sample")
     if target.kind in "biu" and not np.array_equal(converted, array):
         raise DataError(f"{where}: some values are fractional or out of range for {tensor.dtype}; convert them")

@@ -1,6 +1,7 @@
 """Match a user's arrays and iterables to the inputs of a model's signatures."""
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import field, replace
@@ -23,6 +24,8 @@ from ai_quant.model.graph import Graph, Signature
 
 
 class Example(NamedTuple):
+    """One call of a signature, with the class of each of its rows if that is known."""
+
     key: str  # of a signature
     feed: Feed
     labels: tuple[int, ...] | None
@@ -30,6 +33,8 @@ class Example(NamedTuple):
 
 @frozen(eq=False)
 class Feeder:
+    """The reader of one user's data for one model. It gathers the warnings about that data."""
+
     graph: Graph
     state: StatePairs
     name: str  # of the data, in messages
@@ -44,49 +49,50 @@ class Feeder:
         return Wanted(self.graph, self.state, self.warn)
 
     def examples(self, data: Any, limit: int | None = None) -> Iterator[Example]:
-        """With a limit, it stops soon after that many of each signature."""
+        """Stream the examples in `data`. With a limit, stop soon after that many of each signature."""
         if not _is_per_signature(data, self.graph.entries):
             return self._examples(data, self.graph.entries, limit)
-        parts = (self._examples(part, (self._entry(key),), limit) for key, part in data.items())
+        parts = (self._examples(part, (self._signature(key),), limit) for key, part in data.items())
         return itertools.chain.from_iterable(parts)
 
-    def _entry(self, key: str | None) -> Signature:
-        entries = {entry.key: entry for entry in self.graph.entries}
-        if len(entries) == 1 and (key is None or "" in entries):
+    def _signature(self, key: str | None) -> Signature:
+        by_key = {signature.key: signature for signature in self.graph.entries}
+        if len(by_key) == 1 and (key is None or "" in by_key):
             return self.graph.entries[0]
-        if key not in entries:
-            raise DataError(f'{self.name}: the model has no signature "{key}"; {suggest(key, entries)}')
-        return entries[key]
+        if key not in by_key:
+            raise DataError(f'{self.name}: the model has no signature "{key}"; {suggest(key, by_key)}')
+        return by_key[key]
 
-    def _examples(self, data: Any, entries: tuple[Signature, ...], limit: int | None) -> Iterator[Example]:
+    def _examples(self, data: Any, signatures: tuple[Signature, ...], limit: int | None) -> Iterator[Example]:
+        total_limit = None if limit is None else limit * len(signatures)
         if isinstance(data, str | os.PathLike):
-            yield from itertools.islice(self._from_path(data, entries, limit), limit and limit * len(entries))
+            yield from itertools.islice(self._from_path(data, signatures, limit), total_limit)
             return
         if callable(data):
             data = data()
         if hasattr(data, "shape"):
             data = {"": data}
         if isinstance(data, Mapping):
-            for part in _where_it_fits(entries, partial(self._from_columns, data)):
+            for part in _where_it_fits(signatures, partial(self._from_columns, data)):
                 yield from itertools.islice(part, limit)
             return
-        for number, item in enumerate(
-            itertools.islice(items.items_of(data, self.name), limit and limit * len(entries))
-        ):
+        stream = itertools.islice(items.items_of(data, self.name), total_limit)
+        for number, item in enumerate(stream):
             if items.is_path(item, self.graph):
-                yield from self._from_parts(self._open(item)(), entries, limit)
+                yield from self._from_parts(self._open(item)(), signatures, limit)
             elif items.names_its_signature(item):
-                yield from self._from_item(item[1], number, self._entry(item[0]))
+                yield from self._from_item(item[1], number, self._signature(item[0]))
             else:
-                for part in _where_it_fits(entries, partial(self._from_item, item, number)):
+                for part in _where_it_fits(signatures, partial(self._from_item, item, number)):
                     yield from part
 
-    def _from_path(self, path: PathLike, entries: tuple[Signature, ...], limit: int | None) -> Iterator[Example]:
+    def _from_path(self, path: PathLike, signatures: tuple[Signature, ...], limit: int | None) -> Iterator[Example]:
         if id(path) not in self._opened:
             self._opened[id(path)] = self._open(path)
-        return self._from_parts(self._opened[id(path)](), entries, limit)
+        return self._from_parts(self._opened[id(path)](), signatures, limit)
 
     def _open(self, path: PathLike) -> Callable[[], Iterable[Part]]:
+        """Open a file or a folder, and return the function that starts a pass over its parts."""
         record_inputs(path)
         source = path if isinstance(path, DataSource) else _source_of(path)
         if source:
@@ -95,40 +101,44 @@ class Feeder:
         return lambda: [part]
 
     def _from_parts(
-        self, parts: Iterable[Part], entries: tuple[Signature, ...], limit: int | None
+        self, parts: Iterable[Part], signatures: tuple[Signature, ...], limit: int | None
     ) -> Iterator[Example]:
         for name, values in parts:
-            yield from replace(self, name=name)._examples(values, entries, limit)
+            yield from replace(self, name=name)._examples(values, signatures, limit)
 
     @cached_property
     def _input_names(self) -> set[str]:
-        inputs = (item for entry in self.graph.entries for item in entry.inputs.items())
+        inputs = (item for signature in self.graph.entries for item in signature.inputs.items())
         return {key for name, tensor in inputs for key in (name, self.graph.tensors[tensor].label)}
 
-    def _by_input(self, values: Mapping[Any, Any], entry: Signature) -> tuple[dict[str, Any], Any]:
-        """The user's values under the names of the inputs, and their labels."""
+    def _by_input(self, values: Mapping[Any, Any], signature: Signature) -> tuple[dict[str, Any], Any]:
+        """Return the user's values under the names of the inputs, and their labels."""
         values, labels = split_labels(values, self._input_names)
         found: dict[str, Any] = {}
-        for name, tensor in entry.inputs.items():
-            keys = (f"{entry.key}/{name}", name, self.graph.tensors[tensor].label)
-            if present := [key for key in keys if key in values]:
+        for name, tensor in signature.inputs.items():
+            keys = (f"{signature.key}/{name}", name, self.graph.tensors[tensor].label)
+            present = [key for key in keys if key in values]
+            if present:
                 found[name] = values[present[0]]
-        needed = list(self.wanted.inputs(entry))
+        needed = list(self.wanted.inputs(signature))
         if len(needed) == 1 and len(values) == 1 and not found:
             return {needed[0]: next(iter(values.values()))}, labels
-        if missing := [name for name in needed if name not in found]:
-            has = listing((f'"{key}"' for key in values if key), 8) or ("one unnamed array" if values else "none")
+        missing = [name for name in needed if name not in found]
+        if missing:
+            has = listing((f'"{key}"' for key in values if key), 8)
+            if not has:
+                has = "one unnamed array" if values else "none"
             raise DataError(
                 f'{self.name}: no array for the input "{missing[0]}" (it has {has}); key them by input name'
             )
         return found, labels
 
-    def _from_columns(self, arrays: Mapping[Any, Any], entry: Signature) -> Iterator[Example]:
+    def _from_columns(self, arrays: Mapping[Any, Any], signature: Signature) -> Iterator[Example]:
         """Check one array per input now, and stream its samples later."""
-        values, labels = self._by_input(arrays, entry)
+        values, labels = self._by_input(arrays, signature)
         columns = {name: _as_column(value, self._where(name)) for name, value in values.items()}
-        sizes = {name: self._rows_per_feed(column.shape, entry, name) for name, column in columns.items()}
-        counts = {name: -(-len(column) // (sizes[name] or 1)) for name, column in columns.items()}
+        sizes = {name: self._rows_per_feed(column.shape, signature, name) for name, column in columns.items()}
+        counts = {name: math.ceil(len(column) / (sizes[name] or 1)) for name, column in columns.items()}
         if len(set(counts.values())) > 1:
             found = listing(f'{count} for "{name}"' for name, count in counts.items())
             raise DataError(f"{self.name}: the numbers of samples differ ({found}); make them equal")
@@ -137,12 +147,14 @@ class Feeder:
         if labels is not None and columns:
             first = next(iter(columns))
             targets = self._label_stream(labels, len(columns[first]), sizes[first], counts[first])
-        rows = zip(zip(*streams, strict=True) if columns else [()], targets, strict=False)
-        return (self._fit(dict(zip(columns, r, strict=True)), y, entry, n) for n, (r, y) in enumerate(rows))
+        rows = zip(*streams, strict=True) if columns else [()]
+        feeds = (dict(zip(columns, row, strict=True)) for row in rows)
+        labelled = enumerate(zip(feeds, targets, strict=False))
+        return (self._coerced(feed, target, signature, number) for number, (feed, target) in labelled)
 
-    def _rows_per_feed(self, shape: tuple[int, ...], entry: Signature, name: str) -> int | None:
-        """How many rows of an array are stacked into one feed. None where each row is a feed as it is."""
-        tensor = self.graph.tensors[entry.inputs[name]]
+    def _rows_per_feed(self, shape: tuple[int, ...], signature: Signature, name: str) -> int | None:
+        """Return how many rows of an array are stacked into one feed, or None if each row is a feed as it is."""
+        tensor = self.graph.tensors[signature.inputs[name]]
         accepted = coercion.accepted_shape(tensor)
         if coercion.coerced_shape(shape[1:], tensor) is not None:
             return None
@@ -153,6 +165,7 @@ class Feeder:
         raise coercion.shape_error(shape[1:], tensor, self._where(name))
 
     def _label_stream(self, labels: Any, rows: int, size: int | None, feeds: int) -> Iterator[Any]:
+        """Return the labels of each feed in turn, or endless None if they do not match the samples."""
         column = labels if isinstance(labels, Column) else np.atleast_1d(_as_labels(labels))
         if column.dtype.kind not in "biuf":
             return itertools.repeat(None)
@@ -165,39 +178,43 @@ class Feeder:
         self.warn(f"it has {len(column)} labels for {rows} samples, so the labels are not used")
         return itertools.repeat(None)
 
-    def _from_item(self, item: Any, number: int, entry: Signature) -> Iterable[Example]:
-        """One element of an iterable: a sample, or a batch of them."""
-        order = items.input_order(self.graph, entry)
-        values, labels = self._by_input(items.named(item, order), entry)
+    def _from_item(self, item: Any, number: int, signature: Signature) -> Iterable[Example]:
+        """Return the examples in one element of an iterable, which is a sample or a batch of them."""
+        order = items.input_order(self.graph, signature)
+        values, labels = self._by_input(items.named(item, order), signature)
         if len(values) > 1 and items.could_be_swapped(item):
             self.warn(
                 f"its lists feed the inputs in the model's order ({listing(order, 8)}); to be sure, yield dictionaries"
             )
         arrays = {name: coercion.as_array(value, self._where(name, number)) for name, value in values.items()}
         labels = None if labels is None else _as_labels(labels)
-        fits = [coercion.coerced_shape(a.shape, self.graph.tensors[entry.inputs[n]]) for n, a in arrays.items()]
-        if None in fits and all(array.ndim for array in arrays.values()):
+        shapes = [coercion.coerced_shape(a.shape, self.graph.tensors[signature.inputs[n]]) for n, a in arrays.items()]
+        if None in shapes and all(array.ndim for array in arrays.values()):
             try:
-                batch = self._from_columns(arrays if labels is None else {**arrays, LABEL: labels}, entry)
+                batch = self._from_columns(arrays if labels is None else {**arrays, LABEL: labels}, signature)
             except DataError:
                 pass  # not a batch either, so the shape of the whole is what to report
             else:
                 return list(batch)
-        return [self._fit(arrays, labels, entry, number)]
+        return [self._coerced(arrays, labels, signature, number)]
 
-    def _fit(self, arrays: Mapping[str, Any], labels: Any, entry: Signature, number: int) -> Example:
+    def _coerced(self, arrays: Mapping[str, Any], labels: Any, signature: Signature, number: int) -> Example:
+        """Return one sample in the types and shapes of the signature's inputs."""
         feed: Feed = {}
         for name, value in arrays.items():
-            tensor, where, array = self.graph.tensors[entry.inputs[name]], self._where(name, number), np.asarray(value)
+            tensor = self.graph.tensors[signature.inputs[name]]
+            where = self._where(name, number)
+            array = np.asarray(value)
             shape = coercion.coerced_shape(array.shape, tensor)
             if shape is None:
                 raise coercion.shape_error(array.shape, tensor, where)
             feed[name] = coercion.coerced_values(array, tensor, where).reshape(shape)
         rows = next((len(value) for value in feed.values() if value.ndim > 1), 1)
-        return Example(entry.key, feed, class_numbers(labels, rows))
+        return Example(signature.key, feed, class_numbers(labels, rows))
 
     def _where(self, name: str, number: int | None = None) -> str:
-        return f'{self.name}, input "{name}"' + ("" if number is None else f", sample {number}")
+        where = f'{self.name}, input "{name}"'
+        return where if number is None else f"{where}, sample {number}"
 
 
 def _source_of(path: PathLike) -> DataSource | None:
@@ -209,12 +226,14 @@ def _source_of(path: PathLike) -> DataSource | None:
 
 
 def _where_it_fits(
-    entries: Iterable[Signature], attempt: Callable[[Signature], Iterable[Example]]
+    signatures: Iterable[Signature], attempt: Callable[[Signature], Iterable[Example]]
 ) -> list[Iterable[Example]]:
-    parts, errors = [], []
-    for entry in entries:
+    """Return the examples for each signature that takes the data. If none does, raise the first one's error."""
+    parts = []
+    errors = []
+    for signature in signatures:
         try:
-            parts.append(attempt(entry))
+            parts.append(attempt(signature))
         except DataError as error:
             errors.append(error)
     if not parts:
@@ -222,11 +241,12 @@ def _where_it_fits(
     return parts
 
 
-def _is_per_signature(data: Any, entries: Iterable[Signature]) -> bool:
-    """Whether the data is `{signature key: samples}`, as the peer takes it, and not `{input name: array}`."""
+def _is_per_signature(data: Any, signatures: Iterable[Signature]) -> bool:
+    """Return whether the data is `{signature key: samples}`, as in litert-quantizer, and not `{input: array}`."""
     if not isinstance(data, Mapping) or not data:
         return False
-    keys, inputs = {entry.key for entry in entries}, {name for entry in entries for name in entry.inputs}
+    keys = {signature.key for signature in signatures}
+    inputs = {name for signature in signatures for name in signature.inputs}
     if all((key is None or key in keys) and key not in inputs for key in data):
         return not any(isinstance(value, Column) for value in data.values())
     value = next(iter(data.values()))
@@ -235,15 +255,14 @@ def _is_per_signature(data: Any, entries: Iterable[Signature]) -> bool:
 
 
 def _as_column(value: Any, where: str) -> Column | np.ndarray:
-    if (
-        hasattr(value, "chunks") and hasattr(value, "shape") and value.shape
-    ):  # HDF5 or Zarr, which may be larger than memory
+    is_on_disk = hasattr(value, "chunks") and hasattr(value, "shape")  # HDF5 or Zarr, which may exceed memory
+    if is_on_disk and value.shape:
         return Column(value.shape, value.dtype, lambda: (np.asarray(value[row]) for row in range(value.shape[0])))
     return value if isinstance(value, Column) else np.atleast_1d(coercion.as_array(value, where))
 
 
 def _as_labels(value: Any) -> np.ndarray:
-    """A target that is no array, such as a detector's boxes, becomes one that holds no class."""
+    """Return labels as an array. A target that is none, such as a detector's boxes, gives one without a class."""
     try:
         return coercion.as_array(value, "")
     except DataError:
@@ -251,7 +270,7 @@ def _as_labels(value: Any) -> np.ndarray:
 
 
 def _stacks(rows: Iterable[np.ndarray], size: int | None) -> Iterator[np.ndarray]:
-    """Rows in stacks of `size`, or as they are. The last stack repeats its rows to be full."""
+    """Yield rows in stacks of `size`, or as they are. The last stack repeats its rows to be full."""
     stream = iter(rows)
     if size is None:
         yield from stream

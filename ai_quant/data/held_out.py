@@ -10,7 +10,7 @@ ONE_IN = 4
 
 
 class SamplesWithHeldOut(Samples):
-    """It streams only the samples that are not held out. `labels` still has those of all."""
+    """Samples that stream only those that are not held out. `labels` still has those of all."""
 
     def __iter__(self) -> Iterator[Sample]:
         return (sample for sample, is_held_out in self.marked() if not is_held_out)
@@ -19,7 +19,7 @@ class SamplesWithHeldOut(Samples):
         return [sample for sample, is_held_out in _marked(super().head()) if not is_held_out]
 
     def marked(self) -> Iterator[tuple[Sample, bool]]:
-        """All samples, each with whether it is held out."""
+        """Yield all samples, each with whether it is held out."""
         return _marked(super().__iter__())
 
 

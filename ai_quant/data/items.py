@@ -1,4 +1,4 @@
-"""What Python's iterables, datasets and loaders yield. No framework is imported to tell them apart."""
+"""Make sense of what iterables, datasets and loaders yield. No framework is imported to tell them apart."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +12,7 @@ _ENDLESS = -1  # as the cardinality of a tf.data.Dataset
 
 
 def items_of(data: Any, name: str) -> Iterable[Any]:
+    """Return a dataset as an iterable, or raise if it is none or has no end."""
     if callable(getattr(data, "input_gen", None)):  # a tf.lite.RepresentativeDataset
         data = data.input_gen()
     if callable(getattr(data, "cardinality", None)) and int(data.cardinality()) == _ENDLESS:
@@ -24,38 +25,44 @@ def items_of(data: Any, name: str) -> Iterable[Any]:
 
 
 def is_path(item: Any, graph: Graph) -> bool:
-    """Text is a sample for a model that takes text, and otherwise names a file."""
-    inputs = (graph.tensors[tensor] for entry in graph.entries for tensor in entry.inputs.values())
+    """Return whether an item names a file. For a model that takes text, text is a sample."""
+    inputs = (graph.tensors[tensor] for signature in graph.entries for tensor in signature.inputs.values())
     return isinstance(item, os.PathLike) or (isinstance(item, str) and all(t.dtype != "string" for t in inputs))
 
 
 def names_its_signature(item: Any) -> bool:
-    """Whether it is `(signature key, {input name: array})`, as a representative dataset may yield."""
+    """Return whether an item is `(signature key, {input name: array})`, as a representative dataset may yield."""
     return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) and isinstance(item[1], Mapping)
 
 
-def input_order(graph: Graph, entry: Signature) -> list[str]:
-    """That of the graph, by which TensorFlow's converter feeds a list. A signature sorts its inputs by name."""
-    places = {tensor: place for place, tensor in enumerate(graph.subgraphs[entry.subgraph].inputs)}
-    return sorted(entry.inputs, key=lambda name: places.get(entry.inputs[name], len(places)))
+def input_order(graph: Graph, signature: Signature) -> list[str]:
+    """Return the inputs in the graph's order, by which TensorFlow's converter feeds a list."""
+    places = {tensor: place for place, tensor in enumerate(graph.subgraphs[signature.subgraph].inputs)}
+    return sorted(signature.inputs, key=lambda name: places.get(signature.inputs[name], len(places)))
 
 
 def named(item: Any, inputs: Sequence[str]) -> Mapping[Any, Any]:
-    """A mapping, a list in the order of the inputs, or a lone array. What follows the inputs is a loader's labels."""
+    """Key an item by input: a mapping, a list in the order of the inputs, or a lone array.
+
+    What follows the inputs in a list is a loader's labels.
+    """
     if isinstance(item, Mapping):
         return item
     if _is_list_of_arrays(item):
         return dict(zip((*inputs, LABEL), item, strict=False))
     if _is_nested(item):
-        return {**named(item[0], inputs), **dict(zip([LABEL], item[1:], strict=False))}
+        values = named(item[0], inputs)
+        return {**values, LABEL: item[1]} if len(item) > 1 else values
     return {"": item}
 
 
 def could_be_swapped(item: Any) -> bool:
-    """Whether it is a list with two arrays alike, so that a wrong order would raise no error."""
+    """Return whether an item lists two arrays of one shape, so that a wrong order would raise no error."""
     if _is_nested(item):
         return could_be_swapped(item[0])
-    shapes = [tuple(part.shape) for part in item if hasattr(part, "shape")] if _is_list_of_arrays(item) else []
+    if not _is_list_of_arrays(item):
+        return False
+    shapes = [tuple(part.shape) for part in item if hasattr(part, "shape")]
     return len(set(shapes)) < len(shapes)
 
 

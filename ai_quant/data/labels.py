@@ -10,7 +10,7 @@ LABEL_NAMES = ("labels", "label", "y")
 
 
 def split_labels(values: Mapping[Any, Any], inputs: Collection[str]) -> tuple[Mapping[Any, Any], Any]:
-    """The values without their labels, and the labels or None."""
+    """Return the values without their labels, and the labels or None."""
     keys = [key for key in (LABEL, *LABEL_NAMES) if key in values and key not in inputs]
     if not keys or len(keys) == len(values):
         return values, None
@@ -18,7 +18,7 @@ def split_labels(values: Mapping[Any, Any], inputs: Collection[str]) -> tuple[Ma
 
 
 def class_numbers(value: Any, rows: int) -> tuple[int, ...] | None:
-    """The classes of a feed of `rows` rows, from whole numbers or one-hot vectors. Other targets give None."""
+    """Return the classes of a feed of `rows` rows, from whole numbers or one-hot vectors, or else None."""
     if value is None:
         return None
     array = np.asarray(value)

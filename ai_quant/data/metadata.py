@@ -1,22 +1,42 @@
-"""What a model's TFLITE_METADATA says of its inputs and its classes. Damaged metadata says nothing."""
+"""Read what a model's TFLITE_METADATA says of its inputs and its classes. Damaged metadata says nothing."""
 
+import functools
 import io
-import struct
 import zipfile
 from pathlib import PurePosixPath
+from typing import Any
 
-from flatbuffers import encode, number_types, packer
-from flatbuffers.table import Table
-
+from ai_quant.base.encoding import encoding_of
 from ai_quant.base.frozen import frozen
+from ai_quant.model.flat.layout import Field, Kind, Layout
+from ai_quant.model.flat.reader import Damage, FlatReader
 from ai_quant.model.graph import Graph, Tensor
 
-# Field numbers and enum values of metadata_schema.fbs.
-_SUBGRAPHS, _INPUTS, _OUTPUTS = 3, 2, 3
-_CONTENT, _PROCESS_UNITS, _FILES = 3, 4, 6
-_IMAGE_PROPERTIES, _NORMALIZATION, _AXIS_LABELS = 2, 1, 2
-_MAX_LIST = 4096
-_DAMAGE = (struct.error, IndexError, TypeError, ValueError)
+# The tables of metadata_schema.fbs, with only the fields that are read here.
+_TABLES = {
+    "ModelMetadata": {"subgraphs": Field(3, Kind.TABLES, "SubGraphMetadata", ())},
+    "SubGraphMetadata": {
+        "inputs": Field(2, Kind.TABLES, "TensorMetadata", ()),
+        "outputs": Field(3, Kind.TABLES, "TensorMetadata", ()),
+    },
+    "TensorMetadata": {
+        "content": Field(3, Kind.TABLE, "Content"),
+        "process_units": Field(4, Kind.TABLES, "ProcessUnit", ()),
+        "files": Field(6, Kind.TABLES, "AssociatedFile", ()),
+    },
+    "Content": {"imageType": Field(0, Kind.SCALAR, "B"), "image": Field(1, Kind.UNION, {2: "ImageProperties"})},
+    "ImageProperties": {"default_size": Field(1, Kind.TABLE, "ImageSize")},
+    "ImageSize": {"width": Field(0, Kind.SCALAR, "I", 0), "height": Field(1, Kind.SCALAR, "I", 0)},
+    "ProcessUnit": {
+        "normalizationType": Field(0, Kind.SCALAR, "B"),
+        "normalization": Field(1, Kind.UNION, {1: "NormalizationOptions"}),
+    },
+    "NormalizationOptions": {"mean": Field(0, Kind.VECTOR, "f", ()), "std": Field(1, Kind.VECTOR, "f", ())},
+    "AssociatedFile": {"name": Field(0, Kind.STRING, default=b""), "type": Field(2, Kind.SCALAR, "b")},
+}
+_AXIS_LABELS = 2  # the type of an associated file that names the classes
+_MAX_SLOTS = 1 << 15  # no table has more, so the reader takes no field for one from a newer schema
+_MAX_CHANNELS = 4096
 
 
 @frozen
@@ -29,80 +49,67 @@ class InputMetadata:
 
 
 def input_metadata(graph: Graph, tensor: Tensor) -> InputMetadata:
-    try:
-        described = _tensors(graph, _INPUTS)[graph.subgraphs[0].inputs.index(tensor.id)]
-        mean: tuple[float, ...] = ()
-        std: tuple[float, ...] = ()
-        for unit in described.children(_PROCESS_UNITS):
-            if options := unit.union(0, _NORMALIZATION):
-                mean, std = options.floats(0), options.floats(1)
-        if not (mean and std and all(abs(m) < 1e9 for m in mean) and all(1e-9 < s < 1e9 for s in std)):
-            mean = std = ()
-        image = (content := described.child(_CONTENT)) and content.union(0, _IMAGE_PROPERTIES)
-        size = image.child(1) if image else None
-        return InputMetadata(mean, std, (size.number(1, "<I"), size.number(0, "<I")) if size else None)
-    except _DAMAGE:
+    """Return what the metadata says of one input of the main subgraph."""
+    subgraph = _main_subgraph(graph)
+    if subgraph is None:
         return InputMetadata()
+    described = dict(zip(graph.subgraphs[0].inputs, subgraph.inputs, strict=False)).get(tensor.id)
+    if described is None:
+        return InputMetadata()
+    mean, std = _normalization(described)
+    image = described.content and described.content.image
+    size = image and image.default_size
+    return InputMetadata(mean, std, (size.height, size.width) if size else None)
 
 
 def class_names(graph: Graph) -> list[str]:
-    """The lines of the first label file that an output names, from the ZIP appended to the model."""
-    try:
-        files = (file for output in _tensors(graph, _OUTPUTS) for file in output.children(_FILES))
-        name = next((file.text(0) for file in files if file.number(2, "<b") == _AXIS_LABELS), None)
-    except _DAMAGE:
+    """Return the lines of the first label file that an output names, from the ZIP appended to the model."""
+    subgraph = _main_subgraph(graph)
+    if subgraph is None or not graph.archive:
         return []
-    for member in graph.archive.names if graph.archive and name else ():
-        if PurePosixPath(member).name == name:
-            with zipfile.ZipFile(graph.archive.source.path or io.BytesIO(graph.archive.source.content)) as archive:
-                return [line.strip() for line in archive.read(member).decode("utf-8-sig", "replace").splitlines()]
-    return []
+    label_files = [file for output in subgraph.outputs for file in output.files if file.type == _AXIS_LABELS]
+    if not label_files:
+        return []
+    name = label_files[0].name.decode(errors="replace")
+    members = [member for member in graph.archive.names if PurePosixPath(member).name == name]
+    if not members:
+        return []
+    source = graph.archive.source
+    with zipfile.ZipFile(source.path or io.BytesIO(source.content)) as archive:
+        content = archive.read(members[0])
+    encoding = encoding_of(content)
+    if encoding is None:
+        return []
+    return [line.strip() for line in content.decode(encoding).splitlines()]
 
 
-def _tensors(graph: Graph, side: int) -> list["_Fields"]:
+def _normalization(described: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return the means and standard deviations of an input's last normalization, or none unless they are sound."""
+    found = [unit.normalization for unit in described.process_units if unit.normalization]
+    if not found:
+        return (), ()
+    mean = tuple(map(float, found[-1].mean[:_MAX_CHANNELS]))
+    std = tuple(map(float, found[-1].std[:_MAX_CHANNELS]))
+    if mean and std and all(abs(value) < 1e9 for value in mean) and all(1e-9 < value < 1e9 for value in std):
+        return mean, std
+    return (), ()
+
+
+def _main_subgraph(graph: Graph) -> Any:
+    """Return the metadata's table for the first subgraph, or None if it is absent or damaged."""
     data = dict(graph.metadata).get("TFLITE_METADATA")
     content = b"".join(piece.tobytes() for piece in data.stored_bytes()) if data else b""
     if content[4:8] != b"M001":
-        return []
-    return _Fields(Table(content, encode.Get(packer.uoffset, content, 0))).children(_SUBGRAPHS)[0].children(side)
+        return None
+    try:
+        subgraphs = FlatReader(content, _layout_of).root("ModelMetadata").subgraphs
+    except Damage:
+        return None
+    return subgraphs[0] if subgraphs else None
 
 
-@frozen
-class _Fields:
-    """A flatbuffer table, read by field number."""
-
-    table: Table
-
-    def _offset(self, field: int) -> int:
-        return self.table.Offset(4 + 2 * field)
-
-    def _at(self, position: int) -> "_Fields":
-        return _Fields(Table(self.table.Bytes, self.table.Indirect(position)))
-
-    def _positions(self, field: int) -> range:
-        """Of the elements of a vector, each of four bytes."""
-        if not (offset := self._offset(field)):
-            return range(0)
-        start = self.table.Vector(offset)
-        return range(start, start + 4 * min(self.table.VectorLen(offset), _MAX_LIST), 4)
-
-    def number(self, field: int, layout: str) -> int:
-        offset = self._offset(field)
-        return struct.unpack_from(layout, self.table.Bytes, self.table.Pos + offset)[0] if offset else 0
-
-    def text(self, field: int) -> str:
-        offset = self._offset(field)
-        return self.table.String(self.table.Pos + offset).decode(errors="replace") if offset else ""
-
-    def floats(self, field: int) -> tuple[float, ...]:
-        return tuple(self.table.Get(number_types.Float32Flags, at) for at in self._positions(field))
-
-    def child(self, field: int) -> "_Fields | None":
-        offset = self._offset(field)
-        return self._at(self.table.Pos + offset) if offset else None
-
-    def children(self, field: int) -> list["_Fields"]:
-        return [self._at(position) for position in self._positions(field)]
-
-    def union(self, field: int, kind: int) -> "_Fields | None":
-        return self.child(field + 1) if self.number(field, "<B") == kind else None
+@functools.cache
+def _layout_of(table: str) -> Layout:
+    fields = _TABLES[table]
+    defaults = {name: field.default for name, field in fields.items()}
+    return Layout(type(table, (), defaults), fields, _MAX_SLOTS)

@@ -12,7 +12,7 @@ from ai_quant.data.feeding import Example
 
 
 class SampleCache:
-    """Takes from the stream only as far as a reader has come. Readers may overlap, or stop early."""
+    """A stream on disk, taken only as far as a reader has come. Readers may overlap, or stop early."""
 
     def __init__(self, stream: Iterator[Example]) -> None:
         self._stream = stream
@@ -27,17 +27,20 @@ class SampleCache:
                 offset, key, names, labels = self._index[number]
                 self._file.seek(offset)
                 yield Example(key, {name: np.load(self._file, allow_pickle=False) for name in names}, labels)
-            elif example := self._take():
-                yield example
-            else:
+                continue
+            example = self._take()
+            if example is None:
                 return
+            yield example
 
     def _take(self) -> Example | None:
+        """Take the stream's next example and store it, or return None at its end."""
         # A generator that has raised looks finished, and a second reader must not take its start for the whole.
         if self._failure:
             raise self._failure
         try:
-            if example := next(self._stream, None):
+            example = next(self._stream, None)
+            if example:
                 offset = self._file.seek(0, os.SEEK_END)
                 for value in example.feed.values():
                     np.save(self._file, value, allow_pickle=False)

@@ -1,4 +1,4 @@
-"""The forms that a user's data can take, as one stream of samples that fit the model."""
+"""Turn every form that a user's data can take into one stream of samples for the model."""
 
 import array
 import itertools
@@ -22,11 +22,13 @@ from ai_quant.runtime.ports import signature_specs
 
 DataLike = PathLike | np.ndarray | Mapping[Any, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
 
-HEAD_SAMPLES, HEAD_BYTES = 32, 64 << 20
+# The first samples stay in memory, for the check of the output. More would make that check slower.
+HEAD_SAMPLES = 32
+HEAD_BYTES = 64 << 20
 
 
 class Samples:
-    """Streams the samples of every signature that the data fits, and remembers the first few of each.
+    """A stream of the samples of every signature that the data fits, which remembers the first few of each.
 
     After one whole pass, `labels` holds the class of each sample in the order of the stream, or None unless all
     have one. Where a feed is a batch, it holds one for each row.
@@ -39,12 +41,14 @@ class Samples:
         self._data = data
         self._state = state or {}
         self._is_steady = _is_steady(data)
-        self._spool: SampleCache | None = None
+        self._cache: SampleCache | None = None
         self._head: list[Sample] | None = None
 
     def __iter__(self) -> Iterator[Sample]:
-        head, labels, is_labelled = _Head(), array.array("q"), True
-        for example in self._spool or self._feeder.examples(self._data):
+        head = _Head()
+        labels = array.array("q")
+        is_labelled = True
+        for example in self._cache or self._feeder.examples(self._data):
             head.offer(example)
             labels.extend(example.labels or ())
             is_labelled &= example.labels is not None
@@ -55,8 +59,8 @@ class Samples:
     @property
     def warnings(self) -> tuple[str, ...]:
         """What deserves a look in the data. It is complete after one pass."""
-        doubts = scale_warnings(self._feeder.graph, self._head or ())
-        return (*self._feeder.warnings, *(f"{self.name}: {doubt}" for doubt in doubts))
+        on_scale = scale_warnings(self._feeder.graph, self._head or ())
+        return (*self._feeder.warnings, *(f"{self.name}: {warning}" for warning in on_scale))
 
     @cached_property
     def subset(self) -> list[Sample]:
@@ -67,18 +71,18 @@ class Samples:
 
     def replayable(self) -> Self:
         """Make every pass give the same samples, even of a generator or a shuffled loader. Call it before the first."""
-        if self._spool is None and not self._is_steady:
-            self._spool = SampleCache(self._feeder.examples(self._data))
+        if self._cache is None and not self._is_steady:
+            self._cache = SampleCache(self._feeder.examples(self._data))
         return self
 
     def head(self) -> list[Sample]:
-        """The first samples of each signature: the same ones before a pass and after it."""
+        """Return the first samples of each signature: the same ones before a pass and after it."""
         if self._head is None:
             if isinstance(self._data, Iterator):
                 self.replayable()  # so that a later pass still starts at the start
             head = _Head()
             is_simple = len(self._feeder.graph.entries) == 1
-            examples = self._spool or self._feeder.examples(self._data, HEAD_SAMPLES)
+            examples = self._cache or self._feeder.examples(self._data, HEAD_SAMPLES)
             for example in itertools.islice(examples, HEAD_SAMPLES if is_simple else None):
                 head.offer(example)
             return self._keep(head)
@@ -92,6 +96,8 @@ class Samples:
 
 
 class _Head:
+    """The first samples of each signature, within the limits on their count and their bytes."""
+
     def __init__(self) -> None:
         self.samples: list[Sample] = []
         self._counts: Counter[str] = Counter()
@@ -106,7 +112,7 @@ class _Head:
 
 
 def _is_steady(data: Any) -> bool:
-    """Whether the data is paths or arrays in memory, in any nest of lists and mappings."""
+    """Return whether the data is paths or arrays in memory, in any nest of lists and mappings."""
     if isinstance(data, Mapping | list | tuple):
         return all(map(_is_steady, data.values() if isinstance(data, Mapping) else data))
     return hasattr(data, "shape") or isinstance(data, int | float | str | os.PathLike)
@@ -115,16 +121,16 @@ def _is_steady(data: Any) -> bool:
 def synthetic_samples(
     graph: Graph, count: int = 1, ranges: Mapping[str, tuple[float, float]] | None = None
 ) -> list[Sample]:
-    """Seeded samples for a model without data: floats within `ranges` or from 0 to 1, and zero integers."""
+    """Return seeded samples for a model without data: floats within `ranges` or from 0.1 to 1, and zero integers."""
     random = np.random.default_rng(0)
     samples = []
-    for signature, entry in zip(graph.entries, signature_specs(graph), strict=True):
+    for signature, spec in zip(graph.entries, signature_specs(graph), strict=True):
         for _ in range(count):
-            feed = {name: port.zeros() for name, port in entry.inputs.items()}
+            feed = {name: port.zeros() for name, port in spec.inputs.items()}
             for name, value in feed.items():
                 if value.dtype.kind == "f":
                     low, high = (ranges or {}).get(graph.tensors[signature.inputs[name]].label, (0.1, 1))
                     low, high = np.clip((low, high), -1e9, 1e9)
                     feed[name] = np.asarray(random.uniform(low, high, value.shape), value.dtype)
-            samples.append((entry.key, feed))
+            samples.append((spec.key, feed))
     return samples

@@ -1,26 +1,35 @@
-"""A bounded choice of samples, for work that is too slow to do on all."""
+"""Choose a bounded subset of the samples, for work that is too slow to do on all."""
 
 from collections import Counter
 from collections.abc import Iterable
 
 from ai_quant.model.calls import Sample
 
-MOST_SAMPLES, MOST_BYTES = 128, 128 << 20  # per signature
+# Both hold per signature. More samples give steadier statistics, and cost time and memory in proportion.
+MOST_SAMPLES = 128
+MOST_BYTES = 128 << 20
 
 
 def spread_subset(samples: Iterable[Sample], is_stream: bool) -> list[Sample]:
-    """Evenly spaced, as data is often sorted by class. A model with state needs an unbroken run, so gets the first."""
+    """Return evenly spaced samples, as data is often sorted by class.
+
+    A model with state (`is_stream`) needs an unbroken run, so it gets the first samples.
+    """
     chosen: dict[str, list[tuple[int, Sample]]] = {}
     seen: Counter[str] = Counter()
     strides: dict[str, int] = {}
     for place, (key, feed) in enumerate(samples):
         own = chosen.setdefault(key, [])
-        room = min(MOST_SAMPLES, max(MOST_BYTES // max(sum(value.nbytes for value in feed.values()), 1), 2))
+        sample_bytes = max(sum(value.nbytes for value in feed.values()), 1)
+        room = min(MOST_SAMPLES, max(MOST_BYTES // sample_bytes, 2))
         if is_stream and len(own) >= room:
             break
         if seen[key] % strides.setdefault(key, 1) == 0:
             own.append((place, (key, {name: value.copy() for name, value in feed.items()})))
         if len(own) > room:
-            chosen[key], strides[key] = own[::2], 2 * strides[key]
+            chosen[key] = own[::2]
+            strides[key] *= 2
         seen[key] += 1
-    return [sample for _, sample in sorted((pair for own in chosen.values() for pair in own), key=lambda pair: pair[0])]
+    placed = [pair for own in chosen.values() for pair in own]
+    placed.sort(key=lambda pair: pair[0])
+    return [sample for _, sample in placed]

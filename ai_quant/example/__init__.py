@@ -15,5 +15,6 @@ EVALUATION = _FOLDER / "evaluation.npz"  # "image" and "labels": digits held out
 
 
 def held_out() -> tuple[np.ndarray, np.ndarray]:
+    """Return the images that training never saw, and their labels."""
     with np.load(EVALUATION, allow_pickle=False) as arrays:
         return arrays["image"], arrays["labels"]

@@ -17,6 +17,8 @@ OperandSpecs = Mapping[int, Mapping[str, Any]]
 
 @frozen
 class Operand:
+    """How one operand of a custom op is quantized: by a spec of its own, as another, or as a bias."""
+
     form: QuantSpec
     same_as: Place | None = None
     bias_of: tuple[int, int] | None = None  # its scale is the product of those of two inputs
@@ -24,6 +26,8 @@ class Operand:
 
 @frozen
 class CustomOp:
+    """The operands of one custom op, with the JSON that they were read from."""
+
     given: Mapping[str, Any]
     operands: Mapping[Place, Operand] = field(compare=False)
 
@@ -31,14 +35,14 @@ class CustomOp:
         return plain(self.given)
 
     def leader(self, place: Place) -> Place:
-        """The operand whose spec this one shares, at the end of any chain."""
+        """Return the operand whose spec this one shares, at the end of any chain."""
         while target := self.operands[place].same_as:
             place = target
         return place
 
 
 class CustomOps:
-    """Pass it to `ai_quant.quantize` as `custom_ops`. A spec has the keys of an override, or `same_as`.
+    """A registry to pass to `ai_quant.quantize` as `custom_ops`. A spec has the keys of an override, or `same_as`.
 
     >>> ops = CustomOps().register("Halve", inputs={0: {}}, outputs={0: {"same_as": {"input": 0}}})
     """
@@ -59,6 +63,7 @@ class CustomOps:
 
 
 def parse_custom_ops(fields: Fields, key: str, _: Path | None) -> dict[str, CustomOp]:
+    """Read the setting `custom_ops`."""
     ops = Fields(plain(fields.get(key)), fields.where(key))
     return {name: _custom_op(Fields(value, f"{ops.where()}, {shown(name)}")) for name, value in ops.values.items()}
 
@@ -80,32 +85,35 @@ def _custom_op(fields: Fields) -> CustomOp:
 
 
 def _operand(fields: Fields) -> Operand:
-    form = parse_quant_spec(fields, "same_as", "bias_of")
+    spec = parse_quant_spec(fields, "same_as", "bias_of")
     if len(fields.values) > 1 and not fields.values.keys().isdisjoint(("same_as", "bias_of")):
-        raise form.error("same_as and bias_of settle everything, so other keys contradict them; drop those")
+        raise spec.error("same_as and bias_of settle everything, so other keys contradict them; drop those")
     if "same_as" in fields.values:
         target = fields.child("same_as")
         target.allow_only(("input", "output"))
         if len(target.values) != 1:
-            raise form.error('same_as names one operand; write {"input": 0} or {"output": 0}')
+            raise spec.error('same_as names one operand; write {"input": 0} or {"output": 0}')
         (side,) = target.values
-        return Operand(form, same_as=(side == "output", target.get(side, int)))
+        return Operand(spec, same_as=(side == "output", target.get(side, int)))
     factors = fields.get("bias_of", list, None)
     if factors is not None and [type(index) for index in factors] != [int, int]:
-        raise form.error("bias_of lists the indices of two inputs; write it as [0, 1]")
-    return Operand(form, bias_of=None if factors is None else (factors[0], factors[1]))
+        raise spec.error("bias_of lists the indices of two inputs; write it as [0, 1]")
+    return Operand(spec, bias_of=None if factors is None else (factors[0], factors[1]))
 
 
 def _check_references(place: Place, operand: Operand, operands: Mapping[Place, Operand]) -> None:
-    targets = [(False, index) for index in operand.bias_of or ()] + ([operand.same_as] if operand.same_as else [])
+    """Refuse a `same_as` or `bias_of` that names an operand without a scale, or leads in a circle."""
+    targets = [(False, index) for index in operand.bias_of or ()]
+    if operand.same_as:
+        targets.append(operand.same_as)
     for is_output, index in targets:
         if (is_output, index) not in operands or operands[is_output, index].bias_of:
             raise operand.form.error(
                 f"it refers to {SIDES[is_output][:-1]} {index}, which has no scale; give it a spec"
             )
     seen = {place}
-    while (step := operand.same_as) in operands and step:
-        if step in seen:
+    while operand.same_as and operand.same_as in operands:
+        if operand.same_as in seen:
             raise operand.form.error("same_as goes round in a circle; give one of those operands a spec of its own")
-        seen.add(step)
-        operand = operands[step]
+        seen.add(operand.same_as)
+        operand = operands[operand.same_as]

@@ -56,11 +56,13 @@ def builtin_names() -> list[str]:
 
 
 def builtin_json(name: str) -> Any:
+    """Return a built-in recipe as JSON values."""
     if name == AUTO:
         return {"version": FORMAT_VERSION, "description": AUTO_DESCRIPTION, "rules": AUTO}
     if name in DYNAMIC_FAMILY:
         return [_dynamic_rule(*DYNAMIC_FAMILY[name])]
-    if code := _GEMMA_FAMILY.get(name):
+    if name in _GEMMA_FAMILY:
+        code = _GEMMA_FAMILY[name]
         lookups = [_dynamic_rule(4, code, "EMBEDDING_LOOKUP")]
         layers = [_dynamic_rule(4, code, "FULLY_CONNECTED"), _dynamic_rule(8, "c", "FULLY_CONNECTED", "per_layer")]
         return {"tf_lite_embedder": lookups, "tf_lite_per_layer_embedder": lookups, "tf_lite_prefill_decode": layers}
@@ -68,23 +70,29 @@ def builtin_json(name: str) -> Any:
 
 
 def _dynamic_rule(bits: int, code: str, operation: str = ALL_OPS, regex: str = ".*") -> dict[str, Any]:
-    is_rotated, granularity = code.endswith("_hr"), _GRANULARITIES[code]
-    algorithm = AlgorithmName.DECOMPOSED_HADAMARD_ROTATION if is_rotated else AlgorithmName.MIN_MAX_UNIFORM_QUANT
-    why = f"Dynamic int{bits} weights, {granularity}{', after a Hadamard rotation' * is_rotated}."
+    granularity = _GRANULARITIES[code]
+    if code.endswith("_hr"):
+        algorithm = AlgorithmName.DECOMPOSED_HADAMARD_ROTATION
+        why = f"Dynamic int{bits} weights, {granularity}, after a Hadamard rotation."
+    else:
+        algorithm = AlgorithmName.MIN_MAX_UNIFORM_QUANT
+        why = f"Dynamic int{bits} weights, {granularity}."
     return Rule(regex, operation, algorithm, dynamic_config(bits, granularity), why=why).to_dict()
 
 
 def describe_builtin(name: str) -> str:
+    """Return one line that says what a built-in recipe does."""
     if name in _ALIASES:
         return f"The same as {_ALIASES[name]}."
-    if code := _GEMMA_FAMILY.get(name):
+    if name in _GEMMA_FAMILY:
+        code = _GEMMA_FAMILY[name]
         return f"For Gemma 4's .litertlm sections: dynamic_wi4{code}_afp32, with int8 for the per-layer projections."
     content = builtin_json(name)
     return str((content[0] if isinstance(content, list) else content)["description"])
 
 
 def load_recipe(recipe: RecipeLike, policy: Policy | None = None, options: Mapping[str, Any] | None = None) -> Recipe:
-    """`options` override its settings. Of a mapping from model sections to recipes, this is the `default` entry."""
+    """Load a recipe, with `options` in place of its settings. Of a map of sections, load the `default` entry."""
     name, entries = _sections(recipe)
     if entries.get(DEFAULT_SECTION) is None:
         raise RecipeError(
@@ -97,12 +105,14 @@ def load_recipe(recipe: RecipeLike, policy: Policy | None = None, options: Mappi
 def load_sections(
     recipe: RecipeLike, policy: Policy | None = None, options: Mapping[str, Any] | None = None
 ) -> dict[str, Recipe | None]:
-    """The recipe for each model type of a container. None keeps a section. A plain recipe is the `default` entry."""
+    """Load the recipe for each model type of a container. None keeps a section. A plain recipe is the `default`."""
     return {key: entry and _load(entry, policy, options or {}) for key, entry in _sections(recipe)[1].items()}
 
 
 def _sections(recipe: RecipeLike) -> tuple[str, dict[str, Any]]:
-    content, name, folder = found = _resolve(recipe, _UNNAMED, None)
+    """Return a recipe's name in messages, and what it gives each section."""
+    found = _resolve(recipe, _UNNAMED, None)
+    content, name, folder = found
     if not _is_section_map(content):
         return name, {DEFAULT_SECTION: found}
     return name, {
@@ -111,6 +121,7 @@ def _sections(recipe: RecipeLike) -> tuple[str, dict[str, Any]]:
 
 
 def _load(found: Found, policy: Policy | None, options: Mapping[str, Any]) -> Recipe:
+    """Parse one recipe, following `rules` through the recipes that it builds on."""
     content, name, folder = found
     if isinstance(content, Recipe):
         return replace(content, settings=content.settings.updated(options)) if options else content
@@ -118,7 +129,8 @@ def _load(found: Found, policy: Policy | None, options: Mapping[str, Any]) -> Re
     while isinstance(content, Mapping) and not {"version", "rules"}.isdisjoint(content):
         if len(layers) == MAX_NESTING:
             raise RecipeError(f'{found[1]}: "rules" leads through over {MAX_NESTING} recipes, or in a circle; mend it')
-        layers.append((fields := Fields(content, name), folder))
+        fields = Fields(content, name)
+        layers.append((fields, folder))
         fields.check_version(FORMAT_VERSION)
         content, name, folder = _resolve(fields.get("rules"), name, folder)
     settings = Settings()
@@ -128,7 +140,10 @@ def _load(found: Found, policy: Policy | None, options: Mapping[str, Any]) -> Re
     if content == AUTO:
         return Recipe(name=AUTO, settings=settings, is_auto=True)
     recipe = parse_rules([content] if isinstance(content, Mapping) else content, name, policy, settings)
-    return replace(recipe, name=found[1]) if name in builtin_names() and found[1] != _UNNAMED else recipe
+    # A file that takes its rules from a built-in recipe keeps its own name.
+    if name in builtin_names() and found[1] != _UNNAMED:
+        return replace(recipe, name=found[1])
+    return recipe
 
 
 def _is_section_map(content: Any) -> bool:
@@ -136,16 +151,19 @@ def _is_section_map(content: Any) -> bool:
 
 
 def _resolve(recipe: Any, name: str, beside: Path | None) -> Found:
+    """Return the JSON values that a path or a built-in name stands for. Other values pass as they are."""
     if not isinstance(recipe, str | os.PathLike):
         return recipe, name, beside
     text = os.fspath(recipe)
-    for path in [Path(text), *([beside / text] if beside else [])]:
+    places = [Path(text), beside / text] if beside else [Path(text)]
+    for path in places:
         if os.path.exists(path) and not path.is_dir():
             return read_json(path), str(path), path.parent
-    stem, names = _SUFFIX.sub("", text, count=1).lower(), builtin_names()
+    stem = _SUFFIX.sub("", text, count=1).lower()
+    names = builtin_names()
     if stem == AUTO:
         return AUTO, AUTO, None
-    # A missing "fp16.json" is a file that the user meant, but the peer's "NAME_recipe.json" is a built-in.
+    # A missing "fp16.json" is a file that the user meant, but litert-quantizer's "NAME_recipe.json" is a built-in.
     if stem in names and text.lower() != f"{stem}.json":
         return builtin_json(stem), stem, None
     if text.endswith(".json") or os.sep in text:

@@ -1,4 +1,4 @@
-"""Recipes and config policies from JSON."""
+"""Read recipes and config policies from JSON."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from ai_quant.algorithms.registry import AlgorithmName, algorithm_keys
 from ai_quant.base.fields import REQUIRED, Fields, pick, shown
 from ai_quant.base.files import PathLike
-from ai_quant.base.jsonc import read_json as read_json
+from ai_quant.base.jsonc import read_json
 from ai_quant.errors import RecipeError
 from ai_quant.model.graph import INPUT, OUTPUT
 from ai_quant.model.schema import OP_NAMES
@@ -19,11 +19,13 @@ from ai_quant.recipes.settings import Settings
 from ai_quant.recipes.support import CUSTOM_OP, operation_name
 
 MAX_RULES = 100_000
+_MAX_COMBINATIONS = 1000  # of the options in one config of a policy
 OPERATIONS = (ALL_OPS, INPUT, OUTPUT, CUSTOM_OP, *(operation_name(k) for k in OP_NAMES.values() if k != "CUSTOM"))
 RULE_KEYS = ("regex", "operation", "algorithm_key", "op_config")
 
 
 def parse_rules(rules: Any, name: str, policy: Policy | None = None, settings: Settings | None = None) -> Recipe:
+    """Return the recipe for a list of rules. `name` stands for it in messages."""
     if not isinstance(rules, Sequence) or isinstance(rules, str | bytes):
         raise RecipeError(f"{name}: {shown(rules)} is not a recipe; give a list of rules")
     if len(rules) > MAX_RULES:
@@ -36,7 +38,8 @@ def parse_rules(rules: Any, name: str, policy: Policy | None = None, settings: S
 def _parse_rule(recipe: Recipe, value: Any, title: str) -> Rule:
     fields = Fields(value, f"{recipe.name}, {title}")
     after = fields.get("after", str, None)
-    regex, operation = fields.get("regex", str, REQUIRED if after is None else ".*"), fields.get("operation")
+    regex = fields.get("regex", str, REQUIRED if after is None else ".*")
+    operation = fields.get("operation")
     algorithm = parse_algorithm(fields.get("algorithm_key"), fields.where("algorithm_key"))
     config = None if algorithm == AlgorithmName.NO_QUANTIZE else parse_op_config(fields.child("op_config"))
     return replace(make_rule(recipe, title, regex, operation, algorithm, config), after=after)
@@ -45,13 +48,14 @@ def _parse_rule(recipe: Recipe, value: Any, title: str) -> Rule:
 def make_rule(
     recipe: Recipe, title: str, regex: str, operation: str, algorithm: str, config: OpQuantizationConfig | None
 ) -> Rule:
-    """A checked rule for `recipe`. One that names an op which cannot take its config is an error."""
+    """Return a checked rule for `recipe`. One that names an op which cannot take its config is an error."""
     where = f"{recipe.name}, {title}"
-    Pattern(regex, where)
+    Pattern(regex, where)  # which refuses a bad regex
     operation = parse_operation(operation, f"{where}, operation")
     algorithm = parse_algorithm(algorithm, f"{where}, algorithm_key")
     rule = Rule(regex, operation, algorithm, config or OpQuantizationConfig(), title)
-    if operation not in (ALL_OPS, CUSTOM_OP) and (obstacle := recipe.obstacle(rule, operation)):
+    obstacle = None if operation in (ALL_OPS, CUSTOM_OP) else recipe.obstacle(rule, operation)
+    if obstacle:
         raise RecipeError(f"{where}: {operation} cannot take this config, as {obstacle}; change it, or use no_quantize")
     return rule
 
@@ -65,9 +69,10 @@ def parse_algorithm(value: Any, where: str) -> str:
 
 
 def load_policy(path: PathLike) -> Policy:
-    """The peer's config policy: named configs, whose tensor fields may list options, and the ops of each."""
+    """Read a config policy of litert-quantizer: named configs, whose fields may list options, and their ops."""
     fields = Fields(read_json(path), str(path))
-    configs, users = fields.child("configs"), fields.child("ops_per_config")
+    configs = fields.child("configs")
+    users = fields.child("ops_per_config")
     policy: dict[str, frozenset[OpQuantizationConfig]] = {}
     for name in users.values:
         entry = configs.child(name)
@@ -80,6 +85,7 @@ def load_policy(path: PathLike) -> Policy:
 
 
 def _expand(values: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """One object per combination of the values that are lists."""
+    """Return one object per combination of the values that are lists."""
     options = (value if isinstance(value, list) else [value] for value in values.values())
-    return [dict(zip(values, chosen, strict=True)) for chosen in itertools.islice(itertools.product(*options), 1000)]
+    combinations = itertools.islice(itertools.product(*options), _MAX_COMBINATIONS)
+    return [dict(zip(values, chosen, strict=True)) for chosen in combinations]

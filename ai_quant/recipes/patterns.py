@@ -1,4 +1,4 @@
-"""A rule's regex, searched within a limit on time."""
+"""Search a rule's regex within a limit on time."""
 
 import math
 import re
@@ -8,19 +8,25 @@ from typing import Any
 from ai_quant.base.fields import shown
 from ai_quant.errors import RecipeError
 
-SEARCH_SECONDS, TOTAL_SECONDS = 1.0, 10.0  # of CPU time, for one op and for all
+SEARCH_SECONDS = 1.0  # of CPU time, for one op
+TOTAL_SECONDS = 10.0  # for all ops
 MAX_REPEATS = 100_000  # the product of all counts such as {3}
-_ESCAPE, _COUNT = re.compile(r"\\.", re.DOTALL), re.compile(r"\{(\d{1,10})")
+_ESCAPE = re.compile(r"\\.", re.DOTALL)
+_COUNT = re.compile(r"\{(\d{1,10})")
 
 
 class Pattern:
+    """A compiled regex that raises a `RecipeError` where a search would run on and on."""
+
     def __init__(self, text: str, where: str) -> None:
-        self._where, self._spent = f"{where}, regex: {shown(text)}", 0.0
+        self._where = f"{where}, regex: {shown(text)}"
+        self._spent = 0.0
         try:
             self._compiled: Any = re.compile(text)
         except (re.error, RecursionError, OverflowError) as cause:
             fix = 'to match everything write ".*"' if text[:1] == "*" else "put a backslash before a literal ( [ or *"
             raise RecipeError(f"{self._where} is not a valid regex ({cause}); {fix}") from None
+        # Without repeats and with at most one group, a search cannot backtrack far, and needs no limit.
         bare = _ESCAPE.sub("x", text).replace("(?:", "(").removesuffix(".*")
         self._is_linear = bare.count("(") <= 1 and not re.search("[*+?{]", bare)
         if not self._is_linear:
@@ -34,6 +40,7 @@ class Pattern:
                 raise self._too_slow() from None
 
     def is_in(self, scope: str) -> bool:
+        """Return whether the regex matches anywhere in `scope`."""
         if self._is_linear:
             return self._compiled.search(scope) is not None
         start = time.thread_time()

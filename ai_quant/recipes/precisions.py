@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.model.graph import Graph, Op
-from ai_quant.ops.table import OPS
+from ai_quant.ops.table import LAYERS, OPS
 from ai_quant.recipes.config import (
     ComputePrecision,
     OpQuantizationConfig,
@@ -23,6 +23,8 @@ from ai_quant.targets import latency
 
 @dataclass(frozen=True, eq=False)
 class Precision:
+    """A named config with its algorithm, which a search can give to an op."""
+
     name: str
     config: OpQuantizationConfig
     algorithm: str = AlgorithmName.MIN_MAX_UNIFORM_QUANT
@@ -32,7 +34,7 @@ class Precision:
 
     @property
     def is_int8(self) -> bool:
-        """Whether its activations are."""
+        """Whether its activations are int8."""
         activations = self.config.activation_tensor_config
         return activations is not None and activations.num_bits == 8
 
@@ -45,7 +47,7 @@ class Precision:
         return self.config.weight_tensor_config is not None and self.config.weights.num_bits < 8
 
     def for_kind(self, kind: str) -> "Precision":
-        """This precision, or the nearest that such an op takes."""
+        """Return this precision, or the nearest that such an op takes."""
         is_idle = self.has_narrow_weights and not (kind in OPS and OPS[kind].weight)
         if self.fallback and (is_idle or why_unsupported(operation_name(kind), self.algorithm, self.config)):
             return self.fallback.for_kind(kind)
@@ -73,26 +75,32 @@ STATIC_16 = Precision("static int16", static_config(16), fallback=STATIC_8, nois
 
 
 def exact_rules(original: Graph, wanted: Mapping[int, tuple[Precision, str]], title: str) -> Iterator[Rule]:
-    """Rules that give these ops of the file, by id, a precision for a reason, and match no other op."""
-    groups: dict[str, dict[tuple[Precision, str] | None, list[Op]]] = {}
+    """Yield rules that give these ops of the file, by id, a precision for a reason, and match no other op."""
+    ops_by_kind: dict[str, dict[tuple[Precision, str] | None, list[Op]]] = {}
     for op in original.ops():
         if op.kind in OPS:
-            groups.setdefault(op.kind, {}).setdefault(wanted.get(op.id), []).append(op)
+            ops_by_kind.setdefault(op.kind, {}).setdefault(wanted.get(op.id), []).append(op)
     # A "#" makes a regex search labels, which unlike names are never shared.
     by_label = ["#"] if any(tensor.label != tensor.name for tensor in original.tensors.values()) else []
-    for kind, found in groups.items():
-        for choice, ops in found.items():
-            if choice:
-                labels = (re.escape(Scope.of(original, op).labels) for op in ops)
-                regex = ".*" if len(found) == 1 else "^(?:" + "|".join([*labels, *by_label]) + ")$"
-                yield choice[0].rule(regex, operation_name(kind), title, choice[1])
+    for kind, groups in ops_by_kind.items():
+        for decision, ops in groups.items():
+            if decision is None:
+                continue
+            precision, why = decision
+            regex = ".*"
+            if len(groups) > 1:
+                labels = [re.escape(Scope.of(original, op).labels) for op in ops]
+                regex = "^(?:" + "|".join([*labels, *by_label]) + ")$"
+            yield precision.rule(regex, operation_name(kind), title, why)
 
 
 def without_data(graph: Graph, op: Op, cpu: str) -> Precision:
-    """Int8 weights with float activations: dynamic where that is faster, and otherwise at the speed of float."""
-    if op.kind not in latency.LAYERS:
+    """Choose int8 weights with float activations: dynamic where that is faster, and otherwise weight-only."""
+    if op.kind not in LAYERS:
         return DYNAMIC_8  # a lookup then unpacks only its rows, and recurrent layers have no other fast kernel
-    dynamic, plain = (latency.op_seconds(graph, op, cpu, kernel) for kernel in (latency.DYNAMIC, latency.FLOAT))
+    cost = latency.CostModel(cpu)
+    dynamic = cost.op_seconds(graph, op, latency.DYNAMIC)
+    plain = cost.op_seconds(graph, op, latency.FLOAT)
     # The dynamic form is smaller, which is worth a delay that no caller can notice even if every op has it.
     slack = latency.CALL_SECONDS / 10 / max(len(graph.subgraphs[0].ops), 1)
     return DYNAMIC_8 if dynamic < plain + slack and op.kind != "DEPTHWISE_CONV_2D" else WEIGHTS_8

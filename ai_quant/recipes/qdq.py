@@ -22,6 +22,8 @@ CHOICES = {
 
 @frozen
 class QdqOptions:
+    """Where the QDQ form puts its QUANTIZE and DEQUANTIZE ops, and what it stores as integers."""
+
     weights: str = "quantized"
     pairs: str = "shared"
     biases: str = "float"
@@ -35,9 +37,11 @@ class QdqOptions:
 
 
 def parse_qdq(settings: Fields, key: str, _: Path | None) -> QdqOptions:
+    """Read the setting `qdq`."""
     fields = settings.child(key)
     fields.allow_only([item.name for item in dataclass_fields(QdqOptions)])
-    axes, weighted = fields.child("axes", {}), [kind for kind, spec in OPS.items() if spec.weight]
+    axes = fields.child("axes", {})
+    weighted = [kind for kind, spec in OPS.items() if spec.weight]
 
     def kind(name: str, among: list[str], where: str) -> str:
         return op_kind(pick(name, dict.fromkeys([*among, *map(operation_name, among)]), fields.where(where)))

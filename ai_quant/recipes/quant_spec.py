@@ -4,7 +4,7 @@ import math
 from dataclasses import field
 from typing import Any
 
-from ai_quant.base.fields import Fields, shown
+from ai_quant.base.fields import Fields, listed, shown
 from ai_quant.base.frozen import frozen
 from ai_quant.errors import RecipeError
 from ai_quant.numerics import affine, quantized_types
@@ -20,7 +20,10 @@ _NOT_BESIDE_SCALE = ("min", "max", "min_real_range")
 
 @frozen(eq=False)
 class QuantSpec:
-    """Numbers are given once for the tensor, or once per slice along `axis`. What is absent follows the rule."""
+    """The quantization of one operand. What is absent follows the rule.
+
+    Numbers are given once for the tensor, or once per slice along `axis`.
+    """
 
     where: str = field(default="", repr=False)
     type: str | None = None
@@ -47,10 +50,12 @@ class QuantSpec:
         return RecipeError(f"{self.where}: {problem}")
 
     def check_zero_points(self, dtype: str) -> None:
-        first, last = (
-            (0, 0) if dtype in quantized_types.FLOAT8 else quantized_types.quantized_range(dtype, self.reduced_range)
-        )
-        if outside := [point for point in self.zero_point if not first <= point <= last]:
+        """Refuse zero points that `dtype` cannot hold, or that contradict `symmetric`."""
+        first, last = 0, 0
+        if dtype not in quantized_types.FLOAT8:
+            first, last = quantized_types.quantized_range(dtype, self.reduced_range)
+        outside = [point for point in self.zero_point if not first <= point <= last]
+        if outside:
             raise self.error(f"the zero point {outside[0]} is outside {dtype}; give one from {first} to {last}")
         middle = quantized_types.centre(dtype, self.reduced_range)
         if self.symmetric and any(point != middle for point in self.zero_point):
@@ -58,8 +63,9 @@ class QuantSpec:
 
 
 def parse_quant_spec(fields: Fields, *other_keys: str) -> QuantSpec:
+    """Read and check a spec. `other_keys` may stand beside its own."""
     fields.allow_only([*SPEC_KEYS, *other_keys])
-    form = QuantSpec(
+    spec = QuantSpec(
         fields.where(),
         fields.choice("type", (*quantized_types.TYPES, *BIAS_TYPES), None),
         _numbers(fields, "scale"),
@@ -72,17 +78,18 @@ def parse_quant_spec(fields: Fields, *other_keys: str) -> QuantSpec:
         fields.get("axis", int, None),
         fields.get("block_size", int, 0),
     )
-    if problem := _contradiction(form, fields):
-        raise form.error(problem)
-    if form.type:
-        form.check_zero_points(form.type)
-    return form
+    problem = _contradiction(spec, fields)
+    if problem:
+        raise spec.error(problem)
+    if spec.type:
+        spec.check_zero_points(spec.type)
+    return spec
 
 
 def _numbers(fields: Fields, key: str, whole: bool = False) -> tuple[float, ...]:
     given: Any = fields.get(key, default=())
     given = given.tolist() if hasattr(given, "tolist") else given
-    values = given if isinstance(given, list | tuple) else [given]
+    values = listed(given)
     for value in values:
         is_number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= affine.FLOAT_MAX
         if not is_number or (whole and value != math.floor(value)):
@@ -91,28 +98,31 @@ def _numbers(fields: Fields, key: str, whole: bool = False) -> tuple[float, ...]
     return tuple(map(float, values))
 
 
-def _contradiction(form: QuantSpec, fields: Fields) -> str | None:
-    lengths = {len(values) for values in (form.scale, form.zero_point, form.low, form.high) if len(values) > 1}
-    if form.scale and (rival := next((k for k in _NOT_BESIDE_SCALE if fields.values.get(k) is not None), None)):
-        return f"scale and {rival} contradict each other; keep one"
-    if form.zero_point and not form.scale:
+def _contradiction(spec: QuantSpec, fields: Fields) -> str | None:
+    """Return what is wrong with a spec as a whole, and the fix, or None."""
+    lengths = {len(values) for values in (spec.scale, spec.zero_point, spec.low, spec.high) if len(values) > 1}
+    rivals = [key for key in _NOT_BESIDE_SCALE if fields.values.get(key) is not None]
+    if spec.scale and rivals:
+        return f"scale and {rivals[0]} contradict each other; keep one"
+    if spec.zero_point and not spec.scale:
         return "a zero_point needs a scale; add one, or give min and max"
-    if form.scale and min(form.scale) < 2.0**-126:
-        return f"the scale {min(form.scale):g} is too small; give a positive, normal float32"
-    if form.min_real_range < 0:
+    if spec.scale and min(spec.scale) < 2.0**-126:
+        return f"the scale {min(spec.scale):g} is too small; give a positive, normal float32"
+    if spec.min_real_range < 0:
         return "min_real_range is negative; give 0 or more"
     if len(lengths) > 1:
         return "its lists differ in length; give one value per channel in each"
-    if form.block_size and not (form.block_size in BLOCK_SIZES and form.scale and form.axis is None):
+    if spec.block_size and not (spec.block_size in BLOCK_SIZES and spec.scale and spec.axis is None):
         return f"block_size must be one of {str(BLOCK_SIZES)[1:-1]}, with one scale per block and no axis; correct it"
-    if lengths and form.axis is None and not form.block_size:
+    if lengths and spec.axis is None and not spec.block_size:
         return "it has several values but no axis; add the axis of the channels"
-    if form.low and form.high and any(a > b for a, b in _pairs(form.low, form.high)):
+    if spec.low and spec.high and any(a > b for a, b in _pairs(spec.low, spec.high)):
         return "min is above max; swap them"
-    if form.type in quantized_types.FLOAT8 and (form.symmetric is False or form.reduced_range):
+    if spec.type in quantized_types.FLOAT8 and (spec.symmetric is False or spec.reduced_range):
         return "float8 is always symmetric, over its full range; drop that key"
     return None
 
 
 def _pairs(first: tuple[float, ...], second: tuple[float, ...]) -> list[tuple[float, float]]:
+    """Pair two lists, of which one may be a single value for all."""
     return [(first[i % len(first)], second[i % len(second)]) for i in range(max(len(first), len(second)))]

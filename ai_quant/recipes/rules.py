@@ -23,6 +23,8 @@ Policy = Mapping[str, frozenset[OpQuantizationConfig]]  # the configs that each 
 
 @frozen
 class Rule:
+    """An algorithm and a config for the ops of one kind, or of all, whose scope matches a regex."""
+
     regex: str
     operation: str = ALL_OPS
     algorithm_key: str = AlgorithmName.MIN_MAX_UNIFORM_QUANT
@@ -58,15 +60,19 @@ class Scope(NamedTuple):
 
     @classmethod
     def of(cls, graph: Graph, op: Op, after: tuple[str, ...] = ()) -> "Scope":
-        outputs, inputs = ([graph.tensors[i] for i in side if i != ABSENT] for side in (op.outputs, op.inputs))
+        outputs = [graph.tensors[i] for i in op.outputs if i != ABSENT]
+        inputs = [graph.tensors[i] for i in op.inputs if i != ABSENT]
         names = [t.name for t in outputs if t.name] or [t.name for t in inputs if t.name]
         labels = [t.label for t in outputs or inputs]
-        by_name, by_label = ("".join(f"{word};" for word in words)[:MAX_SCOPE_LENGTH] for words in (names, labels))
-        return cls(by_name, by_label, after)
+        return cls(_scope_text(names), _scope_text(labels), after)
 
     def matches(self, rule: Rule) -> bool:
         is_reached = rule.after is None or rule.after in self.after
         return is_reached and rule.pattern.is_in(self.labels if "#" in rule.regex else self.names)
+
+
+def _scope_text(names: Iterable[str]) -> str:
+    return "".join(f"{name};" for name in names)[:MAX_SCOPE_LENGTH]
 
 
 @frozen
@@ -82,6 +88,7 @@ class RuleMatch:
         return self.rule.mode if self.rule else Mode.FLOAT
 
     def plugin_for(self, op: Op) -> Plugin | None:
+        """Return the functions that a user registered for this op under the rule's algorithm, if any."""
         if self.rule is None or self.is_builtin:
             return None
         return PLUGINS.get((self.rule.algorithm_key, operation_name(op.kind)))
@@ -96,6 +103,8 @@ RuleMatches = Mapping[int, RuleMatch]  # by the id of an op of the file
 
 @frozen
 class Recipe:
+    """Rules with their settings."""
+
     rules: tuple[Rule, ...] = ()  # as written
     name: str = field(default="the recipe", compare=False)
     policy: Policy | None = None
@@ -103,7 +112,7 @@ class Recipe:
     is_auto: bool = False  # the rules are still to be written, from the model
     # Rules from options such as --io, which come after the others whatever their regex.
     final_rules: tuple[Rule, ...] = ()
-    star_names_all: bool = False
+    star_names_all: bool = False  # a `*` rule counts as one that names each op
     io: str | None = None  # the type that the caller wants for the inputs and outputs, which becomes `final_rules`
 
     @cached_property
@@ -127,8 +136,9 @@ class Recipe:
 
     @property
     def reads_hessians(self) -> bool:
-        """Whether an algorithm can use the second moments of layers' inputs."""
-        return any(ALGORITHMS[key].reads for rule in self.ordered if (key := rule.algorithm_key) in ALGORITHMS)
+        """Whether an algorithm can use the Hessians of layers' inputs."""
+        keys = (rule.algorithm_key for rule in self.ordered)
+        return any(ALGORITHMS[key].reads for key in keys if key in ALGORITHMS)
 
     @property
     def has_range_methods(self) -> bool:
@@ -137,7 +147,7 @@ class Recipe:
         return any(config.range_method is not RangeMethod.MIN_MAX for config in static)
 
     def choose(self, operation: str, scope: Scope) -> RuleMatch:
-        """The last matching rule whose config the operation supports wins."""
+        """Return the last matching rule whose config the operation supports, with the later ones that it declined."""
         declined: list[tuple[Rule, str]] = []
         for rule, obstacle in self._candidates(operation):
             if scope.matches(rule):
@@ -147,18 +157,20 @@ class Recipe:
         return RuleMatch(None, tuple(declined))
 
     def match(self, graph: Graph) -> dict[int, RuleMatch]:
-        """The choice for each op id, the virtual ops included."""
+        """Return the rule match for each op id, the virtual ops included."""
         # A `*` rule spares depthwise weights because they are few beside the others, so not if they are all.
-        weights = (spec.weight for op in graph.ops() if (spec := OPS.get(op.kind)) and spec.weight)
+        specs = (OPS[op.kind] for op in graph.ops() if op.kind in OPS)
+        weights = (spec.weight for spec in specs if spec.weight)
         recipe = replace(self, star_names_all=True) if all(weight.narrow_if_named for weight in weights) else self
         return {op.id: recipe.choose(operation, scope) for op, operation, scope in self._scopes(graph)}
 
     def _scopes(self, graph: Graph) -> Iterator[tuple[Op, str, Scope]]:
-        """Each op, with its name in rules and its scope."""
+        """Yield each op, with its name in rules and its scope."""
         reached: dict[str, set[int]] = {}
         for rule in self.ordered:
             if rule.after is not None and rule.after not in reached:
-                if (tensor := graph.by_name.get(rule.after)) is None:
+                tensor = graph.by_name.get(rule.after)
+                if tensor is None:
                     where = f"{self.name}, {rule.title}, after"
                     raise RecipeError(
                         f'{where}: no tensor is named "{rule.after}"; {suggest(rule.after, graph.by_name)}'
@@ -170,7 +182,7 @@ class Recipe:
             yield op, CUSTOM_OP if is_registered else operation_name(op.kind), scope
 
     def unmatched(self, graph: Graph) -> Iterable[Rule]:
-        """The rules that match no op of the graph."""
+        """Return the rules that match no op of the graph."""
         pending = [rule for rule in self.ordered if rule not in self.final_rules]
         for _, operation, scope in self._scopes(graph):
             if not pending:
@@ -180,7 +192,7 @@ class Recipe:
         return pending
 
     def to_json(self) -> Any:
-        """The recipe as JSON values: a plain list, which the peer reads too, unless it has settings."""
+        """Return JSON values: a plain list, which litert-quantizer reads too, unless the recipe has settings."""
         rules = "auto" if self.is_auto else [rule.to_dict() for rule in self.ordered]
         settings = self.settings.to_json()
         is_plain = not (settings or self.is_auto or any(rule.after for rule in self.ordered))
@@ -191,13 +203,14 @@ class Recipe:
         return {}
 
     def _candidates(self, operation: str) -> list[tuple[Rule, str | None]]:
-        """The rules for an operation, strongest first, each with why the operation cannot take it."""
+        """Return the rules for an operation, strongest first, each with why the operation cannot take it."""
         if operation not in self._candidate_cache:
             rules = [rule for rule in reversed(self.ordered) if rule.operation in (ALL_OPS, operation)]
             self._candidate_cache[operation] = [(rule, self.obstacle(rule, operation)) for rule in rules]
         return self._candidate_cache[operation]
 
     def obstacle(self, rule: Rule, operation: str) -> str | None:
+        """Return why an operation cannot take a rule's config, or None if it can."""
         config = rule.op_config
         is_policed = rule.algorithm_key == AlgorithmName.MIN_MAX_UNIFORM_QUANT and not config.skip_checks
         if self.policy is not None and is_policed:

@@ -1,4 +1,4 @@
-"""Whether an operation can take a config at all. What one op's own operands allow is for the planner."""
+"""Tell whether an operation can take a config at all. What one op's own operands allow is for the planner."""
 
 from dataclasses import replace
 
@@ -16,23 +16,25 @@ CUSTOM_OP = "CUSTOM_OP"  # in a rule: the custom ops that the registry has
 FUSED_WEIGHTS = ("int8", "int4", "int2")
 _ELSEWHERE = "which are for the QDQ form or for export"
 
-# The peer's name for an op, where it is not the schema's.
+# litert-quantizer's name for an op, where it is not the schema's.
 _RECIPE_NAMES = {"TRANSPOSE_CONV": "CONV_2D_TRANSPOSE"}
 _SCHEMA_NAMES = {name: kind for kind, name in _RECIPE_NAMES.items()}
 
 
 def operation_name(kind: str) -> str:
+    """Return the name that recipes have for a kind of op."""
     return _RECIPE_NAMES.get(kind, kind)
 
 
 def op_kind(operation: str) -> str:
+    """Return the kind of op that a recipe's name stands for."""
     return _SCHEMA_NAMES.get(operation, operation)
 
 
 def why_unsupported(
     operation: str, algorithm: str, config: OpQuantizationConfig, named: bool = True, any_type: bool = False
 ) -> str | None:
-    """None if the operation takes the config. `named` is false for a rule that reaches it through `*`."""
+    """Return why the operation cannot take the config, or None. `named` is false for a `*` rule."""
     if algorithm == AlgorithmName.NO_QUANTIZE:
         return None
     if algorithm in CONFIG_CHECKS and not config.skip_checks:
@@ -45,28 +47,29 @@ def why_unsupported(
     if algorithm not in ALGORITHMS:
         return f"{algorithm} is not registered for it"
     if operation == CUSTOM_OP:
-        return (
-            why_invalid(algorithm, config, any_type) if config.mode is Mode.STATIC else "its specs need a static rule"
-        )
+        if config.mode is not Mode.STATIC:
+            return "its specs need a static rule"
+        return why_invalid(algorithm, config, any_type)
     # A FAKE_QUANT becomes a range, and a MAXIMUM or MINIMUM where the type itself does not clip to it.
     spec = OPS.get("MAXIMUM" if operation == "FAKE_QUANT" else op_kind(operation))
     if spec is None:
         return NO_WEIGHTS if config.mode is not Mode.STATIC else NO_KERNEL
     return (
         why_invalid(algorithm, config, any_type)
-        or _why_no_kernel(spec, _fused_twin(config, any_type), named)
+        or _why_no_kernel(spec, _nearest_fused(config, any_type), named)
         or why_declined(algorithm, operation, config.weights.symmetric, config.weights.algorithm_params)
     )
 
 
 def kernel_for(storage: str) -> str:
-    """The fused kernel whose limits stand for those of an activation type."""
+    """Return the fused kernel whose limits stand for those of an activation type."""
     return "int16" if storage.endswith("16") else "int8"
 
 
-def _fused_twin(config: OpQuantizationConfig, any_type: bool) -> OpQuantizationConfig:
-    """A config of types without fused kernels goes to the ops that its nearest fused one would."""
-    weights, activations = config.weights, config.activation_tensor_config
+def _nearest_fused(config: OpQuantizationConfig, any_type: bool) -> OpQuantizationConfig:
+    """Return the nearest config with fused kernels. One of other types goes to the same ops as that would."""
+    weights = config.weights
+    activations = config.activation_tensor_config
     if config.mode is not Mode.FLOAT16 and weights.storage not in FUSED_WEIGHTS:
         weights = weights.as_type("int4" if weights.num_bits == 4 else "int8")
     if activations and any_type:
@@ -75,15 +78,17 @@ def _fused_twin(config: OpQuantizationConfig, any_type: bool) -> OpQuantizationC
 
 
 def why_invalid(algorithm: str, config: OpQuantizationConfig, any_type: bool = False) -> str | None:
-    """Why no op at all could take the config."""
-    mode, activations = config.mode, config.activation_tensor_config
+    """Return why no op at all could take the config, or None."""
+    mode = config.mode
+    activations = config.activation_tensor_config
     if mode is Mode.FLOAT:
         return "the config has no weight_tensor_config"
     if activations and mode is not Mode.STATIC:
         return "quantized activations need compute_precision INTEGER"
     if (algorithm == AlgorithmName.FLOAT_CASTING) != (mode is Mode.FLOAT16):
         return "float_casting goes with FLOAT weights and compute_precision FLOAT, and only with them"
-    if config.weights.storage not in (("float16",) if mode is Mode.FLOAT16 else quantized_types.TYPES):
+    weight_types = ("float16",) if mode is Mode.FLOAT16 else quantized_types.TYPES
+    if config.weights.storage not in weight_types:
         return f"LiteRT has no kernels for {config.weights.storage} weights"
     if activations and activations.storage not in quantized_types.TYPES[1:]:
         return f"LiteRT has no kernels for {activations.storage} activations"
@@ -109,12 +114,15 @@ def why_invalid(algorithm: str, config: OpQuantizationConfig, any_type: bool = F
 
 
 def kernel_bits(weight: Weight, kernel: str) -> tuple[int, ...]:
+    """Return the bit widths of the weights that a kernel takes."""
     return {"dynamic": weight.dynamic, "int8": weight.int8, "int16": weight.int16}.get(kernel, ())
 
 
 def _why_no_kernel(spec: OpSpec, config: OpQuantizationConfig, named: bool) -> str | None:
+    """Return why LiteRT has no kernel of this op for the config, or None."""
     kernel = config.activations.storage if config.mode is Mode.STATIC else "dynamic"
-    weight, bits = spec.weight, config.weights.num_bits
+    weight = spec.weight
+    bits = config.weights.num_bits
     if config.mode is Mode.STATIC:
         if config.activations.dtype is TensorDataType.UINT:
             return None if spec.name in (INPUT, OUTPUT) else "uint8 is only for INPUT and OUTPUT, or for the QDQ form"

@@ -1,1 +1,1 @@
-"""The helper modules that scripts written for the peer import."""
+"""The helper modules that scripts written for litert-quantizer import."""

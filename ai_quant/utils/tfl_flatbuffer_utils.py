@@ -31,7 +31,7 @@ TFL_OP_TO_WEIGHT_QUANTIZED_DIM = {
 
 
 def read_model(tflite_model: ModelLike) -> Any:
-    """The schema's `ModelT`, with its buffers as writable arrays."""
+    """Return the schema's `ModelT`, with its buffers as writable arrays."""
     model = unpack_tables(ModelSource.open(tflite_model))
     for buffer in model.buffers or ():
         buffer.data = None if buffer.data is None else buffer.data.copy()
@@ -58,14 +58,13 @@ def get_tensor_name(tensor: Any) -> str:
 
 
 def get_tensor_data(tensor: Any, buffers: list[Any]) -> np.ndarray | None:
-    """The values of a constant, or None for an activation."""
+    """Return the values of a constant, or None for an activation."""
     data = buffers[tensor.buffer].data
     if data is None or not len(data):
         return None
     shape = () if tensor.shape is None else tuple(tensor.shape)
-    return packing.unpack(np.frombuffer(data, np.uint8), DTYPE_NAMES[tensor.type], 0, int(np.prod(shape))).reshape(
-        shape
-    )
+    stored = np.frombuffer(data, np.uint8)
+    return packing.unpack(stored, DTYPE_NAMES[tensor.type], 0, int(np.prod(shape))).reshape(shape)
 
 
 def parse_fc_bmm_conv_tensors(
@@ -76,9 +75,10 @@ def parse_fc_bmm_conv_tensors(
     bias_index: int = 2,
     output_index: int = 0,
 ) -> tuple[Any, Any, Any, Any]:
-    """The input, the weights, the bias or None, and the output."""
+    """Return a layer's input, its weights, its bias or None, and its output."""
     has_bias = bias_index < len(op.inputs) and op.inputs[bias_index] != ABSENT
-    source, weights = (subgraph_tensors[op.inputs[index]] for index in (input_index, weight_index))
+    source = subgraph_tensors[op.inputs[input_index]]
+    weights = subgraph_tensors[op.inputs[weight_index]]
     bias = subgraph_tensors[op.inputs[bias_index]] if has_bias else None
     return source, weights, bias, subgraph_tensors[op.outputs[output_index]]
 
@@ -95,8 +95,10 @@ def get_subgraph_input_output_operators(subgraph: Any) -> list[IOOperator]:
 
 
 def get_op_scope(op: Any, subgraph_tensors: list[Any], max_length: int = MAX_SCOPE_LENGTH) -> str:
-    outputs, inputs = (
-        "".join(f"{name};" for i in side if i != ABSENT and (name := get_tensor_name(subgraph_tensors[i])))
-        for side in (op.outputs, op.inputs)
-    )
-    return (outputs or inputs)[:max_length]
+    """Return the text that a rule's regex is searched in: the names of the outputs, or else of the inputs."""
+
+    def scope_of(operands: Any) -> str:
+        names = (get_tensor_name(subgraph_tensors[i]) for i in operands if i != ABSENT)
+        return "".join(f"{name};" for name in names if name)
+
+    return (scope_of(op.outputs) or scope_of(op.inputs))[:max_length]

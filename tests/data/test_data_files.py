@@ -1,6 +1,7 @@
 """Folders of arrays and raw files, and CSV tables."""
 
 import contextlib
+import re
 
 import numpy as np
 import pytest
@@ -136,6 +137,39 @@ def test_what_is_left_out_is_named(tmp_path):
     rows, _, warnings = table(tmp_path, content + "Total,,8.75,10,1231\nSource: a survey\n")
     assert rows == X.tolist()
     assert ['"city"' in warnings[0], "line 5" in warnings[1], "line 6" in warnings[2]] == [True] * 3
+
+
+@pytest.mark.parametrize("word", ["average", "Mean", "#1", "#a3f", "####", "#DIV/0!"])
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize("column", ["label", "quality"])
+def test_a_whole_sample_is_used_whatever_its_first_cell_says(tmp_path, column, place, word):
+    words = ["good"] * 3
+    words[place] = word
+    content = f"{column},a,b,c\n" + "".join(f"{w},{row}\n" for w, row in zip(words, ROWS.split(), strict=True))
+    options = {"classes": ["good", word]} if column == "label" else {}
+    rows, labels, warnings = table(tmp_path, content, **options)
+    assert rows == X.tolist() and not any("line" in warning for warning in warnings)
+    assert labels == ([int(i == place) for i in range(3)] if options else None)
+
+
+ODD_ROWS = [
+    *("#DIV/0!,4,6", "#DIV/0!,#DIV/0!,6", "#DIV/0!,#REF!,#NAME?", "#N/A,4,6", "####,4,6", "####,####,####"),
+    *("#1,4,6", "#1.5,4,6", "# 1.5,4.5,6", "Total,4,6", "average,4,6", "average,#DIV/0!,6"),
+]
+
+
+@pytest.mark.parametrize("odd", ODD_ROWS)
+@pytest.mark.parametrize("place", range(4))
+@pytest.mark.parametrize("header", [[], ["a,b,c"]])
+def test_a_row_that_is_not_used_is_named_wherever_it_stands(tmp_path, header, place, odd):
+    lines = [*header, *ROWS.split()]
+    lines.insert(len(header) + place, odd)
+    try:
+        rows, _, messages = table(tmp_path, "\n".join(lines))
+        assert rows == X.tolist()
+    except DataError as error:
+        messages = [str(error)]
+    assert any(re.search(rf"line {len(header) + place + 1}\b", message) for message in messages)
 
 
 def test_an_order_of_columns_that_may_be_wrong_is_named(tmp_path):

@@ -1,4 +1,4 @@
-"""A folder of .npy, .npz or raw files."""
+"""Read a folder of .npy, .npz or raw files."""
 
 import itertools
 import math
@@ -32,19 +32,23 @@ class ArrayFolder(DataSource):
     def open(self, wanted: Wanted) -> Callable[[], Iterable[Part]]:
         root = Path(self.path)
         files = folders.sample_files(root, folders.ARRAY_SUFFIXES | folders.RAW_SUFFIXES, wanted)
-        if whole := _one_file_for_each_input(root, files, wanted):
+        whole = _one_file_for_each_input(root, files, wanted)
+        if whole:
             return lambda: [whole]
-        if labels := [file for file in files if file.stem in LABEL_NAMES and len(files) > 1]:
+        labels = [file for file in files if file.stem in LABEL_NAMES]
+        if labels and len(files) > 1:
             wanted.warn(f"{labels[0].name} is left out; give labels as class subfolders, or inside each .npz")
             files = [file for file in files if file not in labels] or files
         layout = folders.lay_out(root, files, wanted, self.classes)
         suffixes = {file.suffix.lower() for file in files}
         is_batched = layout.tensors and all(_takes_a_fixed_batch(tensor) for tensor in layout.tensors.values())
         if suffixes <= folders.RAW_SUFFIXES or (is_batched and ".npz" not in suffixes):
-            return self._joined_parts(layout, wanted).copy
+            parts = self._joined_parts(layout, wanted)
+            return lambda: parts
         return partial(self._array_parts, layout, wanted)
 
     def _array_parts(self, layout: folders.Layout, wanted: Wanted) -> Iterator[Part]:
+        """Yield a part for each file, or for each set of files where subfolders feed several inputs."""
         for number, files in enumerate(zip(*layout.files.values(), strict=True)):
             values: dict[Any, Any] = {}
             for name, file in zip(layout.files, files, strict=True):
@@ -59,24 +63,31 @@ class ArrayFolder(DataSource):
             yield Part(str(files[0]), values)
 
     def _joined_parts(self, layout: folders.Layout, wanted: Wanted) -> list[Part]:
-        """All the files of an input as one column, so that a batch may span files."""
+        """Return all the files of an input as one column, so that a batch may span files."""
         values: dict[Any, Any] = {}
         for name, tensor in folders.tensors_of(layout, Path(self.path), wanted).items():
-            columns = [(_rows if f.suffix.lower() == ".npy" else self._raw)(f, tensor) for f in layout.files[name]]
-            counts, first = [len(column) for column in columns], columns[0]
+            columns = [self._batch_rows(file, tensor) for file in layout.files[name]]
+            counts = [len(column) for column in columns]
+            first = columns[0]
             rows = partial(itertools.chain.from_iterable, columns)
             values[name] = Column((sum(counts), *first.shape[1:]), first.dtype, rows)
             if layout.labels is not None:
                 values[LABEL] = np.repeat(layout.labels, counts)
         return [Part(str(self.path), values)]
 
+    def _batch_rows(self, file: Path, tensor: Tensor) -> Column:
+        return _rows(file, tensor) if file.suffix.lower() == ".npy" else self._raw(file, tensor)
+
     def _raw(self, file: Path, tensor: Tensor) -> Column:
-        dtype, accepted = self._dtype(tensor), coercion.accepted_shape(tensor)
+        """Return the samples in a file of bare values."""
+        dtype = self._dtype(tensor)
+        accepted = coercion.accepted_shape(tensor)
         shape = accepted[1:] if len(accepted) > 1 else accepted
         if -1 in shape or not math.prod(shape):
             raise DataError(f'{self.path}: raw files have no shape, and "{tensor.label}" takes any; save them as .npy')
+        size = math.prod(shape) * dtype.itemsize
         with readable(str(file)):
-            size, length = math.prod(shape) * dtype.itemsize, file.stat().st_size
+            length = file.stat().st_size
         if not length or length % size:
             raise DataError(
                 f"{file}: its {length:,} bytes are no whole number of {dtype} samples of shape {list(shape)} "
@@ -108,8 +119,9 @@ def _takes_a_fixed_batch(tensor: Tensor) -> bool:
 
 
 def _rows(file: Path, tensor: Tensor) -> Column:
-    """A .npy file as rows of a batch, whether it holds one row, several, or whole batches."""
-    stored, shape = open_arrays(file)[file.stem], coercion.accepted_shape(tensor)[1:]
+    """Return a .npy file as rows of a batch, whether it holds one row, several, or whole batches."""
+    stored = open_arrays(file)[file.stem]
+    shape = coercion.accepted_shape(tensor)[1:]
     if stored.shape[-len(shape) :] != shape:
         raise coercion.shape_error(stored.shape, tensor, str(file))
 
@@ -121,14 +133,15 @@ def _rows(file: Path, tensor: Tensor) -> Column:
 
 
 def _one_file_for_each_input(root: Path, files: Sequence[Path], wanted: Wanted) -> Part | None:
-    """Such as input_ids.npy and mask.npy, or x.npy and y.npy."""
+    """Return the folder as one part if it holds an array for each input, such as ids.npy and mask.npy."""
     if not all(file.suffix.lower() == ".npy" and file.parent == root for file in files):
         return None
     by_stem = {file.stem: file for file in files}
     labels = {stem: stem for stem in by_stem if stem in LABEL_NAMES}
-    for entry in wanted.graph.entries:
-        stems = {name: folders.file_name_of(name) for name in wanted.inputs(entry)}
-        if len(stems) == 1 and len(others := by_stem.keys() - labels) == 1:
+    for signature in wanted.graph.entries:
+        stems = {name: folders.file_name_of(name) for name in wanted.inputs(signature)}
+        others = by_stem.keys() - labels
+        if len(stems) == 1 and len(others) == 1:
             stems = dict.fromkeys(stems, others.pop())
         if stems and by_stem.keys() >= set(stems.values()) and (len(stems) > 1 or len(files) <= 1 + len(labels)):
             return Part(str(root), {name: open_arrays(by_stem[s])[s] for name, s in (labels | stems).items()})

@@ -26,15 +26,15 @@ class Wanted:
     state: Mapping[str, Mapping[str, str]]
     warn: Callable[[str], None]
 
-    def inputs(self, entry: Signature) -> dict[str, Tensor]:
-        """The inputs that the user must give. The others are fed from outputs."""
-        fed = self.state.get(entry.key, {})
-        return {name: self.graph.tensors[tensor] for name, tensor in entry.inputs.items() if name not in fed}
+    def inputs(self, signature: Signature) -> dict[str, Tensor]:
+        """Return the inputs that the user must give. The others are fed from outputs."""
+        fed = self.state.get(signature.key, {})
+        return {name: self.graph.tensors[tensor] for name, tensor in signature.inputs.items() if name not in fed}
 
 
 @dataclass(frozen=True)
 class DataSource(ABC):
-    """A path, and how to read it. It is itself path-like, so that no output replaces what it reads."""
+    """A path, and how to read it. It is itself path-like, so it can stand wherever a path can."""
 
     path: PathLike
 

@@ -1,4 +1,4 @@
-"""Which source reads a path."""
+"""Choose the source that reads a path."""
 
 import dataclasses
 import os
@@ -24,20 +24,24 @@ OPTIONS = tuple({field.name: None for kind in _KINDS for field in dataclasses.fi
 
 
 def source_of(path: PathLike, options: Mapping[str, Any] | None = None) -> DataSource | None:
-    """The source for a path with the options that are not None. A .npz or .npy file needs none."""
+    """Return the source for a path, with the options that are not None. A .npz or .npy file needs none."""
     kind = _kind_of(Path(path))
     given = {key: value for key, value in (options or {}).items() if value is not None}
     known = {field.name for field in dataclasses.fields(kind)} if kind else set()
-    if (strays := [key for key in given if key not in known]) and os.path.exists(path):
+    strays = [key for key in given if key not in known]
+    if strays and os.path.exists(path):
         holds = _KINDS[kind] if kind else "arrays that are fed as they are"
         raise DataError(f'{path}: it holds {holds}, so the option "{strays[0]}" does not apply; leave it out')
     return kind(path, **given) if kind and not strays else None
 
 
 def _kind_of(path: Path) -> type[DataSource] | None:
+    """Return the kind of source for a file by its suffix, and for a folder by most of its files."""
     suffix = path.suffix.lower()
     if not os.path.isdir(path):
-        return CsvFile if suffix in TABLE_SUFFIXES else None if suffix in ARRAY_SUFFIXES else _BY_SUFFIX.get(suffix)
+        if suffix in TABLE_SUFFIXES:
+            return CsvFile
+        return None if suffix in ARRAY_SUFFIXES else _BY_SUFFIX.get(suffix)
     counts = Counter(_BY_SUFFIX.get(file.suffix.lower()) for file in files_under(path))
     if not counts[ImageFolder] and not counts[ArrayFolder]:
         raise DataError(f"{path}: it holds no image, and no .npy, .npz or .bin file; check the path")

@@ -1,4 +1,4 @@
-"""From the names of classes, as folders and table cells have them, to the numbers of a model's outputs."""
+"""Turn the names of classes, as folders and table cells have them, into the numbers of a model's outputs."""
 
 import os
 import unicodedata
@@ -18,7 +18,7 @@ _FIX = "to set their order, pass --classes (classes=)"
 
 
 def number_classes(names: Collection[str], given: ClassesLike | None, wanted: Wanted) -> dict[str, int] | None:
-    """By the given list, the model's label file, the names as numbers, or else in sorted order, as Keras does.
+    """Number the classes by the given list, the model's label file, their digits, or else sorted, as Keras does.
 
     A name may be repeated. Where there are too many, names that differ only in spelling are one class.
     """
@@ -27,7 +27,8 @@ def number_classes(names: Collection[str], given: ClassesLike | None, wanted: Wa
     if given is not None:
         listed = _read(given)
         known = _positions(listed)
-        if unknown := sorted(name for name in names if name not in known and _plain(name) not in known):
+        unknown = sorted(name for name in names if name not in known and _plain(name) not in known)
+        if unknown:
             where = os.fspath(given) if isinstance(given, str | os.PathLike) else "the classes"
             raise DataError(
                 f'{where}: the data\'s class "{unknown[0]}" is not among them; {suggest(unknown[0], listed)}'
@@ -58,8 +59,8 @@ def number_classes(names: Collection[str], given: ClassesLike | None, wanted: Wa
 
 
 def _class_counts(wanted: Wanted) -> set[int]:
-    """How many classes each output that is one vector could stand for. A lone score stands for two."""
-    outputs = (wanted.graph.tensors[i] for entry in wanted.graph.entries for i in entry.outputs.values())
+    """Return how many classes each output that is one vector could stand for. A lone score stands for two."""
+    outputs = (wanted.graph.tensors[i] for signature in wanted.graph.entries for i in signature.outputs.values())
     return {max(t.shape[-1], 2) for t in outputs if t.shape and all(size == 1 for size in t.shape[1:-1])}
 
 
@@ -70,11 +71,12 @@ def _read(classes: ClassesLike) -> list[str]:
 
 
 def _positions(names: Sequence[str]) -> dict[str, int]:
-    """The exact spelling wins, since "a" and "A" may be two classes."""
+    """Return each name's first position, under its exact and its plain spelling. The exact one wins."""
     last_first = list(enumerate(names))[::-1]
     return {spelled(name): number for spelled in (_plain, str) for number, name in last_first}
 
 
 def _plain(name: str) -> str:
+    """Return a name without its letter case, spacing and Unicode form."""
     words = unicodedata.normalize("NFKC", name).replace("_", " ").casefold().rstrip(".\0").split()
     return " ".join(words) or name

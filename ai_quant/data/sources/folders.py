@@ -1,4 +1,4 @@
-"""Which files of a folder are samples, which input each one feeds, and its class."""
+"""Tell which files of a folder are samples, which input each one feeds, and its class."""
 
 import itertools
 import re
@@ -25,17 +25,22 @@ _SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | RAW_SUFFIXES | {".heic", ".
 
 @dataclass(frozen=True)
 class Layout:
+    """The files of a folder in the order of the samples, with the inputs that they feed and their classes."""
+
     files: Mapping[str, Sequence[Path]]  # by input, or under "" where each file stands alone
     tensors: Mapping[str, Tensor]
     labels: np.ndarray | None = None
 
 
 def sample_files(root: Path, suffixes: Collection[str], wanted: Wanted) -> list[Path]:
-    """In the order of their names, with numbers by value. A file stands for a folder that holds only it."""
+    """Return the files in the order of their names, with numbers by value. A file stands for a folder of one."""
     if not root.is_dir():
         return [root]
     files = sorted(files_under(root), key=lambda file: _natural(file.relative_to(root).as_posix()))
-    others = Counter(s for file in files if (s := file.suffix.lower()) in _SAMPLE_SUFFIXES and s not in suffixes)
+    counts = Counter(file.suffix.lower() for file in files)
+    others = {
+        suffix: count for suffix, count in counts.items() if suffix in _SAMPLE_SUFFIXES and suffix not in suffixes
+    }
     found = [file for file in files if file.suffix.lower() in suffixes]
     if not found:
         raise DataError(f"{root}: it holds no {listing(sorted(suffixes), 20)} file; check the path and the options")
@@ -45,12 +50,12 @@ def sample_files(root: Path, suffixes: Collection[str], wanted: Wanted) -> list[
 
 
 def lay_out(root: Path, files: Sequence[Path], wanted: Wanted, classes: ClassesLike | None) -> Layout:
-    """Subfolders named after all the inputs of a signature feed them. Other subfolders are classes."""
+    """Sort files by subfolder. Those named after all the inputs of a signature feed them, and others are classes."""
     groups: dict[str, list[Path]] = {}
     for file in files:
         parts = file.relative_to(root).parts
         groups.setdefault(parts[0] if len(parts) > 1 else "", []).append(file)
-    signatures = [wanted.inputs(entry) for entry in wanted.graph.entries]
+    signatures = [wanted.inputs(signature) for signature in wanted.graph.entries]
     for inputs in signatures:
         folders = {name: name if name in groups else file_name_of(name) for name in inputs}
         if len(inputs) > 1 and all(folder in groups for folder in folders.values()):
@@ -61,15 +66,17 @@ def lay_out(root: Path, files: Sequence[Path], wanted: Wanted, classes: ClassesL
     tensors = {"": max(lone, key=lambda tensor: len(tensor.shape) == 4)} if lone else {}
     # Taking the folders in turn makes the first few samples, which the check runs, a fair draw.
     turns = itertools.zip_longest(*([(name, file) for file in group] for name, group in groups.items()))
-    names, mixed = zip(*filter(None, itertools.chain.from_iterable(turns)), strict=True)
+    in_turn = [pair for turn in turns for pair in turn if pair is not None]
+    mixed = [file for _, file in in_turn]
     if "" in groups and len(groups) > 2:
         wanted.warn(f"{groups[''][0].name} is in no subfolder, so the subfolders are not used as labels")
     numbers = None if "" in groups else number_classes(list(groups), classes, wanted)
-    return Layout({"": mixed}, tensors, np.array([numbers[name] for name in names]) if numbers else None)
+    labels = np.array([numbers[name] for name, _ in in_turn]) if numbers else None
+    return Layout({"": mixed}, tensors, labels)
 
 
 def tensors_of(layout: Layout, root: Path, wanted: Wanted) -> Mapping[str, Tensor]:
-    """For files that do not name the input that they feed."""
+    """Return the inputs that the files feed, or raise if the model has several and no subfolder names them."""
     if not layout.tensors:
         names = [f'"{file_name_of(name)}"' for name in wanted.inputs(wanted.graph.entries[0])]
         raise DataError(
@@ -79,6 +86,7 @@ def tensors_of(layout: Layout, root: Path, wanted: Wanted) -> Mapping[str, Tenso
 
 
 def file_name_of(name: str) -> str:
+    """Return an input's name as a file or a folder can have it."""
     return re.sub(r'[/\\:*?"<>|]', "_", name)
 
 
@@ -89,4 +97,5 @@ def _refuse_unless_paired(root: Path, by_input: Mapping[str, Sequence[Path]]) ->
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:
+    """Return a sort key under which "2" comes before "10"."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))], name

@@ -1,4 +1,4 @@
-"""A folder of images, prepared as the model's input wants them."""
+"""Read a folder of images, prepared as the model's input wants them."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -46,7 +46,8 @@ class ImageFolder(DataSource):
 
     def __post_init__(self) -> None:
         for name, choices in (("resize", RESIZE_MODES), ("channels", CHANNEL_ORDERS)):
-            if (value := getattr(self, name)) is not None and str(value).lower() not in choices:
+            value = getattr(self, name)
+            if value is not None and str(value).lower() not in choices:
                 raise DataError(f'{self.path}, {name}: "{value}" is unknown; {suggest(value, choices)}')
         if self.crop is not None and not (isinstance(self.crop, int | float) and 0 < self.crop <= 1):
             raise DataError(f"{self.path}, crop: {self.crop} is no fraction; give a number up to 1, such as 0.875")
@@ -57,7 +58,8 @@ class ImageFolder(DataSource):
             raise DataError(f"{self.path}: a scale or std of 0 would erase the image; give another number")
         if mean is not None and std is not None and 0 < mean.min() <= mean.max() < 1 and std.max() < 1:
             raise DataError(f"{self.path}: that mean and std suit pixels from 0 to 1, not to 255; multiply both by 255")
-        if (size := self._numbers("size")) is not None and (len(size) > 2 or size.min() < 1 or (size % 1).any()):
+        size = self._numbers("size")
+        if size is not None and (len(size) > 2 or size.min() < 1 or (size % 1).any()):
             raise DataError(f"{self.path}, size: {self.size} is not valid; give a height and a width in pixels")
 
     def open(self, wanted: Wanted) -> Callable[[], Iterable[Part]]:
@@ -72,7 +74,8 @@ class ImageFolder(DataSource):
     def _column(self, files: Sequence[Path], tensor: Tensor, wanted: Wanted) -> Column:
         size, channels, is_planar, shape = self._geometry(tensor, wanted)
         normalize = self._normalizer(tensor, channels, wanted)
-        resize = (self.resize or ("stretch" if self.crop is None else "crop")).lower()
+        usual_resize = "stretch" if self.crop is None else "crop"
+        resize = (self.resize or usual_resize).lower()
         order = [2, 1, 0, 3][:channels] if channels > 1 and str(self.channels).lower() == "bgr" else slice(None)
 
         def rows() -> Iterator[np.ndarray]:
@@ -83,8 +86,9 @@ class ImageFolder(DataSource):
         return Column((len(files), *shape), np.dtype("float32"), rows)
 
     def _geometry(self, tensor: Tensor, wanted: Wanted) -> tuple[tuple[int, int], int, bool, tuple[int, ...]]:
-        """The height and width, the number of channels, whether they come first, and the shape of a sample."""
-        accepted, numbers = coercion.accepted_shape(tensor), self._numbers("size")
+        """Return the height and width, the number of channels, whether they come first, and the shape of a sample."""
+        accepted = coercion.accepted_shape(tensor)
+        numbers = self._numbers("size")
         given = None if numbers is None else (int(numbers[0]), int(numbers[-1]))
         if len(accepted) == 2 and given and accepted[1] in (given[0] * given[1] * n for n in _CHANNEL_COUNTS):
             return given, accepted[1] // math.prod(given), False, accepted[1:]
@@ -99,20 +103,24 @@ class ImageFolder(DataSource):
         if given and not coercion.matches(given, (height, width)):
             raise DataError(f"{self.path}: the model takes images of {height} x {width}; leave the size out")
         if -1 in (height, width):
-            if not (size := given or input_metadata(wanted.graph, tensor).size):
+            size = given or input_metadata(wanted.graph, tensor).size
+            if not size:
                 raise DataError(f"{self.path}: the model takes images of any size; choose one with --size (size=)")
             height, width = size
         if not 0 < height * width <= MAX_PIXELS:
             raise DataError(f"{self.path}: images of {height} x {width} are out of range; choose another size")
         shape = (channels, height, width) if is_planar else (height, width, channels)
-        return (height, width), channels, is_planar, shape if accepted[-1] == axes[-1] else shape[:2]
+        has_channel_axis = accepted[-1] == axes[-1]
+        return (height, width), channels, is_planar, shape if has_channel_axis else shape[:2]
 
     def _normalizer(self, tensor: Tensor, channels: int, wanted: Wanted) -> Callable[[np.ndarray], np.ndarray]:
+        """Return the function from pixels to the input's values: by the options, the metadata, or else a guess."""
         mean, scale, std = (self._numbers(name) for name in ("mean", "scale", "std"))
         if mean is None and scale is None and std is None:
             described = input_metadata(wanted.graph, tensor)
             if described.mean and {len(described.mean), len(described.std)} <= {1, channels} and _is_real(tensor):
-                mean, std = np.array(described.mean), np.array(described.std)
+                mean = np.array(described.mean)
+                std = np.array(described.std)
             elif "int" in tensor.dtype:
                 return lambda pixels: pixels.astype(np.int16) - (128 if tensor.dtype == "int8" else 0)
             else:
@@ -125,11 +133,15 @@ class ImageFolder(DataSource):
         if any(numbers is not None and len(numbers) not in (1, channels) for numbers in (mean, scale, std)):
             raise DataError(f"{self.path}: the model has {channels} channels; give that many means and scales, or one")
         offset = np.float32(0 if mean is None else mean)
-        divisor = np.float32(std if std is not None else 1 if scale is None else 1 / scale)
+        if scale is not None:
+            std = 1 / scale
+        divisor = np.float32(1 if std is None else std)
         return lambda pixels: (pixels - offset) / divisor
 
     def _numbers(self, name: str) -> np.ndarray | None:
-        if (value := getattr(self, name)) is None:
+        """Return an option as an array of one or more finite numbers, or None if it is not given."""
+        value = getattr(self, name)
+        if value is None:
             return None
         try:
             numbers = np.atleast_1d(np.asarray(value, float))

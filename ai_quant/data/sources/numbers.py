@@ -1,15 +1,16 @@
-"""Numbers as spreadsheets write them, with a decimal point or a decimal comma."""
+"""Parse numbers as spreadsheets write them, with a decimal point or a decimal comma."""
 
 import math
 import re
 import unicodedata
 
-POINT, COMMA = ".", ","
+POINT = "."
+COMMA = ","
 
 _WORDS = {"true": 1.0, "false": 0.0}
 _SPELLINGS = str.maketrans("\u2212\u2013\u2019", "--'")
 _CURRENCY = "(?:[$\u20ac\u00a3\u00a5\u20b9]|R\\$|USD|EUR|GBP|CHF)"
-_DRESSED = re.compile(
+_FORMATTED = re.compile(
     rf"(?P<sign>[-+]?) ?{_CURRENCY}? ?(?P<inner>[-+]?)(?P<digits>[0-9.,][0-9.,' ]*?)(?P<power>[eE][-+]?[0-9]+)?"
     rf"(?P<after>-?) ?(?:(?P<percent>%)|{_CURRENCY})?"
 )
@@ -25,21 +26,24 @@ _MAX_LENGTH = 100
 
 
 def parse_number(cell: str, mark: str) -> float | None:
-    """The finite value of a cell whose decimal mark is `mark`, or None if it is no number."""
+    """Return the finite value of a cell whose decimal mark is `mark`, or None if it is no number."""
+    # Python's own parser is much the faster, but it takes underscores and knows only the point.
+    is_plain = "_" not in cell and (mark == POINT or POINT not in cell)
+    value: float | None
     try:
-        is_plain = "_" not in cell and (mark == POINT or POINT not in cell)
-        value = float(cell if mark == POINT else cell.replace(COMMA, POINT)) if is_plain else _parse_dressed(cell, mark)
+        value = float(cell.replace(mark, POINT)) if is_plain else _parse_formatted(cell, mark)
     except ValueError:
-        value = _parse_dressed(cell, mark)
+        value = _parse_formatted(cell, mark)
     return value if value is not None and math.isfinite(value) else None
 
 
 def is_number(cell: str) -> bool:
+    """Return whether a cell is a number under either decimal mark."""
     return parse_number(cell, POINT) is not None or parse_number(cell, COMMA) is not None
 
 
-def _parse_dressed(cell: str, mark: str) -> float | None:
-    """With groups of digits, a currency, a percent sign, or the accountant's brackets for a negative."""
+def _parse_formatted(cell: str, mark: str) -> float | None:
+    """Parse a number with groups of digits, a currency, a percent sign, or brackets for a negative."""
     if len(cell) > _MAX_LENGTH:
         return None
     text = unicodedata.normalize("NFKC", cell.translate(_SPELLINGS)).strip().removeprefix("'")
@@ -48,12 +52,15 @@ def _parse_dressed(cell: str, mark: str) -> float | None:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     is_bracketed = text.startswith("(") and text.endswith(")")
-    dressed = _DRESSED.fullmatch(text[1:-1] if is_bracketed else text)
-    digits = dressed and _DIGITS[mark].fullmatch(dressed["digits"])
-    if not dressed or not digits or not (digits["whole"] or digits["fraction"]):
+    parts = _FORMATTED.fullmatch(text[1:-1] if is_bracketed else text)
+    digits = parts and _DIGITS[mark].fullmatch(parts["digits"])
+    if not parts or not digits or not (digits["whole"] or digits["fraction"]):
         return None
-    signs = dressed["sign"] + dressed["inner"] + dressed["after"] + "-" * is_bracketed
+    signs = parts["sign"] + parts["inner"] + parts["after"]
+    if is_bracketed:
+        signs += "-"
     if len(signs) > 1:
         return None
-    value = float(f"{signs}{re.sub('[^0-9]', '', digits['whole'])}.{digits['fraction'] or 0}{dressed['power'] or ''}")
-    return value / 100 if dressed["percent"] else value
+    whole = re.sub("[^0-9]", "", digits["whole"])
+    value = float(f"{signs}{whole}.{digits['fraction'] or 0}{parts['power'] or ''}")
+    return value / 100 if parts["percent"] else value

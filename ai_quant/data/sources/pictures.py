@@ -1,4 +1,4 @@
-"""One image file as the pixels that a viewer would show, at a model's size."""
+"""Read one image file as the pixels that a viewer would show, at a model's size."""
 
 import warnings
 from pathlib import Path
@@ -20,7 +20,7 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def read_pixels(path: Path, size: tuple[int, int], channels: int, resize: str, crop: float) -> np.ndarray:
-    """Bytes of shape (height, width, channels)."""
+    """Return an image as bytes of shape (height, width, channels)."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     too_large = f"{path}: over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
@@ -40,6 +40,7 @@ def read_pixels(path: Path, size: tuple[int, int], channels: int, resize: str, c
 
 
 def _in_mode(image: "Image", mode: str, path: Path) -> "Image":
+    """Convert an image to 8 bits in one of Pillow's modes. What is transparent becomes white, unless alpha is kept."""
     from PIL import Image
 
     if image.mode.startswith(("I", "F")):  # which Pillow would clip at 255
@@ -56,18 +57,20 @@ def _resized(image: "Image", size: tuple[int, int], resize: str, crop: float) ->
     from PIL import Image
 
     height, width = size
-    kept_width, kept_height = float(image.width), float(image.height)
+    kept_width = float(image.width)
+    kept_height = float(image.height)
     if resize == "crop":
         factor = min(image.width / width, image.height / height)
-        kept_width, kept_height = min(width * factor, kept_width), min(height * factor, kept_height)
-    left, top = (image.width - kept_width * crop) / 2, (image.height - kept_height * crop) / 2
+        kept_width = min(width * factor, kept_width)
+        kept_height = min(height * factor, kept_height)
+    left = (image.width - kept_width * crop) / 2
+    top = (image.height - kept_height * crop) / 2
     box = (left, top, image.width - left, image.height - top)
     if resize != "pad":
         return image.resize((width, height), Image.Resampling.BILINEAR, box)
     factor = min(width / image.width, height / image.height)
     inner = max(round(image.width * factor), 1), max(round(image.height * factor), 1)
     padded = Image.new(image.mode, (width, height))
-    padded.paste(
-        image.resize(inner, Image.Resampling.BILINEAR, box), ((width - inner[0]) // 2, (height - inner[1]) // 2)
-    )
+    corner = (width - inner[0]) // 2, (height - inner[1]) // 2
+    padded.paste(image.resize(inner, Image.Resampling.BILINEAR, box), corner)
     return padded

@@ -1,9 +1,7 @@
 """Find the table in a CSV file as people save it: its encoding, separator, header and decimal mark."""
 
-import codecs
 import csv
 import itertools
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
+from ai_quant.base.encoding import encoding_of_stream
 from ai_quant.data.arrays import readable
 from ai_quant.data.sources.numbers import COMMA, POINT, is_number, parse_number
 from ai_quant.errors import DataError, one_line
@@ -18,10 +17,15 @@ from ai_quant.errors import DataError, one_line
 MAX_LINE_CHARACTERS = 32 << 20
 LABEL_COLUMNS = ("label", "labels", "y", "class", "target")
 _SEPARATORS = ",\t;| "  # of those that fit equally well, the first wins
-_LOOKED_AT_ROWS, _LOOKED_AT_CELLS = 40, 20_000
+# The separator and the header are told from the first rows. More would make wide tables slow to open.
+_LOOKED_AT_ROWS = 40
+_LOOKED_AT_CELLS = 20_000
+_LEAST_LOOKED_AT_ROWS = 9
 _INVISIBLE = " \t\r\n\ufeff\u200b\u00a0\u202f\x1a"
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "?")
-_SUMMARY = re.compile(r"(grand |sub-?)?(totals?|sum|summe|average|mean):?", re.IGNORECASE)
+_SPREADSHEET_ERROR = re.compile(r"##+|#[A-Z/0]+[!?]")  # such as #DIV/0!, or #### from a column that is too narrow
+_COMMENT = re.compile(r"#+\s|#$|#[a-z]")
+_ARCHIVE_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # of .xlsx and .ods, of .xls, and of gzip
 
 Value = TypeVar("Value")
 Row = tuple[int, list[str]]  # the number of its line, and its cells
@@ -29,48 +33,62 @@ Row = tuple[int, list[str]]  # the number of its line, and its cells
 
 @dataclass(frozen=True)
 class Sheet:
+    """How to read the table in one CSV file."""
+
     path: Path
     encoding: str
     separator: str
     header: tuple[str, ...] = ()
     first_line: int = 0  # of the data
     width: int = 0
+    skipped_lines: tuple[int, ...] = ()  # above the data, and yet they look like samples
 
     @classmethod
     def open(cls, path: Path, decimal: str | None) -> "Sheet":
+        """Find the separator, the header and the first row of data."""
         encoding = _encoding_of(path)
-        candidates = [cls(path, encoding, separator) for separator in sorted(_SEPARATORS, key=lambda s: s == decimal)]
-        sheet, rows = max(((c, c._first_rows()) for c in candidates), key=lambda pair: _fitness(pair[1]))
-        counts = [sum(map(is_number, cells)) for _, cells in rows]
+        # A separator that is also the decimal mark is tried last.
+        separators = sorted(_SEPARATORS, key=lambda separator: separator == decimal)
+        candidates = [cls(path, encoding, separator) for separator in separators]
+        first_rows = {candidate: candidate._first_rows() for candidate in candidates}
+        sheet = max(candidates, key=lambda candidate: _separator_score(first_rows[candidate]))
+        rows = first_rows[sheet]
+        counts = [_count_numbers(cells) for _, cells in rows]
         if not any(counts):
             raise DataError(f"{path}: it has no row of numbers; give one sample on each row")
         usual = _commonest([count for count in counts if count])
         width = _commonest([len(cells) for (_, cells), count in zip(rows, counts, strict=True) if count == usual])
-        start = next(
-            i for i, count in enumerate(counts) if _is_data(rows[i][1], count, usual) and not _is_header(rows, i)
+        start = next(i for i, (_, cells) in enumerate(rows) if _is_data(cells, usual) and not _is_header(rows, i))
+        header = _header_among(rows[:start], max(usual, min(width, 2)))
+        skipped = [line for line, cells in rows[:start] if _looks_like_a_sample(cells, cells is header)]
+        return replace(
+            sheet,
+            header=tuple(header),
+            first_line=rows[start][0],
+            width=max(len(header), width),
+            skipped_lines=tuple(skipped),
         )
-        headers = (cells for _, cells in rows[:start] if 1 + sum(map(bool, cells[1:])) >= max(usual, min(width, 2)))
-        # Of several, the widest. A later one holds units, and an earlier one of a single cell is a title.
-        header = max(headers, key=lambda cells: sum(map(bool, cells)), default=[])
-        return replace(sheet, header=tuple(header), first_line=rows[start][0], width=max(len(header), width))
 
     def data_rows(self) -> Iterator[Row]:
-        """Without the header where it repeats, as in files that were joined."""
-        return ((n, cells) for n, cells in self._rows() if n >= self.first_line and tuple(cells) != self.header)
+        """Yield the data rows. Skip repeated headers, which concatenated files have."""
+        for line, cells in self._rows():
+            if line >= self.first_line and tuple(cells) != self.header:
+                yield line, cells
 
     def decimal_mark(self, columns: Sequence[int]) -> str:
-        """The first cell that only one mark explains decides. "1,234" and "1.234" do not."""
-        doubtful = None
+        """Return the decimal mark of the first cell that only one mark explains. "1,234" and "1.234" settle nothing."""
+        ambiguous = None
         for line, cells in self.data_rows():
             for cell in (cells[i] for i in columns if i < len(cells) and (POINT in cells[i] or COMMA in cells[i])):
-                with_point, with_comma = parse_number(cell, POINT), parse_number(cell, COMMA)
+                with_point = parse_number(cell, POINT)
+                with_comma = parse_number(cell, COMMA)
                 if (with_point is None) != (with_comma is None):
                     return COMMA if with_point is None else POINT
                 # Where commas part the cells, a point is decimal.
                 if with_point != with_comma and (COMMA in cell or self.separator == ";"):
-                    doubtful = doubtful or f'line {line}: "{cell}" could be {with_point:g} or {with_comma:g}'
-        if doubtful:
-            raise DataError(f"{self.path}, {doubtful}; name the decimal mark with --decimal (decimal=)")
+                    ambiguous = ambiguous or f'line {line}: "{cell}" could be {with_point:g} or {with_comma:g}'
+        if ambiguous:
+            raise DataError(f"{self.path}, {ambiguous}; name the decimal mark with --decimal (decimal=)")
         return POINT
 
     def _first_rows(self) -> list[Row]:
@@ -78,14 +96,14 @@ class Sheet:
         try:
             for row in itertools.islice(self._rows(), _LOOKED_AT_ROWS):
                 rows.append(row)
-                if len(rows) > 8 and len(rows) * len(row[1]) > _LOOKED_AT_CELLS:
+                if len(rows) >= _LEAST_LOOKED_AT_ROWS and len(rows) * len(row[1]) > _LOOKED_AT_CELLS:
                     break
         except _NotCsv:
             pass  # under this separator; if it is the best one, reading the data says so
         return rows
 
     def _rows(self) -> Iterator[Row]:
-        """Those that hold something, without their empty cells at the end."""
+        """Yield the rows that hold something, without their empty cells at the end."""
         with readable(str(self.path)), self.path.open(encoding=self.encoding, newline="") as file:
             lines = map(self._checked, iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""))
             reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
@@ -107,59 +125,87 @@ class Sheet:
 
 
 class _NotCsv(DataError):
-    pass
+    """The file is not valid CSV under the separator that was tried."""
 
 
-def is_remark(cells: Sequence[str]) -> bool:
-    """Whether a row is a comment or a row of totals, and so no sample."""
+def is_comment(cells: Sequence[str]) -> bool:
+    """Return whether a row starts as a comment does. "#1", "#DIV/0!" and "####" are values."""
     first = next(cell for cell in cells if cell)
-    return (first.startswith("#") and not first[1:2].isupper()) or bool(_SUMMARY.fullmatch(first))
+    return bool(_COMMENT.match(first)) and first not in _MISSING
 
 
 def _encoding_of(path: Path) -> str:
     with readable(str(path)), path.open("rb") as file:
-        start = file.read(8)
-        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        if file.read(4).startswith(_ARCHIVE_STARTS):
             raise DataError(f"{path}: a workbook or an archive, not text; save the sheet as CSV")
-        encoding = json.detect_encoding(start)
-        decoder = codecs.getincrementaldecoder(encoding)()
         file.seek(0)
-        try:
-            while piece := file.read(1 << 20):
-                decoder.decode(piece)
-        except UnicodeDecodeError:
-            return "cp1252"  # what Excel writes on Western Windows
+        encoding = encoding_of_stream(file)
+    if encoding is None:
+        raise DataError(f"{path}: not UTF-8, UTF-16 or Windows-1252 text; save the sheet as CSV")
     return encoding
 
 
-def _fitness(rows: Sequence[Row]) -> tuple[bool, float, int]:
-    """How well a separator explains the rows: by one width, then by the share of cells that are numbers."""
-    numeric = [(len(cells), count) for _, cells in rows if (count := sum(map(is_number, cells)))]
+def _separator_score(rows: Sequence[Row]) -> tuple[bool, float, int]:
+    """Return how well a separator explains the rows: by one width, then by the share of cells that are numbers."""
+    sizes = [(len(cells), _count_numbers(cells)) for _, cells in rows]
+    numeric = [(width, count) for width, count in sizes if count]
     if not numeric:
         return False, 0, 0
-    width, count = _commonest(numeric)
-    torn = sum(any(mark in cell for mark in "\t;|") for _, cells in rows for cell in cells)
-    is_regular = 2 * sum(w == width for w, _ in numeric) > len(numeric) and 2 * torn < len(rows)
-    return is_regular, count / width * len(numeric) / len(rows), any(len(cells) == width for _, cells in rows[:1])
+    usual_width, usual_count = _commonest(numeric)
+    rows_of_that_width = sum(width == usual_width for width, _ in numeric)
+    unsplit_cells = sum(any(mark in cell for mark in "\t;|") for _, cells in rows for cell in cells)
+    is_regular = 2 * rows_of_that_width > len(numeric) and 2 * unsplit_cells < len(rows)
+    share_of_numbers = usual_count / usual_width * len(numeric) / len(rows)
+    return is_regular, share_of_numbers, sizes[0][0] == usual_width
 
 
-def _is_data(cells: Sequence[str], numbers: int, usual: int) -> bool:
-    """A first row with many values missing must not pass for a title."""
-    return 2 * numbers >= usual or numbers + sum(cell.lower() in _MISSING for cell in cells) == len(cells)
+def _count_numbers(cells: Sequence[str]) -> int:
+    return sum(map(is_number, cells))
+
+
+def _is_data(cells: Sequence[str], usual_numbers: int) -> bool:
+    """Return whether a row is one of the table's. A first row with many values missing must not pass for a title."""
+    numbers = _count_numbers(cells)
+    if 2 * numbers >= usual_numbers:
+        return True
+    missing = sum(cell.lower() in _MISSING for cell in cells)
+    errors = sum(bool(_SPREADSHEET_ERROR.fullmatch(cell)) for cell in cells) if len(cells) > 1 else 0
+    return numbers + missing + errors == len(cells)
 
 
 def _is_header(rows: Sequence[Row], index: int) -> bool:
-    """Whether a row of numbers names the columns, as pandas does with 0, 1, 2."""
-    cells, later = rows[index][1], rows[index + 1 :]
-    if not later:
+    """Return whether a row with numbers names the columns, as pandas does with 0, 1, 2."""
+    cells = rows[index][1]
+    later_cells = [cell for _, later in rows[index + 1 :] for cell in later]
+    if not later_cells:
         return False
+    names_a_label = any(cell.lower() in LABEL_COLUMNS and cell.lower() != "y" for cell in cells)  # "y" may be "yes"
+    is_commented_out = cells[0] == "#" or cells[0].startswith("# ")  # as numpy.savetxt writes a header
+    if is_commented_out or names_a_label:
+        return any(map(is_number, later_cells))
     numbers = [cell for cell in cells if is_number(cell)]
-    if cells[0].startswith("#") or any(cell.lower() in LABEL_COLUMNS[:2] + LABEL_COLUMNS[3:] for cell in cells):
-        return any(sum(map(is_number, other)) for _, other in later)
-    is_count = len(numbers) > 1 and numbers == [str(number) for number in range(len(numbers))]
-    has_fractions = any(not cell.isdecimal() and is_number(cell) for _, other in later for cell in other)
-    return index == 0 and is_count and (has_fractions or not cells[0] or len(numbers) > 4)
+    counts_from_zero = len(numbers) > 1 and numbers == [str(number) for number in range(len(numbers))]
+    if index > 0 or not counts_from_zero:
+        return False
+    has_fractions = any(is_number(cell) and not cell.isdecimal() for cell in later_cells)
+    return has_fractions or not cells[0] or len(numbers) > 4
+
+
+def _header_among(rows: Sequence[Row], least_names: int) -> list[str]:
+    """Return the widest of the rows above the data. A later one holds units, and one of a single cell is a title."""
+    # The first name may be empty, above a column that numbers the rows.
+    headers = [cells for _, cells in rows if 1 + sum(map(bool, cells[1:])) >= least_names]
+    return max(headers, key=lambda cells: sum(map(bool, cells)), default=[])
+
+
+def _looks_like_a_sample(cells: Sequence[str], is_header: bool) -> bool:
+    """Return whether a row above the data holds values. A header may have whole numbers as names."""
+    if is_comment(cells) and not is_header:
+        return _count_numbers(cells) > 1
+    numbers = [cell for cell in cells if is_number(cell) and not (is_header and cell.isdecimal())]
+    return bool(numbers) or any(map(_SPREADSHEET_ERROR.fullmatch, cells))
 
 
 def _commonest(values: Sequence[Value]) -> Value:
+    """Return the commonest value, and of several the one that comes last."""
     return Counter(reversed(values)).most_common(1)[0][0]

@@ -1,4 +1,4 @@
-"""A CSV file with one sample on each row."""
+"""Read a CSV file with one sample on each row."""
 
 import itertools
 import math
@@ -20,12 +20,15 @@ from ai_quant.data.labels import LABEL
 from ai_quant.data.sources.base import DataSource, Part, Wanted
 from ai_quant.data.sources.classes import ClassesLike, number_classes
 from ai_quant.data.sources.numbers import COMMA, POINT, is_number, parse_number
-from ai_quant.data.sources.sheet import LABEL_COLUMNS, Sheet, is_remark
+from ai_quant.data.sources.sheet import LABEL_COLUMNS, Sheet, is_comment
 from ai_quant.errors import DataError, listing, suggest
 from ai_quant.model.graph import Tensor
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")  # workbooks, to be refused by name
 _ROW_NAMES = re.compile(r"|id|index|row|#|unnamed: ?0")
+_TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum|summe):?", re.IGNORECASE)
+_AVERAGE = re.compile(r"(grand )?(average|mean):?", re.IGNORECASE)
+_PROBED_ROWS = 20  # enough to tell a column of text from one of numbers
 _NUMBERED = re.compile(r"(\D*)([0-9]{1,9})\]?")
 
 
@@ -50,46 +53,58 @@ class CsvFile(DataSource):
             raise DataError(f"{self.path}, columns: {self.columns} is no list; give a list of names or numbers")
 
     def open(self, wanted: Wanted) -> Callable[[], Iterable[Part]]:
-        sheet, inputs = Sheet.open(Path(self.path), self.decimal), wanted.inputs(wanted.graph.entries[0])
+        sheet = Sheet.open(Path(self.path), self.decimal)
+        inputs = wanted.inputs(wanted.graph.entries[0])
         label = self._label(sheet, inputs)
         by_input = self._assign(sheet, inputs, label, wanted)
         columns = list(itertools.chain.from_iterable(by_input.values()))
         mark = self.decimal or sheet.decimal_mark(columns)
-        matrix, names = _Matrix(len(columns)), []
-        for cells, numbers in _samples(sheet, columns, mark, wanted):
+        matrix = _Matrix(len(columns))
+        class_names = []
+        for cells, numbers in _samples(sheet, columns, label, mark, wanted):
             matrix.append(numbers)
-            names += [] if label is None else [cells[label] if label < len(cells) else ""]
+            if label is not None:
+                class_names.append(_cell(cells, label))
         values: dict[Any, Any] = {}
         start = 0
         for name, own in by_input.items():
-            shape = _row_shape(inputs[name])
-            rows = partial(matrix.rows, slice(start, start := start + len(own)), shape)
-            values[name] = Column((matrix.count, *np.empty(len(own)).reshape(shape).shape), np.dtype(float), rows)
-        if names and (labels := self._labels(names, mark, wanted)) is not None:
+            stop = start + len(own)
+            shape = np.empty(len(own)).reshape(_row_shape(inputs[name])).shape  # with a size in place of -1
+            rows = partial(matrix.rows, slice(start, stop), shape)
+            values[name] = Column((matrix.count, *shape), np.dtype(float), rows)
+            start = stop
+        labels = self._labels(class_names, mark, wanted) if class_names else None
+        if labels is not None:
             values[LABEL] = labels
         return lambda: [Part(str(self.path), values)]
 
     def _label(self, sheet: Sheet, inputs: Mapping[str, Tensor]) -> int | None:
+        """Return the column of the labels: the one that is given, or one with a usual name that is no feature."""
         if self.label_column is not None:
             return _find(sheet, self.label_column)
-        names, taken = [_plain(name) for name in sheet.header], set(map(_plain, inputs))
+        names = [_plain(name) for name in sheet.header]
+        taken = set(map(_plain, inputs))
         taken |= {names[i] for i in self._chosen(sheet) if i < len(names)}
         if sheet.width == sum(math.prod(_row_shape(tensor)) for tensor in inputs.values()) or "x" in names:
             taken.add("y")  # then it is a coordinate
         return next((names.index(name) for name in LABEL_COLUMNS if name in names and name not in taken), None)
 
     def _chosen(self, sheet: Sheet) -> list[int]:
+        """Return the columns that the option `columns` lists."""
         chosen: list[int] = []
         for column in self.columns or ():
             first, colon, last = str(column).partition(":")
             is_range = colon and _plain(str(column)) not in map(_plain, sheet.header)
-            chosen += range(_find(sheet, first), _find(sheet, last) + 1) if is_range else [_find(sheet, column)]
+            if is_range:
+                chosen += range(_find(sheet, first), _find(sheet, last) + 1)
+            else:
+                chosen.append(_find(sheet, column))
         return chosen
 
     def _assign(
         self, sheet: Sheet, inputs: Mapping[str, Tensor], label: int | None, wanted: Wanted
     ) -> dict[str, list[int]]:
-        """The columns of each input."""
+        """Return the columns of each input."""
         if len(inputs) != 1:
             return {name: _named_after(sheet, name, tensor) for name, tensor in inputs.items()}
         ((name, tensor),) = inputs.items()
@@ -98,7 +113,7 @@ class CsvFile(DataSource):
         if not self.columns and len(columns) != size:
             columns = _without_extras(sheet, columns, size, wanted)
         chosen = set(columns)
-        if not columns or (len(columns) != size if size > 0 else len(columns) % size):
+        if not _fills(len(columns), size):
             titles = listing((_title(sheet, i) for i in columns), 6)
             fix = "name the label with --label-column (label_column=), or the features with --columns (columns=)"
             raise DataError(
@@ -110,6 +125,7 @@ class CsvFile(DataSource):
         return {name: columns}
 
     def _labels(self, names: Sequence[str], mark: str, wanted: Wanted) -> np.ndarray | None:
+        """Return the number of each row's class, or None if the cells cannot serve as labels."""
         if "" in names:
             wanted.warn("some rows have no label, so the labels are not used")
             return None
@@ -124,7 +140,8 @@ class _Matrix:
     """The parsed rows, in a temporary file."""
 
     def __init__(self, width: int) -> None:
-        self.count, self._row_bytes = 0, 8 * width
+        self.count = 0
+        self._row_bytes = np.dtype(float).itemsize * width
         self._file = tempfile.TemporaryFile(prefix="ai_quant_")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
@@ -139,16 +156,20 @@ class _Matrix:
 
 
 def _samples(
-    sheet: Sheet, columns: Sequence[int], mark: str, wanted: Wanted
+    sheet: Sheet, columns: Sequence[int], label: int | None, mark: str, wanted: Wanted
 ) -> Iterator[tuple[list[str], list[float | None]]]:
-    """Each row's cells and numbers. Remarks are left out, and so is a line of words that no sample follows."""
-    pending = None
+    """Yield each sample's cells and numbers. A warning or an error names any other row, except a comment."""
+    for line in sheet.skipped_lines:
+        wanted.warn(f"line {line} is left out, as it is taken for a title or a header")
+    pending = None  # a line of words may close the table, and is an error only if a sample follows it
     for line, cells in sheet.data_rows():
-        numbers = [parse_number(cells[i], mark) if i < len(cells) else None for i in columns]
+        numbers = [parse_number(_cell(cells, i), mark) for i in columns]
         is_faulty = None in numbers or len(cells) > sheet.width
-        if is_remark(cells) and (is_faulty or len(cells) > len(columns)):
-            if not cells[0].startswith("#"):
-                wanted.warn(f"line {line} is left out, as it sums up the others")
+        lacks_label = label is not None and not _cell(cells, label)
+        if is_faulty and is_comment(cells) and sum(map(is_number, cells)) < 2:
+            continue
+        if _is_aside(cells, is_faulty, lacks_label):
+            wanted.warn(f'line {line} is left out, as it starts with "{text.shortened(_first(cells), 30)}"')
         elif is_faulty and not any(map(is_number, cells)):
             pending = pending or _fault(sheet, line, cells, columns, numbers)
             wanted.warn(f"line {line} is left out, as it holds no number")
@@ -158,14 +179,44 @@ def _samples(
             yield cells, numbers
 
 
+def _is_aside(cells: Sequence[str], is_faulty: bool, lacks_label: bool) -> bool:
+    """Return whether a row is a summary of the others, or a sample that was commented out."""
+    first = _first(cells)
+    if _TOTAL.fullmatch(first):  # as a sample, a total would stretch every range
+        return True
+    if _AVERAGE.fullmatch(first):  # this may well be a class, and a true average lies within the ranges
+        return is_faulty or lacks_label
+    if not is_faulty or not first.startswith("#") or first[1:2].isupper():  # "#N/A" is a value that needs mending
+        return False
+    return is_comment(cells) or len(cells) == 1 or is_number(first[1:])
+
+
+def _first(cells: Sequence[str]) -> str:
+    return next(cell for cell in cells if cell)
+
+
+def _cell(cells: Sequence[str], column: int) -> str:
+    """Return a cell of a row, which has lost its empty cells at the end."""
+    return cells[column] if column < len(cells) else ""
+
+
+def _fills(columns: int, size: int) -> bool:
+    """Return whether so many columns fill an input. A negative size stands for any multiple of it."""
+    if size > 0:
+        return columns == size
+    return columns > 0 and columns % size == 0
+
+
 def _fault(
     sheet: Sheet, line: int, cells: Sequence[str], columns: Sequence[int], numbers: Sequence[float | None]
 ) -> DataError:
+    """Return the error for a row that is no whole sample."""
     where = f"{sheet.path}, line {line}"
     if len(cells) > sheet.width:
         return DataError(f"{where}: it has {len(cells)} cells, and the table {sheet.width}; remove or quote the extra")
     column = columns[numbers.index(None)]
-    where, cell = f"{where}, column {_title(sheet, column)}", cells[column] if column < len(cells) else ""
+    where = f"{where}, column {_title(sheet, column)}"
+    cell = _cell(cells, column)
     if not cell:
         return DataError(f"{where}: the value is missing; fill it in as in training, or remove the row")
     if is_number(cell):
@@ -175,13 +226,15 @@ def _fault(
 
 def _without_extras(sheet: Sheet, columns: list[int], size: int, wanted: Wanted) -> list[int]:
     """Leave out empty columns, one that numbers the rows, and then those of text, until the rest fit."""
-    rows = [cells for _, cells in itertools.islice(sheet.data_rows(), 20) if not is_remark(cells)]
-    seen = {i: [cells[i] for cells in rows if i < len(cells) and cells[i]] for i in columns}
+    first_rows = [cells for _, cells in itertools.islice(sheet.data_rows(), _PROBED_ROWS)]
+    rows = [cells for cells in first_rows if not is_comment(cells) and not _TOTAL.fullmatch(_first(cells))]
+    seen = {i: [cells[i] for cells in rows if _cell(cells, i)] for i in columns}
     names = dict(enumerate(map(_plain, sheet.header)))
     columns = [i for i in columns if seen[i] or names.get(i)]
     counters = [i for i in columns if _ROW_NAMES.fullmatch(names.get(i, "none")) and (names[i] or i == columns[0])]
     if len(columns) != size and counters:
-        is_first, columns = counters[0] == columns[0], [i for i in columns if i != counters[0]]
+        is_first = counters[0] == columns[0]
+        columns.remove(counters[0])
         if not is_first:
             wanted.warn(f"the column {_title(sheet, counters[0])} is left out, and {_order(sheet, columns)}")
     words = [i for i in columns if not any(map(is_number, seen[i]))]
@@ -192,10 +245,11 @@ def _without_extras(sheet: Sheet, columns: list[int], size: int, wanted: Wanted)
 
 
 def _is_shuffled(titles: Sequence[str]) -> bool:
-    """Such as f1, f10, f2, which sorting by name leaves. Training may have seen them either way."""
-    parts = [match for title in titles if (match := _NUMBERED.fullmatch(title))]
-    numbers = [int(match[2]) for match in parts]
-    return len(parts) == len(titles) and len({match[1] for match in parts}) == 1 and numbers != sorted(numbers)
+    """Return whether titles run as f1, f10, f2, which sorting by name leaves. Training may have used either order."""
+    matches = [match for match in map(_NUMBERED.fullmatch, titles) if match]
+    stems = {match[1] for match in matches}
+    numbers = [int(match[2]) for match in matches]
+    return len(matches) == len(titles) and len(stems) == 1 and numbers != sorted(numbers)
 
 
 def _order(sheet: Sheet, columns: Sequence[int]) -> str:
@@ -204,29 +258,28 @@ def _order(sheet: Sheet, columns: Sequence[int]) -> str:
 
 
 def _named_after(sheet: Sheet, name: str, tensor: Tensor) -> list[int]:
-    """The column NAME, or for a wider input the columns NAME_0, NAME_1 and so on."""
-    pattern, size = (
-        re.compile(rf"{re.escape(_plain(name))}(?:[_.\[ ]?([0-9]{{1,9}})\]?)?"),
-        math.prod(_row_shape(tensor)),
-    )
+    """Return the column NAME, or for a wider input the columns NAME_0, NAME_1 and so on."""
+    pattern = re.compile(rf"{re.escape(_plain(name))}(?:[_.\[ ]?([0-9]{{1,9}})\]?)?")
+    size = math.prod(_row_shape(tensor))
     matches = ((pattern.fullmatch(_plain(title)), i) for i, title in enumerate(sheet.header))
     found = sorted((int(match[1] or -1), i) for match, i in matches if match)
     if size == 1 and [number for number, _ in found].count(-1) == 1:
         found = found[:1]
-    if not found or (len(found) != size if size > 0 else len(found) % size):
+    if not _fills(len(found), size):
         titles = f'"{name}"' if size == 1 else f'"{name}_0" to "{name}_{abs(size) - 1}"'
         raise DataError(f'{sheet.path}: it has {len(found)} columns for the input "{name}"; name them {titles}')
     return [i for _, i in found]
 
 
 def _row_shape(tensor: Tensor) -> tuple[int, ...]:
-    """The shape of a sample without the batch axis. At most one axis is -1, for any size."""
+    """Return the shape of a sample without the batch axis. At most one axis is -1, for any size."""
     accepted = coercion.accepted_shape(tensor)
     shape = accepted[1:] if len(accepted) > 1 or accepted == (-1,) else accepted
     return tuple(1 if size == -1 and -1 in shape[i + 1 :] else size for i, size in enumerate(shape))
 
 
 def _find(sheet: Sheet, column: str | int) -> int:
+    """Return the index of a column that is given by name, or by number from 1."""
     matches = [i for i, name in enumerate(sheet.header) if _plain(name) == _plain(str(column))]
     if len(matches) > 1 and isinstance(column, str):
         raise DataError(f'{sheet.path}: {len(matches)} columns are named "{column}"; give a number in its place')
@@ -239,7 +292,8 @@ def _find(sheet: Sheet, column: str | int) -> int:
 
 
 def _title(sheet: Sheet, column: int) -> str:
-    name = sheet.header[column] if column < len(sheet.header) else ""
+    """Return how a message names a column."""
+    name = _cell(sheet.header, column)
     return f'"{text.shortened(name, 30)}"' if name else str(column + 1)
 
 
