@@ -1,5 +1,6 @@
 """Calibrate a few samples at a time, as in litert-quantizer. Ranges are true minima and maxima."""
 
+import re
 import enum
 import warnings
 from collections.abc import Callable, Mapping
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ai_quant.api.inputs import guarding_inputs
-from ai_quant.base.files import PathLike, check_destination
+from ai_quant.base.files import PathLike
 from ai_quant.base.input_files import InputFiles
 from ai_quant.calibration.observe import Observer
 from ai_quant.calibration.statistics import Statistics, StatisticsLike
@@ -22,6 +23,8 @@ from ai_quant.recipe_manager import RecipeManager
 from ai_quant.recipes.rules import Recipe
 from ai_quant.runtime.session import make_interpreter
 from ai_quant.utils.qsv_utils import QsvUpdate, min_max_update
+
+_NUMBER = re.compile(r"-?[0-9][0-9.e+-]*")
 
 
 class CalibrationMode(enum.Enum):
@@ -49,7 +52,6 @@ class Calibrator:
         self._inputs = InputFiles()
         with self._inputs.recording():
             self._job = Job(ModelSource.open(float_tflite))
-        self._inputs.add(self._job.source.origin)
         self._recipe = Recipe()
         self._signatures = self._job.original.signatures
         self._mode = mode
@@ -72,10 +74,12 @@ class Calibrator:
         with self._inputs.recording(), guarding_inputs(calibration_dataset):
             samples = Samples(self._job.original, calibration_dataset, self._job.state)
             self._observe(samples, cache_output)
-        for message in samples.warnings:
-            if message not in self._warned:  # a script may call this once for each sample
-                self._warned.add(message)
+        # A script may call this once for each sample, and hear the same with other numbers each time.
+        kinds = {message: _NUMBER.sub("", message) for message in samples.warnings}
+        for message, kind in kinds.items():
+            if kind not in self._warned:
                 warnings.warn(message, QuantizationWarning, stacklevel=2)
+        self._warned.update(kinds.values())
 
     def get_model_qsvs(self) -> dict[str, Any]:
         return dict(self._statistics)
@@ -94,8 +98,7 @@ class Calibrator:
         self._statistics = Statistics.load(model_qsvs)
 
     def save_calibration_result(self, file_path: PathLike, extra_metadata: Mapping[str, Any] | None = None) -> None:
-        statistics = replace(self._statistics, model_id=self._job.source.fingerprint)
-        check_destination(file_path, True, self._inputs)
+        statistics = replace(self._statistics, model_id=self._job.source.fingerprint, inputs=tuple(self._inputs))
         statistics.save(file_path, extra_metadata)
 
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:

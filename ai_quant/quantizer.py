@@ -10,7 +10,7 @@ from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.api.calibrate import statistics_and_warnings
 from ai_quant.api.quantize import quantize
 from ai_quant.base.files import PathLike
-from ai_quant.base.input_files import InputFiles, record_inputs
+from ai_quant.base.input_files import InputFiles
 from ai_quant.calibration.statistics import Statistics, StatisticsLike
 from ai_quant.calibrator import CalibrationMode
 from ai_quant.data.samples import DataLike
@@ -39,7 +39,6 @@ class Quantizer:
         self._inputs = InputFiles()  # of all calls, so that no later call writes over a file that an earlier one read
         with self._inputs.recording():
             source = ModelSource.open_whole(float_model)
-            record_inputs(source.origin)
         # Each of these refuses now what is not a model.
         self._container = source.container if source.is_container else None
         if not self._container:

@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ai_quant.api.inputs import guarding_inputs, read_recipe
+from ai_quant.base.input_files import recorded_inputs
 from ai_quant.calibration.statistics import Statistics
 from ai_quant.data.samples import DataLike
 from ai_quant.errors import DataError, QuantizationWarning
@@ -39,4 +41,4 @@ def statistics_and_warnings(
         with blaming_damage(source):
             statistics = job.statistics_to_save(loaded)
         assert job.samples
-        return statistics, job.samples.warnings
+        return replace(statistics, inputs=recorded_inputs()), job.samples.warnings

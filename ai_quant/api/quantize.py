@@ -8,7 +8,6 @@ from ai_quant.api.delivery import deliver
 from ai_quant.api.inputs import guarding_inputs, read_recipe
 from ai_quant.api.writing import write_checked
 from ai_quant.base.files import PathLike, check_destinations, write_json
-from ai_quant.base.input_files import record_inputs
 from ai_quant.calibration.statistics import StatisticsLike
 from ai_quant.data.samples import DataLike
 from ai_quant.errors import OutputError
@@ -45,7 +44,6 @@ def quantize(
     """
     with guarding_inputs(data, stats):
         source = ModelSource.open_whole(model)
-        record_inputs(source.origin)
         if source.is_container:
             from ai_quant.api.containers import ContainerJob
 

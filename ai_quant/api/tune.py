@@ -11,7 +11,6 @@ from ai_quant.api.inputs import guarding_inputs, read_recipe
 from ai_quant.api.writing import write_checked
 from ai_quant.base import text
 from ai_quant.base.files import PathLike, check_destinations
-from ai_quant.base.input_files import record_inputs
 from ai_quant.data.samples import DataLike
 from ai_quant.errors import BudgetError, DataError
 from ai_quant.evaluation.accuracy import MetricFunction
@@ -55,7 +54,6 @@ def tune(
         raise DataError("tune needs samples; pass them (-d, data=)")
     with guarding_inputs(data, labels):
         source = ModelSource.open(model)
-        record_inputs(source.origin)
         recipe = replace(read_recipe(None, io, {**settings, "hold_out": True}), name=TITLE)
         job = Job.for_recipe(source, recipe, data)
         check_destinations([output], overwrite)

@@ -17,7 +17,7 @@ def encoding_of(content: bytes) -> str | None:
     it reads "25°C" in UTF-8 as Windows-1252, and "café" in Windows-1252 as UTF-16. So it is asked only what the bytes
     leave open. That also keeps its import out of the start-up.
     """
-    is_wide = b"\0" in content  # every digit, separator and line end of UTF-16 and UTF-32 has a zero byte
+    is_wide = _is_wide(content)
     if not is_wide and _is_utf_8(content):
         return _UTF_8
     from charset_normalizer import from_bytes
@@ -31,7 +31,7 @@ def encoding_of(content: bytes) -> str | None:
 def encoding_of_stream(file: BinaryIO) -> str | None:
     """Return the codec of a file that may be too large for memory. Its first piece that is not ASCII decides."""
     while piece := bytearray(file.read(_PIECE_BYTES)):
-        if piece.isascii() and b"\0" not in piece:
+        if piece.isascii() and not _is_wide(piece):
             continue
         # The piece must not end within a character.
         while piece[-1] >= 0x80 and len(piece) < 2 * _PIECE_BYTES:
@@ -41,6 +41,11 @@ def encoding_of_stream(file: BinaryIO) -> str | None:
             piece += more
         return encoding_of(bytes(piece))
     return _UTF_8
+
+
+def _is_wide(content: bytes | bytearray) -> bool:
+    """Return whether text starts as UTF-16 or UTF-32 does, with a zero byte. A later zero may be a stray one."""
+    return 0 in content[:_CODE_UNIT_BYTES]
 
 
 def _is_utf_8(content: bytes) -> bool:

@@ -51,7 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(words: Sequence[str]) -> Answer:
     arguments = parse(words)
-    with InputFiles().recording(), warnings.catch_warnings(), custom_kernels(arguments.delegate, arguments.registerer):
+    inputs = InputFiles(arguments.delegate, [library for library, _ in arguments.registerer])
+    with inputs.recording(), warnings.catch_warnings(), custom_kernels(arguments.delegate, arguments.registerer):
         warnings.simplefilter("ignore", QuantizationWarning)  # the answer holds them
         return arguments.run(arguments)
 

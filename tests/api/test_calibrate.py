@@ -42,6 +42,14 @@ def test_python_warns_at_the_caller(calibrate):
     assert WARNING in str(warning.message) and warning.filename == __file__
 
 
+def test_a_calibrator_that_is_fed_sample_by_sample_warns_once():
+    calibrator = Calibrator("model.tflite")
+    with pytest.warns(ai_quant.QuantizationWarning, match="wrongly scaled") as caught:
+        for sample in np.load("data.npz")["x"][:4]:
+            calibrator.calibrate([{"x": sample * 1e5}])
+    assert len(caught) == 1
+
+
 def test_the_command_prints_them_and_lists_them_in_json(cli):
     values, errors = cli("calibrate model.tflite -d samples -d data.npz -o stats.json --json")
     (warning,) = values["warnings"]

@@ -14,6 +14,7 @@ OTHER = ["猫\ndog\n", '[{"description": "кошка 😀"}]', "a,قطة\n1,2\n"
 SAVED = [
     *((text, encoding, mark) for text in WESTERN + OTHER for encoding in UNICODE for mark in ("", "\ufeff")),
     *((text, "cp1252", "") for text in WESTERN),
+    ("a,label\n1,café\0\n", "utf-8", ""),
 ]
 
 
