@@ -1,7 +1,7 @@
 """Calibrate a few samples at a time, as in litert-quantizer. Ranges are true minima and maxima."""
 
-import re
 import enum
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace

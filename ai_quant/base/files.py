@@ -86,7 +86,7 @@ def check_destinations(paths: Iterable[PathLike | None], overwrite: bool) -> Non
             continue
         place = os.path.realpath(check_destination(path, overwrite))
         if place in places:
-            raise OutputError(f"{path}: named for two outputs; give each its own file")
+            raise OutputError(f"{path}: named for two outputs, and cannot hold both; give each its own file")
         places.add(place)
 
 
