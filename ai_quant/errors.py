@@ -55,7 +55,8 @@ class QuantizationWarning(UserWarning):
 def suggest(word: object, choices: Iterable[str]) -> str:
     """Return the end of a message about an unknown word: the nearest choice, or else a list of them."""
     by_lower = {choice.lower(): choice for choice in choices}
-    if near := difflib.get_close_matches(str(word)[:200].lower(), by_lower, n=1):
+    near = difflib.get_close_matches(str(word)[:200].lower(), by_lower, n=1)
+    if near:
         return f'did you mean "{by_lower[near[0]]}"?'
     return f"use one of {listing(by_lower.values(), 12)}"
 

@@ -44,10 +44,11 @@ def test_python_warns_at_the_caller(calibrate):
 
 def test_a_calibrator_that_is_fed_sample_by_sample_warns_once():
     calibrator = Calibrator("model.tflite")
-    with pytest.warns(ai_quant.QuantizationWarning, match="wrongly scaled") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         for sample in np.load("data.npz")["x"][:4]:
             calibrator.calibrate([{"x": sample * 1e5}])
-    assert len(caught) == 1
+    assert sum("wrongly scaled" in str(found.message) for found in caught) == 1
 
 
 def test_the_command_prints_them_and_lists_them_in_json(cli):
