@@ -8,6 +8,7 @@ from ai_quant.passes.simplify import fold_and_fuse
 from ai_quant.pipeline import Build
 from ai_quant.recipes.precisions import DYNAMIC_8, WEIGHTS_8, exact_rules, without_data
 from ai_quant.recipes.rules import ALL_OPS, Recipe
+from ai_quant.search.effort import steps_of
 from ai_quant.search.op_groups import has_weights
 from ai_quant.search.recipes import RecipeWriter
 
@@ -24,7 +25,6 @@ def choose_rules(job: Job, recipe: Recipe) -> Recipe | Build:
     if not job.is_calibrated or has_own_ranges(job.expanded) or settings.overrides or settings.custom_ops:
         return writer.all_int8
     from ai_quant.search.mixed_precision import MixedPrecisionSearch
-    from ai_quant.search.space import steps_of
 
     if job.samples is None or job.source.size > LARGE_MODEL_BYTES:
         return MixedPrecisionSearch(job, writer, ()).unmeasured()

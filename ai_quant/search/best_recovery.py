@@ -12,6 +12,7 @@ from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECONSTRUCTION_STEPS, RECOVERY_STEPS
 from ai_quant.runtime.model_process import RunError
 from ai_quant.search.candidates import Candidate, Candidates
+from ai_quant.search.effort import effort_of
 from ai_quant.search.grading import Grader
 
 Steps = tuple[str, ...]
@@ -42,7 +43,9 @@ class RecoverySearch:
             snr = self._try((*kept, step))
             if snr > max(self._snrs.values()) - _CHANCE_DB:
                 kept = (*kept, step)
-        for steps in (RECOVERY_STEPS, (*kept, *RECONSTRUCTION_STEPS)):
+        slow_sets = [RECOVERY_STEPS, (*kept, *RECONSTRUCTION_STEPS)]
+        slow_sets += [(*kept, step) for step in RECONSTRUCTION_STEPS]
+        for steps in slow_sets[: effort_of(self._recipe.settings).best_reconstructions]:
             self._try(steps)
 
         best = max(self._snrs, key=self._snrs.__getitem__)

@@ -10,19 +10,18 @@ from ai_quant.pipeline import Build, build
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16, WEIGHTS_8
 from ai_quant.recipes.rules import Recipe
 from ai_quant.search.candidates import Candidate, Candidates
+from ai_quant.search.effort import steps_of
 from ai_quant.search.grading import Grader
 from ai_quant.search.noise import with_noise
 from ai_quant.search.problem import BYTES, NOISE, SECONDS, Assignment, Problem
 from ai_quant.search.recipes import RecipeWriter
-from ai_quant.search.space import ROUNDING_SHARE, Space, steps_of, without_reconstruction
+from ai_quant.search.space import ROUNDING_SHARE, Space, without_reconstruction
 from ai_quant.targets import latency
 
 GOAL_DB = 30.0  # at every output
 MOST_GROWTH = 1.2  # over the size with int8 throughout
 MOST_SLOWDOWN = 1.01
 _GOAL_NOISE = 10 ** (-GOAL_DB / 10)
-_ATTEMPTS = 3
-_PROBING_SECONDS = 1.5
 # The next three trade the time of the search against how near it comes to the goal and the limits.
 _PRICE_RISES = 8
 _MARGIN_DB = 1.5  # a shortfall this small is not worth another attempt
@@ -94,7 +93,7 @@ class MixedPrecisionSearch:
         if not self._grader.outputs:
             return build(self._job, self.unmeasured())
         samples = self._job.require_samples(self._asked).subset
-        problem = with_noise(self._space, self._problem, self._grader.outputs, samples, _PROBING_SECONDS)
+        problem = with_noise(self._space, self._problem, self._grader.outputs, samples, self._space.effort.auto_probing)
         share = ROUNDING_SHARE if "rounding" in self._steps else 1
         best = self._settle(problem, share)
         if best.worst_db < GOAL_DB + _AMPLE_DB:
@@ -111,7 +110,7 @@ class MixedPrecisionSearch:
     def _settle(self, problem: Problem, share: float) -> _Attempt:
         """Correct the estimates by attempts without the slow steps, which will leave `share` of the weights' noise."""
         attempts: list[_Attempt] = []
-        for _ in range(_ATTEMPTS):
+        for _ in range(self._space.effort.auto_attempts):
             assignment = self._choose(problem.with_weight_noise(share), _GOAL_NOISE, is_first=not attempts)
             attempt = self._attempt(assignment, without_reconstruction(self._steps))
             attempts.append(attempt)

@@ -25,7 +25,6 @@ Change = tuple[int, Precision | None]  # of a group: its weights get a precision
 _STEP_SECONDS = 40e-6  # to call one group from Python
 # More samples give steadier estimates, and each costs a partial run for every probe.
 _LEAST_PROBED = 3
-_MOST_PROBED = 24
 _PROBING_BYTES = 512 << 20  # of all their activations
 _GUESSED_NOISE = 1e-4  # from rounding one tensor to 8 bits
 
@@ -115,7 +114,8 @@ def _probing_seconds(space: Space, probes: Sequence[Probe]) -> float:
 def _spread(space: Space, samples: Sequence[Sample], affordable: float) -> list[Sample]:
     """Return evenly spaced samples of each signature."""
     activations = 4 * sum(tensor.size for tensor in space.graph.tensors.values() if not tensor.is_constant)
-    count = max(int(min(affordable, _MOST_PROBED, _PROBING_BYTES / max(activations, 1))), _LEAST_PROBED)
+    most = min(affordable, space.effort.probed_samples, _PROBING_BYTES / max(activations, 1))
+    count = max(int(most), _LEAST_PROBED)
     chosen = []
     for key in dict.fromkeys(key for key, _ in samples):
         own = [sample for sample in samples if sample[0] == key]

@@ -20,7 +20,8 @@ from ai_quant.pipeline import build
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.precisions import DYNAMIC_8, STATIC_8, STATIC_16, WEIGHTS_8, Precision
 from ai_quant.recipes.rules import Recipe
-from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, RECOVERY_STEPS, Settings
+from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, Settings
+from ai_quant.search.effort import effort_of
 from ai_quant.search.op_groups import OpGroup, cut_into_op_groups, has_weights, results_of
 from ai_quant.search.problem import NOISE, Assignment, ConversionCost, Problem
 from ai_quant.search.recipes import RecipeWriter
@@ -33,11 +34,6 @@ _DYNAMIC_SLOWDOWN = 1.1  # past which a dynamic op has nothing to offer over a w
 _OP_BYTES = 48
 _TENSOR_BYTES = 48
 _QPARAMS_BYTES = 36
-
-
-def steps_of(settings: Settings) -> tuple[str, ...]:
-    """Return the steps of recovery that a search may use."""
-    return settings.recovery if isinstance(settings.recovery, tuple) else RECOVERY_STEPS
 
 
 def without_reconstruction(steps: tuple[str, ...]) -> tuple[str, ...]:
@@ -56,6 +52,7 @@ class Space:
     ) -> None:
         self.job = job
         self._writer = writer
+        self.effort = effort_of(writer.settings)
         self.precisions = precisions
         # Restructuring gives ops that exist only in int8, so other precisions could not be costed on its graph.
         steps = tuple(step for step in recovery if step in ("equalize", "ranges"))

@@ -13,20 +13,17 @@ from ai_quant.recipes import precisions as menu
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import Settings
 from ai_quant.search.candidates import Candidate, Candidates
+from ai_quant.search.effort import effort_of, steps_of
 from ai_quant.search.grading import Grader
 from ai_quant.search.noise import with_noise
 from ai_quant.search.problem import BYTES, NOISE, Assignment, Problem
 from ai_quant.search.recipes import RecipeWriter
-from ai_quant.search.space import Space, steps_of, without_reconstruction
+from ai_quant.search.space import Space, without_reconstruction
 from ai_quant.search.threshold import NEAR_DB, Threshold
 from ai_quant.targets import latency
 
 TITLE = "tune"
-_PROBING_PASSES, _THRIFTY_PROBING_PASSES, _LEAST_PROBING_SECONDS = 15, 10, 0.5
-# A whole call may take this many float passes for every 60 ops, or else a few seconds.
-_ALLOWED_PASSES, _ALLOWED_SECONDS = 100, 4.0
-_NEEDED_PASSES, _SECONDS_PER_OP, _SECONDS_PER_OP_AND_SAMPLE = 55, 0.05, 0.0007  # with all steps of recovery
-_TRIES = 4
+_LEAST_PROBING_SECONDS = 0.5  # in the cost model; less would save a tiny model no time that a user notices
 _SIZE_CORRECTIONS = 4  # builds that may be too large before an assignment within the limit is given up
 _CHECKS = 4  # each look at the held-out samples makes them less of an independent check
 _RECONSTRUCTION_DB = 4.0  # what reconstructing the layers is hoped to gain on other samples
@@ -82,15 +79,16 @@ class Search:
         self._checker = checker
         writer = RecipeWriter(job, recipe, TITLE)
         assert job.samples
-        count = grader.expected.sample_count + checker.expected.sample_count
-        one_pass = count * latency.model_seconds(job.original)
-        self._steps = steps_of(writer.settings)
-        if is_thrifty := writer.settings.recovery is None and not _affords_all_recovery(job, one_pass):
-            self._steps = tuple(step for step in self._steps if step not in without_reconstruction(self._steps))
+        settings = writer.settings
+        effort = effort_of(settings)
+        self._steps = steps_of(settings)
         self._quick_steps = without_reconstruction(self._steps)
-        self._reconstructed_tries = 1 if writer.settings.recovery is None else _TRIES
-        self.space = space = Space(job, writer, _precisions(writer.settings), self._quick_steps)
-        seconds = max((_THRIFTY_PROBING_PASSES if is_thrifty else _PROBING_PASSES) * one_pass, _LEAST_PROBING_SECONDS)
+        self._tries = effort.tune_attempts
+        self._reconstructed_tries = effort.tune_reconstructions if settings.recovery is None else self._tries
+        self.space = space = Space(job, writer, _precisions(settings), self._quick_steps)
+        sample_count = grader.expected.sample_count + checker.expected.sample_count
+        one_pass = sample_count * latency.model_seconds(job.original)
+        seconds = max(effort.tune_probing * one_pass, _LEAST_PROBING_SECONDS)
         self.problem = with_noise(space, space.problem, grader.outputs, job.samples.subset, seconds)
         self._size_price = 1 / max(self.problem.cost(self.problem.uniform(0))[BYTES], 1)
         self._time_price = 1 / (space.float_seconds or 1)
@@ -112,7 +110,7 @@ class Search:
         if latest.bytes > limit:
             return Outcome(latest, self._check(latest), is_met=False)
         problem = self.problem
-        for _ in track(range(2), "tuning", "round"):
+        for _ in track(range(self._tries // 2), "tuning", "round"):
             assignment = self._finest_that_fits(limit, problem, latest)
             if assignment:
                 latest = self._try(assignment, latest.steps)
@@ -135,7 +133,7 @@ class Search:
 
     def _meet_quality(self, threshold: Threshold) -> Outcome:
         """Find the smallest trial that passes. One that fails on the held-out samples raises the threshold."""
-        self._approach(threshold, self._quick_steps, _TRIES)
+        self._approach(threshold, self._quick_steps, self._tries)
         if self._steps != self._quick_steps:
             self._approach(threshold, self._steps, self._reconstructed_tries)
         outcome = None
@@ -151,7 +149,7 @@ class Search:
                 break
             threshold = threshold.raised(trial.grade, held_out, trial.is_reconstructed)
             if not trial.is_reconstructed:
-                self._approach(threshold, self._quick_steps, _TRIES // 2)
+                self._approach(threshold, self._quick_steps, self._tries // 2)
         assert outcome
         return outcome
 
@@ -241,14 +239,6 @@ def _mean_snr(trial: Trial) -> float:
 
 def _smallest_passing(threshold: Threshold, trials: list[Trial]) -> Trial | None:
     return next((trial for trial in trials if trial.surplus(threshold) >= 0), None)
-
-
-def _affords_all_recovery(job: Job, one_pass: float) -> bool:
-    """Equalizing and choosing ranges cost as much for a light op as for a heavy one, and fitting gains more."""
-    assert job.samples
-    ops = sum(1 for _ in job.expanded.ops())
-    needed = _NEEDED_PASSES * one_pass + ops * (_SECONDS_PER_OP + _SECONDS_PER_OP_AND_SAMPLE * len(job.samples.subset))
-    return needed <= max(_ALLOWED_PASSES * one_pass * max(ops / 60, 1), _ALLOWED_SECONDS)
 
 
 def _precisions(settings: Settings) -> list[menu.Precision]:

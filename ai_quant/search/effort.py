@@ -1,0 +1,38 @@
+"""How much work each level of the setting `effort` allows the searches.
+
+No limit is read from a clock, so a level gives the same result on every machine. Each figure trades the time of a
+search against the quality of its result. The other levels are a few times less and more than "normal".
+"""
+
+from ai_quant.base.frozen import frozen
+from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECOVERY_STEPS, Settings
+
+
+@frozen
+class Effort:
+    """The limits of one level."""
+
+    steps: tuple[str, ...]  # of recovery, unless the user lists them
+    probed_samples: int  # the most on which each op group is probed
+    auto_probing: float  # the work of `auto`'s probes, in the cost model's seconds
+    auto_attempts: int  # quick candidates that correct `auto`'s estimates
+    tune_probing: int  # the work of `tune`'s probes, in float passes over the samples
+    tune_attempts: int  # quick candidates on the way to a budget of quality; a size limit takes half as many
+    tune_reconstructions: int  # candidates with the slow steps, unless the user lists the steps
+    best_reconstructions: int  # sets with slow steps that `"recovery": "best"` tries
+
+
+_LEVELS = {
+    "quick": Effort(EQUALIZATION_STEPS, 6, 0.5, 1, 5, 2, 0, 0),
+    "normal": Effort(RECOVERY_STEPS, 24, 1.5, 3, 15, 4, 1, 2),
+    "thorough": Effort(RECOVERY_STEPS, 64, 6.0, 5, 60, 8, 4, 4),
+}
+
+
+def effort_of(settings: Settings) -> Effort:
+    return _LEVELS[settings.effort]
+
+
+def steps_of(settings: Settings) -> tuple[str, ...]:
+    """Return the recovery steps that a search may use: those that the user lists, or else those of the effort."""
+    return settings.recovery if isinstance(settings.recovery, tuple) else effort_of(settings).steps
