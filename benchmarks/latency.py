@@ -32,6 +32,7 @@ from ai_quant.model.reader import read_model
 from ai_quant.model.schema import schema
 from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import model_bytes
+from ai_quant.ops.table import LAYERS
 from ai_quant.pipeline import build
 from ai_quant.recipes.config import dynamic_config, static_config, weight_only_config
 from ai_quant.recipes.rules import Recipe, Rule
@@ -143,7 +144,7 @@ def alone(graph: Graph) -> Iterator[Graph]:
 def cases(kinds: Sequence[str]) -> Iterator[Graph]:
     """Single ops, in every kernel."""
     for kind in kinds:
-        is_layer, count = kind in latency.LAYERS, 0
+        is_layer, count = kind in LAYERS, 0
         while count < (LAYER_SHAPES if is_layer else OTHER_SHAPES):
             graph = layer(kind) if is_layer else other(kind)
             if max(latency.counts_of(graph, graph.subgraphs[0].ops[0])) > MAX_PRODUCTS:
@@ -266,9 +267,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", default=["*"])
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
-    return (
-        check(arguments.models) if arguments.fit is None else fit(arguments.fit or (*latency.LAYERS, *UNARY, *OTHERS))
-    )
+    return check(arguments.models) if arguments.fit is None else fit(arguments.fit or (*LAYERS, *UNARY, *OTHERS))
 
 
 if __name__ == "__main__":

@@ -37,11 +37,11 @@ def routes(graph: Graph, op: Op) -> Routes:
 
 
 def _routes(graph: Graph, op: Op) -> Routes:
+    """Return the routes as the shapes in the file give them."""
     result = graph.tensors[op.outputs[0]] if len(op.outputs) == 1 and op.inputs else None
     if not (result and result.is_float and result.shape and result.size):
         return []
     count = result.shape[-1]
-    first = graph.tensors[op.inputs[0]]
     same = np.arange(count)
 
     def is_as_wide(tensor: int) -> bool:
@@ -61,17 +61,29 @@ def _routes(graph: Graph, op: Op) -> Routes:
     table = op.input(1 if op.kind == "EMBEDDING_LOOKUP" else 0)
     if op.kind in ("EMBEDDING_LOOKUP", "GATHER") and not op.option("axis") and graph.constant(table):
         return [(table, same)] if len(graph.tensors[table].shape) > 1 else []
-    if not (first.shape and first.size):
-        return []
+    channels = _route_of_first_input(graph, op, count)
+    return [] if channels is None else [(op.inputs[0], channels)]
+
+
+def _route_of_first_input(graph: Graph, op: Op, count: int) -> np.ndarray | None:
+    """Return the source of each of the `count` output channels, for an op whose data is its first input."""
+    source = graph.tensors[op.inputs[0]]
+    if not (source.shape and source.size):
+        return None
+    rank = len(source.shape)
+    width = source.shape[-1]
+    same = np.arange(count)
+    argument = graph.constant(op.input(1))
     if op.kind in _RESHAPES:
-        return [(first.id, same % first.shape[-1])] if count % first.shape[-1] == 0 else []
-    if op.kind in ("PAD", "MIRROR_PAD") and (padding := graph.constant(op.inputs[1])):
-        before, after = padding.values()[-1].tolist()
-        return [(first.id, _placed(first.shape[-1], before, count))] if op.kind == "PAD" or not before + after else []
-    if op.kind in ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN") and (axes := graph.constant(op.inputs[1])):
-        return [] if len(first.shape) - 1 in axes.values().reshape(-1) % len(first.shape) else [(first.id, same)]
-    is_on_channels = op.kind in _RECTIFIERS or (op.kind in _SPATIAL and len(first.shape) == 4)
-    return [(first.id, same)] if is_on_channels and is_as_wide(first.id) else []
+        return same % width if count % width == 0 else None
+    if op.kind in ("PAD", "MIRROR_PAD") and argument:
+        before, after = argument.values()[-1].tolist()
+        return _placed(width, before, count) if op.kind == "PAD" or before + after == 0 else None
+    if op.kind in ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN") and argument:
+        reduced_axes = argument.values().reshape(-1) % rank
+        return None if rank - 1 in reduced_axes else same
+    is_per_channel = op.kind in _RECTIFIERS or (op.kind in _SPATIAL and rank == 4)
+    return same if is_per_channel and width == count else None
 
 
 def clips(op: Op) -> bool:

@@ -110,13 +110,15 @@ def _match_expanded(calibrated: CalibratedGraph, square: Op, gain: Op, gamma: in
     total = calibrated.replaceable_reader(products[source].outputs[0], "ADD")
     if not (shift and total and shift.outputs[0] in total.inputs):
         return None
-    gammas, betas = _row(calibrated, gamma, source), _row(calibrated, shift.inputs[0], source)
+    gammas = _row(calibrated, gamma, source)
+    betas = _row(calibrated, shift.inputs[0], source)
     return None if gammas is None or betas is None else _Norm(source, total, mean, gammas, betas)
 
 
 def _row(calibrated: CalibratedGraph, constant: int, beside: int) -> np.ndarray | None:
     """Return a constant's value for each channel of the tensor `beside`, if it varies along no other axis."""
-    data, shape = calibrated.graph.constant(constant), calibrated.graph.tensors[beside].shape
+    data = calibrated.graph.constant(constant)
+    shape = calibrated.graph.tensors[beside].shape
     if not (data and shape and len(data.shape) <= len(shape)):
         return None
     return np.resize(data.values(), shape[-1]) if data.size == 1 or data.size == data.shape[-1] == shape[-1] else None

@@ -106,38 +106,50 @@ class _Chooser:
         self._typical_power: dict[int, float] = {}  # of the rows of the norm that a tensor is added into
         self._softmax_gain: dict[int, float] = {}  # by which a tensor is multiplied on its one way, into a softmax
         for op in reversed(list(self._graph.ops(virtual=True))):
-            self._look_back(op)
+            self._note_exposure(op)
+            if op.inputs and op.outputs:
+                self._note_norm(op)
+                self._note_softmax(op)
 
-    def _look_back(self, op: Op) -> None:
-        """Pass what is known of the op's result on to its inputs."""
-        graph = self._graph
+    def _note_exposure(self, op: Op) -> None:
+        """Mark the op's inputs if a single extreme value of theirs can reach an output, or an op that needs it."""
         spec = OPS.get(op.kind)
-        is_mixing = op.kind in _MIXING or (spec is not None and spec.weight is not None)
-        is_moving = spec is not None and any(isinstance(role, Shared) for role in spec.outputs)
-        if not is_mixing and (not (is_moving or op.kind in _TOLERANT) or not self._exposed.isdisjoint(op.outputs)):
-            self._exposed.update(op.inputs)
-        if not (op.inputs and op.outputs):
+        if op.kind in _MIXING or (spec is not None and spec.weight is not None):
             return
-        result = op.outputs[0]
-        if op.kind == "L2_NORMALIZATION" and (stats := self._calibrated.statistics_of(op.inputs[0])):
-            self._typical_power[op.inputs[0]] = stats.typical_power
-        elif op.kind in ("ADD", "SUB") and result in self._typical_power:
-            self._typical_power |= dict.fromkeys(op.inputs, self._typical_power[result])
-        whole = [i for i in op.inputs if i in graph.producers and graph.tensors[i].shape == graph.tensors[result].shape]
+        is_moving = spec is not None and any(isinstance(role, Shared) for role in spec.outputs)
+        is_tolerant = is_moving or op.kind in _TOLERANT
+        if not is_tolerant or not self._exposed.isdisjoint(op.outputs):
+            self._exposed.update(op.inputs)
+
+    def _note_norm(self, op: Op) -> None:
+        """Carry the typical power of a norm's rows back through the sums that lead to it."""
+        if op.kind == "L2_NORMALIZATION":
+            stats = self._calibrated.statistics_of(op.inputs[0])
+            if stats:
+                self._typical_power[op.inputs[0]] = stats.typical_power
+        elif op.kind in ("ADD", "SUB") and op.outputs[0] in self._typical_power:
+            self._typical_power |= dict.fromkeys(op.inputs, self._typical_power[op.outputs[0]])
+
+    def _note_softmax(self, op: Op) -> None:
+        """Carry a softmax's gain back through multiplications by a scalar and additions of a mask."""
+        graph = self._graph
+        result = graph.tensors[op.outputs[0]]
+        whole = [i for i in op.inputs if i in graph.producers and graph.tensors[i].shape == result.shape]
         if len(whole) != 1 or len(graph.consumers(whole[0])) != 1:
             return
-        other = next((i for i in op.inputs if i != whole[0]), whole[0])
+        scores = whole[0]
+        other = next((i for i in op.inputs if i != scores), scores)
+        gain = self._softmax_gain.get(result.id)
         if op.kind == "SOFTMAX":
-            self._softmax_gain[whole[0]] = op.option("beta", 1.0)
-        elif gain := self._softmax_gain.get(result):
-            if op.kind == "MUL" and (factor := graph.constant(other)) and factor.size == 1:
-                self._softmax_gain[whole[0]] = gain * factor.bounds()[0]
-            elif (
-                op.kind == "ADD"
-                and (mask := self._calibrated.statistics_of(other))
-                and mask.low.min() <= -MASK_MAGNITUDE
-            ):
-                self._softmax_gain[whole[0]] = gain
+            self._softmax_gain[scores] = op.option("beta", 1.0)
+        elif gain and op.kind == "MUL":
+            factor = graph.constant(other)
+            if factor and factor.size == 1:
+                self._softmax_gain[scores] = gain * factor.bounds()[0]
+        elif gain and op.kind == "ADD":
+            mask = self._calibrated.statistics_of(other)
+            if mask and mask.low.min() <= -MASK_MAGNITUDE:
+                self._softmax_gain[scores] = gain
 
     def choose(self, producer: Op, family: list[int]) -> Range | None:
         """Return a narrower range for the family, or None if it keeps its own."""

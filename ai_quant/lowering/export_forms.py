@@ -58,7 +58,9 @@ def _conversion_lack(kind: str, quantized: Tensor) -> str | None:
 
 def _kernel_lacks(graph: Graph, plan: OpPlan) -> Iterator[str]:
     """Yield what the op's fused kernel would need, beyond what LiteRT has, to carry out the plan."""
-    op, spec, kernel = plan.op, plan.spec, plan.kernel
+    op = plan.op
+    spec = plan.spec
+    kernel = plan.kernel
     assert spec and kernel
     if kernel not in spec.versions:
         yield f"a fused {kernel} kernel"

@@ -264,7 +264,8 @@ class Graph:
 
     def buffer_uses(self) -> Counter[Hashable]:
         """Count the operands that read each dense constant, by the constant's key."""
-        return Counter(data.key for op in self.ops() for i in op.inputs if (data := self.constant(i)))
+        constants = (self.constant(i) for op in self.ops() for i in op.inputs)
+        return Counter(data.key for data in constants if data)
 
     def constant(self, tensor: int) -> Constant | None:
         """Return the data of an operand, if it is present, constant and dense."""

@@ -64,7 +64,8 @@ def bound_masks(
     graph: Graph, statistics: Statistics, bits: Callable[[Op], int | None], floor: float | None = None
 ) -> tuple[Graph, Statistics]:
     """Bound the masks that flow into a softmax for which `bits` gives the width of its integer input."""
-    softmaxes = [(op, width) for op in graph.ops("SOFTMAX", "LOG_SOFTMAX") if (width := bits(op))]
+    widths = {op: bits(op) for op in graph.ops("SOFTMAX", "LOG_SOFTMAX")}
+    softmaxes = [(op, width) for op, width in widths.items() if width]
     if not softmaxes:
         return graph, statistics
     tracer = _Tracer(graph, statistics)
@@ -116,7 +117,8 @@ class _Tracer:
     """Walks back from a softmax, through the ops that a mask can pass."""
 
     def __init__(self, graph: Graph, statistics: Statistics) -> None:
-        self._graph, self._ranges = graph, statistics.ranges
+        self._graph = graph
+        self._ranges = statistics.ranges
         self._links = {tensor: link for link in find_links(graph) for slot, tensor in link if slot.is_output}
         self._ops = {op.id: op for op in graph.ops(virtual=True)}
         self._known: dict[tuple[int, int], _Masked | None] = {}

@@ -76,24 +76,24 @@ def on_result(plan: Plan, quantized: Graph, old_bytes: int, new_bytes: int) -> I
 
 def on_latency(original: Graph, quantized: Graph, settings: Settings) -> Iterator[str]:
     """Yield a warning if the result is estimated to be slower than float, on the recipe's CPU or else on this one."""
-    if not latency.runs_on_xnnpack(settings):
+    cost = settings.cost
+    if cost is None:
         return
-    cpu = latency.cpu_of(settings)
-    seconds = {op: latency.op_seconds(quantized, op, cpu) for op in quantized.ops()}
-    before = latency.CALL_SECONDS + latency.model_seconds(original, cpu)
+    seconds = {op: cost.op_seconds(quantized, op) for op in quantized.ops()}
+    before = latency.CALL_SECONDS + cost.model_seconds(original)
     ratio = (latency.CALL_SECONDS + sum(seconds.values())) / before
     if ratio < SLOWER_FROM:
         return
-    lost = {op: time - _seconds_as_float(quantized, op, cpu) for op, time in seconds.items()}
+    lost = {op: time - _seconds_as_float(quantized, op, cost) for op, time in seconds.items()}
     ranked = sorted(lost, key=lambda op: -lost[op])
     slow = [op for op in ranked if lost[op] >= lost[ranked[0]] * _NAMED_SHARE] or ranked[:1]
     names = listing(map(quantized.describe, slow), 3)
     yield (
-        f"it is slower than float on {_CPU_NAMES[cpu]}, by an estimated {ratio:.1f} times, because of "
+        f"it is slower than float on {_CPU_NAMES[cost.cpu]}, by an estimated {ratio:.1f} times, because of "
         f"{text.tally(op.title for op in slow)} (most of all {names}); "
         "measure it with `ai-quant compare`, and for speed use the auto recipe"
     )
 
 
-def _seconds_as_float(graph: Graph, op: Op, cpu: str) -> float:
-    return 0 if op.kind in ("QUANTIZE", "DEQUANTIZE") else latency.op_seconds(graph, op, cpu, latency.FLOAT)
+def _seconds_as_float(graph: Graph, op: Op, cost: latency.CostModel) -> float:
+    return 0 if op.kind in ("QUANTIZE", "DEQUANTIZE") else cost.op_seconds(graph, op, latency.FLOAT)
