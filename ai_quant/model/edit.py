@@ -60,10 +60,6 @@ class Edit:
         ids = tuple(self.add_constant("part", i) if isinstance(i, np.ndarray) else i for i in inputs)
         return Op(next(self._op_ids), kind, ids, tuple(outputs), made_from=origin.origin, **fields)
 
-    def new_op(self, kind: str, inputs: Sequence[int], outputs: Sequence[int], **fields: Any) -> Op:
-        """Return an op that stands for no op of the file. It is for graphs that no recipe is applied to."""
-        return Op(next(self._op_ids), kind, tuple(inputs), tuple(outputs), **fields)
-
     def replace_op(self, op: Op, ops: Sequence[Op], why: str | None = None) -> None:
         """Put `ops`, in running order, in the place of `op`. `explain` shows `why` beside it."""
         self._replacements[op.id] = ops

@@ -9,13 +9,11 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
 from ai_quant.numerics import dtypes
-from ai_quant.ops.table import LAYERS as LAYERS
-from ai_quant.ops.table import OPS
+from ai_quant.ops.table import LAYERS, OPS
 from ai_quant.targets.kernel import DYNAMIC as DYNAMIC
 
 AVX2 = "avx2"  # x86 without VNNI, where int8 is at its slowest
@@ -69,14 +67,6 @@ def conversion_seconds(values: int) -> float:
     """Estimate the time of converting between float32 and int8, which is about the same either way."""
     fixed, written, read, _ = _table()["DEQUANTIZE"]["int8"]
     return 1e-9 * (fixed + values * (written + read))
-
-
-def cpu_of(settings: Any) -> str:
-    return settings.cpu or host_cpu()
-
-
-def runs_on_xnnpack(settings: Any) -> bool:
-    return bool(settings.format == "fused" and settings.target.cost(settings.cpu))
 
 
 def kernel_of(graph: Graph, op: Op) -> str:
