@@ -37,7 +37,7 @@ class Job:
     """A model and its samples. It is read and calibrated once, however many recipes are built from it."""
 
     source: ModelSource
-    settings: Settings = field(default_factory=Settings)  # only those that calibration depends on are read
+    settings: Settings = field(default_factory=Settings)  # those that calibration depends on
     data: DataLike | None = None
     given_statistics: StatisticsLike | None = None
     strict: bool = False
@@ -56,7 +56,7 @@ class Job:
     ) -> "Job":
         """Open the job that serves `recipe`, and every recipe that a search writes from it."""
         rereads_samples = bool(recipe.reads_hessians or recipe.is_auto or recipe.settings.recovery)
-        return cls(source, recipe.settings, data, stats, strict, rereads_samples)
+        return cls(source, recipe.settings.for_calibration(), data, stats, strict, rereads_samples)
 
     @cached_property
     def original(self) -> Graph:
