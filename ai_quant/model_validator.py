@@ -130,7 +130,7 @@ def compare_model(
     graph = read_model(sources[0])
     state = state_pairs(graph)
     pairs = TensorPairs(sources, (graph, read_model(sources[1])), state, use_xnnpack)
-    signatures = {signature.key: signature for signature in graph.entries}
+    signatures = {signature.key: signature for signature in graph.entry_points}
     scores: dict[str, dict[int, list[list[float]]]] = {}
 
     def score(key: str, found: Iterable[Pair]) -> None:

@@ -52,7 +52,7 @@ class WeightRequest:
     format: WeightFormat
     min_scale: np.ndarray | float = 0.0  # per channel: what the bias and the kernel's multiplier need
     params: Mapping[str, Any] = field(default_factory=dict)  # the rule's algorithm_params
-    moments: Hessian | None = None  # of the layer's input, if the algorithm reads it and the statistics have it
+    hessian: Hessian | None = None  # of the layer's input, if the algorithm reads it and the statistics have it
     memory: int = DEFAULT_MEMORY  # bytes that the algorithm may work in
     skip_checks: bool = False
 

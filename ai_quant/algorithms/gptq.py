@@ -28,8 +28,8 @@ _BATCH_VALUES = 1 << 21  # each column costs a few NumPy calls per batch of rows
 
 def encode(request: WeightRequest) -> Encoding:
     """Encode by GPTQ. Without a Hessian, round to nearest."""
-    if request.moments and request.moments.matrix:
-        return encode_together([request], damped(request.moments, request, DAMPING))[0]
+    if request.hessian and request.hessian.matrix:
+        return encode_together([request], damped(request.hessian, request, DAMPING))[0]
     return mse.encode(request) if request.format.symmetric else min_max.encode(request)
 
 

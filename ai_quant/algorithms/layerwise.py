@@ -16,10 +16,10 @@ _POWER = 0.15  # less than OSCAR's, as GPTQ already spares the outlier channels
 
 def encode(request: WeightRequest) -> Encoding:
     """Encode from saved statistics. Without them, return a stand-in that the layer-by-layer run replaces."""
-    if request.moments is None:
+    if request.hessian is None:
         note = "it is fitted layer by layer, with error feedback"
         return replace(min_max.encode(request), pending=request, note=note)
-    return encode_together([request], request.moments)[0]
+    return encode_together([request], request.hessian)[0]
 
 
 def encode_together(requests: Sequence[WeightRequest], hessian: Hessian, damping: float = DAMPING) -> list[Encoding]:

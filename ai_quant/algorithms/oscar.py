@@ -23,10 +23,10 @@ _MAX_FACTOR = 1e3  # that a column is widened or narrowed by
 
 
 def encode(request: WeightRequest) -> Encoding:
-    if request.moments is None:
+    if request.hessian is None:
         return mse.encode(request)
     weights = request.weights
-    mu2 = importance(request.moments.mu2)
+    mu2 = importance(request.hessian.mu2)
     energy = column_energy([weights])
     trial_rows = _some_rows(weights)
     options = [None, *(balancing(mu2, energy, power) for power in _POWERS)]

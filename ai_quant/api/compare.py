@@ -103,7 +103,9 @@ def compare(
     pairing = Pairing(original, quantized)
     found, layer_warnings = measure_layers(pairing, models, head.samples, pairs, xnnpack, shortfall, lost)
 
-    data_warnings = samples.warnings if samples else ["the samples are made up, so the SNR says little; pass real data"]
+    data_warnings = (
+        samples.warnings if samples else ["the samples are synthetic, so the SNR says little; pass real data"]
+    )
     return Comparison(
         verdict,
         (inspection_of(sources[0], original), inspection_of(sources[1], quantized)),

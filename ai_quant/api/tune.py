@@ -107,13 +107,15 @@ def _layers(search: Search, chosen: Trial) -> Iterator[LayerChoice]:
     """Yield each layer's chosen precision, and the SNR that quantizing its weights alone would give."""
     space, problem = search.space, search.problem
     for index, group in enumerate(space.groups):
-        if layers := list(filter(has_weights, group.members)):
-            snrs = {
-                f"int{precision.config.weights.num_bits}": decibels(1, problem.costs[index, number, NOISE].max())
-                for number, precision in enumerate(space.precisions)
-                if problem.is_allowed[index, number]
-                and {WEIGHTS_8, WEIGHTS_4} & {precision, *(precision.noise_like if precision.is_static else ())}
-            }
-            for op in layers:
-                precision = space.precision_of(op, chosen.assignment[index])
-                yield LayerChoice(op.title, space.name_of(op), precision.name, snrs)
+        layers = [op for op in group.members if has_weights(op)]
+        if not layers:
+            continue
+        snrs = {}
+        for number, precision in enumerate(space.precisions):
+            probed = (precision, *precision.noise_like) if precision.is_static else (precision,)
+            if problem.is_allowed[index, number] and (WEIGHTS_8 in probed or WEIGHTS_4 in probed):
+                noise = problem.costs[index, number, NOISE].max()
+                snrs[f"int{precision.config.weights.num_bits}"] = decibels(1, noise)
+        for op in layers:
+            precision = space.precision_of(op, chosen.assignment[index])
+            yield LayerChoice(op.title, space.name_of(op), precision.name, snrs)

@@ -59,7 +59,7 @@ class Observer:
         self._tensor_observer = tensor_observer
         self._plugin_results: dict[str, Any] = {}
         self._probed = add_probes(graph)
-        self._watched = {signature.key: self._watch(signature.subgraph) for signature in graph.entries}
+        self._watched = {signature.key: self._watch(signature.subgraph) for signature in graph.entry_points}
         count = max(graph.tensors, default=0) + 1
         self._lows = np.full(count, np.inf, np.float32)
         self._highs = np.full(count, -np.inf, np.float32)

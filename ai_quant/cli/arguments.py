@@ -70,6 +70,6 @@ def _parser(names: Sequence[str]) -> _Parser:
 
 def _add_common_options(parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], Answer]) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("-v", "--verbose", action="store_true", help="log each stage")
+    parser.add_argument("-v", "--verbose", action="store_true", help="log each step")
     add_kernels(parser)
     parser.set_defaults(run=run)

@@ -50,15 +50,15 @@ class Feeder:
 
     def examples(self, data: Any, limit: int | None = None) -> Iterator[Example]:
         """Stream the examples in `data`. With a limit, stop soon after that many of each signature."""
-        if not _is_per_signature(data, self.graph.entries):
-            return self._examples(data, self.graph.entries, limit)
+        if not _is_per_signature(data, self.graph.entry_points):
+            return self._examples(data, self.graph.entry_points, limit)
         parts = (self._examples(part, (self._signature(key),), limit) for key, part in data.items())
         return itertools.chain.from_iterable(parts)
 
     def _signature(self, key: str | None) -> Signature:
-        by_key = {signature.key: signature for signature in self.graph.entries}
+        by_key = {signature.key: signature for signature in self.graph.entry_points}
         if len(by_key) == 1 and (key is None or "" in by_key):
-            return self.graph.entries[0]
+            return self.graph.entry_points[0]
         if key not in by_key:
             raise DataError(f'{self.name}: the model has no signature "{key}"; {suggest(key, by_key)}')
         return by_key[key]
@@ -108,7 +108,7 @@ class Feeder:
 
     @cached_property
     def _input_names(self) -> set[str]:
-        inputs = (item for signature in self.graph.entries for item in signature.inputs.items())
+        inputs = (item for signature in self.graph.entry_points for item in signature.inputs.items())
         return {key for name, tensor in inputs for key in (name, self.graph.tensors[tensor].label)}
 
     def _by_input(self, values: Mapping[Any, Any], signature: Signature) -> tuple[dict[str, Any], Any]:

@@ -26,7 +26,7 @@ def items_of(data: Any, name: str) -> Iterable[Any]:
 
 def is_path(item: Any, graph: Graph) -> bool:
     """Return whether an item names a file. For a model that takes text, text is a sample."""
-    inputs = (graph.tensors[tensor] for signature in graph.entries for tensor in signature.inputs.values())
+    inputs = (graph.tensors[tensor] for signature in graph.entry_points for tensor in signature.inputs.values())
     return isinstance(item, os.PathLike) or (isinstance(item, str) and all(t.dtype != "string" for t in inputs))
 
 

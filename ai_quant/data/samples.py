@@ -81,7 +81,7 @@ class Samples:
             if isinstance(self._data, Iterator):
                 self.replayable()  # so that a later pass still starts at the start
             head = _Head()
-            is_simple = len(self._feeder.graph.entries) == 1
+            is_simple = len(self._feeder.graph.entry_points) == 1
             examples = self._cache or self._feeder.examples(self._data, HEAD_SAMPLES)
             for example in itertools.islice(examples, HEAD_SAMPLES if is_simple else None):
                 head.offer(example)
@@ -124,7 +124,7 @@ def synthetic_samples(
     """Return seeded samples for a model without data: floats within `ranges` or from 0.1 to 1, and zero integers."""
     random = np.random.default_rng(0)
     samples = []
-    for signature, spec in zip(graph.entries, signature_specs(graph), strict=True):
+    for signature, spec in zip(graph.entry_points, signature_specs(graph), strict=True):
         for _ in range(count):
             feed = {name: port.zeros() for name, port in spec.inputs.items()}
             for name, value in feed.items():

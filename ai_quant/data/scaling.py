@@ -27,7 +27,7 @@ _MAX_OPS_BEFORE_LAYER = 8
 
 def scale_warnings(graph: Graph, samples: Sequence[Sample]) -> Iterator[str]:
     """Yield a warning for each float input whose samples look wrongly scaled."""
-    for signature in graph.entries:
+    for signature in graph.entry_points:
         for name, index in signature.inputs.items():
             given = (feed.get(name) for key, feed in samples if key == signature.key)
             values = [value for value in given if value is not None and value.dtype.kind == "f" and value.size]

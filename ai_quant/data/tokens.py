@@ -25,7 +25,9 @@ _SEGMENT = re.compile("type|segment", re.IGNORECASE)
 
 def synthetic_text(graph: Graph, state: StatePairs) -> tuple["_Calls", list[str]]:
     """Return seeded samples, which can be read more than once, and a warning if they are mere noise."""
-    has_tokens = any(_vocabulary(graph, name, i) for signature in graph.entries for name, i in signature.inputs.items())
+    has_tokens = any(
+        _vocabulary(graph, name, i) for signature in graph.entry_points for name, i in signature.inputs.items()
+    )
     warning = "the model takes no tokens, so its weights were fitted to noise; pass samples for a closer result"
     return _Calls(graph, state), [] if has_tokens else [warning]
 
@@ -39,7 +41,7 @@ class _Calls:
 
     def __iter__(self) -> Iterator[Sample]:
         random = np.random.default_rng(0)
-        for signature in self.graph.entries:
+        for signature in self.graph.entry_points:
             yield from self._of_signature(signature, random)
 
     def _of_signature(self, signature: Signature, random: "np.random.Generator") -> Iterator[Sample]:
@@ -58,7 +60,7 @@ class _Calls:
         length = max(sequences[0][-1], 1) if sequences and sequences[0] else 1
         windows = max(_context(graph, signature, inputs) // length, 1)
         ports = next(found.inputs for found in signature_specs(graph) if found.key == signature.key)
-        calls = math.ceil(TOKENS / (count * len(graph.entries)))
+        calls = math.ceil(TOKENS / (count * len(graph.entry_points)))
         for call in range(min(calls, MAX_CALLS)):
             start = call % windows * length
             feed = {}

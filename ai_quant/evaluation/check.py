@@ -59,7 +59,7 @@ def check(
     try:
         synthetic = synthetic_samples(original, ranges=ranges)
     except InterpreterError:
-        return checker.load("no inputs can be made up for it")
+        return checker.load("no inputs can be synthesized for it")
     return checker.run(synthetic, is_real_data=False)
 
 
@@ -107,7 +107,7 @@ class _Checker:
             if before.error is None:
                 passed.append(recording)
         if not passed:
-            hint = "" if is_real_data else "; if made-up inputs are the cause, pass data"
+            hint = "" if is_real_data else "; if synthetic inputs are the cause, pass data"
             return _unverified(f"LiteRT cannot run the original either ({original_error})", hint)
 
         verdict = Verdict(VERIFIED, _modes(passed), outside_xnnpack=_undelegated(self._quantized, passed[0]))
@@ -196,7 +196,7 @@ def _each_signature_first(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def _needs_resizing(graph: Graph, samples: Sequence[Sample]) -> bool:
-    inputs = {signature.key: signature.inputs for signature in graph.entries}
+    inputs = {signature.key: signature.inputs for signature in graph.entry_points}
     return any(
         graph.tensors[inputs[key][name]].shape != value.shape for key, feed in samples for name, value in feed.items()
     )

@@ -180,21 +180,19 @@ class Fixer:
 
     def _has_integer_port(self, end: Op) -> bool:
         quantized = self._pairing.quantized
-        sides = (signature.outputs if end.kind == OUTPUT else signature.inputs for signature in quantized.entries)
+        sides = (signature.outputs if end.kind == OUTPUT else signature.inputs for signature in quantized.entry_points)
         return any(quantized.tensors[i].is_quantized for side in sides for i in side.values())
 
     def _integer_readers(self, tensor: int) -> list[Op]:
         """Return the ops that would round the tensor again: those that move it, and the first that use it."""
-        found: dict[int, Op] = {}
-        pending = [tensor]
-        while pending:
-            for op in self._graph.consumers(pending.pop()):
-                matches = [self._pairing.matches[i] for i in op.outputs if i in self._pairing.layers]
-                if op.id not in found and all(match.is_quantized for match in matches):
-                    found[op.id] = op
-                    if op.kind in OPS and OPS[op.kind].keeps_values:
-                        pending += op.outputs
-        return list(found.values())
+
+        def is_integer(op: Op) -> bool:
+            return all(self._pairing.matches[i].is_quantized for i in op.outputs if i in self._pairing.layers)
+
+        def moves_integers(op: Op) -> bool:
+            return is_integer(op) and op.kind in OPS and OPS[op.kind].keeps_values
+
+        return [op for op in self._graph.downstream([tensor], moves_integers) if is_integer(op)]
 
     def _change(self, op: Op, wanted: Rule) -> Change | None:
         """Return the change that gives an op this precision, or else float. None if no recipe quantizes the op."""

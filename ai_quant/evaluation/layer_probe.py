@@ -43,7 +43,9 @@ class LayerProbe:
         # XNNPACK would keep a second copy of a large model's weights.
         self._float = TensorReader(original, first, signature_specs(original, state), xnnpack and not self._is_large)
         self._quantized = TensorReader(quantized, second, aligned_signatures(quantized, original, state), xnnpack)
-        self._subgraphs = {signature.key: pairing.graph.subgraphs[signature.subgraph] for signature in original.entries}
+        self._subgraphs = {
+            signature.key: pairing.graph.subgraphs[signature.subgraph] for signature in original.entry_points
+        }
         self._layers = {
             key: {i: pairing.layers[i] for op in subgraph.all_ops for i in op.outputs if i in pairing.layers}
             for key, subgraph in self._subgraphs.items()

@@ -104,7 +104,7 @@ def measure_layers(
             tensor.label,
             _op_title(pairing.layers[tensor_id]),
             *places[pairing.graph.producers[tensor_id].id],
-            pairing.form(tensor_id),
+            pairing.storage(tensor_id),
             is_named=bool(tensor.name) and name_counts[tensor.name] == 1,
             is_rescaled=pairing.is_equalized(tensor_id),
             loses_channels=tensor_id in too_coarse,

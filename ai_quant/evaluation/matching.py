@@ -25,8 +25,8 @@ def match_tensors(original: Graph, quantized: Graph) -> dict[int, int]:
 def match_activations(original: Graph, quantized: Graph) -> dict[int, int]:
     """Map the ids of the original's numeric activations to those of the quantized model, in running order."""
     matches: dict[int, int] = {}
-    for signature, spec in zip(original.entries, aligned_signatures(quantized, original, {}), strict=True):
-        own = next(other for other in quantized.entries if other.key == spec.key_in_file)
+    for signature, spec in zip(original.entry_points, aligned_signatures(quantized, original, {}), strict=True):
+        own = next(other for other in quantized.entry_points if other.key == spec.key_in_file)
         ids = quantized.subgraphs[own.subgraph].tensors
         known = _by_name(original, signature.subgraph, quantized, own.subgraph)
         for ends, ports in ((signature.outputs, spec.outputs), (signature.inputs, spec.inputs)):

@@ -15,7 +15,7 @@ _CHUNK = 1 << 15  # values widened at a time, which then stay in the cache
 
 def output_title(graph: Graph, key: str, name: str) -> str:
     """Return the name that users see for an output. With several signatures, it starts with the signature's key."""
-    return f"{key}/{name}" if len(graph.entries) > 1 else name
+    return f"{key}/{name}" if len(graph.entry_points) > 1 else name
 
 
 def decibels(signal: float, noise: float) -> float:

@@ -57,10 +57,10 @@ class OutputMeters:
     def __init__(self, graph: Graph, logits: Collection[str] = ()) -> None:
         self._graph = graph
         self._logits = logits
-        self._signatures = {signature.key: signature for signature in graph.entries}
+        self._signatures = {signature.key: signature for signature in graph.entry_points}
         self._meters: dict[str, _Meter] = {}
         known = []
-        for signature in graph.entries:
+        for signature in graph.entry_points:
             for name in signature.outputs:
                 known += [name, output_title(graph, signature.key, name)]
         for name in logits:
@@ -94,7 +94,7 @@ class OutputMeters:
 def lost_channels_by_tensor(graph: Graph, outputs: Mapping[str, OutputComparison]) -> dict[int, LostChannels]:
     """Return the lost channels of the outputs that have some, by tensor id."""
     found = {}
-    for signature in graph.entries:
+    for signature in graph.entry_points:
         for name, tensor in signature.outputs.items():
             output = outputs.get(output_title(graph, signature.key, name))
             if output and output.lost_channels:

@@ -38,15 +38,14 @@ class Pairing:
     @cached_property
     def masked(self) -> set[int]:
         """The tensors between a softmax and the layers before it, which may hold an attention mask."""
-        found: set[int] = set()
-        pending = [op.inputs[0] for op in self.graph.ops("SOFTMAX", "LOG_SOFTMAX")]
-        while pending:
-            tensor = pending.pop()
-            op = self.graph.producers.get(tensor)
-            if op and tensor not in found and op.kind != "BATCH_MATMUL" and not weights_of(self.graph, op):
-                found.add(tensor)
-                pending += op.inputs
-        return found
+        graph = self.graph
+
+        def passes_masks(op: Op) -> bool:
+            return op.kind != "BATCH_MATMUL" and not weights_of(graph, op)
+
+        scores = [op.inputs[0] for op in graph.ops("SOFTMAX", "LOG_SOFTMAX")]
+        read = [*scores, *(i for op in graph.upstream(scores, passes_masks) if passes_masks(op) for i in op.inputs)]
+        return {i for i in read if i in graph.producers and passes_masks(graph.producers[i])}
 
     def matching_op(self, tensor: int) -> Op | None:
         return self.quantized.producers.get(source_of(self.quantized, self.matches[tensor].id).id)
@@ -83,7 +82,7 @@ class Pairing:
             errors.add(expected.reshape(-1), real_values(self.quantized, stored, quantized_rows, start).reshape(-1))
         return errors.snr_db if errors.snr_db >= _MIN_WEIGHT_SNR_DB else None
 
-    def form(self, tensor: int) -> str:
+    def storage(self, tensor: int) -> str:
         """Say how a layer is stored, such as "int8, int4 weights per channel"."""
         weights = self.stored_weights(tensor)
         dtype = self.matches[tensor].dtype

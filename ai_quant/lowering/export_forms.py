@@ -64,7 +64,7 @@ def _kernel_lacks(graph: Graph, plan: OpPlan) -> Iterator[str]:
     assert spec and kernel
     if kernel not in spec.versions:
         yield f"a fused {kernel} kernel"
-    is_plain = not plan.forms and (
+    is_plain = not plan.quant_specs and (
         plan.mode is not Mode.STATIC or plan.config.activations.symmetric or kernel == "int8"
     )
     for slot, tensor, role in spec.roles(op):
@@ -80,7 +80,7 @@ def _kernel_lacks(graph: Graph, plan: OpPlan) -> Iterator[str]:
             yield from _weight_lacks(graph, plan, role, encoding)
         elif isinstance(role, Act) and not is_plain:
             yield from _activation_lacks(role, encoding, kernel)
-        elif isinstance(role, Bias) and slot in plan.forms and encoding.qparams:
+        elif isinstance(role, Bias) and slot in plan.quant_specs and encoding.qparams:
             factors = (plan.encodings[slot._replace(position=at)].qparams for at in (role.input, role.weight))
             product = np.prod(np.broadcast_arrays(*(qparams.scale for qparams in factors if qparams)), 0)
             if not np.allclose(encoding.qparams.scale, product, 1e-5, 0) or dtypes.bits(encoding.dtype) < 32:
@@ -110,7 +110,7 @@ def _weight_lacks(graph: Graph, plan: OpPlan, role: Weight, encoding: Encoding) 
     widths = role.blockwise if encoding.block else kernel_bits(role, plan.kernel or "")
     if encoding.dtype not in [f"int{bits}" for bits in widths] or (encoding.block and plan.mode is Mode.STATIC):
         yield f"a {plan.kernel} kernel for {encoding.dtype} weights" + (" in blocks" if encoding.block else "")
-    elif qparams and plan.forms and qparams.per_channel:
+    elif qparams and plan.quant_specs and qparams.per_channel:
         is_allowed = role.static_per_channel or plan.mode is not Mode.STATIC
         if not is_allowed or qparams.axis != role.channel_axis(graph, plan.op):
             yield f"fused weights with scales along axis {qparams.axis}"

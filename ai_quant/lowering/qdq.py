@@ -32,7 +32,7 @@ class _QdqLowering(SubgraphLowering):
     def __init__(self, plan: Plan, edit: Edit, subgraph: Subgraph, options: QdqOptions) -> None:
         super().__init__(plan, edit, subgraph)
         self._options = options
-        self._is_entry = any(signature.subgraph == subgraph.index for signature in plan.graph.entries)
+        self._is_entry = any(signature.subgraph == subgraph.index for signature in plan.graph.entry_points)
         self._written: dict[int, Encoding] = {}  # the encoding that each tensor's producer asks for
         self._bare: set[int] = set()  # tensors that the options leave without a pair
         self._folded: dict[int, int] = {}  # from the output of a dropped RELU to its input

@@ -272,7 +272,7 @@ class Graph:
         return None if tensor == ABSENT else self.tensors[tensor].dense
 
     @cached_property
-    def entries(self) -> tuple[Signature, ...]:
+    def entry_points(self) -> tuple[Signature, ...]:
         """The ways to call the model. Without signatures it is the first subgraph, keyed by "" and labels."""
         if self.signatures:
             return self.signatures
@@ -284,7 +284,7 @@ class Graph:
     @cached_property
     def by_name(self) -> Mapping[str, Tensor]:
         """Tensors as users name them: by label, or else by the name of a signature's input or output."""
-        ports = (side for signature in self.entries for side in (signature.inputs, signature.outputs))
+        ports = (side for signature in self.entry_points for side in (signature.inputs, signature.outputs))
         aliases = {name: self.tensors[tensor] for side in ports for name, tensor in side.items()}
         return aliases | {tensor.label: tensor for tensor in self.tensors.values()}
 

@@ -83,13 +83,13 @@ def ops_after(graph: Graph, tensor: int) -> set[int]:
 def state_links(graph: Graph, state: StatePairs) -> list[Link]:
     """Return one link for each piece of state, across all signatures that call it by one name."""
     links: dict[str, Link] = {}
-    for signature in graph.entries:
+    for signature in graph.entry_points:
         subgraph = graph.subgraphs[signature.subgraph]
         for source, result in state.get(signature.key, {}).items():
             links.setdefault(source, []).extend(
                 end for end in ends(subgraph.output_op, False) if end[1] == signature.outputs[result]
             )
-    for signature in graph.entries:
+    for signature in graph.entry_points:
         inputs = ends(graph.subgraphs[signature.subgraph].input_op, True)
         for name in links.keys() & signature.inputs.keys():
             links[name].extend(end for end in inputs if end[1] == signature.inputs[name])

@@ -25,14 +25,14 @@ _STATE_WORDS = {"state", "states", "cache", "kv", "past", "memory", "carry"}
 
 def state_pairs(graph: Graph, named: Mapping[str, str] | None = None) -> dict[str, dict[str, str]]:
     """Return, per signature, the output that feeds each state input. `named` adds the user's own pairs."""
-    pairs = {signature.key: _find_pairs(graph, signature) for signature in graph.entries}
+    pairs = {signature.key: _find_pairs(graph, signature) for signature in graph.entry_points}
     for source, result in (named or {}).items():
         signatures = [
-            signature for signature in graph.entries if source in signature.inputs and result in signature.outputs
+            signature for signature in graph.entry_points if source in signature.inputs and result in signature.outputs
         ]
         if not signatures:
-            inputs = [name for signature in graph.entries for name in signature.inputs]
-            outputs = [name for signature in graph.entries for name in signature.outputs]
+            inputs = [name for signature in graph.entry_points for name in signature.inputs]
+            outputs = [name for signature in graph.entry_points for name in signature.outputs]
             if source in inputs:
                 raise DataError(f'{graph.source}: the state output "{result}" is unknown; {suggest(result, outputs)}')
             raise DataError(f'{graph.source}: the state input "{source}" is unknown; {suggest(source, inputs)}')

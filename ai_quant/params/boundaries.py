@@ -56,7 +56,7 @@ def settle_boundaries(
 
 def _follow_callers(graph: Graph, plans: dict[int, OpPlan]) -> None:
     """Make called subgraphs follow their callers. Rules for INPUT and OUTPUT are only about the model's own."""
-    public = {signature.subgraph for signature in graph.entries}
+    public = {signature.subgraph for signature in graph.entry_points}
     callers = {index: op for op in graph.ops() for index in op.called_subgraphs}
     for op in graph.ops():
         plan = plans[op.id]

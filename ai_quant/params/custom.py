@@ -36,6 +36,6 @@ def custom_spec(graph: Graph, op: Op, entry: CustomOp) -> tuple[OpSpec, dict[Slo
             continue
         is_shared = leaders.count(leader) > 1
         roles[is_output][index] = Shared(group=leaders.index(leader)) if is_shared else Act()
-        quant_specs[Slot(op.id, *place)] = operand.form
+        quant_specs[Slot(op.id, *place)] = operand.quant_spec
     versions = dict.fromkeys(quantized_types.TYPES, op.version)
     return OpSpec(op.title, tuple(roles[0]), tuple(roles[1]), versions), quant_specs

@@ -32,15 +32,15 @@ class Encoders:
         found = [layer_input(self.graph, plan.op) for plan in users] if algorithm.reads else []
         inputs = dict(source for source in found if source)
         entries = [self.statistics.extras.get(self.graph.tensors[i].label, {}) for i in inputs]
-        moments = hessians.pooled(entries, request.weights.shape[-1], algorithm.reads) if algorithm.reads else None
+        hessian = hessians.pooled(entries, request.weights.shape[-1], algorithm.reads) if algorithm.reads else None
         request = replace(request, params=config.weights.algorithm_params, skip_checks=config.skip_checks)
         try:
-            encoding = algorithm.encode(replace(request, moments=moments, memory=self.memory))
+            encoding = algorithm.encode(replace(request, hessian=hessian, memory=self.memory))
         except PlanError as cause:
             raise PlanError(
                 f"{self.graph.source}: the weights of {self.graph.describe(users[0].op)}: {cause}"
             ) from None
-        if inputs and not (moments or encoding.pending):
+        if inputs and not (hessian or encoding.pending):
             note = f"the statistics have no {algorithm.reads} for its input, so {algorithm.key} rounds it without data"
             return replace(encoding, note=note, is_warned=True)
         return encoding

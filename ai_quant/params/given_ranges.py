@@ -29,7 +29,7 @@ def given_ranges(graph: Graph, overrides: Mapping[str, Override]) -> dict[str, R
     """Return the ranges that need no samples, by label. They spread through ops that only move values."""
     spans: dict[int, Range] = {}
     for name, override in overrides.items():
-        span = _span_of_spec(override.form) if name in graph.by_name else None
+        span = _span_of_spec(override.quant_spec) if name in graph.by_name else None
         if span:
             spans[graph.by_name[name].id] = span
     for op in graph.ops(virtual=True):

@@ -32,7 +32,7 @@ NOT_FLOAT = "it has no float32 operand"
 def decide(graph: Graph, op: Op, request: Request, ranges: Mapping[str, Range]) -> OpPlan:
     """Return an op's first plan: its mode and its weights' formats, without any scale."""
     match = request.match
-    plan = OpPlan(op, request.spec, match.rule, match.mode, request.reasons, request.is_warned, request.forms)
+    plan = OpPlan(op, request.spec, match.rule, match.mode, request.reasons, request.is_warned, request.quant_specs)
     if request.reasons and plan.mode is Mode.FLOAT:
         return plan
     if reason := _why_left_alone(graph, plan, match):
@@ -160,7 +160,7 @@ def with_weight_formats(graph: Graph, plan: OpPlan) -> OpPlan:
     formats = {}
     for slot, tensor, role in constant:
         plan, formats[slot] = _weight_format(graph, plan, tensor, role)
-        quant_spec = plan.forms.get(slot)
+        quant_spec = plan.quant_specs.get(slot)
         if quant_spec and (quant_spec.type or quant_spec.sets_qparams or quant_spec.axis is not None):
             formats[slot] = _overridden(formats[slot], quant_spec, len(tensor.shape))
             mode = Mode.WEIGHT_ONLY if plan.mode is Mode.FLOAT16 else plan.mode

@@ -23,7 +23,7 @@ class OpPlan:
     mode: Mode = Mode.FLOAT
     reasons: tuple[str, ...] = ()  # why the op is left alone, or departs from its rule
     is_warned: bool = False  # the user would not expect the reasons
-    forms: Mapping[Slot, QuantSpec] = field(default_factory=dict)  # what overrides say of its operands
+    quant_specs: Mapping[Slot, QuantSpec] = field(default_factory=dict)  # what overrides say of its operands
     formats: Mapping[Slot, WeightFormat] = field(default_factory=dict)
     encodings: Mapping[Slot, Encoding] = field(default_factory=dict)  # operands not listed stay as they are
     dequantized: frozenset[Slot] = frozenset()  # encoded constants that the op reads as floats

@@ -46,7 +46,7 @@ def refuse_second_producers(graph: Graph) -> None:
 
 def refuse_unbounded_inputs(graph: Graph, statistics: Statistics) -> None:
     """Raise if the data of an input that a layer reads holds minus infinity, or a stand-in for it."""
-    for signature in graph.entries:
+    for signature in graph.entry_points:
         for name, tensor in signature.inputs.items():
             is_read_by_layer = any(op.kind in OPS and OPS[op.kind].weight for op in graph.consumers(tensor))
             if is_read_by_layer and statistics.ranges.get(graph.tensors[tensor].label, (0,))[0] <= -UNBOUNDED:

@@ -25,14 +25,18 @@ def resolve_overrides(graph: Graph, overrides: Mapping[str, Override]) -> dict[i
     for name, override in overrides.items():
         tensor = known.get(name)
         if tensor is None:
-            raise override.form.error(
+            raise override.quant_spec.error(
                 f"{graph.source} has no such tensor once it is cleaned up; {suggest(name, known)}"
             )
         if not tensor.is_float:
-            raise override.form.error(f"the tensor is {tensor.dtype}, and only float32 ones are quantized; drop it")
+            raise override.quant_spec.error(
+                f"the tensor is {tensor.dtype}, and only float32 ones are quantized; drop it"
+            )
         earlier = seen.setdefault(tensor.id, override)
         if earlier != override:
-            raise override.form.error(f"it names the tensor of {earlier.form.where}, and contradicts that; keep one")
+            raise override.quant_spec.error(
+                f"it names the tensor of {earlier.quant_spec.where}, and contradicts that; keep one"
+            )
         for slot, quant_spec in _uses(graph, tensor, override, known):
             _check_shape(quant_spec, tensor)
             quant_specs.setdefault(slot.op, {})[slot] = quant_spec
@@ -44,16 +48,16 @@ def _uses(
 ) -> Iterator[tuple[Slot, QuantSpec]]:
     """Yield each operand that is this tensor, with the spec that the override gives it."""
     if producer := graph.producers.get(tensor.id):
-        yield Slot(producer.id, True, producer.outputs.index(tensor.id)), override.form
+        yield Slot(producer.id, True, producer.outputs.index(tensor.id)), override.quant_spec
     readers = graph.consumers(tensor.id)
     converted = {}
     # A conversion that names its readers comes last, and so wins over one for all readers.
     for conversion in sorted(override.conversions, key=lambda conversion: bool(conversion.consumers)):
         for op in _named_readers(graph, readers, conversion, known):
-            converted[op] = conversion.form
+            converted[op] = conversion.quant_spec
     for op in readers:
         for position in (p for p, operand in enumerate(op.inputs) if operand == tensor.id):
-            yield Slot(op.id, False, position), converted.get(op, override.form)
+            yield Slot(op.id, False, position), converted.get(op, override.quant_spec)
 
 
 def _named_readers(graph: Graph, readers: list[Op], conversion: Conversion, known: Mapping[str, Tensor]) -> list[Op]:
@@ -63,7 +67,7 @@ def _named_readers(graph: Graph, readers: list[Op], conversion: Conversion, know
         named = [op for op in readers if op.kind == OUTPUT == name or (name in known and known[name].id in op.outputs)]
         if not named:
             names = [consumer_name(graph, op) for op in readers]
-            raise conversion.form.error(f'no consumer of the tensor is named "{name}"; {suggest(name, names)}')
+            raise conversion.quant_spec.error(f'no consumer of the tensor is named "{name}"; {suggest(name, names)}')
         found += named
     return found or readers
 

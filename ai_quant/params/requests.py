@@ -28,7 +28,7 @@ class Request:
 
     match: RuleMatch
     spec: OpSpec | None
-    forms: Mapping[Slot, QuantSpec] = field(default_factory=dict)
+    quant_specs: Mapping[Slot, QuantSpec] = field(default_factory=dict)
     reasons: tuple[str, ...] = ()
     is_warned: bool = False
 
@@ -54,12 +54,12 @@ def make_requests(graph: Graph, rules: Mapping[int, RuleMatch], settings: Settin
     for op in graph.ops(virtual=True):
         request = Request(rules[op.origin], OPS.get(op.kind), overrides.get(op.id, {}))
         if op.kind == "CUSTOM" and op.title in settings.custom_ops:
-            spec, forms = custom_spec(graph, op, settings.custom_ops[op.title])
-            request = replace(request, spec=spec, forms={**request.forms, **forms})
+            spec, quant_specs = custom_spec(graph, op, settings.custom_ops[op.title])
+            request = replace(request, spec=spec, quant_specs={**request.quant_specs, **quant_specs})
         elif request.spec and request.match.mode is Mode.STATIC and not op.is_boundary:
-            if request.forms and is_fused and not settings.export_only:
-                request = replace(request, forms=dict(_signed_inside(graph, op, request.forms)))
-            if (request.forms and is_fused) or has_ranges:
+            if request.quant_specs and is_fused and not settings.export_only:
+                request = replace(request, quant_specs=dict(_signed_inside(graph, op, request.quant_specs)))
+            if (request.quant_specs and is_fused) or has_ranges:
                 request = _retyped(graph, op, request, is_fused)
         if not is_fused and request.spec and op.kind in settings.qdq.axes:
             request = replace(request, spec=_with_axis(request.spec, settings.qdq.axes[op.kind]))
@@ -69,9 +69,9 @@ def make_requests(graph: Graph, rules: Mapping[int, RuleMatch], settings: Settin
     return requests
 
 
-def _signed_inside(graph: Graph, op: Op, forms: Mapping[Slot, QuantSpec]) -> Iterator[tuple[Slot, QuantSpec]]:
+def _signed_inside(graph: Graph, op: Op, quant_specs: Mapping[Slot, QuantSpec]) -> Iterator[tuple[Slot, QuantSpec]]:
     """Yield the op's overrides, with int8 in place of the uint8 of a model's input or output."""
-    for slot, quant_spec in forms.items():
+    for slot, quant_spec in quant_specs.items():
         tensor = (op.outputs if slot.is_output else op.inputs)[slot.position]
         is_port = any(other and other.is_boundary for other in (graph.producers.get(tensor), *graph.consumers(tensor)))
         yield slot, as_signed(quant_spec) if is_port and quant_spec.type == "uint8" else quant_spec
@@ -86,7 +86,7 @@ def _retyped(graph: Graph, op: Op, request: Request, follows_overrides: bool) ->
             role = role.if_computed
         if not isinstance(role, Act) or role.dtype:
             continue
-        quant_spec = request.forms.get(slot)
+        quant_spec = request.quant_specs.get(slot)
         label = graph.tensors[tensor].label
         if quant_spec and quant_spec.type and follows_overrides:
             demands[quant_spec.type] = f'the override of "{label}"'

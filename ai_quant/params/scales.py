@@ -70,7 +70,7 @@ class _Solver:
     def _add(self, plan: OpPlan, slot: Slot, tensor: Tensor, role: Act, span: Range) -> None:
         """Give an operand its node, and pin its group if an override, the kernel or the model sets the qparams."""
         config = plan.config.activations
-        quant_spec = plan.forms.get(slot)
+        quant_spec = plan.quant_specs.get(slot)
         dtype = (quant_spec and quant_spec.type) or role.dtype or config.storage
         self._types[slot] = dtype
         is_symmetric = config.symmetric if dtype in (config.storage, role.dtype) else dtype.endswith("16")
@@ -148,7 +148,7 @@ class _Solver:
         if quant_spec and group.conflicts(other):
             described = self._graph.describe(self._plans[slot.op].op)
             raise quant_spec.error(
-                f"it contradicts the grid of another operand of {described}, which needs one; drop either"
+                f"it contradicts the scale of another operand of {described}, which needs one; drop either"
             )
         self._groups.join(node, self._nodes[slot])
 
@@ -199,7 +199,7 @@ class _Solver:
         output = self._group(operands[-1][0])
         scales = [self._group(slot).qparams().scale for slot, _ in operands[:-1]]
         for slot, tensor, _ in weight_operands(self._graph, plan):
-            quant_spec = plan.forms.get(slot)
+            quant_spec = plan.quant_specs.get(slot)
             if quant_spec and quant_spec.scale:
                 scales.append(max(quant_spec.scale))
             elif tensor.dense:
@@ -231,7 +231,7 @@ class _Solver:
         for slot, tensor in self._tensors.items():
             group = self._group(slot)
             dtype = self._types[slot]
-            quant_spec = self._plans[slot.op].forms.get(slot)
+            quant_spec = self._plans[slot.op].quant_specs.get(slot)
             is_reduced = bool(group.override and group.override.reduced_range)
             if (id(group), dtype) not in shared:
                 scale, zero_point = group.qparams()

@@ -26,7 +26,9 @@ def _departures(graph: Graph, plans: Iterable[OpPlan]) -> Iterator[str]:
 
 def _idle_overrides(plans: list[OpPlan]) -> Iterator[str]:
     """Yield a warning if some overrides name only operands that are not quantized."""
-    uses = [(quant_spec.where, slot in plan.encodings) for plan in plans for slot, quant_spec in plan.forms.items()]
+    uses = [
+        (quant_spec.where, slot in plan.encodings) for plan in plans for slot, quant_spec in plan.quant_specs.items()
+    ]
     used = {where for where, is_used in uses if is_used}
     idle = list(dict.fromkeys(where for where, _ in uses if where not in used))
     if idle:

@@ -45,7 +45,7 @@ def encode_weights(
             if not tensor.dense:
                 continue
             request = WeightRequest(tensor.dense, plan.formats[slot], _min_scale(graph, plan, slot, activations))
-            stated = _as_stated(tensor, request, plan.forms.get(slot, _NO_OVERRIDE))
+            stated = _as_stated(tensor, request, plan.quant_specs.get(slot, _NO_OVERRIDE))
             if stated:
                 weights[slot] = stated
             else:
@@ -143,7 +143,7 @@ def _with_encodings(graph: Graph, plan: OpPlan, known: Mapping[Slot, Encoding], 
     encodings = {slot: known[slot] for slot, _, _ in plan.spec.roles(plan.op) if slot in known}
     for slot, bias, role in _biases(graph, plan):
         source, weight = (slot._replace(position=position) for position in (role.input, role.weight))
-        quant_spec = plan.forms.get(slot, _NO_OVERRIDE)
+        quant_spec = plan.quant_specs.get(slot, _NO_OVERRIDE)
         factors = [known[at].qparams for at in (source, weight)]
         dtype = quant_spec.type or _bias_type(plan)
         if quant_spec.sets_qparams:

@@ -20,7 +20,7 @@ def sink_constants(graph: Graph) -> Graph:
 def _next_sinkable(graph: Graph) -> tuple[Op, list[int]] | None:
     """Find a call that alone uses its subgraphs, and the positions of the constants that can move into them."""
     calls = Counter(index for op in graph.ops() for index in op.called_subgraphs)
-    calls.update(signature.subgraph for signature in graph.entries)
+    calls.update(signature.subgraph for signature in graph.entry_points)
     for op in graph.ops("WHILE", "IF"):
         if all(calls[index] == 1 for index in op.called_subgraphs):
             positions = _sinkable(graph, op)

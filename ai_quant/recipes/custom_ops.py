@@ -19,7 +19,7 @@ OperandSpecs = Mapping[int, Mapping[str, Any]]
 class Operand:
     """How one operand of a custom op is quantized: by a spec of its own, as another, or as a bias."""
 
-    form: QuantSpec
+    quant_spec: QuantSpec
     same_as: Place | None = None
     bias_of: tuple[int, int] | None = None  # its scale is the product of those of two inputs
 
@@ -108,12 +108,14 @@ def _check_references(place: Place, operand: Operand, operands: Mapping[Place, O
         targets.append(operand.same_as)
     for is_output, index in targets:
         if (is_output, index) not in operands or operands[is_output, index].bias_of:
-            raise operand.form.error(
+            raise operand.quant_spec.error(
                 f"it refers to {SIDES[is_output][:-1]} {index}, which has no scale; give it a spec"
             )
     seen = {place}
     while operand.same_as and operand.same_as in operands:
         if operand.same_as in seen:
-            raise operand.form.error("same_as goes round in a circle; give one of those operands a spec of its own")
+            raise operand.quant_spec.error(
+                "same_as goes round in a circle; give one of those operands a spec of its own"
+            )
         seen.add(operand.same_as)
         operand = operands[operand.same_as]

@@ -21,7 +21,7 @@ MAX_SCALES_BYTES = 1 << 30
 class Conversion:
     """A second quantization of a tensor, for some of its consumers."""
 
-    form: QuantSpec
+    quant_spec: QuantSpec
     consumers: tuple[str, ...]  # each named by one of its outputs, or "OUTPUT"; none stands for all
 
 
@@ -30,7 +30,7 @@ class Override:
     """What a user has set for one tensor, with the JSON that it was read from."""
 
     given: Mapping[str, Any]
-    form: QuantSpec = field(compare=False)
+    quant_spec: QuantSpec = field(compare=False)
     conversions: tuple[Conversion, ...] = field(compare=False)
 
     def to_json(self) -> Any:
@@ -47,7 +47,7 @@ def parse_overrides(fields: Fields, key: str, folder: Path | None) -> dict[str, 
             override = _override(Fields(tensors.values[name], f"{tensors.where()}, {shown(name)}"))
             earlier = overrides.setdefault(str(name), override)
             if earlier.to_json() != override.to_json():
-                raise override.form.error(f"it contradicts {earlier.form.where}; keep one")
+                raise override.quant_spec.error(f"it contradicts {earlier.quant_spec.where}; keep one")
     return overrides
 
 
@@ -75,7 +75,7 @@ def _override(fields: Fields) -> Override:
     for value in listed(fields.get("convert", default=[])):
         part = Fields(value, f"{fields.where()}, convert")
         conversions.append(Conversion(parse_quant_spec(part, "consumers"), part.texts("consumers")))
-        if not conversions[-1].form.type:
+        if not conversions[-1].quant_spec.type:
             raise RecipeError(f'{part.where()}: "type" is missing; add the type to convert to')
     named = [name for conversion in conversions for name in conversion.consumers or ("",)]
     if len(set(named)) < len(named):

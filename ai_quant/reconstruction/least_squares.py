@@ -113,7 +113,7 @@ class LeastSquaresSolver:
         """Tell whether the layer has a constant bias of its own, for which no override gives a spec."""
         graph = self._plan.graph
         is_own = graph.constant(layer.bias) is not None and len(graph.consumers(layer.bias)) == 1
-        return is_own and _bias_slot(layer) not in self._plan.ops[layer.op.id].forms
+        return is_own and _bias_slot(layer) not in self._plan.ops[layer.op.id].quant_specs
 
     def _shifted_bias(self, layer: Layer, shift: np.ndarray) -> np.ndarray:
         """Return the bias plus `shift`, kept within what the kernel's accumulator allows."""
@@ -140,7 +140,7 @@ def reconstructable_layers(plan: Plan) -> list[Layer]:
         op_plan = plan.ops[op.id]
         slot = _weight_slot(layer)
         encoding = op_plan.encodings.get(slot)
-        if not (encoding and encoding.qparams and slot in op_plan.formats) or slot in op_plan.forms:
+        if not (encoding and encoding.qparams and slot in op_plan.formats) or slot in op_plan.quant_specs:
             continue
         output_axis = 3 if layer.is_depthwise else 0
         if op_plan.formats[slot].axis in (None, output_axis) and encoding.dtype in ("int8", "int4", "int2"):

@@ -66,7 +66,7 @@ def on_result(plan: Plan, quantized: Graph, old_bytes: int, new_bytes: int) -> I
     if new_bytes > old_bytes:
         cause = "its weights are few, sparse or already compressed, and scales take room"
         yield f"the file grows from {text.size(old_bytes)} to {text.size(new_bytes)}: {cause}"
-    inputs = (tensor for entry in quantized.entries for tensor in entry.inputs.values())
+    inputs = (tensor for entry in quantized.entry_points for tensor in entry.inputs.values())
     became_signed = any(
         quantized.tensors[i].dtype in ("int8", "int16") and plan.graph.tensors[i].is_float for i in inputs
     )

@@ -149,7 +149,7 @@ def inspection_of(source: ModelSource, graph: Graph) -> Inspection:
 def port_infos(graph: Graph) -> tuple[PortInfo, ...]:
     """Describe the inputs and outputs of every signature."""
     infos = []
-    for signature, spec in zip(graph.entries, signature_specs(graph), strict=True):
+    for signature, spec in zip(graph.entry_points, signature_specs(graph), strict=True):
         sides = (("input", signature.inputs, spec.inputs), ("output", signature.outputs, spec.outputs))
         for side, tensors, ports in sides:
             for name, port in ports.items():

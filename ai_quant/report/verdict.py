@@ -33,7 +33,7 @@ def judge(outputs: Mapping[str, OutputComparison], score: Score | None, is_real_
     graded = [(*_grade(name, output, score), output.snr_db) for name, output in outputs.items()]
     level, reason, _ = max(graded, key=lambda entry: (entry[0], -entry[2]))
     if not is_real_data and not any(output.fault for output in outputs.values()):
-        return Judgement(UNKNOWN, _HEADLINES[UNKNOWN], "The figures come from made-up inputs.")
+        return Judgement(UNKNOWN, _HEADLINES[UNKNOWN], "The figures come from synthetic inputs.")
     return Judgement(_GRADES[level], _HEADLINES[_GRADES[level]], reason)
 
 

@@ -42,7 +42,7 @@ class ActivationCache:
         self._folder = Path(tempfile.mkdtemp(dir=folder))
         self._records: dict[int, dict[int, _Record]] = {}  # by tensor and sample
         self.keys: list[str] = []  # the signature of each sample
-        inputs = {signature.key: signature.inputs for signature in graph.entries}
+        inputs = {signature.key: signature.inputs for signature in graph.entry_points}
         for number, (key, feed) in enumerate(samples):
             self.keys.append(key)
             for name, value in feed.items():

@@ -52,7 +52,7 @@ def run_by_segment(
         # The first layers read the samples themselves, so a round without a segment comes first.
         rounds: list[Segment | None] = [None, *segments]
         spent: set[int] = set()
-        for segment in track(rounds, title, "stage") if title else rounds:
+        for segment in track(rounds, title, "segment") if title else rounds:
             if segment:
                 floats.run(segment)
                 if quantize and quantized:
@@ -73,7 +73,7 @@ def _reachable_readers(
     graph: Graph, keys: Collection[str], readers: Mapping[Reader, Collection[int]]
 ) -> dict[Reader, list[int]]:
     """Return each reader's tensors that lie in the signatures `keys`, for the readers that have any."""
-    subgraphs = (graph.subgraphs[signature.subgraph] for signature in graph.entries if signature.key in keys)
+    subgraphs = (graph.subgraphs[signature.subgraph] for signature in graph.entry_points if signature.key in keys)
     reachable = {i for subgraph in subgraphs for i in subgraph.tensors}
     narrowed = {reader: sorted(reachable.intersection(tensors)) for reader, tensors in readers.items()}
     return {reader: tensors for reader, tensors in narrowed.items() if tensors}

@@ -39,7 +39,7 @@ class Port:
     def zeros(self) -> np.ndarray:
         """Return real values of zero for this port, unless its shape or type allows none."""
         if min(self.shape, default=0) < 0 or math.prod(size or 1 for size in self.shape) > MAX_SYNTHETIC_VALUES:
-            raise InterpreterError(f"no input of shape {list(self.shape)} can be made up; pass samples")
+            raise InterpreterError(f"no input of shape {list(self.shape)} can be synthesized; pass samples")
         if self.scale:
             return np.zeros(self.shape, np.float32)
         try:
@@ -62,7 +62,7 @@ class SignatureSpec:
 def signature_specs(graph: "Graph", state: Mapping[str, Mapping[str, str]] | None = None) -> list[SignatureSpec]:
     """Return the ways to call a model. `state` pairs inputs with the outputs that feed them, by signature."""
     specs = []
-    for signature in graph.entries:
+    for signature in graph.entry_points:
         indices = {tensor: index for index, tensor in enumerate(graph.subgraphs[signature.subgraph].tensors)}
         inputs = {name: _port(graph, tensor, indices[tensor]) for name, tensor in signature.inputs.items()}
         outputs = {name: _port(graph, tensor, indices[tensor]) for name, tensor in signature.outputs.items()}
@@ -74,9 +74,11 @@ def aligned_signatures(
     graph: "Graph", reference: "Graph", state: Mapping[str, Mapping[str, str]]
 ) -> list[SignatureSpec]:
     """Return the signatures of `graph` under the names of `reference`, paired by name or else by order."""
-    own = {spec.key: (signature, spec) for signature, spec in zip(graph.entries, signature_specs(graph), strict=True)}
+    own = {
+        spec.key: (signature, spec) for signature, spec in zip(graph.entry_points, signature_specs(graph), strict=True)
+    }
     aligned = []
-    for wanted in reference.entries:
+    for wanted in reference.entry_points:
         signature, spec = own.get(wanted.key) or next(iter(own.values()))
         is_ambiguous = wanted.key not in own and len(own) > 1
         sides = {}

@@ -39,7 +39,7 @@ def cut_into_segments(
 
     Each holds at most `weight_bytes` of weights, unless ops that cannot be parted hold more.
     """
-    signatures = [signature for signature in graph.entries if signature.key in keys]
+    signatures = [signature for signature in graph.entry_points if signature.key in keys]
     indices = sorted({signature.subgraph for signature in signatures})
     ops = [op for index in indices for op in graph.subgraphs[index].ops]
     invariant = _invariant_ops(graph, ops)

@@ -32,7 +32,7 @@ class Session:
         threads: int = 1,
         keep_activations: bool = False,
     ) -> None:
-        self.entries = {spec.key: spec for spec in signatures}
+        self.entry_points = {spec.key: spec for spec in signatures}
         self._calls: dict[str, Callable[..., Feed]] = {}
         self._state: Feed = {}
         self._shapes: list[tuple[int, ...]] | None = None
@@ -45,7 +45,7 @@ class Session:
 
     def run(self, key: str, feed: Feed) -> Feed:
         """Run one sample. A state input that it leaves out gets the last call's output, or zeros."""
-        spec = self.entries[key]
+        spec = self.entry_points[key]
         outputs = self.run_stored(key, self.to_stored(key, feed))
         real = {name: port.to_real(outputs[name]) for name, port in spec.outputs.items()}
         self._state |= {name: real[output] for name, output in spec.state.items()}
@@ -54,7 +54,7 @@ class Session:
     def to_stored(self, key: str, feed: Feed) -> Feed:
         """Return every input in its stored type, with the state or zeros for those that `feed` leaves out."""
         stored = {}
-        for name, port in self.entries[key].inputs.items():
+        for name, port in self.entry_points[key].inputs.items():
             if name in feed:
                 value = feed[name]
             elif name in self._state and self._state[name].shape == port.shape:
@@ -70,7 +70,7 @@ class Session:
             if key in self._calls:
                 return self._calls[key](**feed)
             with quiet():  # LiteRT logs as it prepares the kernels, in the first call
-                spec = self.entries[key]
+                spec = self.entry_points[key]
                 signature = key if spec.key_in_file is None else spec.key_in_file
                 self._calls[key] = self._runner(spec, signature) if signature else partial(self._call_main, spec)
                 return self._calls[key](**feed)

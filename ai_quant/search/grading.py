@@ -93,7 +93,7 @@ class Grader:
     def _is_graded(self, output: Output) -> bool:
         key, name = output
         graph = self._original.graph
-        signature = next(signature for signature in graph.entries if signature.key == key)
+        signature = next(signature for signature in graph.entry_points if signature.key == key)
         return not graph.tensors[signature.outputs[name]].dtype.startswith("complex")
 
 

@@ -29,7 +29,7 @@ class OpGroup:
 
 def cut_into_op_groups(graph: Graph) -> list[OpGroup]:
     """Return the groups in running order: each op with those that only move its result, unless that makes too many."""
-    entries = {entry.subgraph for entry in graph.entries}
+    entries = {entry.subgraph for entry in graph.entry_points}
     called = {index for op in graph.ops() for index in op.called_subgraphs} - entries
     outer = [subgraph for subgraph in graph.subgraphs if subgraph.index not in called]
     total = sum(len(subgraph.ops) for subgraph in outer)

@@ -39,7 +39,7 @@ def measure(
     """Return the noise over the signal, by probe and output. It is NaN for a probe that no sample reaches."""
     graph = plan.graph
     noises = np.full((len(probes), len(outputs)), np.nan)
-    for signature, ports in zip(graph.entries, signature_specs(graph), strict=True):
+    for signature, ports in zip(graph.entry_points, signature_specs(graph), strict=True):
         own = [feed for key, feed in samples if key == signature.key]
         if not own or not can_run_apart(graph, graph.subgraphs[signature.subgraph].ops):
             continue

@@ -111,7 +111,9 @@ class Space:
             if group.is_boundary:
                 is_static = self.reference.plan.ops[group.ops[0].id].kernel == "int8"
                 problem.is_allowed[index] = np.arange(len(self.precisions)) == (problem.is_int8 == is_static).argmax()
-            elif any(self.reference.plan.ops[op.id].forms for op in group.members):  # overrides are for static ops
+            elif any(
+                self.reference.plan.ops[op.id].quant_specs for op in group.members
+            ):  # overrides are for static ops
                 problem.is_allowed[index, 1:] = False
         problem.is_allowed[:, 0] |= ~problem.is_allowed.any(1)
         return problem

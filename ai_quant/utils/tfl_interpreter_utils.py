@@ -133,7 +133,7 @@ def _stored(value: np.ndarray, details: Details) -> np.ndarray:
 
 
 def _signature(graph: Graph, key: str | None) -> Signature:
-    by_key = {signature.key: signature for signature in graph.entries}
+    by_key = {signature.key: signature for signature in graph.entry_points}
     if key is not None and key not in by_key:
         raise DataError(f'{graph.source}: it has no signature "{key}"; {suggest(key, by_key)}')
-    return graph.entries[0] if key is None else by_key[key]
+    return graph.entry_points[0] if key is None else by_key[key]

@@ -202,7 +202,7 @@ def test_a_tied_table_stays_one_buffer(algorithm, granularity):
 
 
 @pytest.mark.parametrize("algorithm", DATA_AWARE)
-def test_moments_survive_the_peers_calls_and_a_file(algorithm, tmp_path, monkeypatch):
+def test_hessians_survive_the_peers_calls_and_a_file(algorithm, tmp_path, monkeypatch):
     model, data = layer()
     recipe, feeds = [under(algorithm, rules.dynamic(4))], litert.feeds_of(data)
     quantizer = Quantizer(model, recipe)
@@ -235,12 +235,12 @@ def test_moments_survive_the_peers_calls_and_a_file(algorithm, tmp_path, monkeyp
     [{"mu2": "x"}, {"mu2": [-1]}, {"mu2": []}, {"hessian": [[1, 2]]}, {"hessian": 3}, {"hessian": [[float("nan")]]},
      {"mu2": [1], "num_samples": "a"}, {"mu2": [1], "num_samples": 0}],
 )  # fmt: skip
-def test_damaged_moments_are_refused(entry):
+def test_damaged_hessians_are_refused(entry):
     with pytest.raises(DataError, match='of "x" is not valid'):
         ai_quant.quantize(layer()[0], [under("GPTQ", rules.dynamic(4))], stats=json.loads(json.dumps({"x": entry})))
 
 
-def test_missing_moments_are_an_error_or_a_warning():
+def test_missing_hessians_are_an_error_or_a_warning():
     model, data = layer()
     gptq, oscar = ([under(key, rules.dynamic(4))] for key in ("GPTQ", "OSCAR"))
     with pytest.raises(PlanError, match="needs calibration"):
@@ -328,7 +328,7 @@ def test_a_row_in_the_registry_is_all_that_an_algorithm_needs_to_get_its_statist
     monkeypatch.setitem(registry.ALGORITHMS, "new", Algorithm("new", encode, reads=reads))
     model, data = layer()
     assert snr(model, [under("new", rules.dynamic(8))], data) > 15
-    hessian = requests[0].moments
+    hessian = requests[0].hessian
     energy = np.square(data["x"].reshape(-1, len(hessian.mu2))).mean(0)
     assert hessian.mu2 / hessian.mu2.sum() == pytest.approx(energy / energy.sum(), rel=1e-3)
     assert (hessian.matrix is not None) == (reads == HESSIAN)

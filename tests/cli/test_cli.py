@@ -96,7 +96,7 @@ def test_compare_agrees_with_the_interpreter_and_can_be_a_gate(cli):
     assert answer["snr_db"] == pytest.approx(measured, abs=0.01)
     assert answer["quantized_latency_ms"] > 0 and answer["size_ratio"] < 0.4
     assert "under the goal" in cli("compare model.tflite q.tflite -d data.npz --min-snr 90", status=1)[1]
-    assert "made up" in cli("compare model.tflite q.tflite")[1]
+    assert "synthetic" in cli("compare model.tflite q.tflite")[1]
 
 
 def test_printed_recipes_can_be_saved_and_used(cli):

@@ -197,5 +197,5 @@ def test_the_converters_models(path):
 def test_a_model_has_no_error_against_itself(name):
     found = ai_quant.compare(outside.model(name), outside.model(name), layers=2)
     graph = expand_constants(read_model(outside.model(name)))
-    assert {layer.subgraph for layer in found.layers} == {entry.subgraph for entry in graph.entries}
+    assert {layer.subgraph for layer in found.layers} == {entry.subgraph for entry in graph.entry_points}
     assert min(min(layer.snr_db, layer.own_snr_db) for layer in found.layers) > 90

@@ -188,7 +188,7 @@ def test_two_results_of_one_split_cannot_differ():
     net = Net()
     table = litert.schema.SplitOptionsT(2)
     model = net.model(*net.op("SPLIT", np.int32(1), net.feed("x", (1, 8)), out=["float32"] * 2, options=table))
-    with pytest.raises(RecipeError, match="contradicts the grid of another operand of SPLIT"):
+    with pytest.raises(RecipeError, match="contradicts the scale of another operand of SPLIT"):
         quantized(model, STATIC, net.data, overrides={"y0": {"scale": 0.1}, "y1": {"scale": 0.2}})
 
 

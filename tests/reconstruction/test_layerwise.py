@@ -51,7 +51,9 @@ def whole_run(model, calls, xnnpack=True):
 
 def assert_segments_give_the_models_outputs(model, calls, tmp_path, budget=1 << 30):
     graph, expected = graph_of(model), whole_run(model, calls)
-    results = {entry.key: entry.outputs.get("logits", next(iter(entry.outputs.values()))) for entry in graph.entries}
+    results = {
+        entry.key: entry.outputs.get("logits", next(iter(entry.outputs.values()))) for entry in graph.entry_points
+    }
     wanted = {*results.values(), *(op.inputs[0] for op in graph.ops("FULLY_CONNECTED"))}
     cache = ActivationCache(graph, calls, tmp_path)
     segments = list(cut_into_segments(graph, set(cache.keys), state_pairs(graph), wanted, budget))
@@ -123,7 +125,7 @@ def test_segments_keep_every_kind_of_state(kind, tmp_path):
     assert_segments_give_the_models_outputs(model, calls, tmp_path, budget=1)
     result = ai_quant.quantize(model, "llm_wi4", data)
     assert not [warning for warning in result.report.warnings if "no sample" in warning]
-    first = next(iter(graph_of(model).entries[0].outputs))
+    first = next(iter(graph_of(model).entry_points[0].outputs))
     expected, actual = (np.stack([o[first] for o in whole_run(m, calls)]) for m in (model, result.quantized_model))
     assert litert.snr_db(expected, actual) > 16
 
@@ -199,7 +201,7 @@ def test_a_reader_waits_for_all_its_tensors_and_spent_ones_leave_the_cache():
     model = net.model(net.dense(net.dense(net.dense(net.dense(net.feed("x", (2, 8)), 8), 8), 8), 8))
     graph = graph_of(model)
     first, second, third, fourth = (op.inputs[0] for op in graph.ops("FULLY_CONNECTED"))
-    calls = [(graph.entries[0].key, feed) for feed in litert.feeds_of(net.data)]
+    calls = [(graph.entry_points[0].key, feed) for feed in litert.feeds_of(net.data)]
     readers = {"first": [first], "pair": [second, fourth], "third": [third]}
     rounds = [
         (list(inputs.ready), [inputs.floats.sample_count(i) for i in (first, second, third, fourth)])

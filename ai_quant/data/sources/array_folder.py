@@ -138,7 +138,7 @@ def _one_file_for_each_input(root: Path, files: Sequence[Path], wanted: Wanted) 
         return None
     by_stem = {file.stem: file for file in files}
     labels = {stem: stem for stem in by_stem if stem in LABEL_NAMES}
-    for signature in wanted.graph.entries:
+    for signature in wanted.graph.entry_points:
         stems = {name: folders.file_name_of(name) for name in wanted.inputs(signature)}
         others = by_stem.keys() - labels
         if len(stems) == 1 and len(others) == 1:

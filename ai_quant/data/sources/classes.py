@@ -60,7 +60,7 @@ def number_classes(names: Collection[str], given: ClassesLike | None, wanted: Wa
 
 def _class_counts(wanted: Wanted) -> set[int]:
     """Return how many classes each output that is one vector could stand for. A lone score stands for two."""
-    outputs = (wanted.graph.tensors[i] for signature in wanted.graph.entries for i in signature.outputs.values())
+    outputs = (wanted.graph.tensors[i] for signature in wanted.graph.entry_points for i in signature.outputs.values())
     return {max(t.shape[-1], 2) for t in outputs if t.shape and all(size == 1 for size in t.shape[1:-1])}
 
 

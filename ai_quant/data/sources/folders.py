@@ -55,7 +55,7 @@ def lay_out(root: Path, files: Sequence[Path], wanted: Wanted, classes: ClassesL
     for file in files:
         parts = file.relative_to(root).parts
         groups.setdefault(parts[0] if len(parts) > 1 else "", []).append(file)
-    signatures = [wanted.inputs(signature) for signature in wanted.graph.entries]
+    signatures = [wanted.inputs(signature) for signature in wanted.graph.entry_points]
     for inputs in signatures:
         folders = {name: name if name in groups else file_name_of(name) for name in inputs}
         if len(inputs) > 1 and all(folder in groups for folder in folders.values()):
@@ -78,7 +78,7 @@ def lay_out(root: Path, files: Sequence[Path], wanted: Wanted, classes: ClassesL
 def tensors_of(layout: Layout, root: Path, wanted: Wanted) -> Mapping[str, Tensor]:
     """Return the inputs that the files feed, or raise if the model has several and no subfolder names them."""
     if not layout.tensors:
-        names = [f'"{file_name_of(name)}"' for name in wanted.inputs(wanted.graph.entries[0])]
+        names = [f'"{file_name_of(name)}"' for name in wanted.inputs(wanted.graph.entry_points[0])]
         raise DataError(
             f"{root}: the model has {len(names)} inputs; give a subfolder for each ({listing(names, 8)}), or a .npz"
         )

@@ -54,7 +54,7 @@ class CsvFile(DataSource):
 
     def open(self, wanted: Wanted) -> Callable[[], Iterable[Part]]:
         sheet = Sheet.open(Path(self.path), self.decimal)
-        inputs = wanted.inputs(wanted.graph.entries[0])
+        inputs = wanted.inputs(wanted.graph.entry_points[0])
         label = self._label(sheet, inputs)
         by_input = self._assign(sheet, inputs, label, wanted)
         columns = list(itertools.chain.from_iterable(by_input.values()))
