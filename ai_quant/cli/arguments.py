@@ -63,7 +63,8 @@ def _parser(names: Sequence[str]) -> _Parser:
     for name in names:
         module = importlib.import_module(f"ai_quant.cli.{name}")
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY.capitalize() + ".")
-        module.add_arguments(command)
+        if len(names) == 1:  # a list of all commands shows only their summaries, and options are slow to import
+            module.add_arguments(command)
         _add_common_options(command, module.run)
     return parser
 
