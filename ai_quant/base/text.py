@@ -1,9 +1,12 @@
 """Format sizes, counts and tables as text."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ai_quant.errors import listing
+
+_PACKAGES = re.compile(r"(?<![^/;])(?:[a-z_][a-z0-9_]*\.)+(?=[A-Z])")  # as in "torch.nn.Linear_fc1"
 
 
 def size(count: int) -> str:
@@ -32,8 +35,16 @@ def printable(text: str) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """Return `text` cut to `most` characters, with dots where it is cut."""
-    return text if len(text) <= most else text[: most - 3] + "..."
+    """Return `text` in at most `most` characters, with dots where it is cut.
+
+    Most of the end is kept, as names from PyTorch share a long start. Their Python packages are the first to go.
+    """
+    if len(text) <= most:
+        return text
+    head = most // 4
+    # Only the ends can be shown, and the bound keeps the search quick on a huge name.
+    text = _PACKAGES.sub("", text if len(text) <= 20 * most else text[: 10 * most] + text[-10 * most :])
+    return text if len(text) <= most else f"{text[:head]}...{text[head + 3 - most :]}"
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ai_quant.base.frozen import frozen
+from ai_quant.base.text import shortened
 from ai_quant.model.constants import Constant, Shape
 from ai_quant.model.qparams import QParams
 
@@ -294,7 +295,4 @@ class Graph:
 
     def describe(self, op: Op) -> str:
         """Name an op for a message. Converters join the names of fused layers, so long labels are cut."""
-        label = self.label_of(op)
-        if len(label) > _MAX_SHOWN_LABEL:
-            label = label[: _MAX_SHOWN_LABEL - 3] + "..."
-        return f'{op.title} "{label}"'
+        return f'{op.title} "{shortened(self.label_of(op), _MAX_SHOWN_LABEL)}"'
