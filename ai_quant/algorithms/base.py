@@ -24,11 +24,12 @@ class WeightFormat:
     axis: int | None = None  # one scale per slice along this axis, or else one in all
     symmetric: bool = True
     block: int = 0  # one scale per this many values along the last axis
+    narrow_int4: bool = False  # its kernel cannot read -8
 
     @property
     def narrow(self) -> bool:
-        """Whether -128 stays unused, as LiteRT's int8 kernels assume of symmetric weights."""
-        return self.symmetric and self.dtype == "int8"
+        """Whether the lowest value stays unused, as LiteRT's int8 kernels assume of symmetric weights."""
+        return self.narrow_int4 or (self.symmetric and self.dtype == "int8")
 
     @property
     def quantized_range(self) -> tuple[int, int]:

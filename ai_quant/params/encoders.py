@@ -76,7 +76,7 @@ def join_tied_tables(uses: Uses, plans: Mapping[int, OpPlan]) -> list[dict[Slot,
             for layer_key, layer, request in layers.get((own.weights.key, own.weights.shape), ()):
                 # Under one config the layer may have had to take more bits, which a lookup can read too.
                 is_widened = own.format.block == request.format.block != 0 and lookup.config == layer.config
-                if own.format == request.format or is_widened:
+                if replace(own.format, narrow_int4=request.format.narrow_int4) == request.format or is_widened:
                     del joined[key][slot]
                     joined[layer_key][slot] = replace(own, format=request.format)
                     break

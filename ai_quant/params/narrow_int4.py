@@ -1,0 +1,43 @@
+"""Keep the int4 value -8 from the one kernel that misreads it.
+
+Without XNNPACK, LiteRT 2.3 and older repack the weights of a dynamic FULLY_CONNECTED as the unsigned `value + 7`. The
+result is then wrong, with no error. Blockwise weights take another kernel, and keep -8.
+"""
+
+from dataclasses import replace
+
+from ai_quant.algorithms.base import WeightFormat
+from ai_quant.algorithms.registry import AlgorithmName
+from ai_quant.model.graph import Tensor
+from ai_quant.model.qparams import Decoded
+from ai_quant.params.plan import OpPlan
+from ai_quant.recipes.config import Mode
+
+_LOWEST = -8
+
+
+def without_lowest_int4(plan: OpPlan, tensor: Tensor, weight_format: WeightFormat) -> WeightFormat:
+    """Return the format, limited to -7 to 7 if its kernel needs that and the quantized values are ours to choose."""
+    if not _misreads_lowest(plan, weight_format):
+        return weight_format
+    came_as_int4 = isinstance(tensor.data, Decoded) and tensor.data.source.dtype == "int4"
+    was_trained = plan.rule is not None and plan.rule.algorithm_key == AlgorithmName.DEQUANTIZED_WEIGHT_RECOVERY
+    return replace(weight_format, narrow_int4=not (came_as_int4 or was_trained))
+
+
+def warn_of_lowest_int4(plan: OpPlan) -> OpPlan:
+    """Return the plan, with a warning if the model or an override has put -8 before that kernel."""
+    for slot, weight_format in plan.formats.items():
+        is_ours = weight_format.narrow_int4 and slot not in plan.quant_specs
+        if is_ours or slot not in plan.encodings or not _misreads_lowest(plan, weight_format):
+            continue
+        quantized = plan.encodings[slot].data
+        if quantized and any(rows.min() == _LOWEST for _, rows in quantized.chunks()):
+            why = "its given int4 weights hold -8, which LiteRT 2.3 and older compute wrongly without XNNPACK"
+            return plan.because(why, warn=True)
+    return plan
+
+
+def _misreads_lowest(plan: OpPlan, weight_format: WeightFormat) -> bool:
+    is_dynamic_layer = plan.mode is Mode.DYNAMIC and plan.op.kind == "FULLY_CONNECTED"
+    return is_dynamic_layer and weight_format.dtype == "int4" and not weight_format.block
