@@ -6,11 +6,13 @@ from setuptools import Extension, find_packages, setup
 
 BUILTIN_RECIPES = "ai_quant.recipes.builtin"
 
+HAS_STABLE_BUFFERS = sys.version_info >= (3, 11)  # one wheel then serves all later versions
+
 KERNELS = Extension(
     "ai_quant.numerics._kernels",
     ["ai_quant/numerics/_kernels.c"],
-    define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    py_limited_api=True,
+    define_macros=[("Py_LIMITED_API", "0x030B0000")] if HAS_STABLE_BUFFERS else [],
+    py_limited_api=HAS_STABLE_BUFFERS,
     # Without traps, a compiler may turn the clipping into vector instructions. No result changes.
     extra_compile_args=[] if sys.platform == "win32" else ["-O3", "-g0", "-fno-trapping-math", "-ffp-contract=off"],
     optional=True,  # NumPy serves where there is no compiler
@@ -25,4 +27,5 @@ setup(
         "ai_quant.example": ["*.tflite", "*.npz"],
     },
     ext_modules=[KERNELS],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if HAS_STABLE_BUFFERS else {},
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ai_quant.base.enums import StrEnum
 from ai_quant.model.schema import schema
 from ai_quant.recipes.config import (
     ComputePrecision,
@@ -40,7 +41,7 @@ __all__ = [
 
 QSV = MutableMapping[str, Any]
 ModelQuantizationRecipe = list[dict[str, Any]]
-TFLOperationName: Any = enum.StrEnum(  # type: ignore[misc]
+TFLOperationName: Any = StrEnum(  # type: ignore[call-overload]
     "TFLOperationName", {"ALL_SUPPORTED" if name == ALL_OPS else name: name for name in OPERATIONS}
 )
 

@@ -27,7 +27,7 @@ class Cluster:
     workers: Sequence[subprocess.Popen[bytes]]
 
     def listening_hosts(self) -> set[str]:
-        import psutil  # type: ignore[import-untyped]
+        import psutil
 
         sockets = (s for node in (self.scheduler, *self.workers) for s in psutil.Process(node.pid).net_connections())
         return {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN}

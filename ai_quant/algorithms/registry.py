@@ -4,7 +4,6 @@ A new algorithm is a module with an `encode` function, and a row in `ALGORITHMS`
 it reads, and calibration collects them.
 """
 
-import enum
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import field
@@ -22,12 +21,13 @@ from ai_quant.algorithms import (
     oscar,
 )
 from ai_quant.algorithms.base import HESSIAN, MU2, Algorithm, Encoding
+from ai_quant.base.enums import StrEnum
 from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph, Op
 from ai_quant.ops.roles import Slot
 
 
-class AlgorithmName(enum.StrEnum):
+class AlgorithmName(StrEnum):
     """The keys of the built-in algorithms, as recipes spell them."""
 
     NO_QUANTIZE = "no_quantize"

@@ -7,7 +7,16 @@ one. Only mypy refuses an assignment to a field: a check at run time would slow 
 import dataclasses
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, TypeVar, dataclass_transform, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:
+
+    def dataclass_transform(**_):
+        """Stand in for a decorator that only type checkers read, and that Python 3.10 lacks."""
+        return lambda function: function
+
 
 Class = TypeVar("Class", bound=type)
 

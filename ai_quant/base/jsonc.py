@@ -7,10 +7,10 @@ from ai_quant.base.files import PathLike, parse_json, read_text
 from ai_quant.errors import RecipeError
 
 MAX_RECIPE_BYTES = 16 << 20
-_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'  # the closing quote is optional, so that a match never backtracks
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_FENCE = re.compile(r"()(?:\A\s*+```\w*|```\s*+\Z)")  # left by copying from Markdown
-_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
+_FENCE = re.compile(r"()(?:\A\s*```\w*|```\s*\Z)")  # left by copying from Markdown
+_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
 
 
 def read_json(path: PathLike, max_bytes: int = MAX_RECIPE_BYTES) -> Any:

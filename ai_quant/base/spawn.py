@@ -8,6 +8,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import subprocess
 
+# As `python -P -m`, which Python 3.10 lacks: no file in the working folder may stand in for a module.
+_RUN_MODULE = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
+
 
 def spawn(
     module: str, arguments: Sequence[str | os.PathLike[str]], environment: Mapping[str, str], **options: Any
@@ -17,5 +23,5 @@ def spawn(
 
     # The child must import this copy of the package, however the parent found it.
     search_path = os.pathsep.join(map(os.path.abspath, sys.path))
-    command = [sys.executable, "-P", "-m", module, *arguments]
+    command = [sys.executable, "-c", _RUN_MODULE, module, *arguments]
     return subprocess.Popen(command, env={**environment, "PYTHONPATH": search_path}, **options)

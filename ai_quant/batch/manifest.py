@@ -33,8 +33,11 @@ def key_of(*values: Any) -> str:
 
 
 def file_digest(path: PathLike) -> str:
+    digest = hashlib.sha256()
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while chunk := file.read(1 << 18):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 class Manifest:

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -69,7 +69,7 @@ class Samples:
         has_variables = any(tensor.is_variable for tensor in graph.tensors.values()) or any(graph.ops("VAR_HANDLE"))
         return spread_subset(self, is_stream=has_variables or any(self._state.values()))
 
-    def replayable(self) -> Self:
+    def replayable(self) -> "Samples":
         """Make every pass give the same samples, even of a generator or a shuffled loader. Call it before the first."""
         if self._cache is None and not self._is_steady:
             self._cache = SampleCache(self._feeder.examples(self._data))

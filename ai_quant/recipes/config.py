@@ -1,11 +1,11 @@
 """The `op_config` of a rule. Class and field names are litert-quantizer's."""
 
 import dataclasses
-import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ai_quant.base.enums import StrEnum
 from ai_quant.base.fields import Fields, member, resembles
 from ai_quant.errors import RecipeError
 
@@ -18,14 +18,14 @@ _OLD_KEYS = ("block_size", "channel_wise")
 _FLOAT8_NAMES = {"float8": "float8_e4m3fn", "float_e5m28": "float8_e5m2"}
 
 
-class ComputePrecision(enum.StrEnum):
+class ComputePrecision(StrEnum):
     """Whether an op computes on integers, or on floats that are dequantized for it."""
 
     INTEGER = "INTEGER"
     FLOAT = "FLOAT"
 
 
-class TensorDataType(enum.StrEnum):
+class TensorDataType(StrEnum):
     """The family of a tensor's type. The number of bits completes it."""
 
     INT = "INT"
@@ -34,7 +34,7 @@ class TensorDataType(enum.StrEnum):
     FLOAT_E5M2 = "FLOAT_E5M2"
 
 
-class QuantGranularity(enum.StrEnum):
+class QuantGranularity(StrEnum):
     """How many values share one scale."""
 
     TENSORWISE = "TENSORWISE"
@@ -45,7 +45,7 @@ class QuantGranularity(enum.StrEnum):
     BLOCKWISE_256 = "BLOCKWISE_256"
 
 
-class RangeMethod(enum.StrEnum):
+class RangeMethod(StrEnum):
     """How an activation's range is taken from its statistics."""
 
     MIN_MAX = "min_max"
@@ -55,7 +55,7 @@ class RangeMethod(enum.StrEnum):
     MOVING_AVERAGE = "moving_average"
 
 
-class Mode(enum.StrEnum):
+class Mode(StrEnum):
     """What happens to an op."""
 
     FLOAT = "float"

@@ -4,12 +4,12 @@ import contextlib
 import itertools
 import math
 import os
-import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ai_quant.base.parallel import thread_count
+from ai_quant.base.scratch import SpooledFile
 from ai_quant.model.calls import Feed, Sample
 from ai_quant.runtime import wire
 from ai_quant.runtime.model_process import ModelProcess, RunError, RunRequest, running
@@ -28,7 +28,7 @@ class Recording:
         self.undelegated: Sequence[int] = ()  # the first subgraph's ops that XNNPACK left, by index
         self.output_bytes = 0
         self._offsets: list[int] = []
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, prefix="ai_quant_")  # noqa: SIM115
+        self._file = SpooledFile(_IN_MEMORY_BYTES)
         weakref.finalize(self, self._file.close)
 
     @property

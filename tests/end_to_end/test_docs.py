@@ -6,11 +6,11 @@ import json
 import re
 import shlex
 import shutil
-import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tomli
 from jsonschema import Draft202012Validator
 
 import ai_quant
@@ -122,6 +122,6 @@ def test_the_signatures_are_those_of_the_functions():
 
 
 def test_each_dependency_has_its_notice():
-    required = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["dependencies"]
+    required = tomli.loads((PROJECT / "pyproject.toml").read_text())["project"]["dependencies"]
     notices = (PROJECT / "third_party/README.md").read_text()
     assert not [line for line in required if f"| {re.split('[<>=;]', line)[0]} |" not in notices]
