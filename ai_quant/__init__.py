@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ai_quant.calibration.statistics import Statistics
     from ai_quant.data.sources.array_folder import ArrayFolder
     from ai_quant.data.sources.images import ImageFolder
+    from ai_quant.data.sources.synthetic.source import SyntheticData
     from ai_quant.data.sources.table import CsvFile
     from ai_quant.errors import AiQuantError, QuantizationWarning
     from ai_quant.quantizer import Quantizer
@@ -33,6 +34,7 @@ __all__ = [
     "QuantizationWarning",
     "Quantizer",
     "Statistics",
+    "SyntheticData",
     "calibrate",
     "compare",
     "custom_kernels",
@@ -52,6 +54,7 @@ _HOMES = {
     "ArrayFolder": "data.sources.array_folder",
     "CsvFile": "data.sources.table",
     "ImageFolder": "data.sources.images",
+    "SyntheticData": "data.sources.synthetic.source",
     "QuantizationResult": "report.result",
     "Quantizer": "quantizer",
     "Statistics": "calibration.statistics",

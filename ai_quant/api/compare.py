@@ -14,6 +14,7 @@ from ai_quant.errors import DataError, ModelError
 from ai_quant.evaluation.accuracy import MetricFunction, task_metric
 from ai_quant.evaluation.check import LARGE_MODEL_BYTES
 from ai_quant.evaluation.evaluator import Evaluator, Original
+from ai_quant.evaluation.file_labels import paired_labels
 from ai_quant.evaluation.layers import measure_layers
 from ai_quant.evaluation.outputs import OutputComparison, OutputMeters, lost_channels_by_tensor
 from ai_quant.evaluation.pairing import Pairing
@@ -79,6 +80,8 @@ def compare(
     if labels is not None and data is None:
         raise DataError("labels need the samples that they belong to; pass data")
     samples = None if data is None else Samples(original, data, pairs)
+    if samples:
+        labels = paired_labels(samples, labels)
 
     def stream() -> Iterable[Sample]:
         return track(samples or synthetic_samples(original, _SYNTHETIC_SAMPLES), "comparing", "sample")
@@ -95,7 +98,7 @@ def compare(
         raise ModelError(f"{sources[0].name}: it has no numeric output to compare; export it with its outputs")
     float_ms, quantized_ms = (round(1000 * best, 5) for best in seconds)
     score, label_warnings = task
-    verdict = judge(outputs, score, samples is not None)
+    verdict = judge(outputs, score, samples is not None and not samples.are_synthetic)
 
     shortfall = min(output.snr_db for output in outputs.values()) if verdict.grade in (FAIR, POOR) else None
     models = float_request.model, quantized_request.model

@@ -5,7 +5,7 @@ A command or an exported function opens a record with `InputFiles().recording()`
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -93,10 +93,10 @@ def release_output(path: PathLike) -> None:
         record._planned_outputs = [other for other in record._planned_outputs if os.path.realpath(other) != place]
 
 
-def files_under(folder: PathLike) -> Iterator[Path]:
+def files_under(folder: PathLike, on_unreadable: Callable[[OSError], None] | None = None) -> Iterator[Path]:
     """Yield the files of a tree, without hidden ones. Links are followed, but each folder is entered once."""
     entered = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=on_unreadable, followlinks=True):
         place = os.path.realpath(parent)
         if place in entered:
             folders.clear()

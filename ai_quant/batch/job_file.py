@@ -11,6 +11,7 @@ from typing import Any
 from ai_quant.base.fields import Fields, listed, resembles, shown
 from ai_quant.base.files import PathLike
 from ai_quant.base.jsonc import read_json
+from ai_quant.data.sources.base import SYNTHETIC
 from ai_quant.errors import RecipeError
 from ai_quant.recipes.library import IO_TYPES, builtin_names
 from ai_quant.recipes.settings import DECLARATIONS, Settings
@@ -190,6 +191,8 @@ def _either(fields: Fields, key: str) -> list[Any] | None:
 
 
 def _located(value: Any, where: str, folder: Path) -> str:
+    if value == SYNTHETIC and not (folder / value).exists():
+        return SYNTHETIC
     return str(folder / _path(value, where, folder))
 
 

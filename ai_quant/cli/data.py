@@ -6,7 +6,9 @@ from typing import Any
 
 from ai_quant.errors import DataError
 
-_HELP = "samples: a .npz with one array per input, a .npy, a .csv, or a folder of images, arrays or raw files"
+_HELP = (
+    "samples: a .npz with one array per input, a .npy, a .csv, a folder of images, arrays or raw files, or 'synthetic'"
+)
 
 
 def add_data(parser: argparse.ArgumentParser, required: bool = False, repeated: bool = False) -> None:
@@ -17,10 +19,14 @@ def add_data(parser: argparse.ArgumentParser, required: bool = False, repeated: 
         "images", "A pixel from 0 to 255 becomes (pixel - mean) * scale. By default the model's metadata decides."
     )
     others = parser.add_argument_group("tables, raw files and labels")
+    synthetic = parser.add_argument_group(
+        "synthetic samples", "-d synthetic also takes the options of pixels and --size."
+    )
     options = [
         images.add_argument("--mean", type=_numbers, metavar="M[,M,M]", help="one value, or one for each channel"),
         images.add_argument("--scale", type=_numbers, metavar="S[,S,S]", help="such as 1/255"),
         images.add_argument("--std", type=_numbers, metavar="S[,S,S]", help="a divisor, in place of --scale"),
+        images.add_argument("--normalize", metavar="imagenet", help="torchvision's mean and std, in place of those"),
         images.add_argument(
             "--resize", metavar="stretch|crop|pad", help="how to reach the model's shape (default: stretch)"
         ),
@@ -34,6 +40,8 @@ def add_data(parser: argparse.ArgumentParser, required: bool = False, repeated: 
         others.add_argument("--decimal", metavar=".|,", help="the decimal mark, where the file leaves it in doubt"),
         others.add_argument("--raw-dtype", metavar="TYPE", help="the type in .bin files (default: the input's)"),
         others.add_argument("--classes", metavar="FILE", help="the names of the model's classes, one on each line"),
+        synthetic.add_argument("--range", type=_numbers, metavar="LOW,HIGH", help="of the inputs, as in --range=-1,1"),
+        synthetic.add_argument("--count", type=int, metavar="N", help="the number of samples (default: up to 32)"),
     ]
     # These are the names in `choice.OPTIONS`. Importing that would load every reader at the start of each command.
     parser.set_defaults(reading_options=[option.dest for option in options])
@@ -46,7 +54,7 @@ def data_of(arguments: argparse.Namespace, path: str | None) -> Any:
         return path
     if path is None:
         flag = next(iter(options)).replace("_", "-")
-        raise DataError(f"--{flag} says how to read samples; name them with -d")
+        raise DataError(f"--{flag} says how to read samples; name them with -d, or pass -d synthetic")
     from ai_quant.data.sources.choice import source_of
 
     return source_of(path, options) or path

@@ -78,6 +78,7 @@ class StoredArray(Column):
             header = np.lib.format.read_array_header_1_0 if is_first_format else np.lib.format.read_array_header_2_0
             shape, self._is_fortran, self.dtype = header(file)
             self.shape = shape or (1,)
+            self.end = file.tell() + math.prod(self.shape) * self.dtype.itemsize  # the offset after its values
             yield file
 
 
@@ -86,6 +87,8 @@ def open_arrays(path: Path) -> dict[str, Column]:
     with readable(str(path)), path.open("rb") as file:
         magic = file.read(6)
     if magic == np.lib.format.MAGIC_PREFIX:
+        if saves := appended_arrays(path):
+            raise DataError(f"{path}: {len(saves):,} arrays were saved into it in turn; stack them, and save that once")
         return {path.stem: StoredArray(lambda: path.open("rb"), str(path))}
     if not magic.startswith(b"PK"):
         raise DataError(f"{path}: not a .npz or .npy file; save the samples with numpy.savez, or name a table .csv")
@@ -96,6 +99,26 @@ def open_arrays(path: Path) -> dict[str, Column]:
         name = member.removesuffix(".npy")
         arrays[name] = StoredArray(partial(_open_member, path, member), f'{path}, array "{name}"')
     return arrays
+
+
+def appended_arrays(path: Path) -> list[StoredArray]:
+    """Return the arrays of a .npy file that several calls of `numpy.save` wrote in turn. Any other file has none."""
+    arrays: list[StoredArray] = []
+    offset = 0
+    with readable(str(path)), path.open("rb") as file:
+        while file.read(6) == np.lib.format.MAGIC_PREFIX:
+            arrays.append(StoredArray(partial(_open_at, path, offset), str(path)))
+            if arrays[-1].dtype.hasobject or not offset < arrays[-1].end < path.stat().st_size:
+                break
+            offset = file.seek(arrays[-1].end)
+    return arrays if len(arrays) > 1 else []
+
+
+@contextmanager
+def _open_at(path: Path, offset: int) -> Iterator[IO[bytes]]:
+    with path.open("rb") as file:
+        file.seek(offset)
+        yield file
 
 
 @contextmanager

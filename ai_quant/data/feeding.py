@@ -15,9 +15,9 @@ from ai_quant.base.files import PathLike
 from ai_quant.base.frozen import frozen
 from ai_quant.base.input_files import record_inputs
 from ai_quant.data import coercion, items
-from ai_quant.data.arrays import Column, open_arrays
+from ai_quant.data.arrays import Column, appended_arrays, open_arrays
 from ai_quant.data.labels import LABEL, class_numbers, split_labels
-from ai_quant.data.sources.base import DataSource, Part, Wanted
+from ai_quant.data.sources.base import DataSource, Notes, Part, Wanted
 from ai_quant.errors import DataError, listing, suggest
 from ai_quant.model.calls import Feed, StatePairs
 from ai_quant.model.graph import Graph, Signature
@@ -39,6 +39,7 @@ class Feeder:
     state: StatePairs
     name: str  # of the data, in messages
     warnings: dict[str, None] = field(default_factory=dict)  # an ordered set
+    notes: Notes = field(default_factory=Notes)
     _opened: dict[int, Callable[[], Iterable[Part]]] = field(default_factory=dict)  # by the id of a path
 
     def warn(self, message: str) -> None:
@@ -46,7 +47,7 @@ class Feeder:
 
     @property
     def wanted(self) -> Wanted:
-        return Wanted(self.graph, self.state, self.warn)
+        return Wanted(self.graph, self.state, self.warn, self.notes)
 
     def examples(self, data: Any, limit: int | None = None) -> Iterator[Example]:
         """Stream the examples in `data`. With a limit, stop soon after that many of each signature."""
@@ -97,8 +98,9 @@ class Feeder:
         source = path if isinstance(path, DataSource) else _source_of(path)
         if source:
             return source.open(self.wanted)
-        part = Part(os.fspath(path), open_arrays(Path(path)))
-        return lambda: [part]
+        saves = appended_arrays(Path(path))
+        values = [{"": save} for save in saves] if saves else [open_arrays(Path(path))]
+        return lambda: (Part(os.fspath(path), own) for own in values)
 
     def _from_parts(
         self, parts: Iterable[Part], signatures: tuple[Signature, ...], limit: int | None

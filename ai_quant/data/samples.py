@@ -14,7 +14,9 @@ from ai_quant.base.files import PathLike
 from ai_quant.data.feeding import Example, Feeder
 from ai_quant.data.sample_cache import SampleCache
 from ai_quant.data.scaling import scale_warnings
+from ai_quant.data.sources.base import Notes, names_synthetic
 from ai_quant.data.subset import spread_subset
+from ai_quant.data.variety import variety_warnings
 from ai_quant.errors import DataError
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph
@@ -37,12 +39,14 @@ class Samples:
     def __init__(self, graph: Graph, data: DataLike, state: StatePairs | None = None) -> None:
         self.name = os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
         self.labels: np.ndarray | None = None
+        self.are_synthetic = names_synthetic(data)
         self._feeder = Feeder(graph, state or {}, self.name)
         self._data = data
         self._state = state or {}
         self._is_steady = _is_steady(data)
         self._cache: SampleCache | None = None
         self._head: list[Sample] | None = None
+        self._last: list[Sample] = []
 
     def __iter__(self) -> Iterator[Sample]:
         head = _Head()
@@ -50,6 +54,7 @@ class Samples:
         is_labelled = True
         for example in self._cache or self._feeder.examples(self._data):
             head.offer(example)
+            self._last = [(example.key, example.feed)]
             labels.extend(example.labels or ())
             is_labelled &= example.labels is not None
             yield example.key, example.feed
@@ -59,8 +64,33 @@ class Samples:
     @property
     def warnings(self) -> tuple[str, ...]:
         """What deserves a look in the data. It is complete after one pass."""
-        on_scale = scale_warnings(self._feeder.graph, self._head or ())
-        return (*self._feeder.warnings, *(f"{self.name}: {warning}" for warning in on_scale))
+        return (*self._feeder.warnings, *(f"{self.name}: {doubt}" for doubt in self.doubts))
+
+    @property
+    def doubts(self) -> list[str]:
+        """The signs that the samples are not what the model expects. It is complete after one pass."""
+        if self.are_synthetic or not self._head:
+            return []
+        doubts = list(scale_warnings(self._feeder.graph, self._head))
+        if any(variety_warnings(self._head)):  # a recording may well start with silence
+            doubts += variety_warnings(self.spread())
+        return doubts
+
+    @property
+    def notes(self) -> Notes:
+        """What the source has told of the samples, once any was read."""
+        return self._feeder.notes
+
+    def spread(self) -> list[Sample]:
+        """Return samples from all over the data, or the first ones and the last if it cannot be read again."""
+        return self.subset if self._is_steady or self._cache else [*self.head(), *self._last]
+
+    def file_places(self) -> list[int] | None:
+        """Return the place of each sample's file among the sorted paths, if the stream has another order."""
+        if not isinstance(self._data, str | os.PathLike):
+            return None
+        self.head()  # which opens the source
+        return self.notes.file_places
 
     @cached_property
     def subset(self) -> list[Sample]:

@@ -15,6 +15,7 @@ from ai_quant.data.held_out import ONE_IN, SamplesWithHeldOut
 from ai_quant.errors import DataError
 from ai_quant.evaluation.accuracy import MetricFunction, read_labels, task_metric
 from ai_quant.evaluation.evaluator import Evaluator, Metric, Model, Original
+from ai_quant.evaluation.file_labels import paired_labels
 from ai_quant.evaluation.grade import Grade
 from ai_quant.evaluation.metrics import Output, OutputSnrs, output_title
 from ai_quant.job import Job
@@ -108,6 +109,7 @@ def graders(job: Job, labels: Any, metric: MetricFunction | None, is_score_neede
             f"to check its result; give at least {ONE_IN}, and better some dozens"
         )
     is_asked = is_score_needed or labels is not None
+    labels = paired_labels(samples, labels)
     if labels is None:
         labels = samples.labels
     elif metric is None or isinstance(labels, str | os.PathLike):

@@ -149,9 +149,9 @@ def test_an_integer_input_gets_the_pixels(tmp_path, dtype, offset):
 def test_subfolders_are_labels(tmp_path, names, count, classes, labels, warning):
     for index, name in enumerate(names):
         for copy in range(2):
-            save(tmp_path / name / "deeper" / f"{copy}.png", np.full_like(PIXELS, index))
+            save(tmp_path / name / "deeper" / f"{copy}.png", np.full_like(PIXELS, index + 1))
     values, samples = read(classifier(classes=count), ImageFolder(tmp_path, scale=1, classes=classes))
-    order = [names[int(value)] for value in values[:, 0, 0, 0]]
+    order = [names[int(value) - 1] for value in values[:, 0, 0, 0]]
     assert sorted(order[: len(names)]) == sorted(names)
     assert samples.labels is None if labels is None else samples.labels.tolist() == [labels[name] for name in order]
     assert [warning in message for message in samples.warnings] == [True] * bool(warning)

@@ -3,19 +3,31 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 from ai_quant.base.files import PathLike
 from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph, Signature, Tensor
 
+SYNTHETIC = "synthetic"  # as a path, unless a file or a folder has that name
+
 
 class Part(NamedTuple):
-    """Arrays or columns keyed by input, with samples along their first axis."""
+    """Arrays or columns keyed by input, with samples along their first axis; or else a stream of samples."""
 
     name: str  # in messages
-    values: Mapping[Any, Any]
+    values: Mapping[Any, Any] | Iterable[Any]
+
+
+@dataclass
+class Notes:
+    """What a source tells of its samples when it is opened."""
+
+    # Where subfolders take turns: the place of each sample's file among all files, sorted by their paths.
+    file_places: list[int] | None = None
+    synthesized: list[str] = field(default_factory=list)  # what each synthetic input holds, in words
+    are_lifelike: bool = False  # synthetic samples give about the ranges that real ones would
 
 
 @frozen
@@ -25,6 +37,7 @@ class Wanted:
     graph: Graph
     state: Mapping[str, Mapping[str, str]]
     warn: Callable[[str], None]
+    notes: Notes
 
     def inputs(self, signature: Signature) -> dict[str, Tensor]:
         """Return the inputs that the user must give. The others are fed from outputs."""
@@ -37,6 +50,7 @@ class DataSource(ABC):
     """A path, and how to read it. It is itself path-like, so it can stand wherever a path can."""
 
     path: PathLike
+    is_synthetic: ClassVar[bool] = False
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
@@ -50,3 +64,10 @@ class DataSource(ABC):
     @abstractmethod
     def open(self, wanted: Wanted) -> Callable[[], Iterable[Part]]:
         """Check what can be checked early, and return a function that starts a pass."""
+
+
+def names_synthetic(data: object) -> bool:
+    """Return whether the data asks for synthetic samples, by their source or by their name."""
+    if isinstance(data, DataSource):
+        return data.is_synthetic
+    return isinstance(data, str | os.PathLike) and os.fspath(data) == SYNTHETIC and not os.path.exists(data)

@@ -9,13 +9,19 @@ from typing import Any
 
 from ai_quant.base.files import PathLike, files_under
 from ai_quant.data.sources.array_folder import ArrayFolder
-from ai_quant.data.sources.base import DataSource
+from ai_quant.data.sources.base import DataSource, names_synthetic
 from ai_quant.data.sources.folders import ARRAY_SUFFIXES, IMAGE_SUFFIXES, RAW_SUFFIXES
 from ai_quant.data.sources.images import ImageFolder
+from ai_quant.data.sources.synthetic.source import SyntheticData
 from ai_quant.data.sources.table import TABLE_SUFFIXES, CsvFile
 from ai_quant.errors import DataError
 
-_KINDS: dict[type[DataSource], str] = {ImageFolder: "images", ArrayFolder: "arrays", CsvFile: "a table"}
+_KINDS: dict[type[DataSource], str] = {
+    ImageFolder: "images",
+    ArrayFolder: "arrays",
+    CsvFile: "a table",
+    SyntheticData: "synthetic samples",
+}
 _BY_SUFFIX: dict[str, type[DataSource]] = {
     **dict.fromkeys(IMAGE_SUFFIXES, ImageFolder),
     **dict.fromkeys(ARRAY_SUFFIXES | RAW_SUFFIXES, ArrayFolder),
@@ -25,11 +31,11 @@ OPTIONS = tuple({field.name: None for kind in _KINDS for field in dataclasses.fi
 
 def source_of(path: PathLike, options: Mapping[str, Any] | None = None) -> DataSource | None:
     """Return the source for a path, with the options that are not None. A .npz or .npy file needs none."""
-    kind = _kind_of(Path(path))
+    kind = SyntheticData if names_synthetic(path) else _kind_of(Path(path))
     given = {key: value for key, value in (options or {}).items() if value is not None}
     known = {field.name for field in dataclasses.fields(kind)} if kind else set()
     strays = [key for key in given if key not in known]
-    if strays and os.path.exists(path):
+    if strays and (kind is SyntheticData or os.path.exists(path)):
         holds = _KINDS[kind] if kind else "arrays that are fed as they are"
         raise DataError(f'{path}: it holds {holds}, so the option "{strays[0]}" does not apply; leave it out')
     return kind(path, **given) if kind and not strays else None

@@ -21,6 +21,7 @@ ARRAY_SUFFIXES = frozenset((".npy", ".npz"))
 RAW_SUFFIXES = frozenset((".bin", ".raw"))
 # Files that may well be samples, so that leaving them out deserves a word. Notes and annotations do not.
 _SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | RAW_SUFFIXES | {".heic", ".heif", ".dng", ".wav", ".pt", ".pkl"}
+_SPLITS = frozenset("train training val valid validation test testing dev eval evaluation calib calibration".split())  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,11 @@ def sample_files(root: Path, suffixes: Collection[str], wanted: Wanted) -> list[
     """Return the files in the order of their names, with numbers by value. A file stands for a folder of one."""
     if not root.is_dir():
         return [root]
-    files = sorted(files_under(root), key=lambda file: _natural(file.relative_to(root).as_posix()))
+
+    def skip(cause: OSError) -> None:
+        wanted.warn(f"the folder {cause.filename} is left out, as it cannot be read ({cause.strerror})")
+
+    files = sorted(files_under(root, skip), key=lambda file: _natural(file.relative_to(root).as_posix()))
     counts = Counter(file.suffix.lower() for file in files)
     others = {
         suffix: count for suffix, count in counts.items() if suffix in _SAMPLE_SUFFIXES and suffix not in suffixes
@@ -51,10 +56,7 @@ def sample_files(root: Path, suffixes: Collection[str], wanted: Wanted) -> list[
 
 def lay_out(root: Path, files: Sequence[Path], wanted: Wanted, classes: ClassesLike | None) -> Layout:
     """Sort files by subfolder. Those named after all the inputs of a signature feed them, and others are classes."""
-    groups: dict[str, list[Path]] = {}
-    for file in files:
-        parts = file.relative_to(root).parts
-        groups.setdefault(parts[0] if len(parts) > 1 else "", []).append(file)
+    groups = _by_subfolder(root, files, 0)
     signatures = [wanted.inputs(signature) for signature in wanted.graph.entry_points]
     for inputs in signatures:
         folders = {name: name if name in groups else file_name_of(name) for name in inputs}
@@ -64,15 +66,33 @@ def lay_out(root: Path, files: Sequence[Path], wanted: Wanted, classes: ClassesL
             return Layout(by_input, inputs)
     lone = [tensor for inputs in signatures if len(inputs) == 1 for tensor in inputs.values()]
     tensors = {"": max(lone, key=lambda tensor: len(tensor.shape) == 4)} if lone else {}
+    splits = [name for name in groups if name.lower() in _SPLITS]
+    if len(splits) > 1 or len(splits) == len(groups):
+        groups = _by_subfolder(root, files, 1)
+        if len(splits) > 1:
+            names = listing(f'"{name}"' for name in splits)
+            wanted.warn(f"{names} are read as parts of one data set, not as classes; to use only one, name that folder")
     # Taking the folders in turn makes the first few samples, which the check runs, a fair draw.
     turns = itertools.zip_longest(*([(name, file) for file in group] for name, group in groups.items()))
     in_turn = [pair for turn in turns for pair in turn if pair is not None]
     mixed = [file for _, file in in_turn]
+    if mixed != list(files):
+        places = {file: place for place, file in enumerate(files)}
+        wanted.notes.file_places = [places[file] for file in mixed]
     if "" in groups and len(groups) > 2:
         wanted.warn(f"{groups[''][0].name} is in no subfolder, so the subfolders are not used as labels")
     numbers = None if "" in groups else number_classes(list(groups), classes, wanted)
     labels = np.array([numbers[name] for name, _ in in_turn]) if numbers else None
     return Layout({"": mixed}, tensors, labels)
+
+
+def _by_subfolder(root: Path, files: Sequence[Path], depth: int) -> dict[str, list[Path]]:
+    """Group files by the name of their folder at this depth under the root. Those without one have an empty key."""
+    groups: dict[str, list[Path]] = {}
+    for file in files:
+        folders = file.relative_to(root).parts[depth:-1]
+        groups.setdefault(folders[0] if folders else "", []).append(file)
+    return groups
 
 
 def tensors_of(layout: Layout, root: Path, wanted: Wanted) -> Mapping[str, Tensor]:

@@ -12,35 +12,36 @@ from ai_quant.data import coercion, scaling
 from ai_quant.data.arrays import Column
 from ai_quant.data.labels import LABEL
 from ai_quant.data.metadata import input_metadata
+from ai_quant.data.normalization import RAW, UNIT, Normalization
 from ai_quant.data.sources import folders
-from ai_quant.data.sources.base import DataSource, Part, Wanted
+from ai_quant.data.sources.base import Part, Wanted
 from ai_quant.data.sources.classes import ClassesLike
+from ai_quant.data.sources.picture_source import PictureSource
 from ai_quant.data.sources.pictures import MAX_PIXELS, RESIZE_MODES, read_pixels
 from ai_quant.errors import DataError, suggest
 from ai_quant.model.graph import Tensor
 
-PerChannel = float | Sequence[float]
-
 CHANNEL_ORDERS = ("rgb", "bgr")
 _CHANNEL_COUNTS = (1, 3, 4)
+_MOST_FOR_8_BITS = 512  # a larger mean or std is meant for the pixels of a 16-bit image, as they are stored
+_MOST_OF_12_BITS = 16  # after the division by 257
+_REDUCED = "16-bit images are divided by 257, which leaves some nearly black; for 12 bits, pass --scale 1/4095"
+_TOO_DARK = "the mean or the scale suits 16-bit pixels, but some images have 8 bits; check them and the options"
 
 
 @dataclass(frozen=True)
-class ImageFolder(DataSource):
+class ImageFolder(PictureSource):
     """Images, with class subfolders as labels. A pixel from 0 to 255 becomes `(pixel - mean) * scale`.
 
-    `std` stands for a scale of `1 / std`. Each is one number, or one for each of the model's channels. Without
-    any of them, the model's metadata decides. `resize` is "stretch", "crop" or "pad", and `crop` is the central
-    fraction of each side that is kept. `size` is the height and width for a model that takes any.
+    `std` stands for a scale of `1 / std`. Each is one number, or one for each of the model's channels.
+    `normalize="imagenet"` stands for torchvision's. Without any of them, the model's metadata decides. `resize` is
+    "stretch", "crop" or "pad", and `crop` is the central fraction of each side that is kept. `size` is the height and
+    width for a model that takes any.
     """
 
     _: KW_ONLY
-    size: int | Sequence[int] | None = None
     resize: str | None = None
     crop: float | None = None
-    mean: PerChannel | None = None
-    scale: PerChannel | None = None
-    std: PerChannel | None = None
     channels: str = "rgb"
     classes: ClassesLike | None = None
 
@@ -51,16 +52,7 @@ class ImageFolder(DataSource):
                 raise DataError(f'{self.path}, {name}: "{value}" is unknown; {suggest(value, choices)}')
         if self.crop is not None and not (isinstance(self.crop, int | float) and 0 < self.crop <= 1):
             raise DataError(f"{self.path}, crop: {self.crop} is no fraction; give a number up to 1, such as 0.875")
-        if self.scale is not None and self.std is not None:
-            raise DataError(f"{self.path}: scale and std both set the factor, as scale is 1 / std; give one of them")
-        mean, scale, std = (self._numbers(name) for name in ("mean", "scale", "std"))
-        if any(factor is not None and not factor.all() for factor in (scale, std)):
-            raise DataError(f"{self.path}: a scale or std of 0 would erase the image; give another number")
-        if mean is not None and std is not None and 0 < mean.min() <= mean.max() < 1 and std.max() < 1:
-            raise DataError(f"{self.path}: that mean and std suit pixels from 0 to 1, not to 255; multiply both by 255")
-        size = self._numbers("size")
-        if size is not None and (len(size) > 2 or size.min() < 1 or (size % 1).any()):
-            raise DataError(f"{self.path}, size: {self.size} is not valid; give a height and a width in pixels")
+        super().__post_init__()
 
     def open(self, wanted: Wanted) -> Callable[[], Iterable[Part]]:
         root = Path(self.path)
@@ -77,10 +69,17 @@ class ImageFolder(DataSource):
         usual_resize = "stretch" if self.crop is None else "crop"
         resize = (self.resize or usual_resize).lower()
         order = [2, 1, 0, 3][:channels] if channels > 1 and str(self.channels).lower() == "bgr" else slice(None)
+        given = self.given_normalization(channels)
+        wants_16_bits = given is not None and max(map(abs, (*given.mean, *given.std))) > _MOST_FOR_8_BITS
 
         def rows() -> Iterator[np.ndarray]:
             for file in files:
-                values = normalize(read_pixels(file, size, channels, resize, self.crop or 1)[..., order])
+                pixels, has_16_bits = read_pixels(file, size, channels, resize, self.crop or 1, wants_16_bits)
+                if wants_16_bits and not has_16_bits:
+                    wanted.warn(_TOO_DARK)
+                elif has_16_bits and not wants_16_bits and pixels.max() <= _MOST_OF_12_BITS:
+                    wanted.warn(_REDUCED)
+                values = normalize(pixels[..., order])
                 yield (np.moveaxis(values, -1, 0) if is_planar else values).reshape(shape)
 
         return Column((len(files), *shape), np.dtype("float32"), rows)
@@ -88,8 +87,7 @@ class ImageFolder(DataSource):
     def _geometry(self, tensor: Tensor, wanted: Wanted) -> tuple[tuple[int, int], int, bool, tuple[int, ...]]:
         """Return the height and width, the number of channels, whether they come first, and the shape of a sample."""
         accepted = coercion.accepted_shape(tensor)
-        numbers = self._numbers("size")
-        given = None if numbers is None else (int(numbers[0]), int(numbers[-1]))
+        given = self.given_size
         if len(accepted) == 2 and given and accepted[1] in (given[0] * given[1] * n for n in _CHANNEL_COUNTS):
             return given, accepted[1] // math.prod(given), False, accepted[1:]
         axes = accepted[1:] if len(accepted) == 4 else accepted
@@ -115,41 +113,21 @@ class ImageFolder(DataSource):
 
     def _normalizer(self, tensor: Tensor, channels: int, wanted: Wanted) -> Callable[[np.ndarray], np.ndarray]:
         """Return the function from pixels to the input's values: by the options, the metadata, or else a guess."""
-        mean, scale, std = (self._numbers(name) for name in ("mean", "scale", "std"))
-        if mean is None and scale is None and std is None:
-            described = input_metadata(wanted.graph, tensor)
-            if described.mean and {len(described.mean), len(described.std)} <= {1, channels} and _is_real(tensor):
-                mean = np.array(described.mean)
-                std = np.array(described.std)
-            elif "int" in tensor.dtype:
-                return lambda pixels: pixels.astype(np.int16) - (128 if tensor.dtype == "int8" else 0)
-            else:
-                top = 255 if scaling.takes_raw_pixels(wanted.graph, tensor) else 1
-                std = np.array([255 / top])
-                wanted.warn(
-                    f"the model does not say how it wants pixels, so they are fed from 0 to {top}; "
-                    "pass --mean and --scale (mean=, scale=) as in its training"
-                )
-        if any(numbers is not None and len(numbers) not in (1, channels) for numbers in (mean, scale, std)):
-            raise DataError(f"{self.path}: the model has {channels} channels; give that many means and scales, or one")
-        offset = np.float32(0 if mean is None else mean)
-        if scale is not None:
-            std = 1 / scale
-        divisor = np.float32(1 if std is None else std)
-        return lambda pixels: (pixels - offset) / divisor
-
-    def _numbers(self, name: str) -> np.ndarray | None:
-        """Return an option as an array of one or more finite numbers, or None if it is not given."""
-        value = getattr(self, name)
-        if value is None:
-            return None
-        try:
-            numbers = np.atleast_1d(np.asarray(value, float))
-        except (TypeError, ValueError, OverflowError):
-            numbers = np.array([np.nan])
-        if numbers.ndim > 1 or not numbers.size or not (np.abs(numbers) < 1e30).all():
-            raise DataError(f"{self.path}, {name}: {value} is not valid; give a number, or a list of numbers")
-        return numbers
+        given = self.given_normalization(channels)
+        if given:
+            return given
+        described = input_metadata(wanted.graph, tensor)
+        stated = Normalization(described.mean, described.std)
+        if described.mean and stated.fits(channels) and _is_real(tensor):
+            return stated
+        if "int" in tensor.dtype:
+            return lambda pixels: pixels.astype(np.int16) - (128 if tensor.dtype == "int8" else 0)
+        guessed = RAW if scaling.takes_raw_pixels(wanted.graph, tensor) else UNIT
+        wanted.warn(
+            f"the model does not say how it wants pixels, so they are fed from 0 to {guessed.bounds()[1]:.0f}; "
+            "pass --mean and --scale (mean=, scale=) as in its training"
+        )
+        return guessed
 
 
 def _is_real(tensor: Tensor) -> bool:

@@ -19,8 +19,13 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
-def read_pixels(path: Path, size: tuple[int, int], channels: int, resize: str, crop: float) -> np.ndarray:
-    """Return an image as bytes of shape (height, width, channels)."""
+def read_pixels(
+    path: Path, size: tuple[int, int], channels: int, resize: str, crop: float, keeps_16_bits: bool = False
+) -> tuple[np.ndarray, bool]:
+    """Return an image in the shape (height, width, channels), and whether its file has 16 bits for each value.
+
+    The pixels are bytes, unless the file has 16 bits and those are to be kept.
+    """
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     too_large = f"{path}: over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
@@ -31,12 +36,22 @@ def read_pixels(path: Path, size: tuple[int, int], channels: int, resize: str, c
             with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as stored:
                 if stored.width * stored.height > MAX_PIXELS:
                     raise DataError(too_large)
-                image = _in_mode(ImageOps.exif_transpose(stored) or stored, _MODES[channels], path)
+                has_16_bits = stored.mode.startswith("I") or any(";16" in str(tile[3]) for tile in stored.tile)
+                has_16_bits &= stored.format != "BMP"  # whose 16 bits are those of a whole pixel
+                upright = ImageOps.exif_transpose(stored) or stored
+                image = _in_mode(upright, _MODES[channels], path)
+                if keeps_16_bits and upright.mode.startswith("I"):
+                    image = Image.fromarray(np.asarray(upright, np.float32))
         except Image.DecompressionBombError:
             raise DataError(too_large) from None
         except UnidentifiedImageError:
             raise DataError(f"{path}: not an image that can be read; remove it, or save it as JPEG or PNG") from None
-    return np.asarray(_resized(image, size, resize, crop)).reshape(*size, channels)
+    pixels = np.asarray(_resized(image, size, resize, crop)).reshape(*size, -1)
+    if image.mode == "F":
+        pixels = np.dstack([pixels, pixels, pixels, np.full_like(pixels, 0xFFFF)])[..., :channels]
+    elif keeps_16_bits and has_16_bits:
+        pixels = pixels * np.float32(257)  # Pillow reads only the high byte of each colour
+    return pixels, has_16_bits
 
 
 def _in_mode(image: "Image", mode: str, path: Path) -> "Image":

@@ -1,0 +1,1 @@
+"""Make samples for a model that comes without any, by the kind of each input."""
