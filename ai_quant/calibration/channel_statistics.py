@@ -92,6 +92,7 @@ class _RowSampler:
         self._count = count  # of the rows to keep
         self._samples = 0
         self._peaks = np.zeros((2, channels), np.float32)  # below zero and above it
+        self._second_peaks = np.zeros((2, channels), np.float32)  # the same, without each one's own sample
         self._sums = np.zeros((2, 2, channels))  # of the samples' peaks, and of their squares
         self._rows: list[np.ndarray] = []
         self._draws: list[np.ndarray] = []  # for each row: its priority, its interest, and the rows it was drawn from
@@ -106,6 +107,7 @@ class _RowSampler:
             return False
         self._samples += 1
         self._sums += peaks, np.square(peaks, dtype=np.float64)
+        np.maximum(self._second_peaks, np.minimum(self._peaks, peaks), out=self._second_peaks)
         np.maximum(self._peaks, peaks, out=self._peaks)
         reach = self._peaks.max(0)
         seen = rows if len(rows) <= _ROWS_SEEN else rows[random.integers(len(rows), size=_ROWS_SEEN)]
@@ -138,8 +140,20 @@ class _RowSampler:
         mean, squares = self._sums / self._samples
         margin = 1 + 2 / self._samples
         expected = mean + _HEADROOM * np.sqrt(np.maximum(squares - mean**2, 0))
-        below, above = (np.maximum(self._peaks, expected) * margin).astype(np.float32)
+        likely = np.stack([_like_channels_reach(*side) for side in zip(self._peaks, self._second_peaks, strict=True)])
+        below, above = np.maximum(np.maximum(self._peaks, expected) * margin, likely).astype(np.float32)
         return ChannelStatistics(-below, above, self._rows[0], (weights / weights.sum()).astype(np.float32), margin)
+
+
+def _like_channels_reach(peaks: np.ndarray, second_peaks: np.ndarray) -> np.ndarray:
+    """Return, for each channel, the highest peak of any channel that looked no larger until one sample raised it.
+
+    A channel that fires on few inputs looks small on a few samples, and its own peaks cannot tell. But the other
+    channels of its tensor show how far such a one goes once the right input comes.
+    """
+    order = np.argsort(second_peaks, kind="stable")
+    reached = np.maximum.accumulate(peaks[order])
+    return reached[np.searchsorted(second_peaks[order], peaks, side="right") - 1]
 
 
 def _peaks(rows: np.ndarray) -> np.ndarray:
