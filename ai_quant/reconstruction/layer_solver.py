@@ -13,8 +13,8 @@ from ai_quant.ops.layer import Layer
 # How many of a layer's positions to sample. More rows give a truer Hessian, and take memory and time.
 _FEWEST_ROWS = 8192
 _ROWS_PER_COLUMN = 32
-_MOST_VALUES = 1 << 23
-_RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0)  # as shares of the mean variance of the inputs
+_MOST_VALUES = 1 << 25
+_RIDGES = (10.0, 1.0, 1e-1, 1e-2, 1e-3)  # as shares of the mean variance of the inputs
 _LARGEST = 1e15  # a sample beyond it, or with NaN, would overflow the sums of squares
 
 
@@ -93,47 +93,54 @@ def round_weights(
 
     A ridge regression first corrects the weights for the errors in their input, and GPTQ then rounds them.
     """
-    inputs = rows.inputs
-    errors = rows.errors
-    if is_centred:
-        inputs = inputs - inputs.mean(1, keepdims=True)
-        errors = errors - errors.mean(1, keepdims=True)
-    halves = slice(rows.half), slice(rows.half, None)
-    hessians = [_product(inputs[:, half], inputs[:, half]) for half in halves]
-    crossed = [_product(inputs[:, half], errors[:, half]) for half in halves]
-    hessian = hessians[0].astype(np.float64) + hessians[1]
-    if ridge := _best_ridge(hessians, crossed):
-        weights = weights + np.linalg.solve(_damped(hessian, ridge), crossed[0] + crossed[1]).transpose(0, 2, 1)
+    hessians, crossed = _second_moments(rows, is_centred)
+    ridge = _best_ridge(hessians, crossed)
+    hessian = hessians.pop() + hessians.pop()  # which frees the halves
+    if ridge:
+        weights = weights + _ridge_solution(hessian, crossed[0] + crossed[1], ridge).transpose(0, 2, 1)
     # With few rows for its columns, a Hessian wrongly shows most directions as idle.
-    _, row_count, column_count = inputs.shape
+    _, row_count, column_count = rows.inputs.shape
     damping = DAMPING + 0.1 * min(column_count / row_count, 10)
     return GptqSolver.of(hessian, damping).round(weights, scales, *bounds)
 
 
-def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return left.transpose(0, 2, 1) @ right
+def _second_moments(rows: Rows, is_centred: bool) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Return, for each half of the rows, the Hessian of the inputs and their product with the errors."""
+    hessians = []
+    crossed = []
+    for half in (slice(rows.half), slice(rows.half, None)):
+        inputs = rows.inputs[:, half]
+        errors = rows.errors[:, half]
+        if is_centred:
+            inputs = inputs - rows.inputs.mean(1, keepdims=True)
+            errors = errors - rows.errors.mean(1, keepdims=True)
+        hessians.append(inputs.transpose(0, 2, 1) @ inputs)
+        crossed.append(inputs.transpose(0, 2, 1) @ errors)
+    return hessians, crossed
 
 
-def _damped(hessian: np.ndarray, share: float) -> np.ndarray:
-    """Return each group's Hessian with a share of its diagonal's mean added to that diagonal."""
-    mean = np.einsum("gii->g", hessian) / hessian.shape[1]
-    return hessian + np.where(mean > 0, share * mean, 1)[:, None, None] * np.eye(hessian.shape[1])
+def _ridge_solution(hessian: np.ndarray, crossed: np.ndarray, ridge: float) -> np.ndarray:
+    """Return the change of weights, as [group, column, output], that best gives the errors from the inputs."""
+    damped = hessian.copy()
+    diagonal = np.einsum("gii->gi", damped)
+    mean = diagonal.mean(1, keepdims=True)
+    diagonal += np.where(mean > 0, ridge * mean, 1)
+    return np.linalg.solve(damped, crossed)
 
 
 def _best_ridge(hessians: list[np.ndarray], crossed: list[np.ndarray]) -> float | None:
     """Return the ridge whose correction, fitted on one half, helps the other most, or None if none helps."""
-    values, vectors = np.linalg.eigh(hessians[0])
-    mean = np.maximum(values.mean(1, keepdims=True), 1e-30)
-    fitted, wanted = (_product(vectors, side).astype(np.float64) for side in crossed)
-    # In the basis of the eigenvectors a ridge only scales rows, so each costs no further product.
-    gain = np.einsum("gio,gio->gi", fitted, wanted)
-    cost = _product(vectors, hessians[1] @ vectors) * (fitted @ fitted.transpose(0, 2, 1))
-    gains = {}
+    best = None
+    best_gain = 0.0
+    # The gain has one peak, so the walk from the safest ridge can end where it falls.
     for ridge in _RIDGES:
-        shrink = 1 / (np.maximum(values, 0, dtype=np.float64) + ridge * mean)
-        gains[ridge] = np.sum(shrink * (2 * gain - np.einsum("gij,gj->gi", cost, shrink)))
-    best = max(gains, key=lambda ridge: gains[ridge])
-    return best if gains[best] > 0 else None
+        change = _ridge_solution(hessians[0], crossed[0], ridge)
+        gain = float(np.sum(change * (2 * crossed[1] - hessians[1] @ change), dtype=np.float64))
+        if not gain > best_gain:
+            break
+        best = ridge
+        best_gain = gain
+    return best
 
 
 def bias_shift(weights: np.ndarray, encoded: np.ndarray, rows: Rows) -> np.ndarray:

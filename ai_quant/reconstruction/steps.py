@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from ai_quant.data.augmentation import augmented
 from ai_quant.data.samples import Samples
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.params.plan import Plan
@@ -30,4 +31,4 @@ def _solve_least_squares(plan: Plan, samples: Samples, state: StatePairs, settin
         with threadpool_limits(1):  # with one thread, sums have one order
             return solve_by_segment(solver, plan, stream, state, settings.memory)
 
-    return solver.apply(plan, run_isolated(plan.graph, solve, samples.subset))
+    return solver.apply(plan, run_isolated(plan.graph, solve, augmented(samples.subset)))
