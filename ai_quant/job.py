@@ -87,6 +87,14 @@ class Job:
         samples = kind(self.original, self.data, self.state)
         return samples.replayable() if self.rereads_samples else samples
 
+    def with_all_samples(self) -> "Job":
+        """Return the job that holds no sample out. It reads neither the model nor the data again."""
+        if not isinstance(self.samples, SamplesWithHeldOut):
+            return self
+        job = replace(self, settings=replace(self.settings, hold_out=None))
+        vars(job).update(original=self.original, expanded=self.expanded, samples=self.samples.whole())
+        return job
+
     @property
     def is_calibrated(self) -> bool:
         return self.data is not None or self.given_statistics is not None

@@ -9,6 +9,7 @@ from typing import Any
 from ai_quant.base.input_files import InputFiles, record_inputs
 from ai_quant.recipes.library import AUTO, RecipeLike, load_recipe
 from ai_quant.recipes.rules import Recipe
+from ai_quant.recipes.settings import BEST
 from ai_quant.runtime.kernels import DELEGATES, REGISTERERS
 
 
@@ -35,4 +36,6 @@ def kernel_libraries() -> list[str]:
 def read_recipe(recipe: RecipeLike | None, io: str | None, settings: Mapping[str, Any]) -> Recipe:
     """Load a recipe, or `auto` if there is none, with the caller's options in place of its own."""
     loaded = load_recipe(AUTO if recipe is None else recipe, options=settings)
+    if loaded.settings.recovery == BEST and loaded.settings.hold_out is None:
+        loaded = replace(loaded, settings=replace(loaded.settings, hold_out=True))
     return replace(loaded, io=io)

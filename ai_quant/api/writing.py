@@ -18,6 +18,7 @@ from ai_quant.model.writer import save_model
 from ai_quant.pipeline import Build
 from ai_quant.report import advice
 from ai_quant.report.explanation import Explanation
+from ai_quant.report.honesty import on_fitted_samples
 from ai_quant.report.inspection import port_infos
 from ai_quant.report.report import Report
 
@@ -27,7 +28,7 @@ _MOST_NAMED = 20  # ops per reason in one message
 def write_checked(job: Job, built: Build, path: Path) -> Report:
     """Write the quantized model to `path`, and raise unless LiteRT takes it as well as it takes the original."""
     settings = built.recipe.settings
-    samples = job.samples.head() if job.samples else []
+    samples = job.samples.for_check() if job.samples else []
     explanation = explain_build(job, built)
     _refuse_if_unchanged(job, explanation)
     unrunnable = _unrunnable_ops(job, built)
@@ -48,6 +49,7 @@ def write_checked(job: Job, built: Build, path: Path) -> Report:
     sizes = job.source.size, path.stat().st_size
     warnings = (
         *explanation.warnings,
+        *on_fitted_samples(job.samples, settings),
         *stale_metadata_warnings(job.original),
         *advice.on_result(built.plan, built.graph, *sizes),
         *advice.on_latency(job.original, built.graph, settings),

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from ai_quant.data.samples import Samples
+from ai_quant.data.subset import spread_subset
 from ai_quant.model.calls import Sample
 
 ONE_IN = 4
@@ -17,6 +19,20 @@ class SamplesWithHeldOut(Samples):
 
     def head(self) -> list[Sample]:
         return [sample for sample, is_held_out in _marked(super().head()) if not is_held_out]
+
+    def for_check(self) -> list[Sample]:
+        return self.unseen or self.head()
+
+    @cached_property
+    def unseen(self) -> list[Sample]:
+        """A bounded subset of the held-out samples."""
+        return spread_subset((sample for sample, is_held_out in self.marked() if is_held_out), self.has_state)
+
+    def whole(self) -> Samples:
+        """Return all the samples, from the same source."""
+        whole = Samples.__new__(Samples)
+        vars(whole).update({name: value for name, value in vars(self).items() if name not in ("subset", "unseen")})
+        return whole
 
     def marked(self) -> Iterator[tuple[Sample, bool]]:
         """Yield all samples, each with whether it is held out."""

@@ -95,15 +95,24 @@ class Samples:
     @cached_property
     def subset(self) -> list[Sample]:
         """The bounded subset of the samples that equalization, reconstruction and the searches use."""
+        return spread_subset(self, is_stream=self.has_state)
+
+    @property
+    def has_state(self) -> bool:
+        """Whether the model remembers earlier samples, so that their order counts."""
         graph = self._feeder.graph
         has_variables = any(tensor.is_variable for tensor in graph.tensors.values()) or any(graph.ops("VAR_HANDLE"))
-        return spread_subset(self, is_stream=has_variables or any(self._state.values()))
+        return has_variables or any(self._state.values())
 
     def replayable(self) -> "Samples":
         """Make every pass give the same samples, even of a generator or a shuffled loader. Call it before the first."""
         if self._cache is None and not self._is_steady:
             self._cache = SampleCache(self._feeder.examples(self._data))
         return self
+
+    def for_check(self) -> list[Sample]:
+        """Return the samples on which a written model is checked, and its printed figures are measured."""
+        return self.head()
 
     def head(self) -> list[Sample]:
         """Return the first samples of each signature: the same ones before a pass and after it."""

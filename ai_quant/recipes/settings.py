@@ -119,10 +119,12 @@ class Settings:
         "the kind of CPU whose latency counts (default: this one's)",
         QUANTIZE_AND_TUNE,
     )
-    hold_out: bool = setting(
-        False,
-        SWITCH,
-        "keep a quarter of the samples out of calibration, for tune to check its result on",
+    # None leaves the choice to the searches, which hold samples out if they fit to them.
+    hold_out: bool | None = setting(
+        None,
+        YES_OR_NO,
+        "keep a quarter of the samples out of calibration and recovery, and measure the result on those",
+        QUANTIZE,
         calibration=Calibration.CHANGES_RANGES,
     )
     adjust_convolutions: bool | None = setting(

@@ -3,11 +3,13 @@
 import statistics
 from dataclasses import replace
 
+from ai_quant.base import text
 from ai_quant.base.progress import track
+from ai_quant.data.held_out import SamplesWithHeldOut
 from ai_quant.errors import InterpreterError
 from ai_quant.evaluation.metrics import SNR_LIMIT_DB
 from ai_quant.job import Job
-from ai_quant.pipeline import Build
+from ai_quant.pipeline import Build, build
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECONSTRUCTION_STEPS, RECOVERY_STEPS
 from ai_quant.runtime.model_process import RunError
@@ -21,38 +23,49 @@ _CHANCE_DB = 1.0  # until the layers are reconstructed, chance offsets move the 
 
 
 class RecoverySearch:
-    """Tries sets of recovery steps on a recipe whose rules are explicit, and measures them on all samples."""
+    """Tries sets of recovery steps on a recipe whose rules are explicit, and judges them on held-out samples."""
 
     def __init__(self, job: Job, recipe: Recipe) -> None:
         samples = job.require_samples(recipe)
+        unseen = samples.unseen if isinstance(samples, SamplesWithHeldOut) else []
+        self._judged_on = text.counted(len(unseen), "held-out sample") if unseen else "the samples"
+        self._job = job
         self._recipe = recipe
-        self._candidates = Candidates(job, Grader(job, lambda: samples, needs_all=True))
+        self._grader = Grader(job, lambda: unseen or samples, needs_all=True)
+        self._candidates = Candidates(job, self._grader)
         self._snrs: dict[Steps, float] = {}  # of the sets that ran, in the order in which they were tried
 
     def run(self) -> Build:
         """Return the build whose outputs are closest to the float model's, with a remark that tells of the choice."""
-        plain = self._candidate(())
+        plain = self._plain()
         try:
             baseline = _mean_snr(plain)
         except RunError as cause:
             return _remarked(plain, f"no recovery, as LiteRT cannot run the model to measure it ({cause.reason})")
-        self._snrs[()] = baseline
 
+        self._try(())
         kept: Steps = ()
         for step in track(EQUALIZATION_STEPS, "recovering", "step"):
             snr = self._try((*kept, step))
-            if snr > max(self._snrs.values()) - _CHANCE_DB:
+            if snr > max(self._snrs.values(), default=baseline) - _CHANCE_DB:
                 kept = (*kept, step)
         slow_sets = [RECOVERY_STEPS, (*kept, *RECONSTRUCTION_STEPS)]
         slow_sets += [(*kept, step) for step in RECONSTRUCTION_STEPS]
         for steps in slow_sets[: effort_of(self._recipe.settings).best_reconstructions]:
             self._try(steps)
 
-        best = max(self._snrs, key=self._snrs.__getitem__)
-        if not best:
-            return _remarked(plain, f"no step of recovery beats plain min-max, at {baseline:.1f} dB on the samples")
-        remark = f"recovery by {', '.join(best)}: from {baseline:.1f} to {self._snrs[best]:.1f} dB on the samples"
-        return _remarked(self._candidate(best), remark)
+        best = max(self._snrs, key=self._snrs.__getitem__, default=())
+        if not best or self._snrs[best] <= baseline:
+            return _remarked(
+                plain, f"no step of recovery beats plain min-max, at {baseline:.1f} dB on {self._judged_on}"
+            )
+        gain = f"from {baseline:.1f} to {self._snrs[best]:.1f} dB on {self._judged_on}"
+        return _remarked(self._candidate(best), f"recovery by {', '.join(best)}: {gain}")
+
+    def _plain(self) -> Candidate:
+        """Return what the user would get without recovery: min-max ranges from all the samples."""
+        settings = replace(self._recipe.settings, recovery=(), hold_out=None)
+        return Candidate(build(self._job.with_all_samples(), replace(self._recipe, settings=settings)), self._grader)
 
     def _try(self, steps: Steps) -> float:
         """Return the SNR with these steps, or the lowest possible if LiteRT cannot run the result."""

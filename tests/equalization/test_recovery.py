@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 import ai_quant
 from ai_quant.calibration.channel_statistics import ChannelObserver
+from ai_quant.data.augmentation import augmented
 from ai_quant.data.subset import spread_subset
 from ai_quant.errors import InterpreterError, NothingToQuantizeError, PlanError, RecipeError
 from ai_quant.model.writer import model_bytes
@@ -120,7 +121,25 @@ def test_what_others_depend_on_is_not_equalized(obstacle):
     assert result.quantized_model == plain.quantized_model
 
 
+def pytorch_norm(net, x):
+    """As litert-torch writes it: the statistics have one axis, and gamma and beta are in the next layer."""
+
+    def row_means(values):
+        return net.op("MEAN", values, ints(0, 2), options=options("Reducer"))
+
+    mean = row_means(x)
+    variance = row_means(net.op("SQUARED_DIFFERENCE", x, net.reshape(mean, 1, 16, 1)))
+    gain = net.op("RSQRT", net.binary("ADD", variance, 1e-9))
+    shift = net.binary("SUB", np.float32([0]), net.binary("MUL", gain, mean))
+    return net.binary("ADD", net.binary("MUL", x, net.reshape(gain, 1, 16, 1)), net.reshape(shift, 1, 16, 1))
+
+
 def norm(net, x, form):
+    if form == "pytorch":
+        return pytorch_norm(net, x)
+    if form == "summed":
+        power = net.binary("MUL", net.reduce("SUM", net.op("SQUARE", x), 2), 1 / 64)
+        return net.binary("MUL", x, net.op("RSQRT", power))
     gamma, beta = 1 + net.normal(64, scale=0.1), net.normal(64, scale=0.1)
     mean = net.reduce("MEAN", x, -1)
     centred = x if form == "rms" else net.binary("SUB", x, mean)
@@ -134,7 +153,7 @@ def norm(net, x, form):
     return net.binary("ADD", net.binary("MUL", x, factor), net.binary("SUB", beta, net.binary("MUL", mean, factor)))
 
 
-@pytest.mark.parametrize("form", ["layer", "rms", "keras", "divided"])
+@pytest.mark.parametrize("form", ["layer", "rms", "keras", "divided", "pytorch", "summed"])
 def test_norms_lose_their_squares(form):
     net = Net()
     values = net.normal(32, 1, 16, 64) * np.geomspace(1, 16, 16, dtype=np.float32)[:, None] + 0.3
@@ -142,6 +161,17 @@ def test_norms_lose_their_squares(form):
     assert litert.worst_snr(model, recovered_float(model, net.data, "restructure"), net.data) > 90
     won, result = gain(model, net.data, "restructure")
     assert won > 4 and "L2_NORMALIZATION" in litert.kinds(result) and not litert.float_ops(result)
+
+
+@pytest.mark.parametrize("twist", ["other axis", "other input", "free batch"])
+def test_what_only_looks_like_a_norm_stays(twist):
+    net = Net()
+    x = net.feed("x", values=net.normal(16, 1, 16, 16) ** 3, shape_signature=(-1, 16, 16))
+    axes = {"other axis": [1], "other input": [2], "free batch": [0, 2]}[twist]
+    squares = net.binary("MUL", x, x)
+    gain = net.op("RSQRT", net.op("MEAN", squares, ints(*axes), options=options("Reducer", keepDims=True)))
+    model = net.model(net.binary("MUL", squares if twist == "other input" else x, gain))
+    assert "L2_NORMALIZATION" not in litert.kinds(recovered_float(model, net.data, "restructure"))
 
 
 def test_a_norm_with_a_real_epsilon_or_a_target_without_the_op_stays():
@@ -315,23 +345,82 @@ def test_best_says_what_it_chose_and_its_recipe_gives_the_same_bytes():
     assert ai_quant.quantize(model, result.recipe, net.data).quantized_model == result.quantized_model
 
 
-def never_worse(model, data):
+def lead_of_best(model, data, unseen):
     def mean_snr(recipe):
-        expected, actual = litert.run(model, data), litert.run(ai_quant.quantize(model, recipe, data), data)
+        expected, actual = litert.run(model, unseen), litert.run(ai_quant.quantize(model, recipe, data), unseen)
         return np.mean([litert.snr_db(expected[name], actual[name]) for name in expected])
 
     return mean_snr(BEST) - mean_snr(STATIC)
 
 
 @pytest.mark.parametrize("case", outside.each("cases/*/model.tflite", lambda path: path.parent.name))
-def test_best_is_never_worse_on_its_samples(case):
-    assert never_worse(case, dict(np.load(case.parent / "calibration.npz"))) > -0.02
+def test_best_is_no_worse_than_min_max_on_new_samples(case):
+    data, unseen = (dict(np.load(case.parent / f"{name}.npz")) for name in ("calibration", "evaluation"))
+    assert lead_of_best(case, data, unseen) > -0.5
 
 
 @outside.needed
 def test_best_rescues_the_face_detector():
     model = outside.model("face_detection_short_range")
-    assert never_worse(model, {name: values[:16] for name, values in outside.samples(model)[0].items()}) > 6
+    data, unseen = ({name: values[:16] for name, values in side.items()} for side in outside.samples(model))
+    assert lead_of_best(model, data, unseen) > 6
+
+
+def wide_layers(samples):
+    """Far more inputs than samples, so a fit can learn its samples by heart."""
+    net = Net(samples=samples)
+    values = net.normal(samples, 1, 12) @ net.normal(12, 128) + net.normal(samples, 1, 128)
+    return net.model(net.dense(net.dense(net.feed("x", values=values), 128, activation=RELU), 16)), net.data
+
+
+def test_best_prints_the_figure_of_samples_that_it_did_not_fit():
+    model, data = wide_layers(128)
+    recipe = {"version": 1, "rules": [rules.static(bits=4)], "recovery": "best"}
+    result = ai_quant.quantize(model, recipe, {"x": data["x"][:64]})
+    assert result.recipe["hold_out"] and "on 16 held-out samples" in str(result.report)
+    assert result.report.snr_db == pytest.approx(litert.worst_snr(model, result, {"x": data["x"][64:]}), abs=1)
+    assert not any("SNR is from" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize(
+    ("count", "hold_out", "words"),
+    [(32, None, "pass --hold-out"), (3, True, "give at least 4 samples"), (16, True, "only 4 held-out samples")],
+)
+def test_a_figure_from_fitted_or_few_samples_says_so(count, hold_out, words):
+    model, data = wide_layers(count)
+    result = ai_quant.quantize(model, STATIC, data, recovery="rounding", hold_out=hold_out)
+    assert any(words in warning for warning in result.warnings)
+
+
+def test_best_without_a_winning_step_is_min_max_on_all_samples():
+    net = Net(samples=16)
+    model = net.model(net.reshape(net.feed("x", (1, 64)), 8, 8))
+    result = ai_quant.quantize(model, BEST, iter(litert.feeds_of(net.data)))
+    assert result.quantized_model == ai_quant.quantize(model, STATIC, net.data).quantized_model
+    assert result.quantized_model == ai_quant.quantize(model, result.recipe, net.data).quantized_model
+
+
+def test_channels_that_rarely_fire_keep_room_for_new_samples():
+    """Each channel of a late layer answers its own kind of input, which a few samples mostly lack."""
+    net = Net(samples=256)
+    values = np.abs(net.normal(256, 1, 4, 4, 64, scale=0.05))
+    for sample in values:
+        sample[0, 0, 0, net.random.integers(64, size=2)] += 4
+    identity = np.eye(64, dtype=np.float32)[:, None, None]
+    hidden = net.conv(net.feed("x", values=values), 64, 1, weights=identity, bias=np.zeros(64, np.float32))
+    model = net.model(net.conv(hidden, 8, 1))
+    few, unseen = {"x": values[:12]}, {"x": values[12:]}
+    plain, result = (ai_quant.quantize(model, STATIC, few, recovery=steps) for steps in ("none", "equalize"))
+    assert litert.worst_snr(model, result, unseen) > litert.worst_snr(model, plain, unseen) - 0.5
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 20, 3), (1, 3, 16, 20)])
+def test_few_pictures_get_variants_for_the_fit(shape):
+    pictures = [("", {"x": picture}) for picture in Net().normal(4, *shape)]
+    found = [feed["x"] for _, feed in augmented(pictures)]
+    assert len({picture.tobytes() for picture in found}) == 32 and {picture.shape for picture in found} == {shape}
+    assert found[8] is pictures[1][1]["x"] and np.abs(found[9]).max() <= np.abs(found[8]).max()
+    assert len(list(augmented([("", {"x": np.zeros((1, 16, 16, 1), np.float32)})]))) == 1
 
 
 def test_recovery_needs_samples_and_known_steps():
