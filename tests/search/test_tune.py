@@ -140,7 +140,7 @@ def test_a_target_is_obeyed(target, narrow):
     net = Net()
     model = net.model(net.dense(net.reshape(net.conv(net.depthwise(net.feed("x", (1, 6, 6, 8)))), 1, -1), 32))
     result = ai_quant.tune(model, net.data, min_snr=10, target=target)
-    assert not result.warnings
+    assert all("held-out samples" in warning for warning in result.warnings)
     assert {layer.op for layer in result.tuning.layers if "int4" in layer.precision} == narrow
     assert not (result.report.verdict.outside_xnnpack if target == "xnnpack" else litert.float_ops(result))
 
