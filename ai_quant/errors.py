@@ -24,6 +24,10 @@ class OutputError(AiQuantError, ValueError):
     """The output cannot be written where it was asked for."""
 
 
+class ScratchError(OutputError):
+    """The temporary folder has no room for the work."""
+
+
 class NothingToQuantizeError(AiQuantError, ValueError, RuntimeError):
     """The recipe would leave the model as it is."""
 

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from ai_quant.algorithms import registry
+from ai_quant.base.children import SPAWN_VARIABLE, can_fork
 from ai_quant.cli.main import main
 from tests.support.nets import two_layers
 
@@ -34,6 +35,12 @@ def folder(tmp_path, monkeypatch):
     np.savez(tmp_path / "data.npz", **data)
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture(params=["fork", "spawn"] if can_fork() else ["spawn"])
+def each_start_method(request, monkeypatch):
+    """Runs a test with forked children, as on Linux, and with spawned ones, as on Windows and macOS."""
+    monkeypatch.setenv(SPAWN_VARIABLE, "1" if request.param == "spawn" else "0")
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Quantize or explain the models of a .litertlm container one by one, each under the recipe for its model type."""
 
 import math
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from ai_quant.base.files import open_for_writing
 from ai_quant.base.progress import track
+from ai_quant.base.scratch import scratch_folder
 from ai_quant.errors import DataError, NothingToQuantizeError, QuantizationWarning, listing, suggest
 from ai_quant.model.constants import COPY_BYTES
 from ai_quant.model.container import MODEL, Section, write_container
@@ -63,7 +63,7 @@ class ContainerJob:
                 yield from self.source.section(section).pieces()
                 return
             # The interpreter checks only a model that is a file of its own.
-            with tempfile.TemporaryDirectory(".partial", ".ai_quant_", path.parent) as folder:
+            with scratch_folder(path.parent) as folder:
                 try:
                     result = self._call(quantize_model, section, output=Path(folder, "section.tflite"))
                 except NothingToQuantizeError as cause:

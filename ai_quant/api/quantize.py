@@ -57,13 +57,13 @@ def quantize(
             check_destinations([export_scales, output], overwrite)
             job = Job.for_recipe(source, loaded, data, stats, strict)
             with blaming_damage(source):
-                write = partial(_write, job, resolve(job, loaded), export_scales)
-        return deliver(write, output, source.suffix, QuantizationResult)
+                write = partial(_write, job, resolve(job, loaded), export_scales, overwrite)
+        return deliver(write, output, overwrite, source.suffix, QuantizationResult)
 
 
-def _write(job: Job, built: Build, export_scales: PathLike | None, path: Path) -> tuple[Any, Report]:
+def _write(job: Job, built: Build, export_scales: PathLike | None, overwrite: bool, path: Path) -> tuple[Any, Report]:
     with blaming_damage(job.source):
         report = write_checked(job, built, path)
     if export_scales is not None:
-        write_json(export_scales, scales_json(built.plan))
+        write_json(export_scales, scales_json(built.plan), overwrite)
     return built.recipe.to_json(), report

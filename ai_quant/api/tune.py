@@ -58,7 +58,7 @@ def tune(
         job = Job.for_recipe(source, recipe, data)
         check_destinations([output], overwrite)
         tuning, write = _search(job, recipe, budget, labels, metric)
-        return deliver(write, output, ".tflite", partial(TuningResult, tuning))
+        return deliver(write, output, overwrite, ".tflite", partial(TuningResult, tuning))
 
 
 def _search(

@@ -1,22 +1,23 @@
 """Read a user's small files within limits, and write outputs atomically."""
 
-import errno
 import io
 import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ai_quant.base.cleanup import Cleanup, uninterrupted
 from ai_quant.base.encoding import encoding_of
 from ai_quant.base.input_files import InputFiles, plan_output, record_inputs, release_output
 from ai_quant.base.input_files import PathLike as PathLike
 from ai_quant.base.input_files import files_under as files_under
+from ai_quant.base.scratch import NO_ROOM
 from ai_quant.errors import AiQuantError, OutputError
 
 _RESERVE_FROM_BYTES = 1 << 22  # a smaller file is written before a full disk could waste any time
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def read_text(path: PathLike, error: type[AiQuantError], max_bytes: int) -> str:
@@ -91,26 +92,60 @@ def check_destinations(paths: Iterable[PathLike | None], overwrite: bool) -> Non
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
+def replacing(path: PathLike, overwrite: bool = True) -> Iterator[Path]:
     """Yield a scratch path beside `path`, and move it into place only if the block succeeds.
 
-    A file that the open records list as an input is never replaced, even if it was first read within the block.
+    A file that the open records list as an input is never replaced, even if it was first read within the block. Without
+    `overwrite`, neither is one that another process has written in the meantime.
     """
     target = Path(os.path.realpath(path))
     scratch = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.partial")
     try:
         if not target.parent.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
-        scratch.touch(exist_ok=False)
+        remove = Cleanup(partial(_remove_if_present, scratch))
         try:
+            scratch.touch(exist_ok=False)
             yield scratch
             release_output(path)
-            scratch.replace(target)
+            move_into_place(scratch, target, overwrite)
         finally:
-            scratch.unlink(missing_ok=True)
+            remove()
     except OSError as cause:
-        fix = "free some space, or choose another place" if cause.errno in _NO_ROOM else "choose another place"
+        fix = "free some space, or choose another place" if cause.errno in NO_ROOM else "choose another place"
         raise OutputError(f"{path}: cannot be written ({cause.strerror}); {fix}") from None
+
+
+def move_into_place(made: Path, target: Path, overwrite: bool) -> None:
+    """Rename a finished file. Without `overwrite`, only one of several processes can take a new name."""
+    if overwrite:
+        made.replace(target)
+        return
+    try:
+        _move_to_new_name(made, target)
+    except FileExistsError:
+        raise OutputError(
+            f"{target}: another run has written it in the meantime, and it is left so; "
+            "choose another path, or pass --force (overwrite=True)"
+        ) from None
+
+
+def _move_to_new_name(made: Path, target: Path) -> None:
+    try:
+        os.link(made, target)
+    except FileExistsError:
+        raise
+    except OSError:  # FAT and some network drives have no links, so an empty file holds the name for an instant
+        with uninterrupted():
+            target.touch(exist_ok=False)
+            made.replace(target)
+    else:
+        made.unlink()
+
+
+def _remove_if_present(path: Path) -> None:
+    if os.path.exists(path):  # which is false too where its folder cannot be entered
+        path.unlink()
 
 
 def open_for_writing(path: PathLike) -> BinaryIO:
@@ -129,11 +164,11 @@ def reserve(file: BinaryIO, size: int) -> None:
     except io.UnsupportedOperation:
         pass
     except OSError as cause:
-        if cause.errno in _NO_ROOM:
+        if cause.errno in NO_ROOM:
             raise
 
 
-def write_json(path: PathLike, value: Any) -> None:
+def write_json(path: PathLike, value: Any, overwrite: bool = True) -> None:
     """Write `value` atomically, as indented JSON."""
-    with replacing(path) as scratch:
+    with replacing(path, overwrite) as scratch:
         scratch.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

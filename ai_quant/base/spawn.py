@@ -5,6 +5,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ai_quant.base.children import PARENT_VARIABLE
+
 if TYPE_CHECKING:
     import subprocess
 
@@ -24,4 +26,5 @@ def spawn(
     # The child must import this copy of the package, however the parent found it.
     search_path = os.pathsep.join(map(os.path.abspath, sys.path))
     command = [sys.executable, "-c", _RUN_MODULE, module, *arguments]
-    return subprocess.Popen(command, env={**environment, "PYTHONPATH": search_path}, **options)
+    environment = {**environment, "PYTHONPATH": search_path, PARENT_VARIABLE: str(os.getpid())}
+    return subprocess.Popen(command, env=environment, **options)

@@ -8,13 +8,15 @@ import contextlib
 import hashlib
 import json
 import os
-import shutil
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ai_quant.base.files import PathLike, files_under
+from ai_quant.base.cleanup import Cleanup
+from ai_quant.base.files import PathLike, check_replaceable, files_under, move_into_place
+from ai_quant.base.scratch import remove_tree
 from ai_quant.errors import OutputError
 
 FOLDER = ".ai_quant"
@@ -43,8 +45,9 @@ def file_digest(path: PathLike) -> str:
 class Manifest:
     """The records of an output folder, while one batch holds it."""
 
-    def __init__(self, folder: Path, scratch: Path) -> None:
+    def __init__(self, folder: Path, scratch: Path, overwrite: bool) -> None:
         self.folder = folder
+        self._overwrite = overwrite  # files that no batch wrote
         self.scratch = scratch
         self.cache = folder / FOLDER / "cache"  # converted models and statistics
         self._known: dict[str, Any] = _load(folder / FOLDER / "digests.json").get("files", {})
@@ -87,10 +90,12 @@ class Manifest:
 
         The record goes first. A kill between the two leaves a file that does not match it, which is made again.
         """
+        may_replace = self._overwrite or is_recorded(output) or output.parent == self.cache
+        check_replaceable(output, may_replace)  # another program may have written it since the batch began
         self._write(_record_of(output), {"key": key, "digest": digest, "summary": summary})
         try:
             output.parent.mkdir(exist_ok=True)
-            made.replace(output)
+            move_into_place(made, output, may_replace)
         except OSError as cause:
             raise OutputError(f"{output}: cannot be written ({cause.strerror}); choose another place") from None
         self._seen[os.path.abspath(output)] = [_stamp(output), digest]
@@ -113,21 +118,49 @@ class Manifest:
 
 
 @contextlib.contextmanager
-def open_manifest(folder: Path) -> Iterator[Manifest]:
-    """Hold the folder against other batches, and clear away what killed runs left in it."""
-    state = folder / FOLDER
-    with _locked(folder):
-        for stale in state.glob("run-*"):
-            shutil.rmtree(stale, ignore_errors=True)
-        scratch = state.absolute() / f"run-{os.urandom(4).hex()}"
-        scratch.mkdir()
-        manifest = Manifest(folder, scratch)
-        try:
-            yield manifest
-        finally:
+def open_manifest(folder: Path, overwrite: bool = False) -> Iterator[Manifest]:
+    """Hold the folder against other batches, and clear away what killed runs left in it.
+
+    A batch that is refused, or that ends before its first step does, leaves none of the folders that it made.
+    """
+    state = folder.absolute() / FOLDER
+    scratch = state / f"run-{os.urandom(4).hex()}"
+    new_folders = [path for path in (state, *state.parents) if not os.path.exists(path)]
+    remove_empty = Cleanup(partial(_remove_empty, new_folders))
+    try:
+        with _locked(folder):
+            tidy = Cleanup(partial(_tidy, scratch, is_new=bool(new_folders)))
+            try:
+                for stale in state.glob("run-*"):
+                    remove_tree(stale)
+                scratch.mkdir()
+                manifest = Manifest(folder, scratch, overwrite)
+                try:
+                    yield manifest
+                finally:
+                    with contextlib.suppress(OSError):
+                        manifest.save_digests()
+            finally:
+                tidy()
+    finally:
+        remove_empty()
+
+
+def _tidy(scratch: Path, is_new: bool) -> None:
+    """Remove a run's scratch folder, and the files of a new state folder in which no step is recorded."""
+    remove_tree(scratch)
+    state = scratch.parent
+    if is_new and not any(state.glob("*/*.record")):
+        # The lock goes while it is held, so that no other batch can be holding it. On Windows, filelock removes it.
+        for name in ("digests.json", "lock"):
             with contextlib.suppress(OSError):
-                manifest.save_digests()
-            shutil.rmtree(scratch, ignore_errors=True)
+                (state / name).unlink()
+
+
+def _remove_empty(folders: list[Path]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 @contextlib.contextmanager

@@ -2,13 +2,14 @@
 
 import contextlib
 import json
-import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, Protocol
+
+import psutil
 
 from ai_quant.base.parallel import core_count
 from ai_quant.batch.process import Worker
@@ -71,8 +72,7 @@ class LocalPool:
         for future, worker in self._busy.items():
             while not future.done():  # its thread may not have started the process yet
                 worker.kill()
-                with contextlib.suppress(TimeoutError):
-                    future.exception(0.05)
+                wait([future], 0.05)
         for worker in self._workers:
             worker.close()
 
@@ -164,9 +164,7 @@ def _lost(cause: object) -> ClusterError:
 
 def default_budget() -> int:
     """Return three quarters of the machine's memory, or of its container's."""
-    limits = [sys.maxsize]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    limits = [psutil.virtual_memory().total]
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(ValueError, OSError):
             limits.append(int(Path(path).read_text()))

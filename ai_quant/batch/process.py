@@ -5,14 +5,17 @@ import json
 import os
 import signal
 import subprocess
-import sys
-import tempfile
 import threading
 from collections.abc import Mapping
-from pathlib import Path
+from functools import partial
 from typing import Any
 
+import psutil
+
+from ai_quant.base.children import kill_tree, memory_of_tree
+from ai_quant.base.cleanup import Cleanup
 from ai_quant.base.parallel import THREADS_VARIABLE
+from ai_quant.base.scratch import scratch_file
 from ai_quant.base.spawn import spawn
 from ai_quant.errors import one_line
 
@@ -32,16 +35,19 @@ class Worker:
         with self._lock:
             if self._process is None:
                 limits = dict.fromkeys((THREADS_VARIABLE, "OPENBLAS_NUM_THREADS"), str(self._threads))
-                self._log = tempfile.TemporaryFile()  # noqa: SIM115
-                self._process = spawn(
+                self._log = scratch_file()
+                process = spawn(
                     "ai_quant.batch.worker",
                     (),
                     {**limits, **os.environ},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=self._log,
-                    start_new_session=True,
+                    start_new_session=True,  # out of the reach of Ctrl-C, which the batch answers
                 )
+                self._tree = psutil.Process(process.pid)
+                self._cleanup = Cleanup(partial(kill_tree, self._tree))
+                self._process = process
                 self._verdict = None
             return self._process
 
@@ -74,27 +80,24 @@ class Worker:
 
     def kill(self, verdict: dict[str, Any] | None = None) -> None:
         """End it and its children, from any thread. `verdict` becomes the reply to the running step."""
-        with self._lock, contextlib.suppress(ProcessLookupError, PermissionError):
+        with self._lock:
             if self._process and self._process.returncode is None:
                 self._verdict = verdict
-                if sys.platform == "win32":
-                    self._process.kill()
-                else:
-                    os.killpg(self._process.pid, signal.SIGKILL)
+                kill_tree(self._tree)
 
     def close(self) -> None:
         self.kill()
         with self._lock:
             if process := self._process:
                 self._process = None
+                self._cleanup.cancel()
                 # Leaving the block closes the log and the pipes, and waits for the process.
                 with contextlib.suppress(OSError), self._log, process:
                     pass
 
     def memory(self) -> int:
         """Return the bytes that it and its children hold and the system cannot drop, or 0 if unknown."""
-        process = self._process
-        return _memory(process.pid) if process else 0
+        return memory_of_tree(self._tree) if self._process else 0
 
     def _death(self, status: int) -> str:
         if status < 0:
@@ -102,13 +105,3 @@ class Worker:
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES, 0))
         last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         return f"its worker process ended with status {status} ({one_line(last_words)}); check the installation"
-
-
-def _memory(pid: int) -> int:
-    try:
-        # Proportional, since a fork shares most of its pages with its parent.
-        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-        own = sum(int(line.split()[1]) << 10 for line in lines if line.startswith("Pss_Anon:"))
-        return own + sum(_memory(int(child)) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
-    except OSError:
-        return 0

@@ -53,7 +53,7 @@ def run_batch(
     with InputFiles().recording() as inputs:
         listed, folder = list_jobs(jobs, given_options(recipes, data, settings), output)
         sections = sections_of(listed)
-        with open_manifest(folder) as manifest:
+        with open_manifest(folder, overwrite) as manifest:
             task_graph = TaskGraph(manifest)
             steps = [task_graph.step_of(job, recipe) for job, recipe in zip(listed, sections, strict=True)]
             _check_outputs(steps, folder, inputs, overwrite)

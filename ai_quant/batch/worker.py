@@ -2,9 +2,6 @@
 
 import json
 import os
-import select
-import signal
-import sys
 import tempfile
 import traceback
 import warnings
@@ -13,13 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import ai_quant
-from ai_quant.errors import AiQuantError, one_line
+from ai_quant.base.children import Watchdog, can_fork, end_with_thread, parent_id
+from ai_quant.errors import AiQuantError, ScratchError, one_line
 
 _SUMMARY_KEYS = ("float_bytes", "quantized_bytes", "size_ratio", "snr_db", "check")
 
 
 def main() -> None:
-    _die_with_the_parent()
+    if can_fork():
+        end_with_thread(parent_id())
+    else:
+        Watchdog()
     requests = os.fdopen(os.dup(0))
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -46,6 +47,9 @@ def perform(request: Mapping[str, Any]) -> dict[str, Any]:
     try:
         summary = _STEPS[request["kind"]](arguments, made)
         return {"made": made.name, "digest": file_digest(made), "summary": summary}
+    except ScratchError:
+        output_folder = Path(request["scratch"]).parents[1]
+        message = f"{output_folder}: its disk has no room for temporary files; free some space, and run the batch again"
     except AiQuantError as error:
         message = str(error)
     except (MemoryError, OSError) as error:
@@ -107,19 +111,6 @@ def _opened(files: Mapping[str, Any] | None) -> Any:
 
 
 _STEPS = {"convert": _convert, "calibrate": _calibrate, "quantize": _quantize}
-
-
-def _die_with_the_parent() -> None:
-    """Once the parent's end of standard input closes, a small process ends this one and all that it started.
-
-    A thread could not act while native code runs, and would make this process unsafe to fork.
-    """
-    if sys.platform != "win32" and os.getpgrp() == os.getpid() and os.fork() == 0:
-        os.close(1)
-        waiter = select.poll()
-        waiter.register(0, select.POLLHUP)
-        waiter.poll()
-        os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def _both_have(pair: tuple[Entry, Entry], key: str) -> bool:
     return key in first and key in second and np.shape(first[key]) == np.shape(second[key])
 
 
-def moved_beside(extras: Extras, path: PathLike) -> Extras:
+def moved_beside(extras: Extras, path: PathLike, overwrite: bool) -> Extras:
     """Return the extras to write as JSON at `path`. Hessians that are too large for that are saved beside it."""
     widths = {label: len(entry[HESSIAN]) for label, entry in extras.items() if HESSIAN in entry}
     total = sum(width**2 for width in widths.values())
@@ -72,7 +72,7 @@ def moved_beside(extras: Extras, path: PathLike) -> Extras:
         return extras
     result = dict(extras)
     offset = 0
-    with replacing(Path(os.fspath(path) + SUFFIX)) as scratch, open(scratch, "wb") as file:
+    with replacing(Path(os.fspath(path) + SUFFIX), overwrite) as scratch, open(scratch, "wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (total,)})
         for label, width in widths.items():
             file.writelines(piece.data for piece in _pieces([extras[label]]))

@@ -1,17 +1,16 @@
 """Run a float model on samples in LiteRT, and keep the true minimum and maximum of each activation."""
 
 import queue
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ai_quant.algorithms.registry import Plugin
 from ai_quant.base.parallel import for_each, thread_count
+from ai_quant.base.scratch import ScratchFolder, blaming_scratch
 from ai_quant.calibration.probes import READ, RESET, add_probes, float_activations
 from ai_quant.calibration.statistics import Statistics, finite_range
 from ai_quant.errors import InterpreterError
@@ -66,11 +65,12 @@ class Observer:
         self._sample_count = 0
         self._lock = threading.Lock()
 
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._folder: ScratchFolder | None = None
         if source is None or self._probed.tensors:
-            self._folder = tempfile.TemporaryDirectory(prefix="ai_quant_", ignore_cleanup_errors=True)
-            path = Path(self._folder.name, "model.tflite")
-            save_model(self._probed.graph, path)
+            self._folder = ScratchFolder()
+            path = self._folder.path / "model.tflite"
+            with blaming_scratch():
+                save_model(self._probed.graph, path)
             source = ModelSource.open(path)
         specs = signature_specs(self._probed.graph, state)
         if not graph.signatures and self._probed.tensors:  # the probes' signatures hide the unnamed one
@@ -105,7 +105,7 @@ class Observer:
     def close(self) -> None:
         del self._session
         if self._folder:
-            self._folder.cleanup()
+            self._folder.remove()
 
     def run_all(self, samples: Iterable[tuple[str, Feed]]) -> None:
         """Run all samples. Where their order cannot matter, each core has an interpreter of its own."""

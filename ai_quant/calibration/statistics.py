@@ -79,13 +79,15 @@ class Statistics(Mapping[str, dict[str, Any]]):
         """Return a copy that also has the Hessians and histograms of `other`."""
         return replace(self, extras=hessians.merged(self.extras, other.extras))
 
-    def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None) -> None:
+    def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None, overwrite: bool = True) -> None:
         """Write JSON that litert-quantizer loads too. Large Hessians go to a file beside it."""
-        check_destination(path, True, self.inputs)
-        entries = replace(self, extras=hessians.moved_beside(self.extras, path)).items()
+        check_destination(path, overwrite, self.inputs)
+        entries = replace(self, extras=hessians.moved_beside(self.extras, path, overwrite)).items()
         tensors = {label: {key: np.asarray(v).tolist() for key, v in entry.items()} for label, entry in entries}
         details = {"num_samples_calibrated": self.sample_count, "model_id": self.model_id, **(metadata or {})}
-        write_json(path, {"format": FORMAT, "version": FORMAT_VERSION, "model_qsvs": tensors, "metadata": details})
+        write_json(
+            path, {"format": FORMAT, "version": FORMAT_VERSION, "model_qsvs": tensors, "metadata": details}, overwrite
+        )
 
     @classmethod
     def load(cls, source: StatisticsLike) -> "Statistics":

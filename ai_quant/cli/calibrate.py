@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> Answer:
         found, data_warnings = statistics_and_warnings(arguments.model, data, arguments.recipe, settings_of(arguments))
         statistics = statistics.merge(found)
         warnings += data_warnings
-    statistics.save(output)
+    statistics.save(output, overwrite=arguments.force)
     counts = f"{text.counted(len(statistics), 'tensor')} over {text.counted(statistics.sample_count, 'sample')}"
     values = {
         "output": str(output),

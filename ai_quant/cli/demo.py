@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> Answer:
     result = ai_quant.quantize(example.MODEL, RECIPE, example.CALIBRATION, output=output, overwrite=arguments.force)
     assert result.report and result.path
     for source, target in copies.items():
-        with replacing(target) as scratch:
+        with replacing(target, arguments.force) as scratch:
             shutil.copyfile(source, scratch)
     images, labels = example.held_out()
     before = _accuracy(example.MODEL, images, labels)

@@ -2,12 +2,11 @@
 
 import itertools
 import os
-import tempfile
-import weakref
 from collections.abc import Iterator
 
 import numpy as np
 
+from ai_quant.base.scratch import scratch_file
 from ai_quant.data.feeding import Example
 
 
@@ -17,8 +16,7 @@ class SampleCache:
     def __init__(self, stream: Iterator[Example]) -> None:
         self._stream = stream
         self._failure: Exception | None = None
-        self._file = tempfile.TemporaryFile(prefix="ai_quant_")  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._file = scratch_file()
         self._index: list[tuple[int, str, tuple[str, ...], tuple[int, ...] | None]] = []
 
     def __iter__(self) -> Iterator[Example]:

@@ -1,12 +1,12 @@
 """Run a model beside its reference, and measure the difference one sample at a time."""
 
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
 from ai_quant.base.frozen import frozen
+from ai_quant.base.scratch import scratch_folder
 from ai_quant.model.calls import Feed, Sample, StatePairs
 from ai_quant.model.graph import Graph
 from ai_quant.model.source import ModelSource
@@ -74,8 +74,8 @@ class Original:
     @contextmanager
     def running_form(self, quantized: Graph) -> Iterator[ModelProcess]:
         """Write a quantized form to a temporary file, and hold a process for it within a block."""
-        with tempfile.TemporaryDirectory(prefix="ai_quant_", ignore_cleanup_errors=True) as folder:
-            path = Path(folder, "model.tflite")
+        with scratch_folder() as folder:
+            path = folder / "model.tflite"
             save_model(quantized, path)
             request = self.request_for(quantized, path, f"{self.source.name}, once quantized")
             with running(request, self.source.size) as process:

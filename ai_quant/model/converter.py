@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ai_quant.base.children import Watchdog
 from ai_quant.errors import ModelError, listing, one_line
 
 MAX_CONFIG_BYTES = 256 << 20
@@ -124,6 +125,7 @@ def _class_names(config: Any) -> Iterator[str]:
 
 
 if __name__ == "__main__":
+    Watchdog()
     source, output, refusal = map(Path, sys.argv[1:])
     try:
         output.write_bytes(from_path(source))

@@ -6,12 +6,13 @@ TensorFlow converts files in a child process: it is slow to import, holds much m
 import importlib.util
 import os
 import subprocess
-import tempfile
 from pathlib import Path
 from typing import Any, Protocol
 
 from absl import logging
 
+from ai_quant.base.cleanup import Cleanup
+from ai_quant.base.scratch import scratch_folder
 from ai_quant.base.spawn import spawn
 from ai_quant.errors import ModelError, one_line
 
@@ -53,16 +54,18 @@ def convert(model: Any) -> bytes:
         from ai_quant.model.converter import from_keras
 
         return from_keras(model, name)
-    with tempfile.TemporaryDirectory(prefix="ai_quant_") as folder:
+    with scratch_folder() as folder:
         output = Path(folder, "model.tflite")
         refusal = Path(folder, "refusal.txt")
         environment = {**os.environ, "KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "-1"}
+        environment["TMPDIR"] = str(folder)  # TensorFlow leaves files there
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
         with spawn("ai_quant.model.converter", (origin, output, refusal), environment, **streams) as child:
+            kill = Cleanup(child.kill)
             try:
                 _, log = child.communicate()
             finally:
-                child.kill()  # if the wait was interrupted
+                kill()  # if the wait was interrupted
         if child.returncode == 0:
             return output.read_bytes()
         if refusal.exists():

@@ -2,8 +2,6 @@
 
 import mmap
 import os
-import tempfile
-import weakref
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +12,7 @@ from ai_quant.base.files import PathLike, open_for_writing
 from ai_quant.base.frozen import frozen
 from ai_quant.base.input_files import record_inputs
 from ai_quant.base.progress import track
+from ai_quant.base.scratch import ScratchFolder, blaming_scratch
 from ai_quant.errors import ModelError, listing
 from ai_quant.model import foreign
 from ai_quant.model.constants import COPY_BYTES, Stored, release_pages
@@ -112,7 +111,7 @@ class ModelSource:
     def runnable(self) -> Path | bytes:
         """The model in a form that the interpreter takes."""
         if self.selector and self.size > _COPY_TO_MEMORY_BYTES:
-            return self._extracted
+            return self._extracted.path / "section.tflite"
         return self.path or bytes(self.content)
 
     def pieces(self) -> Iterator[memoryview]:
@@ -150,11 +149,9 @@ class ModelSource:
         raise ModelError(f"{self.name}: {problem}; end the path with one of {selectors}")
 
     @cached_property
-    def _extracted(self) -> Path:
-        """A temporary file with this section's bytes, which goes when the source does."""
-        handle, name = tempfile.mkstemp(".tflite", "ai_quant_")
-        os.close(handle)
-        weakref.finalize(self, Path(name).unlink, missing_ok=True)
-        with open_for_writing(name) as file:
+    def _extracted(self) -> ScratchFolder:
+        """A folder with this section as a file, which goes when the source does."""
+        folder = ScratchFolder()
+        with blaming_scratch(), open_for_writing(folder.path / "section.tflite") as file:
             file.writelines(self.pieces())
-        return Path(name)
+        return folder

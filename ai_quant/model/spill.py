@@ -3,7 +3,6 @@
 import math
 import mmap
 import os
-import tempfile
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ai_quant.base.scratch import scratch_file
 from ai_quant.model.constants import Constant, Shape
 from ai_quant.numerics import dtypes
 
@@ -21,10 +21,9 @@ class _File:
     """A temporary file in which threads reserve, write and read their own spans."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(prefix="ai_quant_")  # noqa: SIM115
+        self._file = scratch_file()
         self._lock = threading.Lock()
         self._end = 0
-        weakref.finalize(self, self._file.close)
 
     def reserve(self, size: int) -> int:
         with self._lock:
@@ -84,7 +83,7 @@ class SideBySide(Constant):
 def mapped_arrays(arrays: Iterable[tuple[Key, Shape, Iterable[np.ndarray]]]) -> dict[Key, np.ndarray]:
     """Write float32 arrays, each given in pieces, to a temporary file, and return read-only views of it."""
     places = {}
-    with tempfile.TemporaryFile(prefix="ai_quant_") as file:
+    with scratch_file() as file:
         for key, shape, pieces in arrays:
             places[key] = file.tell() // 4, shape
             file.writelines(np.ascontiguousarray(piece, np.float32).data for piece in pieces)

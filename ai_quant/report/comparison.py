@@ -23,12 +23,12 @@ class Comparison(Findings):
         """Write one HTML page that needs no other file."""
         target = check_destination(path, overwrite, self.inputs)
         page = report_html(self, is_page=True)
-        with replacing(target) as scratch:
+        with replacing(target, overwrite) as scratch:
             scratch.write_text(page, encoding="utf-8")
 
     def save_node_data(self, path: PathLike, overwrite: bool = False) -> None:
         """Write each layer's own SNR as Model Explorer's node data, for the float model."""
-        write_json(check_destination(path, overwrite, self.inputs), node_data(self.layers))
+        write_json(check_destination(path, overwrite, self.inputs), node_data(self.layers), overwrite)
 
     def __repr__(self) -> str:
         lines = [f"{self.verdict.headline}. {self.verdict.reason}", "", *text.table(self._overall_rows())]

@@ -101,13 +101,13 @@ class TuningResult(QuantizationResult):
 
     def save_recipe(self, path: PathLike, overwrite: bool = False) -> None:
         """Write the recipe. With the same model and data, `quantize` makes the same bytes of it."""
-        write_json(check_destination(path, overwrite, (*self.inputs, self.path)), self.recipe)
+        write_json(check_destination(path, overwrite, (*self.inputs, self.path)), self.recipe, overwrite)
 
     def save_report(self, path: PathLike, overwrite: bool = False) -> None:
         """Write one HTML page with the plot of size against quality, and each layer's sensitivity."""
         target = check_destination(path, overwrite, (*self.inputs, self.path))
         page = self._panel().page()
-        with replacing(target) as scratch:
+        with replacing(target, overwrite) as scratch:
             scratch.write_text(page, encoding="utf-8")
 
     def to_json(self) -> dict[str, Any]:

@@ -1,15 +1,15 @@
 """Take all samples through a model one segment at a time, so that only one segment's weights are in memory."""
 
-import tempfile
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Generic, TypeVar
 
 from ai_quant.base.progress import track
+from ai_quant.base.scratch import scratch_folder
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph
 from ai_quant.runtime.activation_cache import ActivationCache
+from ai_quant.runtime.isolation import ending_in_time
 from ai_quant.runtime.segments import Segment, cut_into_segments
 
 # A segment's weights get one part in so many of the memory budget. They are mapped and then packed by XNNPACK,
@@ -43,8 +43,8 @@ def run_by_segment(
     with no others is never ready. `title` names the progress bar. `quantize` gives the quantized form of a segment,
     and is called just before that runs, so it can use what the caller has learnt from earlier segments.
     """
-    with tempfile.TemporaryDirectory(prefix="ai_quant_", ignore_cleanup_errors=True) as folder:
-        floats = ActivationCache(graph, samples, Path(folder))
+    with scratch_folder() as folder:
+        floats = ActivationCache(graph, ending_in_time(graph, samples), folder)
         quantized = floats.copy() if quantize else None
         waiting = _reachable_readers(graph, set(floats.keys), readers)
         wanted = {i for tensors in waiting.values() for i in tensors}

@@ -1,22 +1,59 @@
-"""Run a step of the pipeline that calls the interpreter, so that a crash is an error like any other."""
+"""Run a step of the pipeline that calls the interpreter, so that a crash or an endless loop is an error."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from ai_quant.base.children import can_fork
+from ai_quant.base.scratch import scratch_folder
 from ai_quant.errors import InterpreterError
 from ai_quant.model.calls import Sample
 from ai_quant.model.graph import Graph
+from ai_quant.model.writer import save_model
 from ai_quant.runtime.limits import run_seconds
-from ai_quant.runtime.worker import Crash, in_child
+from ai_quant.runtime.model_process import ModelHost, RunRequest
+from ai_quant.runtime.ports import signature_specs
+from ai_quant.runtime.worker import Crash, in_child, worker
 
 Result = TypeVar("Result")
 
 
 def run_isolated(graph: Graph, work: Callable[[Iterator[Sample]], Result], samples: Iterable[Sample]) -> Result:
     """Return `work(samples)`, computed in a child process. `work` runs `graph`, or a form of it, on each sample."""
-    weight_bytes = sum(tensor.data.nbytes for tensor in graph.tensors.values() if tensor.data)
     try:
-        return in_child(work, samples, run_seconds(any(graph.ops("WHILE")), weight_bytes))
+        return in_child(work, ending_in_time(graph, samples), _seconds(graph))
     except Crash as cause:
-        fix = "check the model and the samples, or use a recipe that needs no data, such as dynamic_wi8_afp32"
-        raise InterpreterError(f"{graph.source}: LiteRT cannot run it to calibrate ({cause}); {fix}") from None
+        raise _cannot_run(graph, cause) from None
+
+
+def ending_in_time(graph: Graph, samples: Iterable[Sample]) -> Iterable[Sample]:
+    """Return the samples, for work that must not hang in a loop of the model.
+
+    Without forks that work runs in this process, where nothing can stop it. So a spawned child tries each sample first.
+    """
+    if can_fork() or not any(graph.ops("WHILE")):
+        return samples
+    return _tried_in_child(graph, samples)
+
+
+def _tried_in_child(graph: Graph, samples: Iterable[Sample]) -> Iterator[Sample]:
+    with scratch_folder() as folder:
+        save_model(graph, folder / "model.tflite")
+        with worker(ModelHost, _seconds(graph), RunRequest(folder / "model.tflite", signature_specs(graph))) as child:
+            for sample in samples:
+                try:
+                    child.call("run", *sample)
+                except Crash as cause:
+                    raise _cannot_run(graph, cause) from None
+                except InterpreterError:
+                    pass  # the work meets it too, and can say more
+                yield sample
+
+
+def _seconds(graph: Graph) -> float:
+    weight_bytes = sum(tensor.data.nbytes for tensor in graph.tensors.values() if tensor.data)
+    return run_seconds(any(graph.ops("WHILE")), weight_bytes)
+
+
+def _cannot_run(graph: Graph, cause: Crash) -> InterpreterError:
+    fix = "check the model and the samples, or use a recipe that needs no data, such as dynamic_wi8_afp32"
+    return InterpreterError(f"{graph.source}: LiteRT cannot run it to calibrate ({cause}); {fix}")

@@ -5,11 +5,14 @@ import math
 import os
 import signal
 
+from ai_quant.base.children import OUT_OF_TIME
+
 SECONDS_VARIABLE = "AI_QUANT_RUN_SECONDS"
 # A longer limit delays the report of an endless loop. A shorter one ends sound runs on a slow machine.
 _RUN_SECONDS = 1800.0
 _LOOP_SECONDS = 20.0
 _LOOP_SECONDS_PER_MB = 5.0
+_WINDOWS_FAULTS = 0xC0000000  # and above: the exit statuses of processes that crashed
 
 
 def run_seconds(has_loop: bool = False, model_bytes: int = 0) -> float:
@@ -24,17 +27,18 @@ def run_seconds(has_loop: bool = False, model_bytes: int = 0) -> float:
 
 
 def limit_time(seconds: float) -> None:
-    """End this process after that much more CPU time, even inside native code. Zero lifts the limit."""
-    if hasattr(signal, "setitimer"):
-        signal.setitimer(signal.ITIMER_PROF, seconds)
+    """End this fork after that much more CPU time. Zero lifts the limit. A spawned child has a `Watchdog` instead."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def cause_of_death(status: int) -> str:
     """Say why a child gave no result, from its exit status, which is negative for a signal."""
+    if status == OUT_OF_TIME or (status < 0 and -status == signal.SIGPROF):
+        return f"a run did not finish within its time limit, which {SECONDS_VARIABLE} sets"
+    if status >= _WINDOWS_FAULTS:
+        return f"the interpreter crashed (code {status:#x})"
     if status >= 0:
         return f"the interpreter's process ended with status {status}"
-    if -status == signal.SIGPROF:
-        return f"a run did not finish within its time limit, which {SECONDS_VARIABLE} sets"
     if -status == signal.SIGKILL:
         return "the interpreter's process was killed, perhaps for lack of memory"
     return f"the interpreter crashed ({signal.strsignal(-status)})"

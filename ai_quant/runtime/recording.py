@@ -3,8 +3,6 @@
 import contextlib
 import itertools
 import math
-import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -29,7 +27,6 @@ class Recording:
         self.output_bytes = 0
         self._offsets: list[int] = []
         self._file = SpooledFile(_IN_MEMORY_BYTES)
-        weakref.finalize(self, self._file.close)
 
     @property
     def sample_count(self) -> int:
@@ -44,13 +41,14 @@ class Recording:
         return lambda: self._read(number)[1]
 
     def append(self, key: str, outputs: Feed) -> None:
-        self._offsets.append(self._file.seek(0, os.SEEK_END))
-        wire.send(self._file, (key, outputs))
-        self.output_bytes += sum(value.nbytes for value in outputs.values())
+        size = sum(value.nbytes for value in outputs.values())
+        file = self._file.for_appending(size)
+        self._offsets.append(file.tell())
+        wire.send(file, (key, outputs))
+        self.output_bytes += size
 
     def _read(self, number: int) -> Sample:
-        self._file.seek(self._offsets[number])
-        return wire.receive(self._file)
+        return wire.receive(self._file.at(self._offsets[number]))
 
 
 def record(request: RunRequest, samples: Iterable[Sample] = (), max_bytes: float = math.inf) -> Recording:

@@ -21,6 +21,9 @@ from pathlib import Path
 from typing import IO, Any, Protocol, TypeVar
 
 from ai_quant import errors
+from ai_quant.base.children import Watchdog, can_fork, end_with_thread
+from ai_quant.base.cleanup import Cleanup
+from ai_quant.base.scratch import scratch_folder
 from ai_quant.base.spawn import spawn
 from ai_quant.runtime import wire
 from ai_quant.runtime.limits import cause_of_death, limit_time
@@ -30,17 +33,11 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Stream = IO[bytes]
 
-SPAWN_VARIABLE = "AI_QUANT_SPAWN"  # "1" makes Linux behave as Windows and macOS do
 _PIPE_BYTES = 1 << 20  # the most that Linux grants by default
 
 
 class Crash(errors.InterpreterError):
     """A child process died. The message is the cause alone, for the middle of a sentence."""
-
-
-def can_fork() -> bool:
-    """Return whether children may be forks. Windows has none, and the system libraries of macOS do not survive one."""
-    return sys.platform == "linux" and os.environ.get(SPAWN_VARIABLE) != "1"
 
 
 class _Process(Protocol):
@@ -56,6 +53,7 @@ class Worker:
         self._process = process
         self._requests = requests
         self._answers = answers
+        self._cleanup = Cleanup(process.kill)
 
     def call(self, method: str, *arguments: Any) -> Any:
         self.start(method, *arguments)
@@ -91,7 +89,7 @@ class Worker:
         self._process.kill()
 
     def close(self) -> None:
-        self.kill()
+        self._cleanup()
         self._process.wait()
         for stream in (self._requests, self._answers):
             with contextlib.suppress(OSError):  # from flushing a request that the child never read
@@ -102,7 +100,7 @@ def worker(host: type, seconds: float, *arguments: Any) -> "contextlib.closing[W
     """Start a child that holds `host(*arguments)`, for a `with` block. Each call of a method gets `seconds` of CPU."""
     # A fork has its imports done. But in it, a lock that another thread held would never open.
     if can_fork() and threading.active_count() == 1:
-        return contextlib.closing(_fork(partial(_serve_calls, host, seconds, arguments)))
+        return contextlib.closing(_fork(partial(_serve_calls, host, partial(limit_time, seconds), arguments)))
     child = _spawn(host, seconds)
     child.send(arguments)
     return contextlib.closing(child)
@@ -118,12 +116,12 @@ def in_child(work: Callable[[Iterator[Item]], Result], items: Iterable[Item] = (
         return work(iter(items))
 
     def serve(requests: Stream, answers: Stream) -> None:
-        tempfile.tempdir = folder  # so that a crash leaves no files
+        tempfile.tempdir = str(folder)  # so that a crash leaves no files
         answer = _answer(partial(work, _received_items(requests, seconds)))
         requests.close()  # or a parent with items left would wait to send them
         wire.send(answers, answer)
 
-    with tempfile.TemporaryDirectory(prefix="ai_quant_") as folder, contextlib.closing(_fork(serve)) as child:
+    with scratch_folder() as folder, contextlib.closing(_fork(serve)) as child:
         if all(child.send([item]) for item in items):
             child.send([])  # the end is marked, as a loader's own forks may keep the pipe open
         return child.result()
@@ -166,6 +164,7 @@ class _Fork:
 
     def __init__(self, work: Callable[[], object]) -> None:
         self._status: int | None = None
+        parent = os.getpid()
         # `quiet` leaves the child a silent standard error.
         with quiet(), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # of NumPy's idle threads
@@ -173,6 +172,7 @@ class _Fork:
             if self._pid == 0:
                 status = 1
                 try:
+                    end_with_thread(parent)
                     _become_child()
                     work()
                     status = 0
@@ -216,12 +216,14 @@ def _received_items(requests: Stream, seconds: float) -> Iterator[Any]:
     limit_time(0)
 
 
-def _serve_calls(host: type, seconds: float, arguments: Sequence[Any], requests: Stream, answers: Stream) -> None:
+def _serve_calls(
+    host: type, start_clock: Callable[[], None], arguments: Sequence[Any], requests: Stream, answers: Stream
+) -> None:
     os.dup2(2, 1)  # what native code prints must get into neither the answers nor the command's output
     instance = host(*arguments)
     while True:
         method, given = wire.receive(requests)
-        limit_time(seconds)
+        start_clock()
         wire.send(answers, _answer(partial(_call, instance, method, given)))
 
 
@@ -261,10 +263,11 @@ def _describe_error(cause: Exception) -> list[Any]:
 def _main() -> None:
     """Serve as a spawned child. The first message holds the host's arguments."""
     _, module, name, seconds = sys.argv
+    start_clock = partial(Watchdog().limit_time, float(seconds))
     host = getattr(importlib.import_module(module), name)
     requests = sys.stdin.buffer
     answers = os.fdopen(os.dup(1), "wb")
-    _serve_calls(host, float(seconds), wire.receive(requests), requests, answers)
+    _serve_calls(host, start_clock, wire.receive(requests), requests, answers)
 
 
 if __name__ == "__main__":

@@ -10,22 +10,26 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import ai_quant
 from ai_quant import example
 from ai_quant.algorithms.registry import PLUGINS
-from ai_quant.batch.job_file import Options
+from ai_quant.batch.job_file import Options, given_options
 from ai_quant.batch.jobs import list_jobs
 from ai_quant.batch.manifest import open_manifest
+from ai_quant.batch.pools import local_pool
 from ai_quant.batch.run import run_batch
-from ai_quant.batch.steps import sections_of
+from ai_quant.batch.schedule import Schedule
+from ai_quant.batch.steps import TaskGraph, sections_of
 from ai_quant.data.sources.table import CsvFile
 from ai_quant.errors import AiQuantError, OutputError
 from ai_quant.recipes.library import builtin_names
 from benchmarks.clusters import cluster, kill_after, outputs_of
-from tests.support import containers, outside, rules
-from tests.support.nets import two_layers
+from benchmarks.mishaps import survivors
+from tests.support import containers, outside, processes, rules
+from tests.support.nets import endless_loop, two_layers
 
 RECIPES = ["static_wi8_ai8", "dynamic_wi8_afp32"]
 # Makes a worker misbehave when it opens a model of a certain name.
@@ -160,6 +164,7 @@ def test_only_what_has_changed_runs_again(models):
     assert rerun(io="float") == (["a_own", "a_static_wi8_ai16", "b_own", "b_static_wi8_ai16"], 0)
 
 
+@pytest.mark.usefixtures("each_start_method")
 def test_bad_jobs_fail_alone(models, faults, cli):
     models("=good", "crash")
     Path("models/<b>.tflite").write_text("no model")
@@ -167,7 +172,7 @@ def test_bad_jobs_fail_alone(models, faults, cli):
     values, err = cli(line, 1)
     errors = {Path(job["model"]).stem: job["error"] for job in values["jobs"]}
     assert errors["=good"] is None and "<b>.tflite" in errors["<b>"]
-    assert "died (Abort" in errors["crash"] and "2 of 3 jobs failed" in err
+    assert "its worker process" in errors["crash"] and "2 of 3 jobs failed" in err
     assert list(outputs_of(Path("quantized"))) == ["=good_static_wi8_ai8.tflite", "results.csv", "results.json"]
     with open("quantized/results.csv", encoding="utf-8-sig", newline="") as file:
         row = list(csv.DictReader(file))[1]
@@ -176,12 +181,27 @@ def test_bad_jobs_fail_alone(models, faults, cli):
     assert "&lt;b&gt;" in result._repr_html_() and "<b>" not in result._repr_html_() and "1 failed" in str(result)
 
 
+@pytest.mark.usefixtures("each_start_method")
 def test_a_job_that_hangs_fails_at_its_timeout(models, faults):
     models("hang")
     assert "within 0.5 s" in run_batch("models", "fp16", timeout=0.5).jobs[0].error
 
 
-@pytest.mark.skipif(not Path("/proc/self/smaps_rollup").exists(), reason="memory is watched on Linux")
+@pytest.mark.usefixtures("each_start_method")
+def test_ending_a_worker_ends_its_children(folder):
+    Path("endless.tflite").write_bytes(endless_loop()[0])
+    with open_manifest(Path("quantized")) as manifest, local_pool(1) as pool:
+        (job,), _ = list_jobs("endless.tflite", given_options("fp16", None, {}), None)
+        step = TaskGraph(manifest).step_of(job, sections_of([job])[0])
+        others = set(psutil.Process().children(recursive=True))
+        future = pool.submit(Schedule([step], pool, manifest, 1, None)._request(step))
+        family = processes.wait_for(lambda: processes.started_since(others, at_least=2))
+        pool.evict(future)
+        assert future.result() == {"evicted": True}
+        assert not survivors(family)
+
+
+@pytest.mark.usefixtures("each_start_method")
 @pytest.mark.parametrize(("memory", "overlap"), [(500 << 20, False), (4 << 30, True)])
 def test_jobs_that_outgrow_the_budget_take_turns(models, faults, memory, overlap):
     models("hog1", "hog2")
@@ -267,10 +287,19 @@ def test_files_that_no_batch_wrote_are_safe(models):
         run_batch("models", "fp16", output="models")
     with pytest.raises(OutputError, match="is an input"):
         run_batch("models", "fp16", "models/results.csv", output="models", overwrite=True)
+    assert sorted(os.listdir("models")) == ["a.tflite", "results.csv"]
     assert not run_batch("models", "fp16", output="models", overwrite=True).failed
     assert [job.output for job in list_jobs("models", Options(), "models")[0]] == ["a_auto.tflite"]
     with open_manifest(Path("models")), pytest.raises(OutputError, match="another batch"):
         run_batch("models", "fp16", output="models")
+
+
+def test_a_file_that_appears_during_a_batch_is_safe(folder):
+    with open_manifest(Path("quantized")) as manifest:
+        Path("quantized/results.csv").write_text("mine")
+        with pytest.raises(OutputError, match="already exists"):
+            manifest.write_text(Path("quantized/results.csv"), "the batch's")
+    assert os.listdir("quantized") == ["results.csv"] and Path("quantized/results.csv").read_text() == "mine"
 
 
 @pytest.mark.parametrize("option", ["--workers 0", "--budget lots", "--timeout nan", "--workers 2 --scheduler x"])
@@ -284,6 +313,7 @@ def batch_command(*words):
     return [sys.executable, "-m", "ai_quant", "batch", "models", "-d", "data.npz", *recipes, *words]
 
 
+@pytest.mark.usefixtures("each_start_method")
 def test_a_batch_that_is_killed_twice_gives_the_bytes_of_a_clean_run(models, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(outside.PROJECT))
     models(*"abcdefgh")
@@ -294,22 +324,6 @@ def test_a_batch_that_is_killed_twice_gives_the_bytes_of_a_clean_run(models, mon
     assert counts["unchanged"] >= 6 and counts["done"] > 0
     assert outputs_of(Path("quantized")) == outputs_of(Path("clean"))
     assert not list(Path("quantized").rglob("run-*"))
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_workers_end_with_a_batch_that_is_killed(models, faults, monkeypatch):
-    psutil = pytest.importorskip("psutil")
-    monkeypatch.setenv("PYTHONPATH", f"{outside.PROJECT}:{Path('faults').absolute()}")
-    models("a")
-    os.mkfifo("never.npz")
-    with subprocess.Popen([*batch_command("--workers", "1"), "-d", "never.npz"]) as batch:
-        while len(workers := psutil.Process(batch.pid).children(recursive=True)) < 2:
-            assert batch.poll() is None
-            time.sleep(0.05)
-        time.sleep(1)
-        batch.kill()
-    _, alive = psutil.wait_procs(workers, timeout=3)
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
 
 
 def test_a_cluster_survives_a_lost_worker_and_a_crash(models, faults, monkeypatch):
@@ -339,7 +353,8 @@ def test_without_dask_the_message_says_how_to_get_it(models, monkeypatch):
     models("a")
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(AiQuantError, match=r"ai-quant\[dask\]"):
-        run_batch("models", scheduler="unused")
+        run_batch("models", scheduler="unused", output="new/folder")
+    assert not Path("new").exists()
 
 
 def test_the_example_script(folder, monkeypatch, capsys):

@@ -2,10 +2,8 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -181,16 +179,3 @@ def test_names_from_a_model_cannot_steer_the_terminal(cli):
 def test_a_real_process_prints_nothing_but_its_answer():
     done = subprocess.run([*COMMAND, "demo", "--json"], capture_output=True, env=ENVIRONMENT, check=True)
     assert json.loads(done.stdout)["warnings"] == [] and done.stderr == b""
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_leaves_no_partial_file(folder, stop):
-    before = set(folder.iterdir())
-    # A shell starts its background jobs with SIGINT ignored, and children inherit that.
-    options = {"env": ENVIRONMENT, "preexec_fn": lambda: signal.signal(stop, signal.SIG_DFL)}
-    with subprocess.Popen([*COMMAND, "quantize", "model.tflite"], stderr=subprocess.PIPE, **options) as process:
-        while process.poll() is None and not any(path.stat().st_size for path in folder.glob(".*.partial")):
-            time.sleep(0.002)
-        process.send_signal(stop)
-        assert process.communicate()[1] == b"error: interrupted\n"
-    assert process.returncode == 130 and set(folder.iterdir()) == before

@@ -8,14 +8,14 @@ import pytest
 
 import ai_quant
 from ai_quant import pipeline
+from ai_quant.base.children import SPAWN_VARIABLE
 from ai_quant.errors import CheckError
 from ai_quant.evaluation import check
 from ai_quant.model.constants import InMemory
 from ai_quant.model.edit import Edit
 from ai_quant.model.qparams import QParams
-from ai_quant.runtime.worker import SPAWN_VARIABLE
 from tests.support import rules
-from tests.support.nets import Net, options, two_layers
+from tests.support.nets import Net, endless_loop, two_layers
 
 
 @pytest.fixture
@@ -67,19 +67,9 @@ def test_an_op_without_a_kernel_is_a_failure():
         ai_quant.quantize(model, [rules.static(16, skip_checks=True)], net.data)
 
 
-def endless():
-    net = Net()
-    table = options("While", condSubgraphIndex=1, bodySubgraphIndex=2)
-    net.end(net.op("WHILE", net.dense(net.feed("x", (1, 16)), 16), options=table, shapes=[(1, 16)]), signature="main")
-    net.argument("state", (1, 16))
-    net.end(net.op("LESS", np.float32(0), np.float32(1), out="bool"))
-    net.end(net.op("TANH", net.argument("before", (1, 16))))
-    return net.model(), net.data
-
-
 def test_a_run_that_does_not_end_is_not_verified(monkeypatch):
     monkeypatch.setenv("AI_QUANT_RUN_SECONDS", "0.1")
-    assert "did not finish" in ai_quant.quantize(endless()[0], "fp16").report.verdict.detail
+    assert "did not finish" in ai_quant.quantize(endless_loop()[0], "fp16").report.verdict.detail
 
 
 def test_without_a_fork_the_verdicts_are_the_same(monkeypatch, sabotage):

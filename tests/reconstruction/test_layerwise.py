@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ai_quant
+from ai_quant.base.children import can_fork
 from ai_quant.base.sizes import parse_size
 from ai_quant.data import tokens
 from ai_quant.data.tokens import synthetic_text
@@ -19,7 +20,6 @@ from ai_quant.runtime.by_segment import run_by_segment
 from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.segments import cut_into_segments
 from ai_quant.runtime.session import Session
-from ai_quant.runtime.worker import can_fork
 from tests.support import language, litert
 from tests.support.language import Decoder
 from tests.support.nets import Net, ints, options

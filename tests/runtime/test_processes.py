@@ -10,11 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import ai_quant
 from ai_quant.base import parallel
-from ai_quant.errors import DataError, QuantizationWarning
+from ai_quant.base.children import SPAWN_VARIABLE, can_fork
+from ai_quant.errors import DataError, InterpreterError, QuantizationWarning
+from ai_quant.runtime.limits import cause_of_death
 from ai_quant.runtime.ports import Port
 from ai_quant.runtime.session import quiet
-from ai_quant.runtime.worker import Crash, can_fork, in_child
+from ai_quant.runtime.worker import Crash, in_child
+from tests.support.nets import endless_loop
 
 needs_fork = pytest.mark.skipif(not can_fork(), reason="this system has no fork")
 
@@ -95,3 +99,25 @@ def test_threads_of_a_child_can_use_the_interpreter():
         return thread.is_alive()
 
     assert not in_child(work)
+
+
+@pytest.mark.usefixtures("each_start_method")
+def test_an_endless_loop_ends_at_the_time_limit(monkeypatch):
+    monkeypatch.setenv("AI_QUANT_RUN_SECONDS", "0.1")
+    model, data = endless_loop()
+    assert "did not finish" in ai_quant.quantize(model, "fp16").report.verdict.detail
+    with pytest.raises(InterpreterError, match="did not finish"):
+        ai_quant.calibrate(model, data)
+    with pytest.raises(InterpreterError, match="did not finish"):
+        ai_quant.compare(model, model, data)
+
+
+def test_a_module_in_the_working_folder_does_not_reach_a_spawned_child(folder, monkeypatch):
+    monkeypatch.setenv(SPAWN_VARIABLE, "1")
+    (folder / "numpy.py").write_text("raise SystemExit(3)")
+    assert ai_quant.quantize("model.tflite", "fp16").report.verdict.status == "verified"
+
+
+@pytest.mark.parametrize(("status", "words"), [(0xC0000005, "crashed"), (124, "time limit"), (3, "status 3")])
+def test_the_exit_statuses_of_windows_are_told_apart(status, words):
+    assert words in cause_of_death(status)

@@ -3,8 +3,8 @@
 import pytest
 
 import ai_quant
+from ai_quant.base.children import SPAWN_VARIABLE
 from ai_quant.recipes.settings import EFFORTS, RECONSTRUCTION_STEPS
-from ai_quant.runtime.worker import SPAWN_VARIABLE
 from ai_quant.search import candidates, grading
 from tests.support import litert
 from tests.support.nets import two_layers

@@ -169,3 +169,14 @@ def two_layers(seed=0):
     net = Net(seed)
     hidden = net.dense(net.feed("x", (1, 64)), 64, activation=RELU, name="fc1")
     return net.model(net.dense(hidden, 8, name="fc2")), net.data
+
+
+def endless_loop():
+    """A model whose WHILE never ends, and its data."""
+    net = Net()
+    table = options("While", condSubgraphIndex=1, bodySubgraphIndex=2)
+    net.end(net.op("WHILE", net.dense(net.feed("x", (1, 16)), 16), options=table, shapes=[(1, 16)]), signature="main")
+    net.argument("state", (1, 16))
+    net.end(net.op("LESS", np.float32(0), np.float32(1), out="bool"))
+    net.end(net.op("TANH", net.argument("before", (1, 16))))
+    return net.model(), net.data

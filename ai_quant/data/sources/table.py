@@ -3,8 +3,6 @@
 import itertools
 import math
 import re
-import tempfile
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -14,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ai_quant.base import text
+from ai_quant.base.scratch import scratch_file
 from ai_quant.data import coercion
 from ai_quant.data.arrays import Column
 from ai_quant.data.labels import LABEL
@@ -142,8 +141,7 @@ class _Matrix:
     def __init__(self, width: int) -> None:
         self.count = 0
         self._row_bytes = np.dtype(float).itemsize * width
-        self._file = tempfile.TemporaryFile(prefix="ai_quant_")  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._file = scratch_file()
 
     def append(self, numbers: Sequence[float | None]) -> None:
         self._file.write(np.array(numbers, float).tobytes())
