@@ -35,6 +35,7 @@ class Statistics(Mapping[str, dict[str, Any]]):
     extras: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)  # other keys, by label
     channels: ChannelStatisticsByTensor = field(default_factory=dict, repr=False)  # for equalization; never saved
     inputs: tuple[Path, ...] = field(default=(), repr=False)  # files that `save` must not replace
+    metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)  # as in the file that they came from
 
     def __getitem__(self, label: str) -> dict[str, Any]:
         if label not in self.ranges:
@@ -69,7 +70,9 @@ class Statistics(Mapping[str, dict[str, Any]]):
         extras = dict(hessians.merged(self.extras, other.extras))
         for label in self.extras.keys() & other.extras.keys():
             extras[label] = {**extras[label], **merged_entries(self.extras[label], other.extras[label])}
-        return Statistics(ranges, count, self.model_id or other.model_id, extras, inputs=(*self.inputs, *other.inputs))
+        inputs = (*self.inputs, *other.inputs)
+        metadata = {**other.metadata, **self.metadata}
+        return Statistics(ranges, count, self.model_id or other.model_id, extras, inputs=inputs, metadata=metadata)
 
     def with_ranges(self, ranges: Mapping[str, Range]) -> "Statistics":
         """Return a copy in which these ranges replace the known ones."""
@@ -129,6 +132,7 @@ def _parse(content: Any, where: str) -> Statistics:
         sample_count=count if isinstance(count, int) else 0,
         model_id=str(model_id) if model_id else None,
         extras=hessians.checked(extras, where),
+        metadata=metadata,
     )
 
 

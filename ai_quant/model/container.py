@@ -23,6 +23,7 @@ MODEL = "TFLite model"
 _PREFIX = struct.Struct("<8s3I4xQ")  # the magic, the version in three parts, and where the header ends
 _UUID_BYTES = 36
 _STRING_TYPE = 9
+_NUMBER_TYPES = dict(zip((1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # as `struct` names them
 _KINDS = {
     1: "binary data",
     3: MODEL,
@@ -48,9 +49,10 @@ _TABLES = {
     "Pair": {
         "key": Field(0, Kind.STRING),
         "valueType": Field(1, Kind.SCALAR, "B"),
-        "value": Field(2, Kind.UNION, {_STRING_TYPE: "String"}),
+        "value": Field(2, Kind.UNION, {_STRING_TYPE: "String", **_NUMBER_TYPES}),
     },
     "String": {"text": Field(0, Kind.STRING)},
+    **{letter: {"number": Field(0, Kind.SCALAR, letter)} for letter in _NUMBER_TYPES.values()},
 }
 
 
@@ -111,6 +113,12 @@ def read_container(content: Any, name: str) -> Container:
     except Damage as cause:
         raise ModelError(f"{name}: the container is truncated or damaged ({cause}); get a fresh copy") from None
     return Container(header, ".".join(map(str, version)), sections, _text(root.system, b"uuid"))
+
+
+def header_tables(container: Container) -> tuple[Any, list[Any]]:
+    """Return the table of the system's metadata, or None, and that of each section. Each may have `pairs`."""
+    root = _HeaderReader(container.header[_PREFIX.size :], _layout_of).root("Header")
+    return root.system, (root.sections and root.sections.sections) or []
 
 
 def write_container(

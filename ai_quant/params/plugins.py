@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -104,11 +104,22 @@ def _alone(op_info: OpInfo, graph_info: GraphInfo) -> tuple[Graph, Op]:
     return graph, next(op for op in graph.ops(virtual=True) if op.kind == kind)
 
 
+def init_qsvs(*arguments: Any, **keywords: Any) -> dict[str, Any]:
+    """Return the statistics that an op starts with: none, as its constants are measured when they are quantized."""
+    return {}
+
+
 def min_max_calibrate(
-    tfl_op: Any, graph_info: GraphInfo, tensor_content_map: Mapping[str, np.ndarray]
+    tfl_op: Any,
+    graph_info: GraphInfo,
+    tensor_content_map: Mapping[str, np.ndarray],
+    inputs_to_ignore: Sequence[int] | None = None,
+    outputs_to_ignore: Sequence[int] | None = None,
 ) -> dict[str, Any]:
-    """Return the extremes of one op's activations in one sample."""
-    tensors = (graph_info.subgraph_tensors[i] for i in (*tfl_op.inputs, *tfl_op.outputs) if i != ABSENT)
+    """Return the extremes of one op's activations in one sample, but for the operands at the ignored positions."""
+    sides = (tfl_op.inputs, inputs_to_ignore or ()), (tfl_op.outputs, outputs_to_ignore or ())
+    indices = (i for side, ignored in sides for position, i in enumerate(side) if position not in ignored)
+    tensors = (graph_info.subgraph_tensors[i] for i in indices if i != ABSENT)
     names = (decode(tensor.name) for tensor in tensors if graph_info.buffers[tensor.buffer].data is None)
     arrays = {name: tensor_content_map[name] for name in names if name in tensor_content_map}
     return {n: {"min": a.min(keepdims=True), "max": a.max(keepdims=True)} for n, a in arrays.items() if a.size}

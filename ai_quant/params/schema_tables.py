@@ -14,6 +14,17 @@ from ai_quant.recipes.config import OpQuantizationConfig
 from ai_quant.recipes.support import operation_name
 
 
+class TensorQuantParamsCache(dict[Any, Any]):
+    """Where a registered function may keep the parameters of constants that several ops share."""
+
+    def lookup(self, buffer_id: int, quant_config: Any) -> Any:
+        return self.get((buffer_id, quant_config))
+
+    def insert(self, buffer_id: int, quant_config: Any, quant_params: Any) -> Any:
+        self[buffer_id, quant_config] = quant_params
+        return quant_params
+
+
 class Tables:
     """A graph as the schema's objects, which is what litert-quantizer's functions see."""
 
@@ -23,7 +34,7 @@ class Tables:
         self._model = model
         self.places = {op.id: (s.index, i) for s in graph.subgraphs for i, op in enumerate(s.ops)}
         self.places |= {op.id: (s.index, -1) for s in graph.subgraphs for op in (s.input_op, s.output_op)}
-        self.cache: dict[Any, Any] = {}
+        self.cache = TensorQuantParamsCache()
         self._known[graph] = self
 
     @classmethod

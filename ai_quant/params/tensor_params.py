@@ -8,7 +8,7 @@ import numpy as np
 from ai_quant.algorithms.base import Encoding
 from ai_quant.algorithms.registry import PluginResult
 from ai_quant.errors import PlanError
-from ai_quant.model.constants import Cast, Constant, InMemory
+from ai_quant.model.constants import Cast, Constant, InMemory, Shape
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
 from ai_quant.model.qparams import Encoded, QParams
 from ai_quant.numerics import dtypes
@@ -37,7 +37,7 @@ def tensor_params(
     entries = []
     for slot, tensor in _operands(graph, plan.op):
         encoding = plan.encodings.get(slot)
-        parameters = _parameters(tensor, encoding, quantized) if encoding else None
+        parameters = parameters_of(tensor.shape, encoding, quantized) if encoding else None
         use = OpToTensorParams(op_index, [_transformation(plan, slot)], parameters)
         if slot.is_output:
             entries.append(TensorTransformationParams(tensor.label, producer=use))
@@ -58,26 +58,27 @@ def _transformation(plan: OpPlan, slot: Slot) -> QuantTransformation:
     return QuantTransformation.QUANTIZE_TENSOR if plan.encodings[slot].data else QuantTransformation.ADD_QUANTIZE
 
 
-def _parameters(tensor: Tensor, encoding: Encoding, quantized: QuantizedValues) -> Parameters:
+def parameters_of(shape: Shape, encoding: Encoding, quantized: QuantizedValues) -> Parameters:
+    """Return the encoding of a tensor of this shape in litert-quantizer's form."""
     qparams = encoding.qparams
     bits = dtypes.bits(encoding.dtype)
     data = None
     if encoding.data:
         if encoding.data.key not in quantized:
             quantized[encoding.data.key] = encoding.data.values()
-        data = quantized[encoding.data.key].reshape(tensor.shape)
+        data = quantized[encoding.data.key].reshape(shape)
     holder = dtypes.to_numpy(encoding.dtype)
     if encoding.block_scales:
         scale = encoding.block_scales.values().astype(np.float32)
         return UniformQuantParams(
-            bits, len(tensor.shape) - 1, scale, np.zeros(scale.shape, holder), True, data, encoding.block
+            bits, len(shape) - 1, scale, np.zeros(scale.shape, holder), True, data, encoding.block
         )
     if qparams is None:
         return NonLinearQuantParams(bits, data)
     axis = qparams.axis if qparams.per_channel else None
     # Shaped to broadcast against the tensor.
-    shape = [-1 if position == axis else 1 for position in range(len(tensor.shape))]
-    scale, zero_point = qparams.scale.reshape(shape), qparams.zero_point.astype(holder).reshape(shape)
+    spread = [-1 if position == axis else 1 for position in range(len(shape))]
+    scale, zero_point = qparams.scale.reshape(spread), qparams.zero_point.astype(holder).reshape(spread)
     return UniformQuantParams(bits, axis, scale, zero_point, encoding.symmetric, data, signed=holder.kind == "i")
 
 

@@ -12,11 +12,12 @@ from ai_quant.base.jsonc import read_json
 from ai_quant.errors import RecipeError
 from ai_quant.model.graph import INPUT, OUTPUT
 from ai_quant.model.schema import OP_NAMES
-from ai_quant.recipes.config import OpQuantizationConfig, parse_op_config
+from ai_quant.ops.table import OPS
+from ai_quant.recipes.config import OpQuantizationConfig, parse_op_config, static_config
 from ai_quant.recipes.patterns import Pattern
 from ai_quant.recipes.rules import ALL_OPS, Policy, Recipe, Rule
 from ai_quant.recipes.settings import Settings
-from ai_quant.recipes.support import CUSTOM_OP, operation_name
+from ai_quant.recipes.support import CUSTOM_OP, op_kind, operation_name
 
 MAX_RULES = 100_000
 _MAX_COMBINATIONS = 1000  # of the options in one config of a policy
@@ -53,11 +54,19 @@ def make_rule(
     Pattern(regex, where)  # which refuses a bad regex
     operation = parse_operation(operation, f"{where}, operation")
     algorithm = parse_algorithm(algorithm, f"{where}, algorithm_key")
-    rule = Rule(regex, operation, algorithm, config or OpQuantizationConfig(), title)
+    rule = Rule(regex, operation, algorithm, _completed(config or OpQuantizationConfig(), operation), title)
     obstacle = None if operation in (ALL_OPS, CUSTOM_OP) else recipe.obstacle(rule, operation)
     if obstacle:
         raise RecipeError(f"{where}: {operation} cannot take this config, as {obstacle}; change it, or use no_quantize")
     return rule
+
+
+def _completed(config: OpQuantizationConfig, operation: str) -> OpQuantizationConfig:
+    """Return the config, with the weights that mark it as static if it is for an op that has none to describe."""
+    spec = OPS.get(op_kind(operation))
+    if spec and not spec.weight and config.activation_tensor_config and not config.weight_tensor_config:
+        return replace(config, weight_tensor_config=static_config().weights)
+    return config
 
 
 def parse_operation(value: Any, where: str) -> str:
@@ -69,17 +78,21 @@ def parse_algorithm(value: Any, where: str) -> str:
 
 
 def load_policy(path: PathLike) -> Policy:
+    return parse_policy(read_json(path), str(path))
+
+
+def parse_policy(content: Any, name: str) -> Policy:
     """Read a config policy of litert-quantizer: named configs, whose fields may list options, and their ops."""
-    fields = Fields(read_json(path), str(path))
+    fields = Fields(content, name)
     configs = fields.child("configs")
     users = fields.child("ops_per_config")
     policy: dict[str, frozenset[OpQuantizationConfig]] = {}
-    for name in users.values:
-        entry = configs.child(name)
+    for title in users.values:
+        entry = configs.child(title)
         tensors = {key: _expand(entry.child(key).values) for key in entry.values if key.endswith("_tensor_config")}
         allowed = {parse_op_config(Fields(c, entry.where())) for c in _expand({**entry.values, **tensors})}
-        for value in users.get(name, list):
-            operation = parse_operation(value, users.where(name))
+        for value in users.get(title, list):
+            operation = parse_operation(value, users.where(title))
             policy[operation] = policy.get(operation, frozenset()) | allowed
     return policy
 
