@@ -23,6 +23,10 @@ _WEIGHTED = """
 The columns give the bit widths of the weights in each mode. All of these ops also take weight-only and float16
 rules. The scales are the finest that the op takes; a rule may ask for one per tensor. Recipes may call
 TRANSPOSE_CONV `CONV_2D_TRANSPOSE`.
+
+CONV_3D and CONV_3D_TRANSPOSE have no such kernel, so every rule gives them weight-only or float16 filters. So it is
+with a table of at least 1,024 values that GATHER or GATHER_ND reads, unless the rule is static. It has a scale for each
+row, or for each column if its rows are shorter than 64. Such weights are float again once the model is loaded.
 """
 _ACTIVATIONS = """
 ## Integer activations

@@ -11,6 +11,7 @@ from ai_quant.pipeline import Build
 from ai_quant.recipes.rules import Recipe
 from ai_quant.report import advice
 from ai_quant.report.explanation import Explanation, explain_plan
+from ai_quant.report.large_constants import large_constants
 from ai_quant.search.resolve import resolve
 
 _HARMLESS_RANGE = (1.0, 2.0)  # it makes no op sensitive, and suits every kernel
@@ -40,7 +41,7 @@ def explain_build(job: Job, built: Build) -> Explanation:
         *built.plan.warnings,
     )
     explanation = explain_plan(job.original, built.rules, built.plan, built.recipe.name, warnings)
-    return replace(explanation, remarks=built.remarks)
+    return replace(explanation, remarks=(*large_constants(built.plan), *built.remarks))
 
 
 def _violations(built: Build) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from ai_quant.algorithms.registry import Plugin
 from ai_quant.base.parallel import for_each, thread_count
 from ai_quant.base.scratch import ScratchFolder, blaming_scratch
-from ai_quant.calibration.probes import READ, RESET, add_probes, float_activations
+from ai_quant.calibration.probes import MAIN, READ, RESET, add_probes, float_activations
 from ai_quant.calibration.statistics import Statistics, finite_range
 from ai_quant.errors import InterpreterError
 from ai_quant.model.calls import Feed, StatePairs
@@ -72,9 +73,9 @@ class Observer:
             with blaming_scratch():
                 save_model(self._probed.graph, path)
             source = ModelSource.open(path)
-        specs = signature_specs(self._probed.graph, state)
-        if not graph.signatures and self._probed.tensors:  # the probes' signatures hide the unnamed one
-            specs += signature_specs(graph, state)
+        specs = signature_specs(self._probed.graph, {MAIN: state.get("", {}), **state})
+        if not graph.signatures:
+            specs = [replace(spec, key="", key_in_file=MAIN) if spec.key == MAIN else spec for spec in specs]
 
         sizes = [graph.tensors[i].size for watched in self._watched.values() for i in watched.tensors]
         is_coarse = sum(sizes) >= _COARSE_FROM_ELEMENTS * len(sizes)

@@ -19,6 +19,7 @@ from ai_quant.model.schema import schema
 from ai_quant.ops.links import CALLS
 
 RESET, READ = "ai_quant/reset_probes", "ai_quant/read_probes"
+MAIN = "ai_quant/main"  # of a model without signatures; LiteRT calls a model either by those, or without any
 # For each end of a range: the op that finds it, the op that joins two, and the value to start from.
 _SIDES = {"low": ("REDUCE_MIN", "MINIMUM", np.inf), "high": ("REDUCE_MAX", "MAXIMUM", -np.inf)}
 
@@ -62,6 +63,8 @@ def add_probes(graph: Graph) -> Probed:
             _assign(reset, name, np.full(shape, start, np.float32))
             results[name] = _read(read, name, shape)
         edit.set_subgraph(replace(subgraph, ops=(*subgraph.ops, *probe.ops)))
+    if not graph.signatures:
+        edit.signatures.append(replace(graph.entry_points[0], key=MAIN))
     _add_signature(reset, RESET, len(graph.subgraphs), {})
     _add_signature(read, READ, len(graph.subgraphs) + 1, results)
     return Probed(edit.finish(), watched)

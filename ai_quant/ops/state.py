@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 
 from ai_quant.errors import DataError, suggest
-from ai_quant.model.graph import Graph, Signature
+from ai_quant.model.graph import Graph, Op, Signature
+from ai_quant.ops.table import OPS
 
 _DIRECTION_WORDS = {
     "in",
@@ -48,7 +49,7 @@ def _find_pairs(graph: Graph, signature: Signature) -> dict[str, str]:
     if len(signature.inputs) < 2 or (len(signature.outputs) < 2 and not any(graph.ops("DYNAMIC_UPDATE_SLICE"))):
         return pairs
     free = dict(signature.outputs)
-    for match in (_by_name, _by_path, _by_order):
+    for match in (_by_name, _by_path, _by_order, _by_gate):
         for name, tensor in sorted(signature.inputs.items()):
             alike = {output: other for output, other in free.items() if _alike(graph, tensor, other)}
             if name in pairs or not alike:
@@ -95,3 +96,20 @@ def _by_order(graph: Graph, name: str, tensor: int, outputs: Mapping[str, int]) 
     """Pair an unread state input with the first free output by name. A prefill overwrites its cache unread."""
     is_unread_state = not graph.consumers(tensor) and not _STATE_WORDS.isdisjoint(_words(name))
     return min(outputs) if is_unread_state else None
+
+
+def _by_gate(graph: Graph, name: str, tensor: int, outputs: Mapping[str, int]) -> str | None:
+    """Find the output that is a gated share of the input plus another product, as in an LSTM or a GRU."""
+
+    def only_moves(op: Op) -> bool:
+        return op.kind in OPS and OPS[op.kind].keeps_values
+
+    def maker_kinds(op: Op) -> list[str]:
+        return [graph.producers[i].kind if i in graph.producers else "" for i in op.inputs]
+
+    readers = graph.downstream([tensor], only_moves)
+    gated = [op.outputs[0] for op in readers if op.kind == "MUL" and "LOGISTIC" in maker_kinds(op)]
+    sums = [op for i in gated for op in graph.consumers(i) if op.kind == "ADD" and maker_kinds(op) == ["MUL", "MUL"]]
+    updated = [op.outputs[0] for op in sums]
+    updated += [i for op in graph.downstream(updated, only_moves) if only_moves(op) for i in op.outputs]
+    return next((output for output, other in outputs.items() if other in updated), None)

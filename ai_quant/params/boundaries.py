@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ai_quant.calibration.statistics import Range
-from ai_quant.model.graph import Graph, Subgraph
+from ai_quant.model.graph import INPUT, Graph, Subgraph
+from ai_quant.ops.indices import index_floats, index_ops
 from ai_quant.ops.links import CALLS, Link, loop_deciders
 from ai_quant.ops.roles import Slot
 from ai_quant.params.modes import (
@@ -21,6 +22,7 @@ from ai_quant.params.plan import OpPlan
 from ai_quant.recipes.config import Mode
 
 _LINKED = (*CALLS, "READ_VARIABLE", "ASSIGN_VARIABLE")
+_BECOMES_INDEX = "its floats become indices or sizes, which rounding would change"
 
 
 def settle_boundaries(
@@ -35,10 +37,12 @@ def settle_boundaries(
         if op and plans[op.id].mode is Mode.STATIC and not op.is_boundary and op.kind not in _LINKED:
             fallback = without_activations(plans[op.id], "a loop's end depends on it, and rounding could move that")
             plans[op.id] = with_weight_formats(graph, fallback)
+    indices = index_floats(graph, links)
+    _keep_exact(graph, plans, indices)
     floats: set[Slot] = set()
     for link in links:
         kernels = {plans[slot.op].kernel for slot, _ in link}
-        is_blocked = any(tensor in deciders or range_problem(graph.tensors[tensor], ranges) for _, tensor in link)
+        is_blocked = any(t in deciders or t in indices or range_problem(graph.tensors[t], ranges) for _, t in link)
         if is_blocked or kernels not in ({"int8"}, {"int16"}):
             floats.update(slot for slot, _ in link)
     linked = {slot for link in links for slot, _ in link}
@@ -46,12 +50,22 @@ def settle_boundaries(
         if plan.mode is Mode.STATIC and (plan.op.is_boundary or plan.op.kind in _LINKED):
             operands = activation_operands(graph, plan)
             problems = {slot: range_problem(t, ranges) for slot, t, _ in operands if slot not in linked}
+            if plan.op.kind == INPUT:
+                problems |= {slot: _BECOMES_INDEX for slot, t, _ in operands if t.id in indices and slot not in linked}
             floats.update(slot for slot, problem in problems.items() if problem or not plan.op.is_boundary)
             if all(slot in floats for slot, _, _ in operands):
                 found = [problem for problem in problems.values() if problem]
                 reason = found[0] if found else "what it hands over is float on the other side"
                 plans[plan.op.id] = plan.because(reason, Mode.FLOAT, warn=reason == UNCALIBRATED)
     return plans, floats
+
+
+def _keep_exact(graph: Graph, plans: dict[int, OpPlan], indices: set[int]) -> None:
+    """Leave the ops float that compute indices, whether their rules quantize activations or only a table."""
+    for op in index_ops(graph, indices):
+        plan = plans[op.id]
+        if plan.mode is not Mode.FLOAT and plan.plugin_result is None and not (op.is_boundary or op.kind in _LINKED):
+            plans[op.id] = with_weight_formats(graph, plan.because(_BECOMES_INDEX, Mode.FLOAT))
 
 
 def _follow_callers(graph: Graph, plans: dict[int, OpPlan]) -> None:

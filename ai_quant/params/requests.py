@@ -7,6 +7,7 @@ from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph, Op
 from ai_quant.ops.rewrites import can_rewrite
 from ai_quant.ops.roles import Act, OpSpec, Slot, Weight
+from ai_quant.ops.stored_weights import STORED_WEIGHTS, has_stored_weights
 from ai_quant.ops.table import OPS
 from ai_quant.params.custom import custom_spec
 from ai_quant.params.quant_specs import as_signed, resolve_overrides
@@ -56,6 +57,8 @@ def make_requests(graph: Graph, rules: Mapping[int, RuleMatch], settings: Settin
         if op.kind == "CUSTOM" and op.title in settings.custom_ops:
             spec, quant_specs = custom_spec(graph, op, settings.custom_ops[op.title])
             request = replace(request, spec=spec, quant_specs={**request.quant_specs, **quant_specs})
+        elif has_stored_weights(graph, op) and not (request.spec and request.match.mode is Mode.STATIC):
+            request = _as_stored_weights(op, request)
         elif request.spec and request.match.mode is Mode.STATIC and not op.is_boundary:
             if request.quant_specs and is_fused and not settings.export_only:
                 request = replace(request, quant_specs=dict(_signed_inside(graph, op, request.quant_specs)))
@@ -67,6 +70,14 @@ def make_requests(graph: Graph, rules: Mapping[int, RuleMatch], settings: Settin
             request = _constrained(graph, op, request, settings.target)
         requests[op.id] = request
     return requests
+
+
+def _as_stored_weights(op: Op, request: Request) -> Request:
+    """Make the request weight-only, for an op that reads its weights only as floats."""
+    request = replace(request, spec=STORED_WEIGHTS[op.kind])
+    if request.match.mode not in (Mode.STATIC, Mode.DYNAMIC):
+        return request
+    return request.with_config(request.config.as_weight_only(), "LiteRT has no kernel for its quantized weights")
 
 
 def _signed_inside(graph: Graph, op: Op, quant_specs: Mapping[Slot, QuantSpec]) -> Iterator[tuple[Slot, QuantSpec]]:

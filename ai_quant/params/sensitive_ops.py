@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping
 
+from ai_quant.base import text
 from ai_quant.base.frozen import frozen
 from ai_quant.calibration.statistics import Range
 from ai_quant.model.graph import Graph, Op
@@ -12,6 +13,7 @@ from ai_quant.recipes.config import Mode
 # An operand needs this many steps between itself and zero, or across its range, to keep its meaning.
 MIN_STEPS = 8
 _MAX_UPSTREAM_OPS = 32
+_SPLITS = {"SLICE": 0, "STRIDED_SLICE": 0, "UNPACK": 0, "SPLIT_V": 0, "SPLIT": 1}  # the position of the whole
 _SINGULAR_INPUT = {"DIV": 1, "LOG": 0, "RSQRT": 0}
 
 
@@ -38,6 +40,10 @@ def find_sensitive_ops(graph: Graph, plans: Mapping[int, OpPlan], ranges: Mappin
             found += finder.check_softmax(plan)
         elif plan.op.kind in ("CONCATENATION", "PACK"):
             found += finder.check_join(plan)
+        elif plan.op.kind in _SPLITS:
+            found += finder.check_split(plan)
+        elif plan.op.kind == "MUL":
+            found += finder.check_standardization(plan)
     return found
 
 
@@ -83,9 +89,42 @@ class _Finder:
             why = f"{joined}, and one {plan.kernel} scale loses the narrower"
             yield SensitiveOp(op, why, self._and_readers(op))
 
+    def check_split(self, plan: OpPlan) -> Iterator[SensitiveOp]:
+        """Yield an op that cuts a part out of a tensor whose other parts have a far wider range."""
+        op = plan.op
+        levels = 2**plan.config.activations.num_bits
+        whole = op.inputs[_SPLITS[op.kind]]
+        widths = [width for width in map(self._width, op.outputs) if width]
+        if widths and min(widths) * levels < MIN_STEPS * self._width(whole):
+            packed = f'"{self._name(whole)}" packs values {min(widths):.3g} and {self._width(whole):.3g} wide'
+            why = f"{packed}, and one {plan.kernel} scale loses the narrower"
+            yield SensitiveOp(op, why, (op, *self._upstream(whole)))
+
+    def check_standardization(self, plan: OpPlan) -> Iterator[SensitiveOp]:
+        """Yield a product with constants that magnify one step of an input to much of the result's range."""
+        op = plan.op
+        levels = 2**plan.config.activations.num_bits
+        factors = [data for data in map(self._graph.constant, op.inputs) if data and data.size > 1]
+        if not factors:
+            return
+        # Inside a model, the large factors of a batch norm belong to channels that hardly matter.
+        before = self._graph.upstream(op.inputs, through=lambda maker: maker.kind in ("ADD", "SUB"))
+        makers = list(itertools.islice(before, 3))
+        if not 0 < len(makers) < 3 or not makers[-1].is_boundary:
+            return
+        reader = (op, *makers)[-2]
+        gain = max(map(abs, factors[0].bounds()))
+        for source in set(reader.inputs) & set(makers[-1].outputs):
+            if self._width(op.outputs[0]) * levels < MIN_STEPS * gain * self._width(source):
+                unlike = f'"{self._name(source)}" holds features of unlike sizes'
+                yield SensitiveOp(op, f"{unlike}, and one {plan.kernel} scale loses the small", (op, *makers[:-1]))
+
+    def _name(self, tensor: int) -> str:
+        return text.shortened(self._graph.tensors[tensor].label, 60)
+
     def _span(self, tensor: int) -> Range:
         data = self._graph.constant(tensor)
-        return data.bounds() if data else self._ranges[self._graph.tensors[tensor].label]
+        return data.bounds() if data else self._ranges.get(self._graph.tensors[tensor].label, (0, 0))
 
     def _width(self, tensor: int) -> float:
         low, high = self._span(tensor)

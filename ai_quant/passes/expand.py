@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from ai_quant.errors import ModelError
-from ai_quant.model.constants import Cast, Constant
+from ai_quant.model.constants import Cast, Constant, Mapped
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
 from ai_quant.model.qparams import Decoded
@@ -73,9 +75,13 @@ def _integer_constant(graph: Graph, op: Op, position: int, tensor_id: int) -> Te
         return None
     tensor = graph.tensors[tensor_id]
     qparams = tensor.qparams
-    # Old converters stored the int8 weights of dynamic ops under the type uint8.
-    is_plain = tensor.dtype != "uint8" or producer is not None
-    return tensor if tensor.dense and tensor.is_quantized and qparams and qparams.details is None and is_plain else None
+    if not (tensor.dense and tensor.is_quantized and qparams and qparams.details is None):
+        return None
+    if tensor.dtype == "uint8" and producer is None:
+        # Old converters stored the int8 weights of dynamic ops under that type, and the kernels read no zero point.
+        signed = Mapped(tensor.dense, "int8", "signed", lambda rows, _: rows.view(np.int8), is_pure=True)
+        return replace(tensor, dtype="int8", data=signed, qparams=replace(qparams, zero_point=0 * qparams.zero_point))
+    return tensor
 
 
 def _real_values(tensor: Tensor) -> Constant:

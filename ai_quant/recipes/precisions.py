@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.model.graph import Graph, Op
+from ai_quant.ops.stored_weights import STORED_WEIGHTS
 from ai_quant.ops.table import LAYERS, OPS
 from ai_quant.recipes.config import (
     ComputePrecision,
@@ -78,7 +79,7 @@ def exact_rules(original: Graph, wanted: Mapping[int, tuple[Precision, str]], ti
     """Yield rules that give these ops of the file, by id, a precision for a reason, and match no other op."""
     ops_by_kind: dict[str, dict[tuple[Precision, str] | None, list[Op]]] = {}
     for op in original.ops():
-        if op.kind in OPS:
+        if op.kind in OPS or op.kind in STORED_WEIGHTS:
             ops_by_kind.setdefault(op.kind, {}).setdefault(wanted.get(op.id), []).append(op)
     # A "#" makes a regex search labels, which unlike names are never shared.
     by_label = ["#"] if any(tensor.label != tensor.name for tensor in original.tensors.values()) else []

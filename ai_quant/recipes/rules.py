@@ -10,11 +10,12 @@ from ai_quant.base.frozen import frozen
 from ai_quant.errors import RecipeError, suggest
 from ai_quant.model.graph import ABSENT, Graph, Op
 from ai_quant.ops.links import ops_after
+from ai_quant.ops.stored_weights import TABLE_READERS, has_stored_weights
 from ai_quant.ops.table import OPS
 from ai_quant.recipes.config import Mode, OpQuantizationConfig, RangeMethod
 from ai_quant.recipes.patterns import Pattern
 from ai_quant.recipes.settings import FORMAT_VERSION, Settings
-from ai_quant.recipes.support import CUSTOM_OP, operation_name, why_unsupported
+from ai_quant.recipes.support import CUSTOM_OP, NO_WEIGHTS, operation_name, why_unsupported
 
 ALL_OPS = "*"
 MAX_SCOPE_LENGTH = 10_000
@@ -57,6 +58,7 @@ class Scope(NamedTuple):
     names: str
     labels: str  # for a regex with a "#", which can so single out a tensor whose name is missing or repeated
     after: tuple[str, ...] = ()  # of the tensors that rules name, those that the op depends on
+    lacks_table: bool = False  # the op is a GATHER of something other than weights, so only a static rule applies
 
     @classmethod
     def of(cls, graph: Graph, op: Op, after: tuple[str, ...] = ()) -> "Scope":
@@ -64,7 +66,8 @@ class Scope(NamedTuple):
         inputs = [graph.tensors[i] for i in op.inputs if i != ABSENT]
         names = [t.name for t in outputs if t.name] or [t.name for t in inputs if t.name]
         labels = [t.label for t in outputs or inputs]
-        return cls(_scope_text(names), _scope_text(labels), after)
+        lacks_table = op.kind in TABLE_READERS and not has_stored_weights(graph, op)
+        return cls(_scope_text(names), _scope_text(labels), after, lacks_table)
 
     def matches(self, rule: Rule) -> bool:
         is_reached = rule.after is None or rule.after in self.after
@@ -151,9 +154,12 @@ class Recipe:
         declined: list[tuple[Rule, str]] = []
         for rule, obstacle in self._candidates(operation):
             if scope.matches(rule):
-                if obstacle is None:
+                if scope.lacks_table and rule.mode not in (Mode.STATIC, Mode.FLOAT):
+                    declined.append((rule, NO_WEIGHTS))
+                elif obstacle is None:
                     return RuleMatch(rule, tuple(declined))
-                declined.append((rule, obstacle))
+                else:
+                    declined.append((rule, obstacle))
         return RuleMatch(None, tuple(declined))
 
     def match(self, graph: Graph) -> dict[int, RuleMatch]:

@@ -7,6 +7,7 @@ from ai_quant.errors import one_line
 from ai_quant.model.graph import INPUT, OUTPUT
 from ai_quant.numerics import quantized_types
 from ai_quant.ops.roles import OpSpec, Weight
+from ai_quant.ops.stored_weights import STORED_WEIGHTS, TABLE_READERS
 from ai_quant.ops.table import OPS
 from ai_quant.recipes.config import Mode, OpQuantizationConfig, QuantGranularity, TensorDataType
 
@@ -50,6 +51,11 @@ def why_unsupported(
         if config.mode is not Mode.STATIC:
             return "its specs need a static rule"
         return why_invalid(algorithm, config, any_type)
+    is_gathered = operation in TABLE_READERS and config.mode is Mode.STATIC  # its integer kernel reads the table
+    if operation in STORED_WEIGHTS and not is_gathered:
+        return why_invalid(algorithm, config, any_type) or why_declined(
+            algorithm, operation, config.weights.symmetric, config.weights.algorithm_params
+        )
     # A FAKE_QUANT becomes a range, and a MAXIMUM or MINIMUM where the type itself does not clip to it.
     spec = OPS.get("MAXIMUM" if operation == "FAKE_QUANT" else op_kind(operation))
     if spec is None:
