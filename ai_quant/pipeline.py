@@ -4,6 +4,7 @@ from ai_quant.base.frozen import frozen
 from ai_quant.calibration.needs import needed_statistics
 from ai_quant.calibration.range_methods import apply_range_methods
 from ai_quant.calibration.statistics import Statistics
+from ai_quant.data.samples import Samples
 from ai_quant.equalization.steps import equalize
 from ai_quant.job import Job
 from ai_quant.lowering.steps import legalize, lower
@@ -26,6 +27,7 @@ class Build:
     plan: Plan
     lowered: Graph | None = None
     remarks: tuple[str, ...] = ()  # what the search that wrote the recipe says of its choice
+    samples: Samples | None = None  # the synthetic ones on which that search measured it, for lack of others
 
     @property
     def graph(self) -> Graph:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from absl import logging
 
+from ai_quant.api.assessing import assessed
 from ai_quant.api.explaining import explain_build
 from ai_quant.base import text
 from ai_quant.errors import NothingToQuantizeError, RecipeError, TargetError, listing
@@ -28,7 +29,8 @@ _MOST_NAMED = 20  # ops per reason in one message
 def write_checked(job: Job, built: Build, path: Path) -> Report:
     """Write the quantized model to `path`, and raise unless LiteRT takes it as well as it takes the original."""
     settings = built.recipe.settings
-    samples = job.samples.for_check() if job.samples else []
+    data = job.samples or built.samples
+    samples = data.for_check() if data else []
     explanation = explain_build(job, built)
     _refuse_if_unchanged(job, explanation)
     unrunnable = _unrunnable_ops(job, built)
@@ -43,6 +45,7 @@ def write_checked(job: Job, built: Build, path: Path) -> Report:
         verdict = Verdict(UNVERIFIED, detail, warnings=(f"the output is unverified: {detail}",))
     else:
         verdict = check(job.source, job.original, path, built.graph, samples, built.statistics.ranges, job.state)
+    verdict = assessed(job, built, data, verdict)
     if settings.target.all_delegated and verdict.outside_xnnpack:
         left = text.tally(verdict.outside_xnnpack, _MOST_NAMED)
         raise _not_conforming(job, built, f"{left} (the delegate left them)")

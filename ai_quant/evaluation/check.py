@@ -10,8 +10,11 @@ from ai_quant.base.frozen import frozen
 from ai_quant.calibration.statistics import Range
 from ai_quant.data.samples import synthetic_samples
 from ai_quant.errors import CheckError, InterpreterError
+from ai_quant.evaluation.answers import gives_one_answer
+from ai_quant.evaluation.assessment import LOW_SNR_DB, Assessment
 from ai_quant.evaluation.evaluator import Evaluator, Original
 from ai_quant.evaluation.metrics import ErrorStats, OutputErrors, output_title
+from ai_quant.evaluation.slices import Slice, WorstSlices
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph
 from ai_quant.model.source import ModelSource
@@ -19,7 +22,6 @@ from ai_quant.runtime.model_process import RunRequest
 from ai_quant.runtime.recording import Recording, record_all
 
 LARGE_MODEL_BYTES = 256 << 20  # of the original; running one would take more memory than quantizing it
-LOW_SNR_DB = 10.0
 _MODE_GAP_DB = 15.0  # a smaller gap would warn of the rounding in which the two sets of kernels always differ
 VERIFIED = "verified"
 LOADED = "loaded"
@@ -36,6 +38,9 @@ class Verdict:
     sample_count: int = 0
     outside_xnnpack: tuple[str, ...] = ()  # the kind of each op of the first subgraph that XNNPACK leaves
     warnings: tuple[str, ...] = ()
+    slices: Sequence[Slice] = ()  # the worst of each output
+    has_one_answer: bool = False  # the original gave all samples the same outputs
+    assessment: Assessment = field(default_factory=Assessment)
 
 
 def check(
@@ -176,6 +181,9 @@ class _Checker:
                 if stats.snr_db < min(0, snrs[title] - _MODE_GAP_DB):
                     fix = "test it as you deploy it"
                     warnings.append(f'the output "{title}" differs widely with and without XNNPACK; {fix}')
+        graph = self._original.graph
+        (slices,) = Evaluator(reference, lambda: self._samples, [lambda: WorstSlices(graph)]).measure(first)
+        verdict = replace(verdict, slices=slices, has_one_answer=gives_one_answer(graph, reference.outputs()))
         return replace(verdict, output_snr_db=snrs, sample_count=len(self._samples), warnings=tuple(warnings))
 
 

@@ -41,6 +41,7 @@ class Report:
             "size_ratio": round(self.quantized_bytes / self.float_bytes, 4),
             "ops": self.explanation.counts(),
             "not_quantized": {reason: len(kinds) for reason, kinds in self.explanation.left_alone().items()},
+            **self.verdict.assessment.to_json(),
             "check": self.verdict.status,
             "check_detail": self.verdict.detail,
             "kernel": kernels.name(),
@@ -54,6 +55,7 @@ class Report:
     def __str__(self) -> str:
         sizes = f"{text.size(self.float_bytes)} -> {text.size(self.quantized_bytes)}"
         lines = [
+            str(self.verdict.assessment),
             f"{self.model}, {self.explanation.recipe}: {sizes} ({self.quantized_bytes / self.float_bytes:.0%})",
             *self.explanation.summary(),
             f"{self.verdict.status}: {self.verdict.detail}",
@@ -71,7 +73,12 @@ class Report:
     def html(self) -> str:
         """Return the report as a fragment for a notebook."""
         verdict, explanation = self.verdict, self.explanation
-        lines = [f"{verdict.status}: {verdict.detail}", explanation.summary()[0], *explanation.remarks]
+        lines = [
+            str(verdict.assessment),
+            f"{verdict.status}: {verdict.detail}",
+            explanation.summary()[0],
+            *explanation.remarks,
+        ]
         if verdict.outside_xnnpack:
             lines.append(f"XNNPACK does not accelerate {text.tally(verdict.outside_xnnpack)}")
         snrs = [(name, f"{snr:.1f} dB") for name, snr in verdict.output_snr_db.items()]

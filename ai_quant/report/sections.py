@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ai_quant.base import text
+from ai_quant.evaluation.assessment import weakest_assessment
 from ai_quant.evaluation.check import LOADED, UNVERIFIED, VERIFIED, Verdict
 from ai_quant.model.container import MODEL, Section
 from ai_quant.model.source import ModelSource
@@ -55,7 +56,7 @@ class _BySection:
         return {**self.whole.to_json(), "sections": [section.to_json() for section in self.sections]}
 
     def __str__(self) -> str:
-        return "\n".join([text.printable(self.headline), *map(str, self.sections)])
+        return "\n".join([*map(text.printable, self.headline.split("\n")), *map(str, self.sections)])
 
 
 @dataclass(frozen=True)
@@ -80,17 +81,21 @@ def report_of(source: ModelSource, size: int, sections: Sequence[SectionResult],
     weakest = max(verdicts, key=lambda verdict: (VERIFIED, LOADED, UNVERIFIED).index(verdict.status))
     snrs = {f"{key}/{name}": snr for key, r in reports.items() for name, snr in r.verdict.output_snr_db.items()}
     outside = tuple(kind for verdict in verdicts for kind in verdict.outside_xnnpack)
+    assessment = weakest_assessment(verdict.assessment for verdict in verdicts)
     whole = replace(
         next(iter(reports.values())),
         model=source.name,
         float_bytes=source.size,
         quantized_bytes=size,
         explanation=_joined({key: report.explanation for key, report in reports.items()}, ()),
-        verdict=Verdict(weakest.status, weakest.detail, snrs, max(v.sample_count for v in verdicts), outside),
+        verdict=Verdict(
+            weakest.status, weakest.detail, snrs, max(v.sample_count for v in verdicts), outside, assessment=assessment
+        ),
         ports=tuple(port for report in reports.values() for port in report.ports),
         warnings=_warnings(reports, warnings),
     )
-    headline = f"{source.name}: {text.size(source.size)} -> {text.size(size)} ({size / source.size:.0%})"
+    sizes = f"{text.size(source.size)} -> {text.size(size)} ({size / source.size:.0%})"
+    headline = f"{assessment}\n{text.printable(source.name)}: {sizes}"
     return _by_section(ContainerReport, whole, headline, sections)
 
 

@@ -6,8 +6,8 @@ from ai_quant.job import Job
 from ai_quant.params.given_ranges import has_own_ranges
 from ai_quant.passes.simplify import fold_and_fuse
 from ai_quant.pipeline import Build
-from ai_quant.recipes.precisions import DYNAMIC_8, WEIGHTS_8, exact_rules, without_data
-from ai_quant.recipes.rules import ALL_OPS, Recipe
+from ai_quant.recipes.precisions import DYNAMIC_8, without_data
+from ai_quant.recipes.rules import Recipe
 from ai_quant.search.effort import steps_of
 from ai_quant.search.op_groups import has_weights
 from ai_quant.search.recipes import RecipeWriter
@@ -20,10 +20,13 @@ def choose_rules(job: Job, recipe: Recipe) -> Recipe | Build:
     writer = RecipeWriter(job, recipe, TITLE)
     settings = recipe.settings
     if not (job.has_ranges or settings.target.integer_only):
-        return _without_data(job, writer)
+        return _without_real_samples(job, writer)
     # Whoever trained a model for int8, or gave it scales or kernels, wants it static.
     if not job.is_calibrated or has_own_ranges(job.expanded) or settings.overrides or settings.custom_ops:
         return writer.all_int8
+    is_for_cpu = settings.cost is not None and recipe.io in (None, "float")
+    if is_for_cpu and job.samples and job.samples.are_synthetic and not settings.recovery:
+        return _without_real_samples(job, writer)
     from ai_quant.search.mixed_precision import MixedPrecisionSearch
 
     if job.samples is None or job.source.size > LARGE_MODEL_BYTES:
@@ -34,12 +37,21 @@ def choose_rules(job: Job, recipe: Recipe) -> Recipe | Build:
         return writer.all_int8
 
 
-def _without_data(job: Job, writer: RecipeWriter) -> Recipe:
-    """Return the recipe with int8 weights throughout, in dynamic ops where those are faster."""
+def _without_real_samples(job: Job, writer: RecipeWriter) -> Recipe | Build:
+    plain = _int8_weights(job, writer)
+    if job.source.size > LARGE_MODEL_BYTES or writer.settings.recovery:
+        return plain
+    from ai_quant.search.without_data import measure_weights
+
+    return measure_weights(job, writer, plain)
+
+
+def _int8_weights(job: Job, writer: RecipeWriter) -> Recipe:
+    """Return the recipe with int8 weights throughout, in dynamic ops where those are faster and safe."""
     graph = fold_and_fuse(job.expanded, writer.of_rules().match(job.original))
     cpu = writer.settings.cpu_kind
     dynamic = {}
     for op in graph.ops():
-        if has_weights(op) and without_data(graph, op, cpu).for_kind(op.kind) is DYNAMIC_8:
+        if has_weights(op) and writer.precision_of(graph, op, without_data(graph, op, cpu)) is DYNAMIC_8:
             dynamic[op.origin] = DYNAMIC_8, ""
-    return writer.of_rules(WEIGHTS_8.rule(".*", ALL_OPS, TITLE), *exact_rules(job.original, dynamic, TITLE))
+    return writer.of_weights(dynamic)

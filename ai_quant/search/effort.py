@@ -1,6 +1,6 @@
 """How much work each level of the setting `effort` allows the searches.
 
-No limit is read from a clock, so a level gives the same result on every machine. Each figure trades the time of a
+No limit is read from a clock, so a level allows the same work on every machine. Each figure trades the time of a
 search against the quality of its result. The other levels are a few times less and more than "normal".
 """
 
@@ -16,6 +16,8 @@ class Effort:
     probed_samples: int  # the most on which each op group is probed
     auto_probing: float  # the work of `auto`'s probes, in the cost model's seconds
     auto_attempts: int  # quick candidates that correct `auto`'s estimates
+    synthetic_samples: int  # the most on which `auto` without data measures
+    synthetic_seconds: float  # the work of one pass over those, in the cost model's seconds
     tune_probing: int  # the work of `tune`'s probes, in float passes over the samples
     tune_attempts: int  # quick candidates on the way to a budget of quality; a size limit takes half as many
     tune_reconstructions: int  # candidates with the slow steps, unless the user lists the steps
@@ -23,9 +25,9 @@ class Effort:
 
 
 _LEVELS = {
-    "quick": Effort(EQUALIZATION_STEPS, 6, 0.5, 1, 5, 2, 0, 0),
-    "normal": Effort(RECOVERY_STEPS, 24, 1.5, 3, 15, 4, 1, 2),
-    "thorough": Effort(RECOVERY_STEPS, 64, 6.0, 5, 60, 8, 4, 4),
+    "quick": Effort(EQUALIZATION_STEPS, 6, 0.5, 1, 8, 0.25, 5, 2, 0, 0),
+    "normal": Effort(RECOVERY_STEPS, 24, 1.5, 3, 32, 1.0, 15, 4, 1, 2),
+    "thorough": Effort(RECOVERY_STEPS, 64, 6.0, 5, 128, 16.0, 60, 8, 4, 4),
 }
 
 

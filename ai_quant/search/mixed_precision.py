@@ -16,6 +16,7 @@ from ai_quant.search.noise import with_noise
 from ai_quant.search.problem import BYTES, NOISE, SECONDS, Assignment, Problem
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import ROUNDING_SHARE, Space, without_reconstruction
+from ai_quant.search.timing import LocalTimer
 from ai_quant.targets import latency
 
 GOAL_DB = 30.0  # at every output
@@ -31,6 +32,7 @@ _COSTING_ERROR = 1.03  # between the time of a whole model and the sum over its 
 _LEEWAY = 2.5  # int8 throughout is worth an attempt even if the estimate of its noise is this far over the goal
 _NOISE_PRICE = 0.1  # noise as large as the goal allows is worth this share of the float model's time
 _TOO_NOISY = "auto finds that it needs more precision"
+_TIMED_SLOWER = "auto has timed int8 on this CPU, and it would be slower"
 _SLOWER = {
     latency.AVX2: "int8 would be slower on an x86 CPU without VNNI; for newer ones and phones, pass --cpu dot-product",
     latency.DOT_PRODUCT: "auto finds that int8 would be slower",
@@ -74,6 +76,13 @@ class MixedPrecisionSearch:
         problem = self._space.problem
         self._all_int8 = problem.uniform(0)
         self._int8_bytes = max(problem.cost(self._all_int8)[BYTES], 1)
+        self._why_slower = _SLOWER[self._space.cpu]
+        self._timer = LocalTimer.for_target(job, settings)
+        self._start_from(problem)
+
+    def _start_from(self, problem: Problem) -> None:
+        """Take the table of sizes and times, and find the fastest choice in it."""
+        precisions = self._space.precisions
         self._fastest = self._choose(problem, np.inf)
         # Noise is only ever a reason against integer activations, so what is float for speed needs no measuring.
         is_float = np.array([precisions[choice] is WEIGHTS_8 for choice in self._fastest])
@@ -92,6 +101,29 @@ class MixedPrecisionSearch:
         """Choose by probing the op groups and measuring candidates, and return the best candidate's build."""
         if not self._grader.outputs:
             return build(self._job, self.unmeasured())
+        chosen = self._timed_search(self._timer) if self._timer else self._search()
+        steps = ", ".join(chosen.built.recipe.settings.steps) or "none"
+        worst = chosen.grade.worst_snr_db
+        remark = f"the worst output has {worst:.1f} dB, where auto aims at {GOAL_DB:.0f} (recovery: {steps})"
+        on_time = self._timer.remarks(chosen.built.graph) if self._timer else ()
+        return replace(chosen.built, remarks=(remark, *on_time))
+
+    def _timed_search(self, timer: LocalTimer) -> Candidate:
+        """Search until the choice is as fast as float by this machine's clock."""
+        space = self._space
+        if space.cpu == latency.AVX2:  # its rates were measured, so they get the first try
+            chosen = self._search()
+            if not timer.is_slow(chosen.built.graph):
+                return chosen
+        self._why_slower = _TIMED_SLOWER
+        self._start_from(timer.retimed(space, space.problem))
+        chosen = self._search()
+        if not timer.is_slow(chosen.built.graph):
+            return chosen
+        self._start_from(space.problem.without(space.marks(STATIC_8, DYNAMIC_8)))
+        return self._search()
+
+    def _search(self) -> Candidate:
         samples = self._job.require_samples(self._asked).subset
         problem = with_noise(self._space, self._problem, self._grader.outputs, samples, self._space.effort.auto_probing)
         share = ROUNDING_SHARE if "rounding" in self._steps else 1
@@ -101,11 +133,7 @@ class MixedPrecisionSearch:
         if best.worst_db < GOAL_DB - _MARGIN_DB and share < 1:  # reconstruction gave less than was hoped
             assignment = self._choose(problem.corrected(best.assignment, best.noises), _GOAL_NOISE)
             best = max(best, self._attempt(assignment, self._steps), key=_Attempt.merit)
-        chosen = max(self._attempt(best.assignment, ()), best, key=_Attempt.merit).candidate
-        steps = ", ".join(chosen.built.recipe.settings.steps) or "none"
-        worst = chosen.grade.worst_snr_db
-        remark = f"the worst output has {worst:.1f} dB, where auto aims at {GOAL_DB:.0f} (recovery: {steps})"
-        return replace(chosen.built, remarks=(remark,))
+        return max(self._attempt(best.assignment, ()), best, key=_Attempt.merit).candidate
 
     def _settle(self, problem: Problem, share: float) -> _Attempt:
         """Correct the estimates by attempts without the slow steps, which will leave `share` of the weights' noise."""
@@ -142,7 +170,7 @@ class MixedPrecisionSearch:
             if precisions[chosen].is_int8:
                 continue
             is_for_noise = precisions[fastest].is_int8 or precisions[chosen] in (FLOAT16, STATIC_16)
-            reasons[group] = _TOO_NOISY if is_for_noise else _SLOWER[self._space.cpu]
+            reasons[group] = _TOO_NOISY if is_for_noise else self._why_slower
         return self._space.recipe(assignment, steps, reasons)
 
     def _choose(self, problem: Problem, goal: float, is_first: bool = False) -> Assignment:

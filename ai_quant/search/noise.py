@@ -14,7 +14,7 @@ from ai_quant.recipes.config import Mode
 from ai_quant.recipes.precisions import DYNAMIC_8, Precision
 from ai_quant.runtime.isolation import run_isolated
 from ai_quant.search import sensitivity
-from ai_quant.search.op_groups import has_weights, results_of
+from ai_quant.search.op_groups import has_any_weights, results_of
 from ai_quant.search.problem import NOISE, ConversionCost, Problem
 from ai_quant.search.sensitivity import Probe
 from ai_quant.search.space import Space
@@ -64,7 +64,8 @@ def with_noise(
 def _sources(space: Space, problem: Problem, group: int, index: int) -> dict[Change, float]:
     """Return the changes whose noises add up to that of a group's weights in a precision, with their shares."""
     own = space.groups[group]
-    if not any(map(has_weights, own.members)) or space.stored_as(own) is space.precisions[index]:
+    has_weights = any(has_any_weights(space.graph, op) for op in own.members)
+    if not has_weights or space.stored_as(own) is space.precisions[index]:
         return {}
     may_be_dynamic = problem.is_allowed[group, space.marks(DYNAMIC_8)].any()
     like = space.precisions[index].noise_like or {space.precisions[index]: 1}
@@ -85,7 +86,7 @@ def _noises(
     def work(stream: Iterator[Sample]) -> np.ndarray:
         # A stream that is not used up keeps its time limit, which ends a loop that noise has made endless.
         taken = list(itertools.islice(stream, len(chosen)))
-        return sensitivity.measure(space.reference.plan, space.groups, probes, outputs, taken)
+        return sensitivity.measure(space.reference.plan, space.groups, probes, outputs, taken, space.job.state)
 
     try:
         noises = run_isolated(space.job.original, work, chosen)
@@ -99,7 +100,8 @@ def _guess(space: Space, index: int, precision: Precision | None) -> float:
     group = space.groups[index]
     if precision is None:
         return _GUESSED_NOISE * sum(space.reference.plan.ops[op.id].mode is Mode.STATIC for op in group.ops)
-    return _GUESSED_NOISE / 2 * sum(map(has_weights, group.members)) * 4.0 ** (8 - precision.config.weights.num_bits)
+    weighted = sum(has_any_weights(space.graph, op) for op in group.members)
+    return _GUESSED_NOISE / 2 * weighted * 4.0 ** (8 - precision.config.weights.num_bits)
 
 
 def _probing_seconds(space: Space, probes: Sequence[Probe]) -> float:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ai_quant.model.graph import ABSENT, Graph, Op, Subgraph
+from ai_quant.ops.stored_weights import has_stored_weights
 from ai_quant.ops.table import OPS
 
 MAX_GROUPS = 160  # measuring costs a run of the model for each
@@ -52,6 +53,11 @@ def results_of(graph: Graph, group: OpGroup) -> Iterator[int]:
 
 def has_weights(op: Op) -> bool:
     return op.kind in OPS and OPS[op.kind].weight is not None
+
+
+def has_any_weights(graph: Graph, op: Op) -> bool:
+    """Return whether the op has weights that its kernel reads, or that can only be stored in fewer bits."""
+    return has_weights(op) or has_stored_weights(graph, op)
 
 
 def _groups(graph: Graph, subgraph: Subgraph) -> list[list[Op]]:

@@ -7,11 +7,21 @@ from functools import cached_property
 from ai_quant.calibration.needs import Needs
 from ai_quant.job import Job
 from ai_quant.model.graph import INPUT, OUTPUT, Graph, Op
+from ai_quant.ops.dynamic_range import wide_range_layers
 from ai_quant.params.op_plans import decide_ops
 from ai_quant.params.requests import make_requests
 from ai_quant.params.sensitive_ops import find_sensitive_ops
 from ai_quant.passes.simplify import simplify
-from ai_quant.recipes.precisions import FLOAT32, STATIC_8, WEIGHTS_4, Precision, exact_rules, without_data
+from ai_quant.recipes.precisions import (
+    DYNAMIC_8,
+    FLOAT32,
+    STATIC_8,
+    WEIGHTS_4,
+    WEIGHTS_8,
+    Precision,
+    exact_rules,
+    without_data,
+)
 from ai_quant.recipes.rules import ALL_OPS, Recipe, Rule
 
 Wishes = Mapping[Op, tuple[Precision, str]]  # each with its reason, if that is worth telling
@@ -29,8 +39,19 @@ class RecipeWriter:
         is_free = settings.rewrites is None and settings.target.rewrites != "off" and job.is_calibrated
         self.settings = replace(settings, rewrites="all") if is_free else settings
 
+    def for_job(self, job: Job) -> "RecipeWriter":
+        """Return a writer with the same settings, for the same model with other samples."""
+        writer = RecipeWriter(job, self.asked, self._title)
+        writer.settings = self.settings
+        return writer
+
     def of_rules(self, *rules: Rule) -> Recipe:
         return replace(self.asked, rules=rules, settings=self.settings, is_auto=False)
+
+    def of_weights(self, wanted: Mapping[int, tuple[Precision, str]]) -> Recipe:
+        """Return the recipe with weight-only int8, but for these ops of the file, by id."""
+        everywhere = WEIGHTS_8.rule(".*", ALL_OPS, self._title)
+        return self.of_rules(everywhere, *exact_rules(self._job.original, wanted, self._title))
 
     @cached_property
     def all_int8(self) -> Recipe:
@@ -62,7 +83,13 @@ class RecipeWriter:
         """Return the nearest precision that the op takes. Around a sensitive op, that has float activations."""
         if wished.is_static and op.origin in self._protection[1]:
             wished = WEIGHTS_4 if wished.has_narrow_weights else without_data(graph, op, self.settings.cpu_kind)
+        if wished is DYNAMIC_8 and op.origin in self._wide_range_layers:
+            wished = WEIGHTS_8
         return wished.for_kind(op.kind)
+
+    @cached_property
+    def _wide_range_layers(self) -> set[int]:
+        return wide_range_layers(self._job.expanded)
 
     @property
     def _ends(self) -> list[Rule]:

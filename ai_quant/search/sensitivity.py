@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ai_quant.evaluation.metrics import Output, power
-from ai_quant.model.calls import Sample
+from ai_quant.model.calls import Feed, Sample, StatePairs
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op
 from ai_quant.model.qparams import Decoded
@@ -34,18 +34,28 @@ class Probe:
 
 
 def measure(
-    plan: Plan, groups: Sequence[OpGroup], probes: Sequence[Probe], outputs: Sequence[Output], samples: Sequence[Sample]
+    plan: Plan,
+    groups: Sequence[OpGroup],
+    probes: Sequence[Probe],
+    outputs: Sequence[Output],
+    samples: Sequence[Sample],
+    state: StatePairs,
 ) -> np.ndarray:
     """Return the noise over the signal, by probe and output. It is NaN for a probe that no sample reaches."""
     graph = plan.graph
     noises = np.full((len(probes), len(outputs)), np.nan)
-    for signature, ports in zip(graph.entry_points, signature_specs(graph), strict=True):
+    for signature, ports in zip(graph.entry_points, signature_specs(graph, state), strict=True):
         own = [feed for key, feed in samples if key == signature.key]
         if not own or not can_run_apart(graph, graph.subgraphs[signature.subgraph].ops):
             continue
         chain = _Chain(graph, {i: group for i, group in enumerate(groups) if group.subgraph == signature.subgraph})
-        fed = ({signature.inputs[n]: feed.get(n, port.zeros()) for n, port in ports.inputs.items()} for feed in own)
-        exact = [values | chain.run(values, {}) for values in fed]
+        exact: list[Values] = []
+        carried: Feed = {}
+        for feed in own:
+            given = carried | feed
+            values = {signature.inputs[name]: given.get(name, port.zeros()) for name, port in ports.inputs.items()}
+            exact.append(values | chain.run(values, {}))
+            carried = {name: exact[-1][signature.outputs[result]] for name, result in ports.state.items()}
         watched = {at: signature.outputs[name] for at, (key, name) in enumerate(outputs) if key == signature.key}
         signals = {at: sum(_power(values.get(tensor)) for values in exact) for at, tensor in watched.items()}
         for number, probe in enumerate(probes):

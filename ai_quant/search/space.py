@@ -18,7 +18,7 @@ from ai_quant.params.generator import ParamsGenerator
 from ai_quant.params.plan import Plan
 from ai_quant.pipeline import build
 from ai_quant.recipes.config import Mode
-from ai_quant.recipes.precisions import DYNAMIC_8, STATIC_8, STATIC_16, WEIGHTS_8, Precision
+from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16, WEIGHTS_8, Precision
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, Settings
 from ai_quant.search.effort import effort_of
@@ -192,7 +192,11 @@ class Space:
             )
             if dynamic > plain * _DYNAMIC_SLOWDOWN:
                 return False
-        is_own = (precision.for_kind(own.op.kind) is precision and has_weights(own.op) for own in plans)
+        is_own = (
+            precision.for_kind(own.op.kind) is precision
+            and (has_weights(own.op) or (precision is FLOAT16 and own.mode is Mode.FLOAT16))
+            for own in plans
+        )
         return precision in (STATIC_8, WEIGHTS_8) or any(is_own)
 
     @cached_property

@@ -30,6 +30,7 @@ _STATIC_SHARES = (0.6, 0.27)
 _DYNAMIC_SHARES = (1, 0.27)
 _DEPTHWISE_SHARES = (0.8, 0.8)
 _UNACCELERATED_SHARES = (1.5, 1.5)
+_REFERENCE_SLOWDOWN = 20.0  # of a dynamic TRANSPOSE_CONV in LiteRT's reference kernel, against XNNPACK's
 _PRODUCTS_FROM = 5  # among the counts of an op
 _LIKE = {"SUB": "ADD", "MINIMUM": "MAXIMUM", "RELU6": "RELU", "RELU_N1_TO_1": "RELU", "PADV2": "PAD", "SUM": "MEAN"}
 _DOT_PRODUCT_FLAGS = {"avx512_vnni", "avx_vnni", "asimddp"}
@@ -55,6 +56,8 @@ def op_seconds(graph: Graph, op: Op, cpu: str = AVX2, kernel: str | None = None)
     kernel = kernel or kernel_of(graph, op)
     times = [rate * count for rate, count in zip(_rates(op, kernel), counts_of(graph, op), strict=False)]
     of_values, of_products = _shares_with_dot_products(op.kind, kernel) if cpu == DOT_PRODUCT else (1, 1)
+    if kernel == DYNAMIC and _has_gaps(graph, op):
+        of_values = of_products = _REFERENCE_SLOWDOWN
     return 1e-9 * (times[0] + of_values * sum(times[1:_PRODUCTS_FROM]) + of_products * sum(times[_PRODUCTS_FROM:]))
 
 
@@ -121,6 +124,14 @@ def host_cpu() -> str:
         flags = next((line.split() for line in info if line.startswith("flags")), [])
         return AVX2 if _DOT_PRODUCT_FLAGS.isdisjoint(flags) else DOT_PRODUCT
     return AVX2
+
+
+def _has_gaps(graph: Graph, op: Op) -> bool:
+    """Return whether the op is a TRANSPOSE_CONV with a stride past its window, which XNNPACK does not take."""
+    if op.kind != "TRANSPOSE_CONV":
+        return False
+    window = _stored(graph, op.input(1)).shape[1:3]
+    return any(op.option(stride) > size for stride, size in zip(("strideH", "strideW"), window, strict=False))
 
 
 def _shares_with_dot_products(kind: str, kernel: str) -> tuple[float, float]:

@@ -16,7 +16,7 @@ from ai_quant.data.sources.synthetic.inputs import Bounds, Maker, Turn, maker_of
 from ai_quant.data.tokens import synthetic_text
 from ai_quant.errors import DataError
 from ai_quant.model.calls import Sample
-from ai_quant.model.graph import Signature, Tensor
+from ai_quant.model.graph import Graph, Signature, Tensor
 from ai_quant.numerics import dtypes
 from ai_quant.runtime.ports import MAX_SYNTHETIC_VALUES
 
@@ -63,7 +63,7 @@ class SyntheticData(PictureSource):
         values = max(sum(math.prod(maker.shape) for maker in every), 1)
         if values > MAX_SYNTHETIC_VALUES:
             raise DataError(f"{self.path}: the inputs of {graph.source} are too large to synthesize; pass samples")
-        count = self.count or min(max(_USUAL_VALUES // values, _LEAST_COUNT), COUNT)
+        count = self.count or usual_count(graph)
         if count * values > _KEPT_VALUES:
             return lambda: [Part(SYNTHETIC, _samples(wanted, makers, count))]
         kept = list(_samples(wanted, makers, count))
@@ -97,6 +97,12 @@ class SyntheticData(PictureSource):
         calls, _ = synthetic_text(wanted.graph, wanted.state)
         for _, own in itertools.groupby(calls, key=lambda sample: sample[0]):
             yield from itertools.islice(own, self.count or COUNT)
+
+
+def usual_count(graph: Graph, most: int = COUNT) -> int:
+    """Return the number of samples for each signature: `most`, or fewer if the inputs are large."""
+    values = sum(graph.tensors[i].size for signature in graph.entry_points for i in signature.inputs.values())
+    return min(max(_USUAL_VALUES // max(values, 1), _LEAST_COUNT), most)
 
 
 def _samples(wanted: Wanted, makers: Mapping[str, Mapping[str, Maker]], count: int) -> Iterator[Sample]:

@@ -1,0 +1,88 @@
+"""Time candidates on this machine's CPU where that is the target, since its kernels may be unlike the cost model's."""
+
+from dataclasses import replace
+
+import numpy as np
+from absl import logging
+
+from ai_quant.evaluation.evaluator import Original
+from ai_quant.job import Job
+from ai_quant.model.graph import Graph
+from ai_quant.pipeline import build
+from ai_quant.recipes.precisions import DYNAMIC_8, STATIC_8, WEIGHTS_8
+from ai_quant.recipes.settings import Settings
+from ai_quant.runtime.model_process import best_seconds, running
+from ai_quant.search.problem import SECONDS, Problem
+from ai_quant.search.space import Space
+from ai_quant.targets import latency
+
+MOST_TIMED_RATIO = 1.1  # to the float model's time; a smaller excess is within the noise of a clock
+_LEAST_SECONDS = 10 * latency.CALL_SECONDS  # of a model; a quicker one is not timed, as the call would hide its ops
+_FACTOR_LIMITS = (0.1, 30.0)
+_STEPS_AN_OCTAVE = 4  # factors are rounded, so that the noise of a clock seldom changes a choice
+
+
+class LocalTimer:
+    """Times quantized forms of a job's model beside the float one, on the job's first samples."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._original = Original(job.source, job.original, job.state)
+        self._ratios: dict[Graph, float] = {}
+
+    @classmethod
+    def for_target(cls, job: Job, settings: Settings) -> "LocalTimer | None":
+        """Return a timer if the model is for this CPU, as it is unless another is named, and is slow enough to time."""
+        cost = settings.cost
+        if cost is None or settings.cpu is not None or cost.model_seconds(job.original) < _LEAST_SECONDS:
+            return None
+        return cls(job)
+
+    def ratio(self, quantized: Graph) -> float:
+        """Return the time of a quantized form over that of the float model. One that seems slow gets a second try."""
+        if quantized not in self._ratios:
+            ratio = self._measure(quantized)
+            self._ratios[quantized] = min(ratio, self._measure(quantized)) if ratio > MOST_TIMED_RATIO else ratio
+        return self._ratios[quantized]
+
+    def is_slow(self, quantized: Graph) -> bool:
+        """Return whether a form is slower than float. One whose ops all compute on floats is not timed."""
+        has_integer_kernels = any(latency.kernel_of(quantized, op) != latency.FLOAT for op in quantized.ops())
+        return has_integer_kernels and self.ratio(quantized) > MOST_TIMED_RATIO
+
+    def remarks(self, quantized: Graph) -> tuple[str, ...]:
+        if quantized not in self._ratios:
+            return ()
+        return (f"timed on this CPU, it takes {self._ratios[quantized]:.2f} of the float model's time",)
+
+    def retimed(self, space: Space, problem: Problem) -> Problem:
+        """Return the problem with the times of static and of dynamic ops scaled, to match a model full of each."""
+        costs = problem.costs.copy()
+        floats = np.array(problem.uniform(space.precisions.index(WEIGHTS_8)))
+        float_seconds = problem.cost(tuple(floats))[SECONDS] + latency.CALL_SECONDS
+        for index in np.flatnonzero(space.marks(STATIC_8, DYNAMIC_8)).tolist():
+            takers = problem.is_allowed[:, index]
+            own_seconds = problem.costs[takers, index, SECONDS].sum()
+            if own_seconds > 0:
+                assignment = tuple(np.where(takers, index, floats).tolist())
+                estimated = problem.cost(assignment)[SECONDS] + latency.CALL_SECONDS
+                measured = float_seconds * self.ratio(build(self._job, space.recipe(assignment, ())).graph)
+                factor = _rounded(1 + (measured - estimated) / own_seconds)
+                logging.debug("%s takes %.2f times its estimate", space.precisions[index].name, factor)
+                costs[:, index, SECONDS] *= factor
+        return replace(problem, costs=costs)
+
+    def _measure(self, quantized: Graph) -> float:
+        assert self._job.samples
+        firsts = {sample[0]: sample for sample in reversed(self._job.samples.head())}
+        with running(self._original.request()) as before, self._original.running_form(quantized) as after:
+            for process in (before, after):
+                for number, sample in enumerate(firsts.values()):
+                    process.submit(number, sample)()
+            float_seconds, quantized_seconds = best_seconds([before, after])
+        return quantized_seconds / float_seconds
+
+
+def _rounded(factor: float) -> float:
+    steps = np.rint(_STEPS_AN_OCTAVE * np.log2(np.clip(factor, *_FACTOR_LIMITS)))
+    return float(2 ** (steps / _STEPS_AN_OCTAVE))
