@@ -65,9 +65,9 @@ class _WeightSearch:
     def __init__(self, job: Job, writer: RecipeWriter) -> None:
         assert job.samples
         self._job = job
-        self._samples = job.samples
+        self._samples = samples = job.samples
         self._writer = writer.for_job(job)
-        self._grader = Grader(job, lambda: self._samples.subset)
+        self._grader = Grader(job, lambda: samples.subset)
         self._candidates = Candidates(job, self._grader)
         self._timer = LocalTimer.for_target(job, writer.settings)
 

@@ -13,14 +13,14 @@ STATIC = ["static_wi8_ai8", "static_wi8_ai16"]
 ALL = [*STATIC, "auto", "dynamic_wi8_afp32", "weight_only_wi8_afp32", "fp16"]
 
 
-def loop(counter="int32", passes_weights=False):
+def loop(counter="int32", passes_weights=False, signature="main"):
     """Five rounds that each halve the state, so the first round has the widest range."""
     net = Net()
     weights = np.linalg.qr(net.normal(16, 16))[0].astype(np.float32) / 2
     shapes, types = [(), (1, 16), (16, 16)][: 2 + passes_weights], [counter, "float32", "float32"][: 2 + passes_weights]
     operands = [np.zeros((), counter), net.dense(net.feed("x", (1, 16)), 16), weights][: len(shapes)]
     table = options("While", condSubgraphIndex=1, bodySubgraphIndex=2)
-    net.end(net.dense(net.op("WHILE", *operands, options=table, out=types, shapes=shapes)[1]), signature="main")
+    net.end(net.dense(net.op("WHILE", *operands, options=table, out=types, shapes=shapes)[1]), signature=signature)
     step = np.ones((), counter) if counter == "int32" else np.float32(0.001)
     count, *_ = (net.argument(f"c{i}", *pair) for i, pair in enumerate(zip(shapes, types, strict=True)))
     net.end(net.op("LESS", count, np.asarray(step * 4.5 + (counter == "int32"), counter), out="bool"))
@@ -30,8 +30,9 @@ def loop(counter="int32", passes_weights=False):
     return net.model(), net.data
 
 
-def test_every_iteration_is_calibrated():
-    model, data = loop()
+@pytest.mark.parametrize("signature", ["main", None])
+def test_every_iteration_is_calibrated(signature):
+    model, data = loop(signature=signature)
     ranges = ai_quant.calibrate(model, data).ranges
     assert ranges["b1"] == pytest.approx(ranges["dense"])
     last_iteration = ranges[litert.ops(model, "WHILE")[0].outputs[1].name]
