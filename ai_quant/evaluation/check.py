@@ -1,7 +1,8 @@
 """Check a written model in LiteRT, in child processes, before anyone is told that it works."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from ai_quant.evaluation.answers import gives_one_answer
 from ai_quant.evaluation.assessment import LOW_SNR_DB, Assessment
 from ai_quant.evaluation.evaluator import Evaluator, Original
 from ai_quant.evaluation.metrics import ErrorStats, OutputErrors, output_title
+from ai_quant.evaluation.modes import CONFIRMING_SAMPLES, disagreements
 from ai_quant.evaluation.slices import Slice, WorstSlices
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph
@@ -22,7 +24,6 @@ from ai_quant.runtime.model_process import RunRequest
 from ai_quant.runtime.recording import Recording, record_all
 
 LARGE_MODEL_BYTES = 256 << 20  # of the original; running one would take more memory than quantizing it
-_MODE_GAP_DB = 15.0  # a smaller gap would warn of the rounding in which the two sets of kernels always differ
 VERIFIED = "verified"
 LOADED = "loaded"
 UNVERIFIED = "unverified"
@@ -60,12 +61,14 @@ def check(
     if source.size > LARGE_MODEL_BYTES:
         return checker.load("a model this large is not run")
     if samples:
-        return checker.run(samples, is_real_data=True)
+        return checker.run(samples, lambda: _each_signature_first(samples)[:CONFIRMING_SAMPLES], is_real_data=True)
     try:
         synthetic = synthetic_samples(original, ranges=ranges)
     except InterpreterError:
         return checker.load("no inputs can be synthesized for it")
-    return checker.run(synthetic, is_real_data=False)
+    return checker.run(
+        synthetic, partial(synthetic_samples, original, CONFIRMING_SAMPLES, ranges=ranges), is_real_data=False
+    )
 
 
 class _Checker:
@@ -86,8 +89,10 @@ class _Checker:
         self._raise_if_worse(loaded, before)
         return _unverified(f"LiteRT cannot load the original either ({before.error})")
 
-    def run(self, samples: Sequence[Sample], is_real_data: bool) -> Verdict:
-        """Check that the model runs with and without XNNPACK. On real data, also measure its outputs."""
+    def run(
+        self, samples: Sequence[Sample], more_samples: Callable[[], Sequence[Sample]], is_real_data: bool
+    ) -> Verdict:
+        """Check that the model runs alike with and without XNNPACK. On real data, also measure its outputs."""
         self._samples = _each_signature_first(samples)
         # The plain kernels can be a hundred times slower, so they get one sample per signature.
         signature_count = len({key for key, _ in samples})
@@ -118,9 +123,12 @@ class _Checker:
         verdict = Verdict(VERIFIED, _modes(passed), outside_xnnpack=_undelegated(self._quantized, passed[0]))
         if _needs_resizing(self._original.graph, samples):
             verdict = self._with_stored_shapes(verdict, passed[0].request)
+        if len(passed) == 2:
+            warnings = disagreements(self._original, (passed[0], passed[1]), reference, self._samples, more_samples)
+            verdict = replace(verdict, warnings=(*verdict.warnings, *warnings))
         if reference is None or reference.error:
             return verdict
-        return self._with_snr(verdict, reference, passed)
+        return self._with_snr(verdict, reference, passed[0])
 
     def _record(self, request: RunRequest) -> Recording:
         (recording,) = record_all([request], self._samples)
@@ -166,8 +174,7 @@ class _Checker:
         detail = f"like the original, it does not load until its inputs are resized ({loaded.error})"
         return replace(verdict, status=UNVERIFIED, detail=detail, warnings=(f"the output is unverified: {detail}",))
 
-    def _with_snr(self, verdict: Verdict, reference: Recording, passed: Sequence[Recording]) -> Verdict:
-        first, *others = passed
+    def _with_snr(self, verdict: Verdict, reference: Recording, first: Recording) -> Verdict:
         errors = self._errors(reference, first)
         self._raise_on_fault(first, errors)
         snrs = {title: stats.snr_db for title, stats in errors.items()}
@@ -176,11 +183,6 @@ class _Checker:
         if worst is not None and snrs[worst] < LOW_SNR_DB:
             fix = "try the auto recipe, more bits or better samples"
             warnings.append(f'the output "{worst}" keeps little of its signal (SNR {snrs[worst]:.1f} dB); {fix}')
-        for other in others:
-            for title, stats in self._errors(first, other).items():
-                if stats.snr_db < min(0, snrs[title] - _MODE_GAP_DB):
-                    fix = "test it as you deploy it"
-                    warnings.append(f'the output "{title}" differs widely with and without XNNPACK; {fix}')
         graph = self._original.graph
         (slices,) = Evaluator(reference, lambda: self._samples, [lambda: WorstSlices(graph)]).measure(first)
         verdict = replace(verdict, slices=slices, has_one_answer=gives_one_answer(graph, reference.outputs()))
