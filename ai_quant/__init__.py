@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ai_quant.recipes.custom_ops import CustomOps
     from ai_quant.report.result import QuantizationResult
     from ai_quant.runtime.kernels import custom_kernels
+    from ai_quant.standing_in import stand_in
 
 __all__ = [
     "AiQuantError",
@@ -42,6 +43,7 @@ __all__ = [
     "inspect",
     "quantize",
     "run_batch",
+    "stand_in",
     "tune",
 ]
 
@@ -64,11 +66,12 @@ _HOMES = {
     "inspect": "api.inspect",
     "quantize": "api.quantize",
     "run_batch": "batch.run",
+    "stand_in": "standing_in",
     "tune": "api.tune",
 }
 _MODULES = (
-    *("algorithm_manager", "calibrator", "errors", "model_validator", "params_generator"),
-    *("qtyping", "quantizer", "recipe", "recipe_manager", "utils"),
+    *("algorithm_manager", "algorithm_manager_api", "calibrator", "default_policy", "errors", "model_validator"),
+    *("params_generator", "qtyping", "quantizer", "recipe", "recipe_manager", "utils"),
 )
 
 

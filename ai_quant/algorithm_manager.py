@@ -1,13 +1,15 @@
 """Look up and register the functions that quantize one op, as in litert-quantizer."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ai_quant.algorithms import registry
 from ai_quant.algorithms.registry import AlgorithmName
+from ai_quant.algorithms.utils.common_utils import check_if_valid_op_config
 from ai_quant.errors import RecipeError, suggest
 from ai_quant.ops.table import OPS
-from ai_quant.params.plugins import Function, as_plugin, builtin_materialize, min_max_calibrate
-from ai_quant.qtyping import OpQuantizationConfig, QuantizeMode, TFLOperationName
+from ai_quant.params.plugins import Function, as_plugin, builtin_materialize, init_qsvs, min_max_calibrate
+from ai_quant.qtyping import ConfigCheckPolicyDict, OpQuantizationConfig, QuantizeMode, TFLOperationName
 from ai_quant.recipes.parsing import parse_operation
 from ai_quant.recipes.support import operation_name, why_unsupported
 from ai_quant.utils.qsv_utils import min_max_update
@@ -21,6 +23,7 @@ __all__ = [
     "get_update_qsv_func",
     "is_algorithm_registered",
     "is_op_registered",
+    "register_config_check_policy_func",
     "register_op_quant_config_validation_func",
     "register_quantized_op",
 ]
@@ -51,11 +54,12 @@ def register_quantized_op(
 
 def register_op_quant_config_validation_func(algorithm_key: str, config_check_func: Function) -> None:
     """Register a check. `config_check_func(op_name, op_config, policy)` raises `ValueError` to decline a config."""
+    registry.CONFIG_CHECKS[str(algorithm_key)] = replace(_config_check(algorithm_key), function=config_check_func)
 
-    def check(operation: str, config: OpQuantizationConfig) -> Any:
-        return config_check_func(TFLOperationName(operation), config, None)
 
-    registry.CONFIG_CHECKS[str(algorithm_key)] = check
+def register_config_check_policy_func(algorithm_key: str, config_check_policy: ConfigCheckPolicyDict | None) -> None:
+    """Give the algorithm's check this policy. Without a check, it takes only the configs that the policy lists."""
+    registry.CONFIG_CHECKS[str(algorithm_key)] = replace(_config_check(algorithm_key), policy=config_check_policy)
 
 
 def get_quantization_func(algorithm_key: str, tfl_op_name: str, quantize_mode: QuantizeMode) -> Function:
@@ -66,7 +70,7 @@ def get_quantization_func(algorithm_key: str, tfl_op_name: str, quantize_mode: Q
 
 def get_init_qsv_func(algorithm_key: str, tfl_op_name: str) -> Function:
     """Return the function that starts an op's statistics. They start empty, so the built-in one gives none."""
-    return _registered(algorithm_key, tfl_op_name, "init") or (lambda *arguments, **keywords: {})
+    return _registered(algorithm_key, tfl_op_name, "init") or init_qsvs
 
 
 def get_update_qsv_func(algorithm_key: str, tfl_op_name: str) -> Function:
@@ -99,6 +103,28 @@ def check_op_quantization_config(
     obstacle = why_unsupported(str(tfl_op_name), quantization_algorithm, op_quantization_config)
     if obstacle:
         raise RecipeError(f"{tfl_op_name} cannot take this config, as {obstacle}; change it, or use no_quantize")
+
+
+@dataclass(frozen=True)
+class _ConfigCheck:
+    """What a user has registered to narrow the configs of one algorithm."""
+
+    function: Function | None = None
+    policy: ConfigCheckPolicyDict | None = None
+
+    def __call__(self, operation: str, config: OpQuantizationConfig) -> None:
+        from ai_quant.default_policy import DEFAULT_CONFIG_CHECK_POLICY  # which is slow to work out
+
+        policy = DEFAULT_CONFIG_CHECK_POLICY if self.policy is None else self.policy
+        if self.function:
+            self.function(TFLOperationName(operation), config, policy)
+        elif policy is not DEFAULT_CONFIG_CHECK_POLICY:
+            check_if_valid_op_config(operation, config, policy)
+
+
+def _config_check(algorithm_key: str) -> _ConfigCheck:
+    check = registry.CONFIG_CHECKS.get(str(algorithm_key))
+    return check if isinstance(check, _ConfigCheck) else _ConfigCheck()
 
 
 def _registered(algorithm: str, operation: str, role: Any) -> Function | None:

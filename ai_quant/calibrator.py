@@ -99,10 +99,15 @@ class Calibrator:
 
     def save_calibration_result(self, file_path: PathLike, extra_metadata: Mapping[str, Any] | None = None) -> None:
         statistics = replace(self._statistics, model_id=self._job.source.fingerprint, inputs=tuple(self._inputs))
-        statistics.save(file_path, extra_metadata)
+        statistics.save(file_path, {**self._metadata, "model_id": statistics.model_id, **(extra_metadata or {})})
 
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
         return {s.key: {"inputs": sorted(s.inputs), "outputs": sorted(s.outputs)} for s in self._signatures}
+
+    @property
+    def _metadata(self) -> dict[str, Any]:
+        """What a saved file says of the statistics, beside them."""
+        return {**self._statistics.metadata, "num_samples_calibrated": self._statistics.sample_count}
 
     def _use_recipe(self, recipe: Recipe) -> None:
         if recipe is not self._recipe:

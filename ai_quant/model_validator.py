@@ -1,9 +1,12 @@
 """Per-tensor errors of a quantized model, in litert-quantizer's form."""
 
 import enum
-from collections.abc import Callable, Iterable, Sequence
+import functools
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -19,37 +22,11 @@ from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.ops.state import state_pairs
 from ai_quant.utils.tfl_interpreter_utils import DEFAULT_SIGNATURE_KEY as DEFAULT_SIGNATURE_KEY
+from ai_quant.utils.validation_utils import ValidationErrorMetric as ValidationErrorMetric
+from ai_quant.utils.validation_utils import ValidationFuncType, get_validation_func
 
-_EPSILON = 1e-8
+Function = TypeVar("Function", bound=Callable[..., Any])
 Errors = dict[str, dict[str, float]]  # by tensor, then by metric
-
-
-class ValidationErrorMetric(enum.Enum):
-    MSE = "mse"
-    MEDIAN_DIFF_RATIO = "median_diff_ratio"
-    COSINE_SIMILARITY = "cosine_similarity"
-    KL_DIVERGENCE = "kl_divergence"
-    SNR = "snr"  # a ratio of powers, not dB
-
-
-def _cosine(expected: np.ndarray, actual: np.ndarray) -> float:
-    norms = np.linalg.norm(expected) * np.linalg.norm(actual)
-    return float(expected @ actual / norms) if norms else float(np.array_equal(expected, actual))
-
-
-def _divergence(expected: np.ndarray, actual: np.ndarray) -> float:
-    p = expected.clip(min=0)
-    q = actual.clip(min=0)
-    return float(p @ np.log((p + _EPSILON) / (q + _EPSILON)))
-
-
-_METRICS: dict[ValidationErrorMetric, Callable[[np.ndarray, np.ndarray], float]] = {
-    ValidationErrorMetric.MSE: lambda e, a: np.mean((e - a) ** 2),
-    ValidationErrorMetric.MEDIAN_DIFF_RATIO: lambda e, a: np.median(np.abs(e - a) / (np.abs(e) + 1e-6)),
-    ValidationErrorMetric.COSINE_SIMILARITY: _cosine,
-    ValidationErrorMetric.KL_DIVERGENCE: _divergence,
-    ValidationErrorMetric.SNR: lambda e, a: np.mean(e**2) / (np.mean((e - a) ** 2) + _EPSILON),
-}
 
 
 @dataclass(frozen=True)
@@ -66,14 +43,62 @@ class SingleSignatureComparisonResult:
         return {name: errors for name, errors in vars(self).items() if name.endswith("_tensors")}
 
 
-@dataclass(frozen=True)
+@dataclass(init=False)
 class ComparisonResult:
-    """The errors of each signature, and the sizes of both models."""
+    """The errors of each signature, and the sizes of both models.
+
+    `ComparisonResult(reference_model, target_model)` starts an empty one. It also takes its four fields.
+    """
 
     signatures: dict[str, SingleSignatureComparisonResult]
     reference_bytes: int
     target_bytes: int
-    inputs: tuple[Path, ...] = ()  # the files that were read, which `save` does not replace
+    inputs: tuple[Path, ...]  # the files that were read, which `save` does not replace
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self._parts: dict[str, dict[str, str]] = {}  # by signature and tensor, the field that its errors go to
+        if isinstance(arguments[0] if arguments else keywords.get("signatures"), Mapping):
+            self._set_fields(*arguments, **keywords)
+        else:
+            self._start(*arguments, **keywords)
+
+    def _set_fields(
+        self,
+        signatures: dict[str, SingleSignatureComparisonResult],
+        reference_bytes: int,
+        target_bytes: int,
+        inputs: tuple[Path, ...] = (),
+    ) -> None:
+        self.signatures = signatures
+        self.reference_bytes = reference_bytes
+        self.target_bytes = target_bytes
+        self.inputs = inputs
+
+    @guarding_inputs()
+    def _start(self, reference_model: ModelLike | ModelSource, target_model: ModelLike | ModelSource) -> None:
+        reference = ModelSource.open(reference_model)
+        self._set_fields({}, reference.size, ModelSource.open(target_model).size, recorded_inputs())
+        graph = read_model(reference)
+        self._parts = {s.key or DEFAULT_SIGNATURE_KEY: _parts_of(graph, s) for s in graph.entry_points}
+
+    def add_new_signature_results(
+        self,
+        error_metrics: Sequence[ValidationErrorMetric],
+        comparison_result: Mapping[str, Mapping[str, float]],
+        signature_key: str = DEFAULT_SIGNATURE_KEY,
+        validate_output_tensors_only: bool = False,
+    ) -> None:
+        """Add one signature's errors, which are given by tensor name and then by metric."""
+        if signature_key in self.signatures:
+            raise DataError(f'the signature "{signature_key}" has a result already; add each signature once')
+        if signature_key not in self._parts:
+            raise DataError(f'the model has no signature "{signature_key}"; {suggest(signature_key, self._parts)}')
+        result = SingleSignatureComparisonResult(list(error_metrics))
+        for name, errors in comparison_result.items():
+            part = self._parts[signature_key].get(name, "intermediate_tensors")
+            if part == "output_tensors" or not validate_output_tensors_only:
+                result.parts()[part][name] = {metric: float(error) for metric, error in errors.items()}
+        self.signatures[signature_key] = result
 
     def get_signature_comparison_result(
         self, signature_key: str = DEFAULT_SIGNATURE_KEY
@@ -111,35 +136,52 @@ class ComparisonResult:
             write_json(path, {"results": nodes, "gradient": gradient})
 
 
+def _with_optional_fifth_argument(function: Function) -> Function:
+    """Let a call that has `use_xnnpack` as its fifth argument, where `compare_fns` stands, leave that out."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) > 4 and isinstance(arguments[4], int | np.bool_):
+            arguments = (*arguments[:4], None, *arguments[4:])
+        return function(*arguments, **keywords)
+
+    return cast(Function, call)
+
+
+@_with_optional_fifth_argument
 @guarding_inputs()
 def compare_model(
     reference_model: ModelLike,
     target_model: ModelLike,
     test_data: DataLike | None = None,
     error_metrics: Sequence[ValidationErrorMetric | str] | ValidationErrorMetric | str | None = None,
+    compare_fns: Sequence[ValidationFuncType] | None = None,
     use_xnnpack: bool = True,
     num_threads: int = 16,
     validate_output_tensors_only: bool = False,
 ) -> ComparisonResult:
-    """Compare the tensors that two forms of a model have in common, on `test_data` or else on synthetic samples."""
+    """Compare the tensors that two forms of a model have in common, on `test_data` or else on synthetic samples.
+
+    `compare_fns` measure in place of the metrics, one for each. They take the target's values, then the reference's.
+    """
     record_inputs(test_data)
     if isinstance(error_metrics, str | enum.Enum):
         error_metrics = [error_metrics]
     metrics = [member(ValidationErrorMetric, metric, "error_metrics") for metric in error_metrics or ["mse"]]
+    measures = [get_validation_func(metric) for metric in metrics] if compare_fns is None else compare_fns
+    if len(measures) != len(metrics):
+        raise DataError(f"compare_fns: {len(measures)} for {len(metrics)} error_metrics; give one function for each")
     sources = ModelSource.open(reference_model), ModelSource.open(target_model)
     graph = read_model(sources[0])
     state = state_pairs(graph)
     pairs = TensorPairs(sources, (graph, read_model(sources[1])), state, use_xnnpack)
     signatures = {signature.key: signature for signature in graph.entry_points}
-    scores: dict[str, dict[int, list[list[float]]]] = {}
+    scores: dict[str, dict[str, list[list[float]]]] = {}  # by signature and tensor, a row for each sample
 
     def score(key: str, found: Iterable[Pair]) -> None:
         for tensor, expected, actual in found:
             if expected.size and (not validate_output_tensors_only or tensor.id in signatures[key].outputs.values()):
-                values = [
-                    np.nan_to_num(side, posinf=1e9, neginf=-1e9).astype(float).ravel() for side in (expected, actual)
-                ]
-                scores[key].setdefault(tensor.id, []).append([_METRICS[metric](*values) for metric in metrics])
+                scores[key].setdefault(tensor.label, []).append([measure(actual, expected) for measure in measures])
 
     samples = synthetic_samples(graph, 4) if test_data is None else Samples(graph, test_data, state)
     for key, feed in samples:
@@ -148,25 +190,34 @@ def compare_model(
             if not validate_output_tensors_only:
                 score(key, pairs.constants(signatures[key].subgraph))
         score(key, pairs.activations((key, feed), signatures[key].subgraph))
-    results = {
-        key or DEFAULT_SIGNATURE_KEY: _sorted_out(graph, signatures[key], metrics, scores[key]) for key in scores
-    }
-    return ComparisonResult(results, sources[0].size, sources[1].size, recorded_inputs())
-
-
-def _sorted_out(
-    graph: Graph, signature: Signature, metrics: list[ValidationErrorMetric], scores: dict[int, list[list[float]]]
-) -> SingleSignatureComparisonResult:
-    result = SingleSignatureComparisonResult(metrics)
-    for tensor_id, rows in scores.items():
-        tensor = graph.tensors[tensor_id]
-        if tensor_id in signature.outputs.values():
-            part = result.output_tensors
-        elif tensor_id in signature.inputs.values():
-            part = result.input_tensors
-        elif tensor.is_constant:
-            part = result.constant_tensors
-        else:
-            part = result.intermediate_tensors
-        part[tensor.label] = {m.value: float(mean) for m, mean in zip(metrics, np.mean(rows, 0), strict=True)}
+    result = ComparisonResult(*sources)
+    names = [metric.value for metric in metrics]
+    for key, tensors in scores.items():
+        means = {label: dict(zip(names, np.mean(rows, 0), strict=True)) for label, rows in tensors.items()}
+        result.add_new_signature_results(metrics, means, key or DEFAULT_SIGNATURE_KEY)
     return result
+
+
+def create_json_for_model_explorer(
+    data: ComparisonResult, metric: ValidationErrorMetric | str, threshold: Sequence[float]
+) -> str:
+    """Return one metric as Model Explorer's node data, with a colour from yellow to red for each threshold."""
+    name = member(ValidationErrorMetric, metric, "metric").value
+    tensors = data.get_all_tensor_results()
+    nodes = {tensor: {"value": errors[name]} for tensor, errors in tensors.items() if name in errors}
+    greens = np.linspace(255, 0, len(threshold), endpoint=False)
+    colours = [
+        {"value": value, "bgColor": f"rgb(200, {green:.0f}, 0)"} for value, green in zip(threshold, greens, strict=True)
+    ]
+    return json.dumps({"results": nodes, "thresholds": colours})
+
+
+def _parts_of(graph: Graph, signature: Signature) -> dict[str, str]:
+    """Return the field of a signature's result for each tensor that is no intermediate one. Of two, the later wins."""
+    constants = [i for i in graph.subgraphs[signature.subgraph].tensors if graph.tensors[i].is_constant]
+    tensors = {
+        "constant_tensors": constants,
+        "input_tensors": list(signature.inputs.values()),
+        "output_tensors": list(signature.outputs.values()),
+    }
+    return {graph.tensors[i].label: part for part, members in tensors.items() for i in members}

@@ -1,7 +1,8 @@
 """The types of litert-quantizer's API, under its names."""
 
 import enum
-from collections.abc import Mapping, MutableMapping
+import os
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,14 +22,19 @@ from ai_quant.recipes.rules import ALL_OPS
 
 __all__ = [
     "QSV",
+    "BufferType",
     "ComputePrecision",
+    "ConfigCheckPolicyDict",
+    "GetTensorQuantParamsFuncSignature",
     "GraphInfo",
     "IOOperator",
     "ModelQuantizationRecipe",
     "NonLinearQuantParams",
+    "OpExecutionMode",
     "OpInfo",
     "OpQuantizationConfig",
     "OpToTensorParams",
+    "Path",
     "QuantGranularity",
     "QuantTransformation",
     "QuantizeMode",
@@ -40,6 +46,11 @@ __all__ = [
 ]
 
 QSV = MutableMapping[str, Any]
+Path = str | os.PathLike[str]
+BufferType = bytes | bytearray | memoryview
+ConfigCheckPolicyDict = dict[Any, list[OpQuantizationConfig]]  # the configs that each operation may take
+# It takes an op's `OpInfo`, a tensor's config, its content or None, and its statistics or None.
+GetTensorQuantParamsFuncSignature = Callable[[Any, TensorQuantizationConfig, Any, Any], "UniformQuantParams"]
 ModelQuantizationRecipe = list[dict[str, Any]]
 TFLOperationName: Any = StrEnum(  # type: ignore[call-overload]
     "TFLOperationName", {"ALL_SUPPORTED" if name == ALL_OPS else name: name for name in OPERATIONS}
@@ -51,6 +62,14 @@ def __getattr__(name: str) -> Any:
     if name[:1].isupper() and hasattr(schema, name):
         return getattr(schema, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+class OpExecutionMode(StrEnum):
+    """The modes that early recipes named. A config now says the same with `compute_precision`."""
+
+    WEIGHT_ONLY = "WEIGHT_ONLY"
+    DRQ = "DRQ"
+    SRQ = "SRQ"
 
 
 class QuantizeMode(enum.Enum):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ai_quant import model_validator
+from ai_quant import algorithm_manager, calibrator, model_validator, qtyping, recipe_manager
 from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.api.calibrate import statistics_and_warnings
 from ai_quant.api.quantize import quantize
@@ -18,13 +18,26 @@ from ai_quant.errors import ModelError, QuantizationWarning
 from ai_quant.model.reader import unpack_tables
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.model_validator import ComparisonResult, ValidationErrorMetric
+from ai_quant.qtyping import Path
 from ai_quant.recipe_manager import RecipeManager
 from ai_quant.recipes.library import DEFAULT_SECTION, RecipeLike, load_sections
 from ai_quant.recipes.parsing import load_policy
 from ai_quant.recipes.rules import Recipe
 from ai_quant.report.result import QuantizationResult
 
-__all__ = ["AlgorithmName", "QuantizationResult", "Quantizer", "ValidationErrorMetric"]
+# litert-torch reaches the modules among these through this one.
+__all__ = [
+    "AlgorithmName",
+    "Path",
+    "QuantizationResult",
+    "Quantizer",
+    "ValidationErrorMetric",
+    "algorithm_manager",
+    "calibrator",
+    "model_validator",
+    "qtyping",
+    "recipe_manager",
+]
 
 
 class Quantizer:
@@ -62,6 +75,11 @@ class Quantizer:
     @property
     def float_model(self) -> bytes:
         return bytes(ModelSource.open_whole(self._model).content)
+
+    @property
+    def _float_model(self) -> Any:
+        """The model as the schema's `ModelT`, in which litert-torch looks up the tensors of signatures."""
+        return unpack_tables(ModelSource.open(self._model))
 
     @property
     def need_calibration(self) -> bool:
@@ -137,7 +155,14 @@ class Quantizer:
         # The quantized model is not recorded, since the next `quantize` may write it again.
         self._inputs.add(test_data)
         result = model_validator.compare_model(
-            self._model, quantized, test_data, error_metrics, use_xnnpack, num_threads, validate_output_tensors_only
+            self._model,
+            quantized,
+            test_data,
+            error_metrics,
+            None,
+            use_xnnpack,
+            num_threads,
+            validate_output_tensors_only,
         )
         if save_folder is not None:
             with self._inputs.recording():

@@ -4,16 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ai_quant.algorithms.registry import AlgorithmName
+from ai_quant.errors import suggest
 from ai_quant.qtyping import QuantGranularity, TFLOperationName
 from ai_quant.recipes.library import DEFAULT_SECTION, builtin_json, builtin_names, describe_builtin, load_sections
 
 __all__ = ["AlgorithmName", "QuantGranularity", "TFLOperationName"]
 
 
-def __getattr__(name: str) -> Callable[..., Any]:
-    if name not in builtin_names():
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
+def _function_for(name: str) -> Callable[..., Any]:
     def rules(
         algorithm_key: str | None = None,
         regex: str | None = None,
@@ -38,5 +36,9 @@ def __getattr__(name: str) -> Callable[..., Any]:
     return rules
 
 
-def __dir__() -> list[str]:
-    return [*__all__, *builtin_names()]
+# They are true members of the module, since litert-torch looks a recipe up in its `__dict__`.
+globals().update({name: _function_for(name) for name in builtin_names()})
+
+
+def __getattr__(name: str) -> Callable[..., Any]:
+    raise AttributeError(f'no built-in recipe is named "{name}"; {suggest(name, builtin_names())}')

@@ -1,20 +1,35 @@
 """Build a recipe rule by rule, and ask it about ops, as in litert-quantizer."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.base.input_files import InputFiles
-from ai_quant.qtyping import OpQuantizationConfig, QuantGranularity, TensorDataType, TensorQuantizationConfig
+from ai_quant.qtyping import (
+    ModelQuantizationRecipe,
+    OpQuantizationConfig,
+    QuantGranularity,
+    TensorDataType,
+)
 from ai_quant.recipes import config as configs
 from ai_quant.recipes.library import RecipeLike, load_recipe
 from ai_quant.recipes.parsing import make_rule
 from ai_quant.recipes.rules import Recipe, Scope
 
-__all__ = ["AlgorithmName", "RecipeManager"]
+__all__ = ["AlgorithmName", "ModelQuantizationRecipe", "OpQuantizationRecipe", "RecipeManager"]
 
 _MIN_MAX = AlgorithmName.MIN_MAX_UNIFORM_QUANT
 _PER_CHANNEL = QuantGranularity.CHANNELWISE
+
+
+@dataclass
+class OpQuantizationRecipe:
+    """One rule, whose fields are the arguments of `RecipeManager.add_quantization_config`."""
+
+    regex: str
+    operation: str
+    algorithm_key: str
+    op_config: OpQuantizationConfig = field(default_factory=OpQuantizationConfig)
 
 
 class RecipeManager:
@@ -78,7 +93,8 @@ class RecipeManager:
     ) -> None:
         config = configs.weight_only_config(num_bits, granularity)
         if algorithm_key == AlgorithmName.FLOAT_CASTING:
-            weights = TensorQuantizationConfig(num_bits, dtype=TensorDataType.FLOAT)
+            unblocked = config.as_weight_only().weights  # a cast has no scales, so any granularity will do
+            weights = replace(unblocked, dtype=TensorDataType.FLOAT)
             config = replace(config, weight_tensor_config=weights)
         self.add_quantization_config(regex, operation_name, config, algorithm_key)
 

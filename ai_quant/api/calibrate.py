@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ai_quant.api.inputs import guarding_inputs, read_recipe
+from ai_quant.api.torch_input import converted_with
 from ai_quant.base.input_files import recorded_inputs
 from ai_quant.calibration.statistics import Statistics
 from ai_quant.data.samples import DataLike
@@ -35,6 +36,7 @@ def statistics_and_warnings(
     if data is None:
         raise DataError("calibration needs samples; pass data")
     with guarding_inputs(data):
+        model, data = converted_with(model, data)
         source = ModelSource.open(model)
         loaded = read_recipe(recipe, None, settings)
         job = Job.for_recipe(source, loaded, data)

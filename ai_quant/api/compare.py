@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol, cast
 
 from ai_quant.api.inputs import guarding_inputs
+from ai_quant.api.torch_input import converted_with
 from ai_quant.base.input_files import record_inputs, recorded_inputs
 from ai_quant.base.progress import track
 from ai_quant.data.samples import DataLike, Samples, synthetic_samples
@@ -70,6 +71,7 @@ def compare(
     if hasattr(type(quantized_model), "quantized_model"):
         result = cast(Result, quantized_model)
         quantized_model = result.path or result.quantized_model
+    float_model, data = converted_with(float_model, data)
     sources = ModelSource.open(float_model), ModelSource.open(cast(ModelLike, quantized_model))
     original = read_model(sources[0])
     quantized = read_model(sources[1])

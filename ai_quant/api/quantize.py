@@ -6,6 +6,7 @@ from typing import Any
 
 from ai_quant.api.delivery import deliver
 from ai_quant.api.inputs import guarding_inputs, read_recipe
+from ai_quant.api.torch_input import converted_with
 from ai_quant.api.writing import write_checked
 from ai_quant.base.files import PathLike, check_destinations, write_json
 from ai_quant.calibration.statistics import StatisticsLike
@@ -43,6 +44,7 @@ def quantize(
     keys of a recipe's object form, such as `target="ethos-u"`.
     """
     with guarding_inputs(data, stats):
+        model, data = converted_with(model, data)
         source = ModelSource.open_whole(model)
         if source.is_container:
             from ai_quant.api.containers import ContainerJob

@@ -8,6 +8,7 @@ from typing import Any
 
 from ai_quant.api.delivery import Write, deliver
 from ai_quant.api.inputs import guarding_inputs, read_recipe
+from ai_quant.api.torch_input import converted_with
 from ai_quant.api.writing import write_checked
 from ai_quant.base import text
 from ai_quant.base.files import PathLike, check_destinations
@@ -53,6 +54,7 @@ def tune(
     if data is None:
         raise DataError("tune needs samples; pass them (-d, data=)")
     with guarding_inputs(data, labels):
+        model, data = converted_with(model, data)
         source = ModelSource.open(model)
         recipe = replace(read_recipe(None, io, {**settings, "hold_out": True}), name=TITLE)
         job = Job.for_recipe(source, recipe, data)

@@ -103,6 +103,9 @@ class _Raw(io.FileIO):
         with blaming_scratch():
             return super().write(content)
 
+    def __del__(self) -> None:
+        self.close()  # in a cycle of references, the collector may come here before its buffer
+
 
 class _Buffered(io.BufferedRandom):
     def close(self) -> None:

@@ -14,11 +14,11 @@ from ai_quant.base.input_files import record_inputs
 from ai_quant.base.progress import track
 from ai_quant.base.scratch import ScratchFolder, blaming_scratch
 from ai_quant.errors import ModelError, listing
-from ai_quant.model import foreign
+from ai_quant.model import foreign, from_torch
 from ai_quant.model.constants import COPY_BYTES, Stored, release_pages
 from ai_quant.model.container import MAGIC, Container, Section, read_container
 
-ModelLike = PathLike | bytes | bytearray | memoryview | foreign.KerasModel
+ModelLike = PathLike | bytes | bytearray | memoryview | foreign.KerasModel | from_torch.TorchModel
 # A fingerprint reads at most 4 MiB, so that its time does not grow with the model. Saved statistics hold it.
 _FINGERPRINT_PIECES = 256
 _PIECE_BYTES = 1 << 14
@@ -33,6 +33,7 @@ class ModelSource:
     path: Path | None = None
     converted_from: Path | None = None  # a Keras file, a SavedModel or a container
     selector: str | None = None  # of a section
+    title: str = "the model"  # in messages, if it has no path
 
     @classmethod
     def open(cls, model: "ModelLike | ModelSource") -> "ModelSource":
@@ -48,6 +49,8 @@ class ModelSource:
             return model
         if isinstance(model, bytes | bytearray | memoryview):
             return cls(bytes(model))
+        if from_torch.is_torch(model):
+            return cls(from_torch.convert(model), title=from_torch.NAME)
         if foreign.is_foreign(model):
             origin = foreign.origin_of(model)
             record_inputs(origin)
@@ -55,6 +58,9 @@ class ModelSource:
         if not isinstance(model, str | os.PathLike):
             raise ModelError(f"a model is a path or bytes, not a {type(model).__name__}; pass a .tflite file")
         path = Path(model)
+        if path.suffix in from_torch.FILE_SUFFIXES and _is_zip_or_pickle(path):
+            fix = "load it yourself, and pass the module or the exported program to ai_quant.quantize"
+            raise ModelError(f"{path}: loading a PyTorch file can run code, which ai_quant never does; {fix}")
         whole, _, selector = os.fspath(model).rpartition("#")
         if not os.path.exists(path) and os.path.isfile(whole):
             source = cls._map(Path(whole))
@@ -76,7 +82,7 @@ class ModelSource:
 
     @property
     def name(self) -> str:
-        name = str(self.origin or "the model")
+        name = str(self.origin or self.title)
         return f"{name}#{self.selector}" if self.selector else name
 
     @property
@@ -155,3 +161,7 @@ class ModelSource:
         with blaming_scratch(), open_for_writing(folder.path / "section.tflite") as file:
             file.writelines(self.pieces())
         return folder
+
+
+def _is_zip_or_pickle(path: Path) -> bool:
+    return os.path.isfile(path) and ModelSource._map(path).content[:2] in (b"PK", b"\x80\x02")

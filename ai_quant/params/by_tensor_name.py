@@ -50,7 +50,7 @@ def statistics_of(
 ) -> Statistics:
     """Return the ranges to plan with: those of the QSVs, or else those that overrides and training give."""
     statistics = Statistics.load(qsvs or {})
-    if not manager.need_calibration():
+    if not (manager.need_calibration() and any(tensor.is_float for tensor in graph.tensors.values())):
         return statistics
     overrides = recipe.settings.overrides
     if not qsvs and has_given_ranges(graph, overrides):

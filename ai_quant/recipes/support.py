@@ -47,6 +47,13 @@ def why_unsupported(
         return None
     if algorithm not in ALGORITHMS:
         return f"{algorithm} is not registered for it"
+    return why_builtin_declines(operation, algorithm, config, named, any_type)
+
+
+def why_builtin_declines(
+    operation: str, algorithm: str, config: OpQuantizationConfig, named: bool = True, any_type: bool = False
+) -> str | None:
+    """Return why a built-in algorithm cannot give the operation this config, whatever users have registered."""
     if operation == CUSTOM_OP:
         if config.mode is not Mode.STATIC:
             return "its specs need a static rule"

@@ -1,6 +1,7 @@
 """A quantized model, held in a file and read on demand."""
 
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,16 @@ from ai_quant.model.source import ModelSource
 from ai_quant.report.report import Report
 
 
-class QuantizationResult:
+@dataclass(init=False, repr=False, eq=False)
+class _Replaceable:
+    """The fields that `dataclasses.replace` carries over, with which scripts put in a model that they have edited."""
+
+    recipe: Any
+    quantized_model: bytes
+    inputs: tuple[PathLike | None, ...]
+
+
+class QuantizationResult(_Replaceable):
     """A quantized model with its report. `recipe` is JSON that gives its bytes again, from the same inputs."""
 
     def __init__(
@@ -47,7 +57,7 @@ class QuantizationResult:
                 self._model.write_bytes(state["_model"])
 
     @property
-    def quantized_model(self) -> bytes:
+    def quantized_model(self) -> bytes:  # type: ignore[override]
         return self._file().read_bytes() if isinstance(self._model, Path) else bytes(self._model)
 
     @property

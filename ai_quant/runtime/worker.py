@@ -168,6 +168,7 @@ class _Fork:
         # `quiet` leaves the child a silent standard error.
         with quiet(), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # of NumPy's idle threads
+            warnings.filterwarnings("ignore", ".*JAX is multithreaded")  # litert-torch imports it, and no child does
             self._pid = os.fork()
             if self._pid == 0:
                 status = 1

@@ -8,7 +8,7 @@ import numpy as np
 from ai_quant.base.files import PathLike, replacing
 from ai_quant.model.graph import ABSENT, INPUT, OUTPUT
 from ai_quant.model.reader import graph_from_tables, unpack_tables
-from ai_quant.model.schema import DTYPE_NAMES, OP_NAMES, decode
+from ai_quant.model.schema import DTYPE_NAMES, OP_NAMES, decode, schema
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.model.writer import save_model
 from ai_quant.numerics import packing
@@ -28,6 +28,12 @@ TFL_OP_TO_WEIGHT_QUANTIZED_DIM = {
     for kind, spec in OPS.items()
     if spec.weight and isinstance(spec.weight.axis, int)
 }
+TFL_OP_TO_BLOCKWISE_WEIGHT_QUANTIZED_DIM = {
+    TFLOperationName(operation_name(kind)): 1 for kind, spec in OPS.items() if spec.weight and spec.weight.blockwise
+}
+TENSOR_TYPE_TO_CODE = {name: code for name, code in vars(schema.TensorType).items() if name.isupper()}
+TENSOR_CODE_TO_TYPE = {code: name for name, code in TENSOR_TYPE_TO_CODE.items()}
+NUM_TFL_DATATYPES = len(TENSOR_TYPE_TO_CODE)
 
 
 def read_model(tflite_model: ModelLike) -> Any:
@@ -81,6 +87,30 @@ def parse_fc_bmm_conv_tensors(
     weights = subgraph_tensors[op.inputs[weight_index]]
     bias = subgraph_tensors[op.inputs[bias_index]] if has_bias else None
     return source, weights, bias, subgraph_tensors[op.outputs[output_index]]
+
+
+def has_same_quantization(tensor1: Any, tensor2: Any) -> bool:
+    """Return whether two tensors have the same type and qparams, or both have no scale."""
+
+    def qparams_of(tensor: Any) -> Any:
+        table = tensor.quantization
+        if table is None or table.scale is None:
+            return None
+        zero_points = () if table.zeroPoint is None else table.zeroPoint
+        return tensor.type, list(table.scale), list(zero_points), table.quantizedDimension
+
+    return qparams_of(tensor1) == qparams_of(tensor2)
+
+
+def get_op_side_effect_subgraphs(op: Any) -> list[int]:
+    """Return the subgraph that a composite stands for, in a list that is empty for other ops."""
+    options = op.builtinOptions2
+    return [options.decompositionSubgraphIndex] if isinstance(options, schema.StableHLOCompositeOptionsT) else []
+
+
+def get_op_name_by_index(flatbuffer_model: Any, subgraph_id: int, op_index: int) -> Any:
+    code = flatbuffer_model.operatorCodes[flatbuffer_model.subgraphs[subgraph_id].operators[op_index].opcodeIndex]
+    return TFL_OP_CODE_TO_NAME[max(code.builtinCode, code.deprecatedBuiltinCode)]
 
 
 def is_float_model(flatbuffer_model: Any) -> bool:

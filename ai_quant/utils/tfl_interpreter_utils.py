@@ -111,20 +111,38 @@ def create_random_normal_input_data(
 ) -> dict[str, list[Feed]]:
     """Return samples for each signature. Floats are normal, or uniform in `min_max_range`; integers are 0 or 1."""
     random = np.random.default_rng(random_seed)
-
-    def draw(port: Port) -> np.ndarray:
-        dtype = port.zeros().dtype
-        if min_max_range:
-            return np.asarray(random.uniform(*min_max_range, port.shape), dtype)
-        if dtype.kind == "f":
-            return np.asarray(random.normal(size=port.shape), dtype)
-        return np.asarray(random.integers(0, 2, port.shape), dtype)
-
     samples = {}
     for signature in signature_specs(read_model(tflite_model)):
-        feeds = [{name: draw(port) for name, port in signature.inputs.items()} for _ in range(num_samples)]
-        samples[signature.key or DEFAULT_SIGNATURE_KEY] = feeds
+        details = {name: {"dtype": port.zeros().dtype, "shape": port.shape} for name, port in signature.inputs.items()}
+        samples[signature.key or DEFAULT_SIGNATURE_KEY] = create_random_dataset(
+            details, num_samples, random, min_max_range
+        )
     return samples
+
+
+def create_random_dataset(
+    input_details: Mapping[str, Details],
+    num_samples: int,
+    random_seed: int | np.random.Generator,
+    min_max_range: tuple[float, float] | None = None,
+) -> list[Feed]:
+    """Return samples for a runner's `get_input_details()`, drawn as `create_random_normal_input_data` does."""
+    random = np.random.default_rng(random_seed)
+
+    def draw(details: Details) -> np.ndarray:
+        dtype = np.dtype(details["dtype"])
+        shape = tuple(details["shape"])
+        if min_max_range:
+            return np.asarray(random.uniform(*min_max_range, shape), dtype)
+        if dtype.kind == "f":
+            return np.asarray(random.normal(size=shape), dtype)
+        return np.asarray(random.integers(0, 2, shape), dtype)
+
+    return [{name: draw(details) for name, details in input_details.items()} for _ in range(num_samples)]
+
+
+def get_signature_main_subgraph_index(tflite_interpreter: Any, signature_key: str | None = None) -> int:
+    return tflite_interpreter.get_signature_runner(signature_key)._subgraph_index
 
 
 def _stored(value: np.ndarray, details: Details) -> np.ndarray:
