@@ -22,3 +22,17 @@ def python_of(name: str) -> Path:
         subprocess.run([python, "-m", "pip", "install", "--quiet", "-r", pins], check=True, stdout=sys.stderr)
         installed.write_text(pins.read_text())
     return python
+
+
+def vulkan_folder() -> Path:
+    """The place of Mesa's software Vulkan driver. The variable AI_QUANT_VULKAN names another."""
+    return Path(os.environ.get("AI_QUANT_VULKAN", PROJECT / ".venv-vulkan"))
+
+
+def vulkan_driver() -> Path:
+    """The folder with that driver, installed from conda-forge on first use. Debian's is too old for WebGPU."""
+    folder = vulkan_folder()
+    if not (folder / "share/vulkan").is_dir():
+        command = ["micromamba", "create", "-y", "-q", "-p", str(folder), "-c", "conda-forge"]
+        subprocess.run([*command, "mesa-lavapipe", "libvulkan-loader"], check=True, stdout=sys.stderr)
+    return folder

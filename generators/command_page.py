@@ -33,6 +33,7 @@ _ENVIRONMENT = """
 
 | variable | meaning |
 |---|---|
+| `AI_QUANT_COMPILERS` | virtual environments with [a maker's compiler](targets.md#the-makers-compiler) |
 | `AI_QUANT_THREADS` | how many threads encode weights |
 | `AI_QUANT_KERNEL` | `numpy` turns the C kernel off; the output is the same |
 | `AI_QUANT_RUN_SECONDS` | the CPU time after which one run of a model counts as endless |

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from ai_quant.model.graph import INPUT, OUTPUT
 from ai_quant.ops.roles import Fixed, OpSpec, Shared, Weight
 from ai_quant.ops.table import OPS
-from ai_quant.recipes.library import load_recipe
 from ai_quant.recipes.support import kernel_bits
-from ai_quant.targets.target import builtin_targets
+from ai_quant.targets.files import builtin_device, builtin_targets
 from generators.markdown import page, table
 
 _STATIC = ("int8", "int16")
@@ -60,7 +59,7 @@ def _weight_row(spec: OpSpec, weight: Weight) -> list[str]:
 
 
 def _activation_rows(specs: list[OpSpec], names: list[str]) -> Iterator[list[str]]:
-    targets = [load_recipe([], options={"target": name}).settings.target for name in names]
+    targets = [builtin_device(name) for name in names]
     for spec in specs:
         types = [dtype for dtype in _STATIC if dtype in spec.versions]
         if types:

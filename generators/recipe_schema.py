@@ -12,7 +12,11 @@ from ai_quant.recipes import config, qdq, quant_spec, settings
 from ai_quant.recipes.overrides import SCALES_FORMAT, SCALES_VERSION
 from ai_quant.recipes.parsing import MAX_RULES, OPERATIONS, RULE_KEYS
 from ai_quant.recipes.support import operation_name
-from ai_quant.targets import target
+from ai_quant.targets import files, limits, rules
+from ai_quant.targets.compilers import COMPILERS
+from ai_quant.targets.facts import FACTS
+from ai_quant.targets.target import REWRITE_MODES
+from ai_quant.targets.workarounds import WORKAROUNDS
 
 Schema = dict[str, Any]
 TEXT = {"type": "string"}
@@ -170,27 +174,40 @@ def _operand() -> Schema:
 
 
 def _target() -> Schema:
-    limits = {
-        "types": _one_or_list(_enum(target.KERNELS)),
-        "weights": _one_or_list(_enum(target.WEIGHT_TYPES)),
-        "granularities": _one_or_list(_enum(target.GRANULARITIES)),
-        "max_version": WHOLE,
-        "max_rank": WHOLE,
+    bounds = {
+        **{key: _one_or_list(_enum(choices)) for key, choices in limits.CHOICES.items()},
+        **dict.fromkeys(("max_version", "max_rank", "max_inputs"), WHOLE),
+        **dict.fromkeys(("resize_factors", "constant_inputs"), _list(WHOLE)),
         "max_options": _map(NUMBER),
-        "resize_factors": _list(WHOLE),
     }
-    ops = _map({"anyOf": [FLAG, _list(_enum(target.KERNELS)), _object(_fields_of(target.Limits, limits))]})
+    ops = _map({"anyOf": [FLAG, _list(_enum(limits.KERNELS)), _object(_fields_of(limits.Limits, bounds))]})
     keys = {
         **dict.fromkeys(("$schema", "name", "description"), TEXT),
-        "version": {"const": target.FORMAT_VERSION},
-        "extends": _enum(target.builtin_targets()),
-        "rewrites": _enum(target.REWRITE_MODES),
+        "version": {"const": files.FORMAT_VERSION},
+        "extends": _enum(files.builtin_targets()),
+        "rewrites": _enum(REWRITE_MODES),
         "ops": {**ops, "propertyNames": _ref("op_name")},
         "custom_ops": ops,
-        **dict.fromkeys(target.FLAGS, FLAG),
-        **limits,
+        "rules": _list(_target_rule()),
+        "workarounds": _one_or_list(_enum(WORKAROUNDS)),
+        "compiler": _enum(COMPILERS),
+        **dict.fromkeys(files.FLAGS, FLAG),
+        **bounds,
     }
-    return _object(_exactly(target.KEYS, keys), "version", "name")
+    return _object(_exactly(files.KEYS, keys), "version", "name")
+
+
+def _target_rule() -> Schema:
+    values = _one_or_list({"type": ["string", "number", "boolean"]})
+    comparisons = _object(_exactly(rules.COMPARISONS, {"over": NUMBER, "under": NUMBER, "not": values}))
+    names = {"anyOf": [_enum(FACTS), {"pattern": "^options[.]"}]}
+    keys = {
+        "ops": _one_or_list(_ref("op_name")),
+        "when": {**_map({"anyOf": [values, comparisons]}), "propertyNames": names},
+        "effect": _enum(rules.EFFECTS),
+        "why": TEXT,
+    }
+    return _object(_exactly(rules.RULE_KEYS, keys), "ops", "when", "why")
 
 
 def _fields_of(parsed: type, described: Mapping[str, Schema]) -> dict[str, Schema]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from absl import logging
 
 from ai_quant.api.assessing import assessed
+from ai_quant.api.compiling import compile_for
 from ai_quant.api.explaining import explain_build
 from ai_quant.base import text
 from ai_quant.errors import NothingToQuantizeError, RecipeError, TargetError, listing
@@ -18,6 +19,7 @@ from ai_quant.model.graph import Graph, Op
 from ai_quant.model.writer import save_model
 from ai_quant.pipeline import Build
 from ai_quant.report import advice
+from ai_quant.report.deployment import PHONE_DEVICES, deployment_of, warnings_on
 from ai_quant.report.explanation import Explanation
 from ai_quant.report.honesty import on_fitted_samples
 from ai_quant.report.inspection import port_infos
@@ -49,6 +51,8 @@ def write_checked(job: Job, built: Build, path: Path) -> Report:
     if settings.target.all_delegated and verdict.outside_xnnpack:
         left = text.tally(verdict.outside_xnnpack, _MOST_NAMED)
         raise _not_conforming(job, built, f"{left} (the delegate left them)")
+    compiled = {} if unrunnable else compile_for(settings.target, path, job.source.name)
+    deployment = deployment_of(built.graph, PHONE_DEVICES, settings.target.devices, compiled)
     sizes = job.source.size, path.stat().st_size
     warnings = (
         *explanation.warnings,
@@ -56,9 +60,10 @@ def write_checked(job: Job, built: Build, path: Path) -> Report:
         *stale_metadata_warnings(job.original),
         *advice.on_result(built.plan, built.graph, *sizes),
         *advice.on_latency(job.original, built.graph, settings),
+        *warnings_on(deployment),
         *verdict.warnings,
     )
-    return Report(job.source.name, *sizes, explanation, verdict, port_infos(built.graph), warnings)
+    return Report(job.source.name, *sizes, explanation, verdict, port_infos(built.graph), warnings, deployment)
 
 
 def _unrunnable_ops(job: Job, built: Build) -> str:

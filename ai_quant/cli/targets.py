@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> Answer:
     from ai_quant.base.fields import pick
-    from ai_quant.targets.target import builtin_target_json, builtin_targets
+    from ai_quant.targets.files import builtin_target_json, builtin_targets
 
     if arguments.name is None:
         descriptions = {name: builtin_target_json(name)["description"] for name in builtin_targets()}

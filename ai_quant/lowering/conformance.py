@@ -2,23 +2,26 @@
 
 from collections.abc import Iterator
 
+from ai_quant.lowering.workarounds import work_around
 from ai_quant.model.graph import Graph, Op
 from ai_quant.params.plan import Plan
 from ai_quant.targets.kernel import Kernel
+from ai_quant.targets.placement import Kernels
 from ai_quant.targets.target import Target
 
 
 def violations(plan: Plan, lowered: Graph, target: Target) -> Iterator[tuple[Op, str]]:
-    """Yield each op that the target cannot take, with the reason."""
+    """Yield each op that the target cannot take, with the reason. An op that may fall to the CPU is not among them."""
     if target.is_open:
         return
+    lowered = work_around(lowered, target)  # a search asks before that step
+    refusals = Kernels(lowered).refusals(target.refusals)
     for op in lowered.ops(virtual=True):
+        why = None
         if target.integer_only and any(lowered.tensors[i].dtype.startswith("float") for i in op.operands):
             why = _why_float(plan, op, target)
-        elif op.is_boundary:
-            continue
-        else:
-            why = target.why_not(Kernel.of(lowered, op))
+        elif op in refusals and refusals[op].effect.is_fatal:
+            why = target.reason(refusals[op])
         if why:
             yield op, why
 

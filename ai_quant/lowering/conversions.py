@@ -6,6 +6,7 @@ from dataclasses import replace
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op, Tensor
 from ai_quant.model.qparams import QParams
+from ai_quant.ops.versions import conversion_version
 from ai_quant.passes.dead_ops import drop_dead_ops
 
 # The pairs of integer types that one QUANTIZE converts between.
@@ -13,10 +14,6 @@ _DIRECT = {
     *((source, target) for source in ("int8", "uint8") for target in ("int8", "uint8")),
     *(("int16", "int8"), ("int16", "int16"), ("int8", "int16")),
 }
-_DEQUANTIZE_VERSIONS = {"uint8": 1, "int8": 2, "int16": 3, "float16": 3, "int4": 6, "int2": 7, "uint4": 8}
-_QUANTIZE_VERSIONS = {"int16": 2, "int4": 4, "uint4": 5}
-_PER_CHANNEL_DEQUANTIZE = 5
-_PER_CHANNEL_QUANTIZE = 3
 
 
 class Converter:
@@ -39,7 +36,7 @@ class Converter:
             kind = "QUANTIZE" if qparams else "DEQUANTIZE"
             fields = {"dtype": dtype, "qparams": qparams, "data": None, "recorded_range": (None, None)}
             result = self._edit.copy_tensor(source, f"{kind.lower()}d", **fields)
-            version = _version(source, self._edit.tensors[result])
+            version = conversion_version(source, self._edit.tensors[result])
             self._ops.append(self._edit.emit(reader, kind, [source.id], [result], version=version))
             self._done[key] = result
         return self._done[key]
@@ -51,15 +48,6 @@ class Converter:
 def _is_direct(source: Tensor, dtype: str, qparams: QParams | None) -> bool:
     """Tell whether one QUANTIZE converts the integer tensor `source` to this type and these qparams."""
     return (source.dtype, dtype) in _DIRECT and all(side and not side.per_channel for side in (source.qparams, qparams))
-
-
-def _version(source: Tensor, result: Tensor) -> int:
-    """Return the op version of the QUANTIZE or the DEQUANTIZE between two tensors."""
-    if result.qparams:
-        version = _QUANTIZE_VERSIONS.get(result.dtype, 1)
-        return max(version, _PER_CHANNEL_QUANTIZE) if result.qparams.per_channel else version
-    version = _DEQUANTIZE_VERSIONS.get(source.dtype, 1)
-    return max(version, _PER_CHANNEL_DEQUANTIZE) if source.qparams and source.qparams.per_channel else version
 
 
 def collapse_conversions(graph: Graph) -> Graph:

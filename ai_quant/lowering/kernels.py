@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ai_quant.model.graph import Op
+from ai_quant.ops.versions import kernel_version
 from ai_quant.params.plan import OpPlan
 
 
@@ -12,14 +13,10 @@ def for_kernel(plan: OpPlan, op: Op) -> Op:
     spec = plan.spec
     if kernel is None or spec is None:
         return op
-    features = [kernel]
-    for encoding in plan.encodings.values():
-        if encoding.dtype in ("int4", "int2"):
-            features += [f"w{encoding.dtype[-1]}", f"{kernel}_w{encoding.dtype[-1]}"]
-        if encoding.block or (encoding.qparams and encoding.qparams.per_channel):
-            features.append(f"{kernel}_per_channel")
+    encodings = plan.encodings.values()
+    forms = [(e.dtype, bool(e.block or (e.qparams and e.qparams.per_channel))) for e in encodings]
     if op.options is not None and kernel in spec.options:
         op = op.with_options(**spec.options[kernel])
     if op.option("quantizedBiasType"):
         op = op.with_options(quantizedBiasType=0)  # the default: int32, or int64 beside int16
-    return replace(op, version=max(op.version, *(spec.versions.get(feature, 1) for feature in features)))
+    return replace(op, version=max(op.version, kernel_version(spec, kernel, forms)))

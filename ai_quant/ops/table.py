@@ -115,7 +115,7 @@ _WEIGHTED = (
     _row(
         "EMBEDDING_LOOKUP",
         (None, Weight(0, dynamic=_ALL_BITS, blockwise=(4, 2), whole_byte_rows=True)), (),
-        dynamic=3, dynamic_per_channel=4, w4=4, w2=4,
+        dynamic=3, dynamic_per_channel=4, w4=4, w2=5,
     ),
     _lstm("LSTM", dynamic=4),
     _lstm("UNIDIRECTIONAL_SEQUENCE_LSTM", dynamic=3),

@@ -7,6 +7,7 @@ from ai_quant.calibration.statistics import Statistics
 from ai_quant.model.graph import Graph, Op
 from ai_quant.ops.table import OPS
 from ai_quant.params.modes import decide, refuse_bad_weights
+from ai_quant.params.nearest import nearest_plan
 from ai_quant.params.plan import OpPlan
 from ai_quant.params.preconditions import refuse_second_producers, refuse_unbounded_inputs
 from ai_quant.params.requests import Request
@@ -28,6 +29,8 @@ def _plan_op(graph: Graph, op: Op, request: Request, statistics: Statistics) -> 
     match = request.match
     plugin = match.plugin_for(op)
     if not (plugin and match.rule):
+        if request.target:
+            return nearest_plan(graph, request, request.target, lambda own: decide(graph, op, own, statistics.ranges))
         return decide(graph, op, request, statistics.ranges)
     result = plugin.plan(graph, op, match.rule.op_config, statistics)
     if any(slot.is_output or not encoding.data for slot, encoding in result.encodings.items()):

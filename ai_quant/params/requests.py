@@ -1,26 +1,23 @@
-"""What is asked of each op: its rule, as overrides, the model's own ranges and the target amend it."""
+"""What is asked of each op: its rule, as overrides and the model's own ranges amend it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import field, replace
 
 from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph, Op
-from ai_quant.ops.rewrites import can_rewrite
 from ai_quant.ops.roles import Act, OpSpec, Slot, Weight
 from ai_quant.ops.stored_weights import STORED_WEIGHTS, has_stored_weights
 from ai_quant.ops.table import OPS
 from ai_quant.params.custom import custom_spec
 from ai_quant.params.quant_specs import as_signed, resolve_overrides
 from ai_quant.passes.trained_ranges import qparams_in_model
-from ai_quant.recipes.config import Mode, OpQuantizationConfig, QuantGranularity, TensorQuantizationConfig
+from ai_quant.recipes.config import Mode, OpQuantizationConfig
 from ai_quant.recipes.quant_spec import QuantSpec
 from ai_quant.recipes.rules import RuleMatch
 from ai_quant.recipes.settings import Settings
-from ai_quant.targets.kernel import DYNAMIC, Kernel
 from ai_quant.targets.target import Target
 
 _FUSED_TYPES = ("int8", "int16")
-_GRANULARITIES = {"tensor": QuantGranularity.TENSORWISE, "channel": QuantGranularity.CHANNELWISE}
 
 
 @frozen
@@ -32,16 +29,20 @@ class Request:
     quant_specs: Mapping[Slot, QuantSpec] = field(default_factory=dict)
     reasons: tuple[str, ...] = ()
     is_warned: bool = False
+    target: Target | None = None  # if it may refuse the config
 
     @property
     def config(self) -> OpQuantizationConfig:
         assert self.match.rule
         return self.match.rule.op_config
 
-    def with_config(self, config: OpQuantizationConfig, reason: str, warn: bool = False) -> "Request":
+    def with_config(
+        self, config: OpQuantizationConfig, reason: str, warn: bool = False, algorithm: str = ""
+    ) -> "Request":
         """Return the request with another config, and the reason for the change."""
         assert self.match.rule
-        match = replace(self.match, rule=replace(self.match.rule, op_config=config))
+        rule = replace(self.match.rule, op_config=config, algorithm_key=algorithm or self.match.rule.algorithm_key)
+        match = replace(self.match, rule=rule)
         return replace(self, match=match, reasons=(*self.reasons, reason), is_warned=self.is_warned or warn)
 
 
@@ -50,10 +51,10 @@ def make_requests(graph: Graph, rules: Mapping[int, RuleMatch], settings: Settin
     overrides = resolve_overrides(graph, settings.overrides)
     has_ranges = any(graph.ops("QUANTIZE"))
     is_fused = settings.format == "fused"
-    is_constrained = is_fused and not settings.target.is_open
+    target = settings.target if is_fused and not settings.target.is_open else None
     requests = {}
     for op in graph.ops(virtual=True):
-        request = Request(rules[op.origin], OPS.get(op.kind), overrides.get(op.id, {}))
+        request = Request(rules[op.origin], OPS.get(op.kind), overrides.get(op.id, {}), target=target)
         if op.kind == "CUSTOM" and op.title in settings.custom_ops:
             spec, quant_specs = custom_spec(graph, op, settings.custom_ops[op.title])
             request = replace(request, spec=spec, quant_specs={**request.quant_specs, **quant_specs})
@@ -66,8 +67,6 @@ def make_requests(graph: Graph, rules: Mapping[int, RuleMatch], settings: Settin
                 request = _retyped(graph, op, request, is_fused)
         if not is_fused and request.spec and op.kind in settings.qdq.axes:
             request = replace(request, spec=_with_axis(request.spec, settings.qdq.axes[op.kind]))
-        if is_constrained and request.match.mode is not Mode.FLOAT:
-            request = _constrained(graph, op, request, settings.target)
         requests[op.id] = request
     return requests
 
@@ -121,61 +120,3 @@ def _with_axis(spec: OpSpec, axis: int) -> OpSpec:
 
     roles = (replace(r, axis=placed, static_per_channel=True) if isinstance(r, Weight) else r for r in spec.inputs)
     return replace(spec, inputs=tuple(roles))
-
-
-def _constrained(graph: Graph, op: Op, request: Request, target: Target) -> Request:
-    """Move the request to the nearest config that the target accepts. What remains is reported after lowering."""
-    kind = "QUANTIZE" if op.is_boundary else op.title
-    spec = request.spec
-    if spec is None or not target.accepts(Kernel(kind)):
-        return request
-
-    def has_kernel(dtype: str) -> bool:
-        return target.accepts(Kernel(kind, types=(dtype,))) or (dtype == "int8" and can_rewrite(graph, op))
-
-    def depart(config: OpQuantizationConfig, lack: str) -> Request:
-        return request.with_config(config, f"{target.name} has no {lack} for it", warn=True)
-
-    if request.config.mode is Mode.STATIC and not has_kernel(request.config.activations.storage):
-        lack = f"{request.config.activations.storage} kernel"
-        if has_kernel("int8"):
-            activations = replace(request.config.activations.as_type("int8"), symmetric=False)
-            request = depart(replace(request.config, activation_tensor_config=activations), lack)
-        elif has_kernel("float32"):
-            config = replace(request.config, activation_tensor_config=None) if spec.weight else OpQuantizationConfig()
-            request = depart(config, lack)
-    if request.config.mode is Mode.DYNAMIC and not has_kernel(DYNAMIC):
-        request = depart(request.config.as_weight_only(), "dynamic kernel")
-    if spec.weight and request.config.mode not in (Mode.FLOAT, Mode.FLOAT16):
-        is_dequantized = request.config.mode is Mode.WEIGHT_ONLY and target.accepts(Kernel("DEQUANTIZE"))
-        reader = "DEQUANTIZE" if is_dequantized else kind
-        for weights, lack in _constrained_weights(request.config.weights, reader, target):
-            request = depart(replace(request.config, weight_tensor_config=weights), lack)
-    return request
-
-
-def _constrained_weights(
-    config: TensorQuantizationConfig, kind: str, target: Target
-) -> Iterator[tuple[TensorQuantizationConfig, str]]:
-    """Yield each change that brings the weights nearer to what ops of `kind` read, with what the target lacks."""
-
-    def has_type(dtype: str) -> bool:
-        return target.accepts(Kernel(kind, weight_types=(dtype,)))
-
-    def has_granularity(name: str) -> bool:
-        return target.accepts(Kernel(kind, granularities=(name,)))
-
-    if not has_type(config.storage) and has_type("int8"):
-        lack = f"{config.storage} weights"
-        config = config.as_type("int8")
-        yield config, lack
-    wanted = _granularity_name(config)
-    nearest = next((name for name in ("channel", "tensor") if has_granularity(name)), None)
-    if nearest and not has_granularity(wanted):
-        yield replace(config, granularity=_GRANULARITIES[nearest]), f"scales per {wanted}"
-
-
-def _granularity_name(config: TensorQuantizationConfig) -> str:
-    if config.block:
-        return "block"
-    return "tensor" if config.granularity is QuantGranularity.TENSORWISE else "channel"

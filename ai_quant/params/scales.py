@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from ai_quant.algorithms.base import Encoding
 from ai_quant.algorithms.min_max import min_max_qparams
+from ai_quant.calibration.pixel_inputs import pixel_qparams
 from ai_quant.calibration.statistics import Range
-from ai_quant.model.graph import Graph, Tensor
+from ai_quant.model.graph import INPUT, Graph, Tensor
 from ai_quant.model.qparams import QParams
 from ai_quant.numerics import quantized_types
 from ai_quant.ops import limits
@@ -88,6 +89,8 @@ class _Solver:
             quant_spec.check_zero_points(dtype)
             group.override = as_signed(replace(quant_spec, type=dtype))
             group.pin = group.qparams() if quant_spec.scale or (quant_spec.low and quant_spec.high) else None
+        elif plan.op.kind == INPUT and dtype == "uint8" and (pixels := pixel_qparams(self._graph, tensor)):
+            group.pin = ScalarQParams(pixels[0], pixels[1] - quantized_types.centre(dtype))
         elif isinstance(role, Fixed) and kind.dtype in role.qparams_by_type:
             group.pin = ScalarQParams(*role.qparams_by_type[kind.dtype])
         elif isinstance(role, CellState):

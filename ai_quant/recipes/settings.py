@@ -26,8 +26,10 @@ from ai_quant.recipes.declaration import (
 )
 from ai_quant.recipes.overrides import Override, parse_overrides
 from ai_quant.recipes.qdq import QdqOptions, parse_qdq
+from ai_quant.targets.files import parse_target
 from ai_quant.targets.latency import CPUS, CostModel, host_cpu
-from ai_quant.targets.target import REWRITE_MODES, Target, parse_target
+from ai_quant.targets.runtimes import Release, parse_release
+from ai_quant.targets.target import REWRITE_MODES, Target
 
 FORMAT_VERSION = 1
 MASK_MODES = ("softmax", "everywhere", "off")
@@ -38,6 +40,7 @@ RECOVERY_STEPS = (*EQUALIZATION_STEPS, *RECONSTRUCTION_STEPS)  # in the order in
 BEST = "best"
 EFFORTS = ("quick", "normal", "thorough")
 MIN_MEMORY = 10**6  # less is a size that lacks its unit
+_ONE_TARGET = {"anyOf": [{"type": "string"}, defined_in_schema("target")]}
 _OTHER_KEYS = ("version", "rules", "description", "$schema")
 
 
@@ -109,8 +112,14 @@ class Settings:
     )
     target: Target = setting(
         Target,
-        Kind(parse_target, {"anyOf": [{"type": "string"}, defined_in_schema("target")]}),
-        "the device to quantize for: a name that `ai-quant targets` lists, or a JSON file",
+        Kind(parse_target, {"anyOf": [_ONE_TARGET, {"type": "array", "items": _ONE_TARGET, "minItems": 1}]}),
+        "the devices to quantize for, with commas between: names that `ai-quant targets` lists, or JSON files",
+        QUANTIZE_AND_TUNE,
+    )
+    runtime: Release | None = setting(
+        None,
+        Kind(parse_release, {"type": "string"}, "VERSION"),
+        "the oldest release that must run the result: TFLite's, such as 2.14, or LiteRT's, such as 1.2",
         QUANTIZE_AND_TUNE,
     )
     cpu: str | None = setting(
@@ -237,7 +246,9 @@ class Settings:
         for key, declaration in DECLARATIONS.items():
             if fields.values.get(key) is not None:
                 changes[key] = declaration.kind.read(fields, key, folder)
-        return dataclasses.replace(self, **changes)
+        merged = dataclasses.replace(self, **changes)
+        # The target carries the runtime, so that every step has one thing to ask.
+        return dataclasses.replace(merged, target=dataclasses.replace(merged.target, runtime=merged.runtime))
 
     def _only(self, *uses: Calibration) -> "Settings":
         return Settings(**{key: value for key, value in vars(self).items() if DECLARATIONS[key].calibration in uses})

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ai_quant.algorithms.registry import ALGORITHMS
 from ai_quant.base import text
 from ai_quant.base.fields import shown
+from ai_quant.calibration.pixel_inputs import pixel_warnings
 from ai_quant.errors import listing
 from ai_quant.model.constants import Cast
 from ai_quant.model.graph import Graph, Op
@@ -56,7 +57,7 @@ def _unread_parameters(graph: Graph, rule: Rule, rules: RuleMatches) -> list[str
 
 
 def on_result(plan: Plan, quantized: Graph, old_bytes: int, new_bytes: int) -> Iterator[str]:
-    """Yield a warning if the result gains nothing, grows, or has inputs that MediaPipe refuses."""
+    """Yield a warning if the result gains nothing, grows, or has inputs that MediaPipe refuses or misreads."""
     changed = [op for op in plan.ops.values() if op.mode is not Mode.FLOAT]
     if all(op.op.is_boundary for op in changed):
         yield "only the inputs and outputs are quantized, and no op is; see `ai-quant explain`"
@@ -72,6 +73,7 @@ def on_result(plan: Plan, quantized: Graph, old_bytes: int, new_bytes: int) -> I
     )
     if became_signed and any(name == "TFLITE_METADATA" for name, _ in quantized.metadata):
         yield "the model has task metadata, but MediaPipe refuses signed integer inputs; for it, pass --io float"
+    yield from pixel_warnings(plan.graph, quantized)
 
 
 def on_latency(original: Graph, quantized: Graph, settings: Settings) -> Iterator[str]:

@@ -11,6 +11,7 @@ from ai_quant.base.frozen import frozen
 from ai_quant.data.coercion import accepted_shape
 from ai_quant.model.graph import Graph, Tensor
 from ai_quant.model.source import ModelSource
+from ai_quant.report.deployment import ALL_DEVICES, Deployment, deployment_of
 from ai_quant.report.page import Bars, Panel, Table, sentence
 from ai_quant.runtime.ports import signature_specs
 
@@ -66,6 +67,7 @@ class Inspection:
     metadata: tuple[str, ...]
     appended_files: tuple[str, ...]
     warnings: tuple[str, ...] = ()
+    deployment: Deployment | None = None  # a container has one for each of its models instead
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -78,7 +80,11 @@ class Inspection:
         return Panel(
             PurePath(self.model).name,
             [sentence(line) for line in (self._headline(), *self._extras())],
-            tables=[ports_table(self.ports), self.constants_table("The largest constants")],
+            tables=[
+                ports_table(self.ports),
+                *([self.deployment.table()] if self.deployment else []),
+                self.constants_table("The largest constants"),
+            ],
             bars=[
                 Bars("Where the bytes are", list(self.bytes_by_kind.items())),
                 Bars("Ops", list(self.ops.items()), str),
@@ -96,6 +102,7 @@ class Inspection:
             "ops, and their constants": [(kind, count, op_sizes.get(kind, "")) for kind, count in self.ops.items()],
             "bytes": [(kind, text.size(n), f"{n / self.bytes:.0%}") for kind, n in self.bytes_by_kind.items()],
             "largest constants": self._constant_rows(name_length=60),
+            "where it runs, by the rules of each target": self.deployment.rows() if self.deployment else (),
         }
         for title, rows in tables.items():
             if rows:
@@ -143,6 +150,7 @@ def inspection_of(source: ModelSource, graph: Graph) -> Inspection:
         tuple(sorted(constants.values(), key=lambda info: -info.bytes)[:_LARGEST_SHOWN]),
         tuple(name for name, _ in graph.metadata),
         graph.archive.names if graph.archive else (),
+        deployment=deployment_of(graph, ALL_DEVICES),
     )
 
 

@@ -9,6 +9,7 @@ from ai_quant.base.frozen import frozen
 from ai_quant.errors import listing
 from ai_quant.evaluation.check import Verdict
 from ai_quant.numerics import kernels
+from ai_quant.report.deployment import Deployment
 from ai_quant.report.explanation import Explanation
 from ai_quant.report.inspection import PortInfo, port_names, ports_table
 from ai_quant.report.page import Bars, Panel, Table, sentence
@@ -25,6 +26,7 @@ class Report:
     verdict: Verdict
     ports: tuple[PortInfo, ...]
     warnings: tuple[str, ...]
+    deployment: Deployment | None = None  # a container has one for each of its models instead
 
     @property
     def snr_db(self) -> float | None:
@@ -49,6 +51,7 @@ class Report:
             "output_snr_db": self.verdict.output_snr_db,
             "outside_xnnpack": sorted(set(self.verdict.outside_xnnpack)),
             "ports": [dataclasses.asdict(port) for port in self.ports],
+            "deployment": self.deployment and dataclasses.asdict(self.deployment),
             "warnings": list(self.warnings),
         }
 
@@ -65,6 +68,8 @@ class Report:
         if snrs := self.verdict.output_snr_db:
             worst_first = listing(f"{snrs[name]:.1f} dB ({name})" for name in sorted(snrs, key=snrs.__getitem__))
             lines.append(f"output SNR on {text.counted(self.verdict.sample_count, 'sample')}: {worst_first}")
+        if self.deployment:
+            lines += self.deployment.lines()
         for port, name in zip(self.ports, port_names(self.ports), strict=True):
             if port.conversion:
                 lines.append(f'{port.side} "{name}" is {port.dtype}: {port.conversion}')
@@ -91,6 +96,7 @@ class Report:
                 Table(f"Outputs, on {text.counted(verdict.sample_count, 'sample')}", ("output", "SNR"), snrs, [0]),
                 Table("Not quantized", ("ops", "why"), left_alone, [0, 1]),
                 ports_table(self.ports),
+                *([self.deployment.table()] if self.deployment else []),
             ],
             bars=[Bars("Size", sizes), explanation.mode_bars()],
             warnings=self.warnings,

@@ -10,7 +10,7 @@ from ai_quant.base import text
 from ai_quant.evaluation.layers import Layer
 from ai_quant.report import plots, tables
 from ai_quant.report.findings import Findings
-from ai_quant.report.page import Bars, render
+from ai_quant.report.page import Bars, Table, render
 
 _CARDS = 6  # layers that are shown in full, with a histogram
 _CARDS_IF_GOOD = 3
@@ -24,6 +24,7 @@ def report_html(findings: Findings, is_page: bool) -> str:
     ranked = findings.worst_layers
     bad = [layer for layer in ranked if layer.is_bad]
     shown = ranked[: min(max(len(bad), _CARDS_IF_GOOD), _CARDS)]
+    deployment = findings.models[1].deployment
     has_recipe = bool(bad) and findings.recipe is not None
     return render(
         "report.html",
@@ -42,6 +43,7 @@ def report_html(findings: Findings, is_page: bool) -> str:
         recipe=json.dumps(findings.fixed_recipe(), indent=2) if has_recipe else "",
         bytes=_byte_bars(findings),
         largest=findings.models[1].constants_table("The largest constants after quantizing"),
+        deployment=deployment.table() if deployment else Table("", (), ()),
         every_layer=tables.all_layers(findings.layers),
         snr=tables.snr,
         place=tables.place,

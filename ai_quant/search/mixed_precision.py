@@ -68,7 +68,7 @@ class MixedPrecisionSearch:
         self._steps = steps
         self._asked = writer.asked
         settings = writer.settings
-        has_floats = settings.cost is not None or settings.format == "qdq"
+        has_floats = settings.target.has_fast_floats or settings.format == "qdq"
         precisions = (STATIC_8, WEIGHTS_8, DYNAMIC_8, FLOAT16) if has_floats else (STATIC_8, STATIC_16)
         self._space = Space(job, writer, precisions, steps)
         self._grader = Grader(job, lambda: job.require_samples(self._asked).subset)

@@ -23,7 +23,9 @@ from ai_quant.recipes.precisions import (
     without_data,
 )
 from ai_quant.recipes.rules import ALL_OPS, Recipe, Rule
+from ai_quant.targets.kernel import DYNAMIC, Kernel
 
+_DYNAMIC_KERNEL = (DYNAMIC,), ("int8",), ("channel",)  # its type, and those of its weights
 Wishes = Mapping[Op, tuple[Precision, str]]  # each with its reason, if that is worth telling
 
 
@@ -84,6 +86,8 @@ class RecipeWriter:
         if wished.is_static and op.origin in self._protection[1]:
             wished = WEIGHTS_4 if wished.has_narrow_weights else without_data(graph, op, self.settings.cpu_kind)
         if wished is DYNAMIC_8 and op.origin in self._wide_range_layers:
+            wished = WEIGHTS_8
+        if wished is DYNAMIC_8 and not self.settings.target.accepts(Kernel(op.kind, *_DYNAMIC_KERNEL)):
             wished = WEIGHTS_8
         return wished.for_kind(op.kind)
 

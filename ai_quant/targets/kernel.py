@@ -1,14 +1,29 @@
 """`Kernel`: the facts about an op by which a target accepts or refuses it."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from ai_quant.base.frozen import frozen
 from ai_quant.model.constants import Shape
-from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
+from ai_quant.model.graph import ABSENT, Op, Tensor
 from ai_quant.ops.roles import Weight
 from ai_quant.ops.table import OPS
 
 DYNAMIC = "dynamic"  # the type of a kernel with float32 activations and integer weights
+_WEIGHT_POSITIONS = {
+    kind: [at for at, role in enumerate(spec.inputs) if isinstance(role, Weight) and not role.if_static]
+    for kind, spec in OPS.items()
+} | {"DEQUANTIZE": [0]}
+
+
+class Tensors(Protocol):
+    """A graph, or one that is being edited."""
+
+    @property
+    def tensors(self) -> Mapping[int, Tensor]: ...
+
+    @property
+    def producers(self) -> Mapping[int, Op]: ...
 
 
 @frozen
@@ -17,31 +32,76 @@ class Kernel:
 
     kind: str  # the schema's name, or the name of a custom op
     types: tuple[str, ...] = ()  # of the activations, or DYNAMIC
-    weight_types: tuple[str, ...] = ()
-    granularities: tuple[str, ...] = ()  # of the weights' scales: "tensor", "channel" or "block"
+    weight_types: tuple[str, ...] = ()  # of the compressed constants that the op itself reads
+    granularities: tuple[str, ...] = ()  # of their scales: "tensor", "channel" or "block"
     version: int | None = None
     shapes: tuple[Shape, ...] = ()  # of the activations, inputs first
     has_dynamic_shape: bool = False  # on an axis other than the batch
     options: Any = None  # an object of the schema
+    inputs: tuple[Tensor | None, ...] = ()
+    outputs: tuple[Tensor, ...] = ()
+    stored: tuple[Tensor | None, ...] = ()  # the inputs, with its constant for each that a DEQUANTIZE unpacks
+    after: str | None = None  # the kind of the op that makes its first input
+    starts_partition: bool = False  # its input may reach the device from the CPU
 
     @classmethod
-    def of(cls, graph: Graph, op: Op) -> "Kernel":
+    def of(cls, graph: Tensors, op: Op, starts_partition: bool = False) -> "Kernel":
         """Describe an op of a lowered graph in full."""
-        weights = _compressed_weights(graph, op)
-        activations = [graph.tensors[i] for i in op.operands if not graph.tensors[i].is_constant]
+        tensors = graph.tensors
+        inputs = tuple([None if i == ABSENT else tensors[i] for i in op.inputs])
+        outputs = tuple([tensors[i] for i in op.outputs if i != ABSENT])
+        weights = [inputs[at] for at in _WEIGHT_POSITIONS.get(op.kind, ()) if at < len(inputs)]
+        compressed = [tensor for tensor in weights if tensor and tensor.is_constant and not tensor.is_float]
+        activations = [tensor for tensor in inputs + outputs if tensor and not tensor.is_constant]
         types = {t.dtype for t in activations if (t.is_float or t.is_quantized) and not t.is_variable}
-        if weights and types == {"float32"} and op.kind != "DEQUANTIZE":
+        if compressed and types == {"float32"} and op.kind != "DEQUANTIZE":
             types = {DYNAMIC}
+        producer = graph.producers.get(op.input(0))
         return cls(
-            kind=op.title,
-            types=tuple(sorted(types)),
-            weight_types=tuple(tensor.dtype for tensor in weights),
-            granularities=tuple(_granularity(tensor) for tensor in weights),
-            version=op.version,
-            shapes=tuple(tensor.shape for tensor in activations),
-            has_dynamic_shape=any(-1 in (tensor.shape_signature or ())[1:] for tensor in activations),
-            options=op.options,
+            op.title,
+            tuple(sorted(types)),
+            tuple([tensor.dtype for tensor in compressed]),
+            tuple([granularity_of(tensor) for tensor in compressed]),
+            op.version,
+            tuple([tensor.shape for tensor in activations]),
+            any(-1 in tensor.shape_signature[1:] for tensor in activations if tensor.shape_signature),
+            op.options,
+            inputs,
+            outputs,
+            tuple([tensor and _stored(graph, tensor) for tensor in inputs]),
+            producer.kind if producer else None,
+            starts_partition,
         )
+
+    @property
+    def source(self) -> Tensor | None:
+        """The activation that the op works on."""
+        spec = OPS.get(self.kind)
+        return _at(self.inputs, spec.data_position if spec and spec.is_layer else 0)
+
+    @property
+    def weights(self) -> Tensor | None:
+        """The op's first weights as the file stores them, if they are constant."""
+        found = (_at(self.stored, at) for at in _WEIGHT_POSITIONS.get(self.kind, ()))
+        return next((tensor for tensor in found if tensor and tensor.is_constant), None)
+
+    @property
+    def bias(self) -> Tensor | None:
+        """The bias of a convolution or a fully connected op, as the file stores it."""
+        spec = OPS.get(self.kind)
+        return _at(self.stored, spec.bias_position) if spec and spec.weight_rank else None
+
+    def plain_integers(self, constant: bool) -> list[str]:
+        """Return the types of the operands, either constant or computed, that are integers without a scale."""
+        operands = (tensor for tensor in self.inputs + self.outputs if tensor and tensor.is_constant == constant)
+        return [t.dtype for t in operands if ("int" in t.dtype or t.dtype == "bool") and not t.is_quantized]
+
+    def integers(self, position: int) -> list[int] | None:
+        """Return the values of an input that is a constant of integers."""
+        tensor = _at(self.inputs, position)
+        if tensor is None or not tensor.dense or tensor.dtype not in ("int32", "int64"):
+            return None
+        return tensor.dense.values().reshape(-1).tolist()
 
     def option(self, name: str) -> float:
         """Return a numeric option, or 0 if the op has none of that name."""
@@ -55,19 +115,24 @@ class Kernel:
         return source == (1, 1) or [factor * (size - corner) for size in source] == [size - corner for size in result]
 
 
-def _granularity(weights: Tensor) -> str:
+def granularity_of(weights: Tensor) -> str:
     if weights.qparams and weights.qparams.details:
         return "block"
     return "channel" if weights.qparams and weights.qparams.per_channel else "tensor"
 
 
-def _compressed_weights(graph: Graph, op: Op) -> list[Tensor]:
-    """Return the constants other than float32 that the op reads as weights."""
-    if op.kind == "DEQUANTIZE":
-        operands = list(op.inputs)
-    else:
-        roles = OPS[op.kind].inputs if op.kind in OPS else ()
-        pairs = zip(op.inputs, roles, strict=False)
-        operands = [tensor for tensor, role in pairs if isinstance(role, Weight) and not role.if_static]
-    tensors = [graph.tensors[i] for i in operands if i != ABSENT]
-    return [tensor for tensor in tensors if tensor.is_constant and not tensor.is_float]
+def unpacking_op(graph: Tensors, tensor: int) -> Op | None:
+    """Return the DEQUANTIZE that makes this tensor from a constant, if there is one."""
+    op = graph.producers.get(tensor)
+    if op is None or op.kind != "DEQUANTIZE" or op.input(0) == ABSENT:
+        return None
+    return op if graph.tensors[op.inputs[0]].is_constant else None
+
+
+def _stored(graph: Tensors, tensor: Tensor) -> Tensor:
+    op = unpacking_op(graph, tensor.id)
+    return graph.tensors[op.inputs[0]] if op else tensor
+
+
+def _at(tensors: tuple[Tensor | None, ...], position: int) -> Tensor | None:
+    return tensors[position] if position < len(tensors) else None

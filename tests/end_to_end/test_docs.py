@@ -19,7 +19,9 @@ from ai_quant.base.jsonc import read_json
 from ai_quant.cli.main import main
 from ai_quant.recipes import config, library, qdq, quant_spec
 from ai_quant.recipes.settings import Settings
-from ai_quant.targets import target
+from ai_quant.targets import files
+from ai_quant.targets.facts import FACTS
+from ai_quant.targets.workarounds import WORKAROUNDS
 from tests.support.custom_kernel import build_library, custom_net
 from tests.support.outside import PROJECT
 
@@ -103,7 +105,7 @@ def expanded(word):
         ("recipes", field_names(Settings, config.OpQuantizationConfig, config.TensorQuantizationConfig)),
         ("qdq", field_names(qdq.QdqOptions)),
         ("overrides", quant_spec.SPEC_KEYS),
-        ("targets", [*target.builtin_targets(), *set(target.KEYS) - {"$schema"}]),
+        ("targets", [*files.builtin_targets(), *set(files.KEYS) - {"$schema"}, *FACTS, *WORKAROUNDS]),
         ("api", ai_quant.__all__),
         ("architecture", [f"{path.parent.name}/" for path in PROJECT.glob("ai_quant/*/__init__.py")]),
     ],

@@ -11,7 +11,7 @@ import ai_quant
 from ai_quant.errors import RecipeError
 from ai_quant.recipes import library
 from ai_quant.recipes.settings import Settings
-from ai_quant.targets.target import builtin_target_json, builtin_targets
+from ai_quant.targets.files import builtin_target_json, builtin_targets
 from tests.support import outside, rules
 from tests.support.nets import two_layers
 
@@ -26,6 +26,7 @@ EVERY_SETTING = {
     "rewrites": "off",
     "state": {"cache_in": "cache_out"},
     "target": {"version": 1, "name": "npu", "extends": "tosa", "ops": {"ADD": False, "MUL": {"max_rank": 4}}},
+    "runtime": "2.14",
     "cpu": "dot-product",
     "hold_out": True,
     "adjust_convolutions": True,

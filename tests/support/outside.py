@@ -2,10 +2,14 @@
 
 import functools
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from benchmarks import judges
+from benchmarks.environments import vulkan_folder
 from benchmarks.outside import ABSENT, IS_PRESENT, PROJECT, SHARED
 from benchmarks.tools.samples import samples_for
 
@@ -37,3 +41,20 @@ def python_with(name):
     if not python.exists():
         pytest.skip(f"no environment with third_party/{name}.txt; .ci/run builds it")
     return python
+
+
+def judged(judge, models):
+    """The outcomes of `benchmarks.judges.run_on`. The test skips if that judge is not installed."""
+    _, environment = judges.JUDGES[judge]
+    if environment:
+        python_with(environment)
+    if judge == "gpu" and not (vulkan_folder() / "share/vulkan").is_dir():
+        pytest.skip("no Vulkan driver; .ci/run installs one")
+    need_isolation()
+    return judges.run_on(judge, models)
+
+
+def need_isolation():
+    """Skip the test unless vendors' tools can be run without a network."""
+    if not shutil.which("unshare") or subprocess.run([*judges.WITHOUT_NETWORK, "true"]).returncode:
+        pytest.skip("vendors' tools run only without a network, and `unshare` cannot take it away here")

@@ -4,12 +4,13 @@ import pytest
 
 from ai_quant.model.schema import schema
 from ai_quant.targets.kernel import Kernel
-from ai_quant.targets.target import Limits, Target
+from ai_quant.targets.limits import Limits
+from ai_quant.targets.target import Device, Target
 
 LIMITS = Limits(
     ("int8",), ("int8",), ("tensor",), max_version=3, max_rank=4, max_options={"strideW": 2}, resize_factors=(2, 4)
 )
-TARGET = Target(ops={"CONV_2D": LIMITS}, static_shapes=True)
+TARGET = Target((Device(ops={"CONV_2D": LIMITS}, takes_unlisted_ops=False, static_shapes=True),))
 SMALL = (1, 4, 4, 3)
 
 
@@ -34,5 +35,7 @@ def test_each_limit_is_checked_on_its_own(field, accepted, refused, reason):
 
 def test_only_targets_that_run_on_xnnpack_have_a_cost_model():
     assert Target().cost("avx2").cpu == "avx2"
-    assert Target(integer_only=True).cost() is None
-    assert Target(rewrites="off").cost() is None
+    assert Target((Device(integer_only=True),)).cost() is None
+    assert Target((Device(rewrites="off"),)).cost() is None
+    gpu = Device(rewrites="off", cpu_fallback=True)
+    assert Target((gpu,)).cost() is None and Target((Device(), gpu)).cost() is not None

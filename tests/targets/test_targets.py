@@ -22,6 +22,7 @@ from tests.support.fast import built, quantized
 from tests.support.nets import SAME, VALID, Net, ints, two_layers
 
 STATIC = "static_wi8_ai8"
+RULE = {"ops": "FULLY_CONNECTED", "why": "it is too odd"}
 TINY = outside.each("models/real/tiny_*.tflite")
 
 
@@ -178,9 +179,23 @@ def test_each_op_that_cannot_conform_is_named_and_nothing_is_written(cli, folder
         ({"ops": {"FULLY_CONNECTED": ["int8"]}, "extends": "tosa"}, "static int8"),
         ({"ops": {"FULLY_CONNECTED": False}, "extends": "tosa"}, "does not have this op"),
         ({"ops": {"FULLY_CONNECTED": {"max_version": 4}}}, "needs version 7, and the target has 4"),
+        ({"ops": {"FULLY_CONNECTED": {"max_version": 5}}, "extends": "cpu"}, "static int8"),
+        ({"ops": {"ADD": False}, "extends": "cpu"}, "static int16"),
+        ({"ops": {"FULLY_CONNECTED": False}, "extends": "cpu"}, "does not have this op"),
+        ({"ops": {"ADD": True}}, "does not have this op"),
+        ({"max_inputs": 2}, "more than 2 inputs"),
+        ({"constant_inputs": [0]}, "its input 0 is not a constant"),
+        ({"rules": [{**RULE, "when": {"type": "int16", "depth": {"over": 63}}}]}, "static int8"),
+        ({"rules": [{**RULE, "when": {"type": "int16", "depth": {"over": 64}}}]}, "static int16"),
+        ({"rules": [{**RULE, "when": {"options.keepNumDims": True}}]}, "it is too odd"),
+        ({"rules": [{**RULE, "when": {"dept": 3}}]}, 'did you mean "depth"'),
+        ({"rules": [{**RULE, "when": {"depth": {"above": 3}}}]}, 'the key "above" is unknown'),
+        ({"workarounds": ["split_scale"]}, 'did you mean "split_scales"'),
+        ({"compiler": "rm -rf"}, "is unknown"),
         ({"max_rank": 1}, "more than 1 axes"),
         ({"ops": {"FULLY_CONNECTED": {"max_options": {"fusedActivationFunction": 0}}}}, "is over 0"),
-        ({"weights": ["int4"]}, "no int8 weights"),
+        ({"weights": ["int4"]}, "float"),
+        ({"weights": ["int4"], "integer_only": True}, "no int8 weights"),
         ({"ops": {"FULY_CONNECTED": True}}, 'did you mean "FULLY_CONNECTED"'),
         ({"version": 2}, "upgrade ai_quant"),
     ],
@@ -199,7 +214,9 @@ def test_a_target_of_the_users_own(changes, outcome, tmp_path):
 
 
 def test_the_targets_are_listed(cli, folder):
-    assert list(cli("targets --json")[0]["targets"]) == ["cpu", "ethos-u", "tflite-micro", "tosa", "xnnpack"]
+    assert list(cli("targets --json")[0]["targets"]) == [
+        *("cmsis-nn", "cpu", "ethos-u", "ethos-u85", "gpu", "qualcomm", "tflite-micro", "tosa", "xnnpack")
+    ]
     assert json.loads(cli("targets tosa")[0])["adjust_convolutions"] is True
     assert 'did you mean "ethos-u"' in cli("explain model.tflite --target ethos", status=2)[1]
 

@@ -1,0 +1,237 @@
+"""The named facts about a kernel that a target's rules can test. A fact is None where it does not apply."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ai_quant.model.constants import Shape
+from ai_quant.model.schema import schema
+from ai_quant.ops.table import OPS
+from ai_quant.targets.kernel import Kernel, granularity_of
+
+Fact = Callable[[Kernel], Any]  # a tuple stands for several values, of which any may meet a condition
+OPTION_PREFIX = "options."
+_ROWS_AT_ONCE = 64
+
+
+def fact_named(name: str) -> Fact:
+    """Return one of `FACTS`, or for "options.NAME" the fact that reads this field of the op's options."""
+    if name in FACTS:
+        return FACTS[name]
+    field = name.removeprefix(OPTION_PREFIX)
+    return lambda kernel: None if kernel.options is None else kernel.option(field)
+
+
+def _of_source(measure: Callable[[Shape], Any], least_rank: int = 1) -> Fact:
+    def fact(kernel: Kernel) -> Any:
+        source = kernel.source
+        return measure(source.shape) if source and len(source.shape) >= least_rank else None
+
+    return fact
+
+
+def window(kernel: Kernel) -> tuple[int, int] | None:
+    """Return the height and the width of a pool's or a convolution's window."""
+    if hasattr(kernel.options, "filterHeight"):
+        return kernel.options.filterHeight, kernel.options.filterWidth
+    weights = kernel.inputs[1] if hasattr(kernel.options, "strideH") and len(kernel.inputs) > 1 else None
+    return (weights.shape[1], weights.shape[2]) if weights and len(weights.shape) == 4 else None
+
+
+def _of_window(measure: Callable[[tuple[int, int]], int]) -> Fact:
+    def fact(kernel: Kernel) -> int | None:
+        sizes = window(kernel)
+        return measure(sizes) if sizes else None
+
+    return fact
+
+
+def _largest_option(*names: str) -> Fact:
+    return lambda kernel: max(map(kernel.option, names)) if hasattr(kernel.options, names[0]) else None
+
+
+def _padding(kernel: Kernel) -> str | None:
+    if not hasattr(kernel.options, "padding"):
+        return None
+    return "SAME" if kernel.options.padding == schema.Padding.SAME else "VALID"
+
+
+def implied_padding(kernel: Kernel) -> list[int] | None:
+    """Return how many rows, and how many columns, a convolution or a pool reads beyond its input."""
+    sizes = window(kernel)
+    source = kernel.source
+    if not (sizes and source and kernel.outputs and len(source.shape) == len(kernel.outputs[0].shape) == 4):
+        return None
+    totals = []
+    for axis, letter in ((1, "H"), (2, "W")):
+        reach = (sizes[axis - 1] - 1) * (kernel.option(f"dilation{letter}Factor") or 1) + 1
+        needed = (kernel.outputs[0].shape[axis] - 1) * kernel.option(f"stride{letter}") + reach
+        totals.append(int(max(needed - source.shape[axis], 0)))
+    return totals
+
+
+def _is_padded(kernel: Kernel) -> bool | None:
+    totals = implied_padding(kernel)
+    return None if totals is None else any(totals)
+
+
+def _groups(kernel: Kernel) -> int | None:
+    if kernel.kind != "CONV_2D" or len(kernel.inputs) < 2:
+        return None
+    source, weights = kernel.inputs[:2]
+    if not (source and weights and source.shape and weights.size and weights.shape):
+        return None
+    return source.shape[-1] // weights.shape[-1]
+
+
+def _is_dequantized(kernel: Kernel) -> bool | None:
+    weights = kernel.weights
+    return None if weights is None else weights not in kernel.inputs
+
+
+def _has_equal_scales(kernel: Kernel) -> bool | None:
+    qparams = kernel.weights and kernel.weights.qparams
+    return len(set(qparams.scale.tolist())) == 1 if qparams else None
+
+
+def _channel_axis(kernel: Kernel) -> int | None:
+    spec = OPS.get(kernel.kind)
+    return spec.weight.axis if spec and spec.weight and isinstance(spec.weight.axis, int) else None
+
+
+def _weights_per_output(kernel: Kernel) -> int | None:
+    weights = kernel.weights
+    axis = _channel_axis(kernel)
+    if weights is None or axis is None or axis >= len(weights.shape) or not weights.size:
+        return None
+    return weights.size // weights.shape[axis]
+
+
+def _weight_sum(kernel: Kernel) -> int | None:
+    """Return the largest sum of absolute quantized values that any output channel has."""
+    data = kernel.weights and kernel.weights.dense
+    if not data or "int" not in data.dtype or not _weights_per_output(kernel):
+        return None
+    if _channel_axis(kernel):
+        return int(np.abs(data.values().astype(np.int32)).reshape(-1, data.shape[-1]).sum(0).max())
+    largest = 0
+    for start in range(0, data.shape[0], _ROWS_AT_ONCE):
+        rows = data.rows(start, min(start + _ROWS_AT_ONCE, data.shape[0])).astype(np.int16)
+        largest = max(largest, int(np.abs(rows).reshape(len(rows), -1).sum(1, np.int64).max()))
+    return largest
+
+
+def _largest_bias(kernel: Kernel) -> int | None:
+    data = kernel.bias and kernel.bias.dense
+    return int(np.abs(data.values()).max()) if data and "int" in data.dtype else None
+
+
+def reduced_axes(kernel: Kernel) -> list[int] | None:
+    """Return the axes that a reduction's constant second input names, in rising order."""
+    axes = kernel.integers(1)
+    rank = len(kernel.source.shape) if kernel.source else 0
+    return sorted({axis % rank for axis in axes}) if axes and rank else None
+
+
+def _of_reduction(measure: Callable[[Shape, list[int]], Any]) -> Fact:
+    def fact(kernel: Kernel) -> Any:
+        axes = reduced_axes(kernel)
+        return measure(kernel.source.shape, axes) if axes and kernel.source else None
+
+    return fact
+
+
+def _slice_strides(kernel: Kernel) -> tuple[int, ...] | None:
+    strides = kernel.integers(3)
+    return tuple(strides) if strides else None
+
+
+def _outer_slice_stride(kernel: Kernel) -> int | None:
+    strides = kernel.integers(3)
+    return max(strides[:-3] + strides[-1:]) if strides else None
+
+
+def _resize_factor(kernel: Kernel) -> tuple[float, ...] | None:
+    """Return the factors on height and width, unless the op copies its input or repeats one pixel."""
+    if not kernel.shapes or len(kernel.shapes[0]) != 4 or len(kernel.shapes[-1]) != 4 or kernel.resizes_by(1):
+        return None
+    corner = 1 if kernel.option("alignCorners") else 0
+    sizes = zip(kernel.shapes[0][1:3], kernel.shapes[-1][1:3], strict=True)
+    return tuple((after - corner) / max(before - corner, 1) for before, after in sizes)
+
+
+def _pads_last_axis(kernel: Kernel) -> bool | None:
+    amounts = kernel.integers(1)
+    return any(amounts[-2:]) if amounts else None
+
+
+def _strides_one_axis_of_an_image(kernel: Kernel) -> bool | None:
+    """Tell whether the strides differ, although the input or the window has some extent along the unstrided axis."""
+    sizes = window(kernel)
+    if not (sizes and kernel.source and len(kernel.source.shape) == 4):
+        return None
+    strides = kernel.option("strideH"), kernel.option("strideW")
+    other = strides.index(min(strides))
+    return strides[0] != strides[1] and (sizes[other], kernel.source.shape[1 + other]) != (1, 1)
+
+
+def _has_usual_output_size(kernel: Kernel) -> bool | None:
+    """Tell whether a transposed convolution's output is input * stride, plus window - stride if it is VALID."""
+    sizes = window(kernel)
+    if not (sizes and kernel.source and kernel.outputs):
+        return None
+    strides = kernel.option("strideH"), kernel.option("strideW")
+    axes = zip(kernel.source.shape[1:3], kernel.outputs[0].shape[1:3], sizes, strides, strict=False)
+    is_valid = _padding(kernel) == "VALID"
+    return all(after == before * stride + (size - stride if is_valid else 0) for before, after, size, stride in axes)
+
+
+def _gathers_after_batch_axes(kernel: Kernel) -> bool | None:
+    rank = len(kernel.source.shape) if kernel.source else 0
+    return kernel.option("axis") % rank == kernel.option("batchDims") if rank else None
+
+
+FACTS: dict[str, Fact] = {
+    "type": lambda kernel: kernel.types,
+    "input_type": lambda kernel: kernel.source and kernel.source.dtype,
+    "weights": lambda kernel: kernel.weights.dtype if kernel.weights else kernel.weight_types,
+    "granularity": lambda kernel: granularity_of(kernel.weights) if kernel.weights else kernel.granularities,
+    "dequantized": _is_dequantized,
+    "computed_weights": lambda kernel: kernel.weights is None if kernel.inputs else None,
+    "equal_scales": _has_equal_scales,
+    "weight_rank": lambda kernel: kernel.weights and len(kernel.weights.shape),
+    "weights_per_output": _weights_per_output,
+    "weight_sum": _weight_sum,
+    "bias": lambda kernel: kernel.bias and kernel.bias.dtype,
+    "largest_bias": _largest_bias,
+    "rank": _of_source(len, 0),
+    "batch": _of_source(lambda shape: math.prod(shape[:-3])),
+    "area": _of_source(lambda shape: math.prod(shape[-3:-1])),
+    "depth": _of_source(lambda shape: shape[-1]),
+    "shortest_axis": _of_source(lambda shape: min((1, 1, 1, *shape)[-3:])),
+    "longest_axis": _of_source(max),
+    "product_of_longest_axes": _of_source(lambda shape: math.prod(sorted(shape)[2:])),
+    "output_depth": lambda kernel: kernel.shapes[-1][-1:] if kernel.shapes else None,
+    "padding": _padding,
+    "padded": _is_padded,
+    "stride": _largest_option("strideH", "strideW"),
+    "dilation": _largest_option("dilationHFactor", "dilationWFactor"),
+    "window": _of_window(max),
+    "window_height": _of_window(lambda sizes: sizes[0]),
+    "window_area": _of_window(math.prod),
+    "groups": _groups,
+    "uneven_strides": _strides_one_axis_of_an_image,
+    "usual_output_size": _has_usual_output_size,
+    "reduces_depth": _of_reduction(lambda shape, axes: len(shape) - 1 in axes),
+    "reduced_values": _of_reduction(lambda shape, axes: math.prod(shape[axis] for axis in axes)),
+    "reduced_length": _of_reduction(lambda shape, axes: max(shape[axis] for axis in axes)),
+    "slice_stride": _slice_strides,
+    "batch_or_depth_stride": _outer_slice_stride,
+    "resize_factor": _resize_factor,
+    "pads_depth": _pads_last_axis,
+    "gathers_first_axis": _gathers_after_batch_axes,
+    "after": lambda kernel: kernel.after,
+    "starts_partition": lambda kernel: kernel.starts_partition,
+}
