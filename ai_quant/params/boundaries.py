@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ai_quant.calibration.statistics import Range
 from ai_quant.model.graph import INPUT, Graph, Subgraph
+from ai_quant.ops.composites import COMPOSITE, composite_name, has_float_kernel
 from ai_quant.ops.indices import index_floats, index_ops
 from ai_quant.ops.links import CALLS, Link, loop_deciders
 from ai_quant.ops.roles import Slot
@@ -75,7 +76,11 @@ def _follow_callers(graph: Graph, plans: dict[int, OpPlan]) -> None:
     for op in graph.ops():
         plan = plans[op.id]
         is_opaque = op.called_subgraphs and op.kind not in (*CALLS, "CALL_ONCE")
-        is_excluded = op.kind == "STABLEHLO_COMPOSITE" and plan.rule is not None and plan.rule.mode is Mode.FLOAT
+        is_excluded = op.kind == COMPOSITE and plan.rule is not None and plan.rule.mode is Mode.FLOAT
+        if has_float_kernel(op) and plan.mode is Mode.STATIC and plan.rule and plan.rule.operation != COMPOSITE:
+            why = f"the runtime's kernel for {composite_name(op)} takes only floats"
+            plans[op.id] = plan.because(why, Mode.FLOAT)
+            is_excluded = True
         if not (is_opaque or is_excluded):
             continue
         for index in graph.subgraphs_called([op]):

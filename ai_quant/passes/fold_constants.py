@@ -12,6 +12,7 @@ from ai_quant.model.extract import extract
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
 from ai_quant.model.writer import model_bytes
 from ai_quant.numerics import dtypes
+from ai_quant.ops.decoder import magic_sizes
 from ai_quant.ops.effects import is_pure
 from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.session import Session
@@ -20,6 +21,7 @@ from ai_quant.runtime.worker import Crash, in_child
 # A result may outgrow its inputs by this many values, so that a BROADCAST_TO or a FILL stays an op.
 MAX_GROWTH = 1024
 MAX_HELD_ELEMENTS = 1 << 26  # of all results, which stay in memory until the model is written
+_SIZE_INPUTS = {"FILL": 0, "RESHAPE": 1, "BROADCAST_TO": 1, "RANGE": 1, "SLICE": 2}  # which LiteRT-LM rewrites
 
 Results = Sequence[np.ndarray] | None  # of an op's outputs, or None if it is to stay
 Evaluate = Callable[[Op, Mapping[int, Tensor]], Results]
@@ -45,8 +47,9 @@ def _fold(graph: Graph, evaluate: Evaluate) -> Graph:
     """Fold the ops in running order, so that one result can make the next op's inputs constant."""
     edit = Edit(graph)
     room = MAX_HELD_ELEMENTS
+    magic = magic_sizes(graph)
     for op in graph.ops():
-        if not _reads_only_constants(graph, edit.tensors, op):
+        if not _reads_only_constants(graph, edit.tensors, op) or _is_resized(edit.tensors, op, magic):
             continue
         inputs = [edit.tensors[i] for i in op.inputs if i != ABSENT]
         outputs = [edit.tensors[i] for i in op.outputs if i != ABSENT]
@@ -73,6 +76,18 @@ def _reads_only_constants(graph: Graph, tensors: Mapping[int, Tensor], op: Op) -
     is_plain = all(dtypes.is_numeric(tensors[i].dtype) and not tensors[i].is_quantized for i in op.operands)
     is_model_output = any(reader.is_boundary for i in op.outputs for reader in graph.consumers(i))
     return is_plain and not is_model_output and is_pure(graph, op)
+
+
+def _is_resized(tensors: Mapping[int, Tensor], op: Op, magic: set[int]) -> bool:
+    """Tell whether LiteRT-LM changes a size in this op. It would lay the new shape over a constant's old bytes."""
+    if not magic:
+        return False
+    sizes = [size for i in op.operands for size in tensors[i].shape]
+    given = op.input(_SIZE_INPUTS[op.kind]) if op.kind in _SIZE_INPUTS else ABSENT
+    parameter = None if given == ABSENT else tensors[given].dense
+    if parameter:
+        sizes += parameter.values().ravel().tolist()
+    return any(size > 0 and size % prime == 0 for size in sizes for prime in magic)
 
 
 def _evaluate_all(graph: Graph) -> dict[int, Results]:

@@ -1,11 +1,12 @@
-"""Move constants that are passed to a loop or a branch into it, where they can be quantized as weights."""
+"""Move constants that are passed to a loop, a branch or a composite into it, where they can be quantized as weights."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ai_quant.model.edit import Edit
-from ai_quant.model.graph import Graph, Op
+from ai_quant.model.graph import Graph, Op, Subgraph
+from ai_quant.ops.composites import COMPOSITE, has_kernel
 
 
 def sink_constants(graph: Graph) -> Graph:
@@ -21,7 +22,7 @@ def _next_sinkable(graph: Graph) -> tuple[Op, list[int]] | None:
     """Find a call that alone uses its subgraphs, and the positions of the constants that can move into them."""
     calls = Counter(index for op in graph.ops() for index in op.called_subgraphs)
     calls.update(signature.subgraph for signature in graph.entry_points)
-    for op in graph.ops("WHILE", "IF"):
+    for op in graph.ops("WHILE", "IF", COMPOSITE):
         if all(calls[index] == 1 for index in op.called_subgraphs):
             positions = _sinkable(graph, op)
             if positions:
@@ -33,6 +34,9 @@ def _sinkable(graph: Graph, op: Op) -> list[int]:
     """Return the positions among the called subgraphs' inputs that always hold one float constant."""
     arguments = op.inputs[1:] if op.kind == "IF" else op.inputs
     called = [graph.subgraphs[index] for index in op.called_subgraphs]
+    if op.kind == COMPOSITE:
+        # A runtime's own kernel counts on the operands being there.
+        return [] if has_kernel(op) or len(called) != 1 else _matrix_operands(graph, op, called[0])
     if len(called) != 2 or any(len(subgraph.inputs) != len(arguments) for subgraph in called):
         return []
     positions = [p for p, tensor in enumerate(arguments) if graph.constant(tensor) and graph.tensors[tensor].is_float]
@@ -48,13 +52,24 @@ def _sinkable(graph: Graph, op: Op) -> list[int]:
     return [p for p in positions if not any(subgraph.inputs[p] in subgraph.outputs for subgraph in called)]
 
 
+def _matrix_operands(graph: Graph, composite: Op, body: Subgraph) -> list[int]:
+    """Return the positions of a composite's float constants that only layers read, as their weights."""
+
+    def is_weights(outer: int, inner: int) -> bool:
+        readers = graph.consumers(inner)
+        is_matrix = readers and all(op.kind == "FULLY_CONNECTED" and op.input(1) == inner for op in readers)
+        return bool(is_matrix and graph.constant(outer) and graph.tensors[outer].is_float)
+
+    return [p for p, pair in enumerate(zip(composite.inputs, body.inputs, strict=False)) if is_weights(*pair)]
+
+
 def _sink(graph: Graph, op: Op, positions: list[int]) -> Graph:
     def without(tensors: Sequence[int], shift: int = 0) -> tuple[int, ...]:
         return tuple(tensor for p, tensor in enumerate(tensors, -shift) if p not in positions)
 
     edit = Edit(graph)
     is_loop = op.kind == "WHILE"
-    shift = 0 if is_loop else 1  # an IF's first input is its condition
+    shift = 1 if op.kind == "IF" else 0  # an IF's first input is its condition
     for order, index in enumerate(op.called_subgraphs):
         subgraph = graph.subgraphs[index]
         for position in positions:
