@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ai_quant.data.sources.images import ImageFolder
     from ai_quant.data.sources.synthetic.source import SyntheticData
     from ai_quant.data.sources.table import CsvFile
+    from ai_quant.data.sources.text import TextFile
     from ai_quant.errors import AiQuantError, QuantizationWarning
     from ai_quant.quantizer import Quantizer
     from ai_quant.recipes.custom_ops import CustomOps
@@ -36,6 +37,7 @@ __all__ = [
     "Quantizer",
     "Statistics",
     "SyntheticData",
+    "TextFile",
     "calibrate",
     "compare",
     "custom_kernels",
@@ -60,6 +62,7 @@ _HOMES = {
     "QuantizationResult": "report.result",
     "Quantizer": "quantizer",
     "Statistics": "calibration.statistics",
+    "TextFile": "data.sources.text",
     "calibrate": "api.calibrate",
     "compare": "api.compare",
     "explain": "api.explain",

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from ai_quant.algorithms.registry import Plugin
 from ai_quant.base.progress import track
@@ -20,6 +21,7 @@ from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelSource
+from ai_quant.ops.decoder import find_decoder
 from ai_quant.ops.soundness import refuse_unsound_ops
 from ai_quant.ops.state import state_pairs
 from ai_quant.params.given_ranges import given_ranges, has_given_ranges
@@ -30,6 +32,9 @@ from ai_quant.recipes.config import Mode
 from ai_quant.recipes.rules import Recipe, RuleMatches
 from ai_quant.recipes.settings import Settings
 from ai_quant.runtime.isolation import run_isolated
+
+if TYPE_CHECKING:
+    from ai_quant.data.text import Text
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +47,7 @@ class Job:
     given_statistics: StatisticsLike | None = None
     strict: bool = False
     rereads_samples: bool = True  # if so, a stream that can be read only once is cached on disk
+    given_text: "Text | None" = None  # `data` as it was read already, with what the model has written
     _ranges: dict[Hashable, Statistics] = field(default_factory=dict, init=False, repr=False)
     _hessians: dict[Hashable, Statistics] = field(default_factory=dict, init=False, repr=False)
 
@@ -80,11 +86,22 @@ class Job:
         return state_pairs(self.original, self.settings.state)
 
     @cached_property
+    def text(self) -> "Text | None":
+        """The text of a language model, unless the data is arrays. Without data, the model writes its own."""
+        if self.given_text or find_decoder(self.original, self.state) is None:
+            return self.given_text
+        from ai_quant.data.language_model import LanguageModel
+        from ai_quant.data.text import Text
+
+        return Text.of(LanguageModel.of(self.source, self.original, self.state), self.data, self.settings.memory)
+
+    @cached_property
     def samples(self) -> Samples | None:
         if self.data is None:
             return None
         kind = SamplesWithHeldOut if self.settings.hold_out else Samples
-        samples = kind(self.original, self.data, self.state)
+        data = self.text.samples if self.text and self.text.path else self.data
+        samples = kind(self.original, data, self.state)
         return samples.replayable() if self.rereads_samples else samples
 
     def with_all_samples(self) -> "Job":

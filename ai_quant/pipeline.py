@@ -52,5 +52,5 @@ def build(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
     plan = legalize(plan, settings)
     if plan_only:
         return Build(recipe, rules, observed, plan)
-    plan = reconstruct(plan, job.samples, job.state, settings)
+    plan = reconstruct(plan, job.samples, job.state, settings, job.text)
     return Build(recipe, rules, observed, plan, lower(plan, settings))

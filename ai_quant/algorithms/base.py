@@ -44,6 +44,11 @@ class Hessian:
     mu2: np.ndarray  # the mean of x * x
     matrix: Callable[[slice], np.ndarray] | None = None  # the mean of outer(x, x), as a new array
 
+    @classmethod
+    def of(cls, whole: np.ndarray) -> "Hessian":
+        """Return the Hessian whose whole matrix is at hand."""
+        return cls(np.diagonal(whole).copy(), lambda columns: whole[columns, columns].copy())
+
 
 @frozen(eq=False)
 class WeightRequest:

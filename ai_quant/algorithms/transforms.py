@@ -39,6 +39,9 @@ class Rotation:
                 result = hadamard_matrix(size) @ result.reshape(-1, size, inner)
         return np.reshape(result, rows.shape)
 
+    def undo(self, rows: np.ndarray) -> np.ndarray:
+        return self.apply(rows)
+
 
 @frozen(eq=False)
 class ColumnScaling:
@@ -49,8 +52,57 @@ class ColumnScaling:
     def apply(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray(rows / self.multiplier)
 
+    def undo(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(rows * self.multiplier)
 
-Transform = Rotation | ColumnScaling
+
+@frozen(eq=False)
+class Shrinking:
+    """The weights are multiplied by a factor along each of a few orthonormal directions, and the input divided."""
+
+    directions: np.ndarray  # [direction, column]
+    factors: np.ndarray
+
+    @property
+    def restoring(self) -> np.ndarray:
+        """The matrix [column, direction] that gives, from a row's parts along the directions, what undoing adds."""
+        return np.ascontiguousarray(self.directions.T * (1 / self.factors - 1))
+
+    def apply(self, rows: np.ndarray) -> np.ndarray:
+        with reproducible():
+            return np.asarray(rows + (rows @ self.directions.T * (self.factors - 1)) @ self.directions)
+
+    def undo(self, rows: np.ndarray) -> np.ndarray:
+        with reproducible():
+            return np.asarray(rows + rows @ self.directions.T @ self.restoring.T)
+
+
+Step = Rotation | ColumnScaling | Shrinking  # each is a symmetric matrix, so one op serves an input and a lookup
+
+
+@frozen(eq=False)
+class Chain:
+    """Several changes of basis. A layer's input undoes them in this order, and a lookup's result in reverse."""
+
+    steps: tuple[Step, ...]
+
+    def apply(self, rows: np.ndarray) -> np.ndarray:
+        for step in self.steps:
+            rows = step.apply(rows)
+        return rows
+
+    def undo(self, rows: np.ndarray) -> np.ndarray:
+        """Return rows of weights in their first basis."""
+        for step in reversed(self.steps):
+            rows = step.undo(rows)
+        return rows
+
+
+Transform = Step | Chain
+
+
+def steps_of(transform: Transform) -> tuple[Step, ...]:
+    return transform.steps if isinstance(transform, Chain) else (transform,)
 
 
 def transformed(weights: Constant, transform: Transform | None) -> Constant:

@@ -9,11 +9,12 @@ from ai_quant.api.inputs import guarding_inputs, read_recipe
 from ai_quant.api.torch_input import converted_with
 from ai_quant.base.input_files import recorded_inputs
 from ai_quant.calibration.statistics import Statistics
+from ai_quant.data.language_model import open_main_model
 from ai_quant.data.samples import DataLike
 from ai_quant.errors import DataError, QuantizationWarning
 from ai_quant.evaluation.blame import blaming_damage
 from ai_quant.job import Job
-from ai_quant.model.source import ModelLike, ModelSource
+from ai_quant.model.source import ModelLike
 from ai_quant.recipes.library import RecipeLike
 
 
@@ -37,7 +38,7 @@ def statistics_and_warnings(
         raise DataError("calibration needs samples; pass data")
     with guarding_inputs(data):
         model, data = converted_with(model, data)
-        source = ModelSource.open(model)
+        source = open_main_model(model)
         loaded = read_recipe(recipe, None, settings)
         job = Job.for_recipe(source, loaded, data)
         with blaming_damage(source):

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, Protocol, cast
 
 from ai_quant.api.inputs import guarding_inputs
+from ai_quant.api.language import TextComparison
 from ai_quant.api.torch_input import converted_with
 from ai_quant.base.input_files import record_inputs, recorded_inputs
 from ai_quant.base.progress import track
+from ai_quant.data.language_model import open_main_model
 from ai_quant.data.samples import DataLike, Samples, synthetic_samples
 from ai_quant.errors import DataError, ModelError
 from ai_quant.evaluation.accuracy import MetricFunction, task_metric
@@ -21,7 +23,7 @@ from ai_quant.evaluation.outputs import OutputComparison, OutputMeters, lost_cha
 from ai_quant.evaluation.pairing import Pairing
 from ai_quant.model.calls import Feed, Sample
 from ai_quant.model.reader import read_model
-from ai_quant.model.source import ModelLike, ModelSource
+from ai_quant.model.source import ModelLike
 from ai_quant.ops.state import state_pairs
 from ai_quant.report.comparison import Comparison
 from ai_quant.report.inspection import inspection_of
@@ -72,7 +74,7 @@ def compare(
         result = cast(Result, quantized_model)
         quantized_model = result.path or result.quantized_model
     float_model, data = converted_with(float_model, data)
-    sources = ModelSource.open(float_model), ModelSource.open(cast(ModelLike, quantized_model))
+    sources = open_main_model(float_model), open_main_model(cast(ModelLike, quantized_model))
     original = read_model(sources[0])
     quantized = read_model(sources[1])
     pairs = state_pairs(original, state)
@@ -81,6 +83,9 @@ def compare(
     quantized_request = reference.request_for(quantized, sources[1].runnable, sources[1].name, xnnpack)
     if labels is not None and data is None:
         raise DataError("labels need the samples that they belong to; pass data")
+    on_text = TextComparison.of(sources[0], original, pairs, data)
+    if on_text:
+        data = on_text.first_calls()
     samples = None if data is None else Samples(original, data, pairs)
     if samples:
         labels = paired_labels(samples, labels)
@@ -96,6 +101,8 @@ def compare(
     with running(float_request) as float_process, running(quantized_request, sources[0].size) as quantized_process:
         outputs, task, head = Evaluator(float_process, stream, metrics).measure(quantized_process)
         seconds = best_seconds([float_process, quantized_process])
+    if on_text:
+        outputs, head.seen = on_text.outputs(sources[1], outputs)
     if not outputs:
         raise ModelError(f"{sources[0].name}: it has no numeric output to compare; export it with its outputs")
     float_ms, quantized_ms = (round(1000 * best, 5) for best in seconds)

@@ -31,8 +31,8 @@ def explain(
     if source.is_container:
         from ai_quant.api.containers import ContainerJob
 
-        explain_model = partial(explain, io=io, strict=strict)
-        return ContainerJob(source, recipe, data, stats, settings).explain(explain_model)
+        explain_model = partial(explain, strict=strict)
+        return ContainerJob(source, recipe, data, stats, settings, io).explain(explain_model)
     loaded = read_recipe(recipe, io, settings)
     with blaming_damage(source):
         return explain_recipe(Job.for_recipe(source, loaded, data, stats, strict), loaded)

@@ -1,10 +1,11 @@
 """Quantize a model or a container, and write the result."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ai_quant.api.delivery import deliver
+from ai_quant.api.delivery import Write, deliver
 from ai_quant.api.inputs import guarding_inputs, read_recipe
 from ai_quant.api.torch_input import converted_with
 from ai_quant.api.writing import write_checked
@@ -17,10 +18,14 @@ from ai_quant.job import Job
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.pipeline import Build
 from ai_quant.recipes.library import AUTO, RecipeLike
+from ai_quant.recipes.rules import Recipe
 from ai_quant.report.report import Report
 from ai_quant.report.result import QuantizationResult
 from ai_quant.report.scales import scales_json
 from ai_quant.search.resolve import resolve
+
+if TYPE_CHECKING:
+    from ai_quant.data.text import Text
 
 
 def quantize(
@@ -49,23 +54,55 @@ def quantize(
         if source.is_container:
             from ai_quant.api.containers import ContainerJob
 
-            container_job = ContainerJob(source, recipe, data, stats, settings)
+            container_job = ContainerJob(source, recipe, data, stats, settings, io)
             check_destinations([output], overwrite)
             if export_scales is not None:
                 raise OutputError(f'{source.name}: scales are exported for one model; end the path with "#MODEL_TYPE"')
-            write = partial(container_job.write, partial(quantize, io=io, strict=strict))
+            write: Write = partial(container_job.write, partial(quantize_section, strict=strict))
         else:
             loaded = read_recipe(recipe, io, settings)
             check_destinations([export_scales, output], overwrite)
             job = Job.for_recipe(source, loaded, data, stats, strict)
-            with blaming_damage(source):
-                write = partial(_write, job, resolve(job, loaded), export_scales, overwrite)
+            write = model_writer(job, loaded, export_scales, overwrite)
         return deliver(write, output, overwrite, source.suffix, QuantizationResult)
 
 
-def _write(job: Job, built: Build, export_scales: PathLike | None, overwrite: bool, path: Path) -> tuple[Any, Report]:
+def model_writer(job: Job, recipe: Recipe, export_scales: PathLike | None = None, overwrite: bool = False) -> Write:
+    """Build a model that stands alone, and return what writes and checks it."""
     with blaming_damage(job.source):
-        report = write_checked(job, built, path)
-    if export_scales is not None:
-        write_json(export_scales, scales_json(built.plan), overwrite)
-    return built.recipe.to_json(), report
+        built = resolve(job, recipe)
+
+    def write(path: Path) -> tuple[Any, Report]:
+        recipe_json, report = _write(job, built, path)
+        if job.text:
+            from ai_quant.api.language import with_language_check
+
+            report = with_language_check(report, job.text, path)
+        if export_scales is not None:
+            write_json(export_scales, scales_json(built.plan), overwrite)
+        return recipe_json, report
+
+    return write
+
+
+def quantize_section(
+    source: ModelSource,
+    recipe: Recipe,
+    data: DataLike | None,
+    *,
+    stats: StatisticsLike | None,
+    output: Path,
+    io: str | None = None,
+    strict: bool = False,
+    text: "Text | None" = None,
+) -> tuple[Any, Report]:
+    """Write one model of a container. Its text is checked later, when the other sections are written too."""
+    recipe = replace(recipe, io=io)
+    job = replace(Job.for_recipe(source, recipe, data, stats, strict), given_text=text)
+    with blaming_damage(source):
+        return _write(job, resolve(job, recipe), output)
+
+
+def _write(job: Job, built: Build, path: Path) -> tuple[Any, Report]:
+    with blaming_damage(job.source):
+        return built.recipe.to_json(), write_checked(job, built, path)

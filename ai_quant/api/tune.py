@@ -9,6 +9,7 @@ from typing import Any
 from ai_quant.api.delivery import Write, deliver
 from ai_quant.api.inputs import guarding_inputs, read_recipe
 from ai_quant.api.torch_input import converted_with
+from ai_quant.api.tune_language import tune_language_model
 from ai_quant.api.writing import write_checked
 from ai_quant.base import text
 from ai_quant.base.files import PathLike, check_destinations
@@ -31,8 +32,8 @@ from ai_quant.search.tune import TITLE, Outcome, Search, Trial
 
 
 def tune(
-    model: ModelLike,
-    data: DataLike,
+    model: ModelLike | ModelSource,
+    data: DataLike | None = None,
     *,
     max_size: int | str | None = None,
     min_snr: float | str | None = None,
@@ -49,16 +50,22 @@ def tune(
     `max_size` is bytes, or text such as "2MB". `min_snr` is decibels, at every output. `max_drop` is percentage points
     of accuracy on `labels` or on those of the data, or else units of `metric(outputs, labels)`, where more is better.
     A quarter of the samples is held out, to check the result. `settings` are those of `quantize`, such as `target`.
+
+    A language model with a KV cache takes text or no data, and `max_size`, and gets the least KL divergence.
     """
     budget = Budget.of(max_size, min_snr, max_drop)
-    if data is None:
-        raise DataError("tune needs samples; pass them (-d, data=)")
     with guarding_inputs(data, labels):
         model, data = converted_with(model, data)
+        model = ModelSource.open_whole(model)
+        check_destinations([output], overwrite)
+        if language := tune_language_model(model, data, budget, io, settings):
+            write, make_result = language
+            return deliver(write, output, overwrite, model.suffix, make_result)
+        if data is None:
+            raise DataError("tune needs samples; pass them (-d, data=)")
         source = ModelSource.open(model)
         recipe = replace(read_recipe(None, io, {**settings, "hold_out": True}), name=TITLE)
         job = Job.for_recipe(source, recipe, data)
-        check_destinations([output], overwrite)
         tuning, write = _search(job, recipe, budget, labels, metric)
         return deliver(write, output, overwrite, ".tflite", partial(TuningResult, tuning))
 

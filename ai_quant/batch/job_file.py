@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 _OPTION_KEYS = ("recipe", "recipes", "data", "stats", "io", "strict", *DECLARATIONS)
 _JOB_KEYS = ("model", "models", "name", "description", *_OPTION_KEYS)
 _TOP_KEYS = ("version", "jobs", "output", "$schema", *_JOB_KEYS)
-_PATH_KEYS = ("path", "classes")
+_PATH_KEYS = ("path", "classes", "tokenizer")
 _MAX_DEPTH = 2  # model types, and in each its signatures
 
 

@@ -121,6 +121,8 @@ def _takes_shared_ranges(job: BatchJob, recipe: Recipe) -> bool:
     """Return whether a job uses the calibration that all recipes of its model share."""
     if not job.data or job.stats or job.is_container:
         return False
+    if isinstance(job.data, Mapping) and job.data.get("tokenizer"):  # the job checks its result on the text
+        return False
     if recipe.reads_hessians:  # they depend on the recipe, so the job measures its own
         return False
     is_integer = recipe.settings.target.integer_only or job.keywords.get("io") not in (None, "float")

@@ -6,9 +6,7 @@ from typing import Any
 
 from ai_quant.errors import DataError
 
-_HELP = (
-    "samples: a .npz with one array per input, a .npy, a .csv, a folder of images, arrays or raw files, or 'synthetic'"
-)
+_HELP = "samples: a .npz, a .npy, a .csv, text, a folder of images, arrays or raw files, or 'synthetic'"
 
 
 def add_data(parser: argparse.ArgumentParser, required: bool = False, repeated: bool = False) -> None:
@@ -18,7 +16,7 @@ def add_data(parser: argparse.ArgumentParser, required: bool = False, repeated: 
     images = parser.add_argument_group(
         "images", "A pixel from 0 to 255 becomes (pixel - mean) * scale. By default the model's metadata decides."
     )
-    others = parser.add_argument_group("tables, raw files and labels")
+    others = parser.add_argument_group("tables, raw files, text and labels")
     synthetic = parser.add_argument_group(
         "synthetic samples", "-d synthetic also takes the options of pixels and --size."
     )
@@ -39,6 +37,7 @@ def add_data(parser: argparse.ArgumentParser, required: bool = False, repeated: 
         others.add_argument("--label-column", metavar="COLUMN", help="default: one named label, y, class or target"),
         others.add_argument("--decimal", metavar=".|,", help="the decimal mark, where the file leaves it in doubt"),
         others.add_argument("--raw-dtype", metavar="TYPE", help="the type in .bin files (default: the input's)"),
+        others.add_argument("--tokenizer", metavar="FILE", help="reads text for a language model that has none"),
         others.add_argument("--classes", metavar="FILE", help="the names of the model's classes, one on each line"),
         synthetic.add_argument("--range", type=_numbers, metavar="LOW,HIGH", help="of the inputs, as in --range=-1,1"),
         synthetic.add_argument("--count", type=int, metavar="N", help="the number of samples (default: up to 32)"),

@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     budget.add_argument("--max-size", metavar="SIZE", help="the best model within this many bytes, such as 2MB")
     budget.add_argument("--min-snr", metavar="DB", help="the smallest model with this SNR at every output")
     budget.add_argument("--max-drop", metavar="POINTS", help="the smallest that loses no more percent of accuracy")
-    add_data(parser, required=True)
+    add_data(parser)
     parser.add_argument("--labels", metavar="FILE", help="each sample's class: .npy, .npz, or text with one a line")
     add_output(parser, "OUT", "the file to write (default: MODEL_tuned.tflite beside the model)")
     parser.add_argument("--save-recipe", metavar="FILE", help="write the recipe that gives this model again")
@@ -30,7 +30,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> Answer:
     model = Path(arguments.model)
-    output = arguments.output or str(model.parent / f"{model.stem}_tuned.tflite")
+    suffix = model.suffix if model.suffix == ".litertlm" else ".tflite"
+    output = arguments.output or str(model.parent / f"{model.stem}_tuned{suffix}")
     given = {"output": output, "saved_recipe": arguments.save_recipe, "report": arguments.report}
     written = {key: path for key, path in given.items() if path}
     check_destinations(written.values(), arguments.force)

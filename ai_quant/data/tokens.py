@@ -1,7 +1,6 @@
 """Make synthetic calls for a language model without samples: tokens, with positions and masks to suit."""
 
 import math
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,23 +9,19 @@ from ai_quant.base.frozen import frozen
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph, Signature, Tensor
 from ai_quant.numerics.mask_values import SYNTHETIC_MASK_VALUE
+from ai_quant.ops.decoder import MASK, POSITION, vocabulary_of
 from ai_quant.runtime.ports import signature_specs
 
 TOKENS = 8192  # in all
 MAX_CALLS = 512  # of one signature, which limits one that takes a token at a time
 _LENGTH = 128  # of a sequence, where the model leaves it open
 _RESERVED = 100  # vocabularies start with their commonest tokens, but for about this many special ones and bytes
-_LOOKUPS = {"EMBEDDING_LOOKUP": 0, "GATHER": 1, "GATHER_ND": 1}  # the position of the indices
-_MAX_STEPS_TO_TABLE = 8
-_POSITION = re.compile("pos|offset|index", re.IGNORECASE)
-_MASK = re.compile("mask", re.IGNORECASE)
-_SEGMENT = re.compile("type|segment", re.IGNORECASE)
 
 
 def synthetic_text(graph: Graph, state: StatePairs) -> tuple["_Calls", list[str]]:
     """Return seeded samples, which can be read more than once, and a warning if they are mere noise."""
     has_tokens = any(
-        _vocabulary(graph, name, i) for signature in graph.entry_points for name, i in signature.inputs.items()
+        vocabulary_of(graph, name, i) for signature in graph.entry_points for name, i in signature.inputs.items()
     )
     warning = "the model takes no tokens, so its weights were fitted to noise; pass samples for a closer result"
     return _Calls(graph, state), [] if has_tokens else [warning]
@@ -48,12 +43,12 @@ class _Calls:
         graph = self.graph
         own_state = self.state.get(signature.key, {})
         inputs = {name: graph.tensors[i] for name, i in signature.inputs.items() if name not in own_state}
-        vocabularies = {name: _vocabulary(graph, name, tensor.id) for name, tensor in inputs.items()}
+        vocabularies = {name: vocabulary_of(graph, name, tensor.id) for name, tensor in inputs.items()}
         sizes = {name: size for name, size in vocabularies.items() if size}
         leading = next((inputs[name] for name in sizes), None)
         shapes = {name: _open_shape(tensor, leading) for name, tensor in inputs.items()}
         sequences = [shapes[name] for name in sizes] or [
-            shapes[name] for name, tensor in inputs.items() if _POSITION.search(name) and not tensor.is_float
+            shapes[name] for name, tensor in inputs.items() if POSITION.search(name) and not tensor.is_float
         ]
         widest = max((math.prod(shape[:-1]) for shape in shapes.values()), default=1)
         count = max(math.prod(sequences[0]) if sequences else widest, 1)
@@ -67,33 +62,17 @@ class _Calls:
             for name, shape in shapes.items():
                 kind = ports[name].zeros().dtype
                 if name in sizes:
-                    value = _tokens(random, sizes[name], shape)
-                elif _MASK.search(name):
-                    value = _mask(shape, kind, start, length)
-                elif _POSITION.search(name) and shape[-1:] == (length,):
+                    value = zipf_tokens(random, sizes[name], shape)
+                elif MASK.search(name):
+                    value = attention_mask(shape, kind, start, length)
+                elif POSITION.search(name) and shape[-1:] == (length,):
                     value = np.broadcast_to(start + np.arange(length), shape)
-                elif _POSITION.search(name) and kind.kind != "f":
+                elif POSITION.search(name) and kind.kind != "f":
                     value = np.full(shape, start)
                 else:
                     value = random.standard_normal(shape) if kind.kind == "f" else np.zeros(shape, kind)
                 feed[name] = value.astype(kind)
             yield signature.key, feed
-
-
-def _vocabulary(graph: Graph, name: str, tensor: int) -> int:
-    """Return the rows of the smallest table that an input of tokens indexes, or 0 for any other input."""
-    has_other_role = any(pattern.search(name) for pattern in (_POSITION, _MASK, _SEGMENT))
-    if has_other_role or graph.tensors[tensor].dtype not in ("int32", "int64"):
-        return 0
-    reached = {tensor}
-    for _ in range(_MAX_STEPS_TO_TABLE):
-        readers = [op for i in reached for op in graph.consumers(i) if op.kind != "SHAPE"]
-        lookups = [op for op in readers if op.kind in _LOOKUPS and op.inputs[_LOOKUPS[op.kind]] in reached]
-        tables = [graph.tensors[op.inputs[1 - _LOOKUPS[op.kind]]].shape for op in lookups]
-        if tables:
-            return min(shape[0] if shape else 0 for shape in tables)
-        reached = {i for op in readers for i in op.outputs if not graph.tensors[i].is_float}
-    return 0
 
 
 def _open_shape(tensor: Tensor, tokens: Tensor | None) -> tuple[int, ...]:
@@ -112,17 +91,17 @@ def _context(graph: Graph, signature: Signature, inputs: dict[str, Tensor]) -> i
     updates = (op for op in graph.subgraphs[signature.subgraph].ops if op.kind == "DYNAMIC_UPDATE_SLICE")
     shapes = (zip(*(graph.tensors[i].shape for i in op.inputs[:2]), strict=True) for op in updates)
     limits = [whole for pairs in shapes for whole, part in pairs if whole > part]
-    limits += [tensor.shape[-1] for name, tensor in inputs.items() if _MASK.search(name) and tensor.shape]
+    limits += [tensor.shape[-1] for name, tensor in inputs.items() if MASK.search(name) and tensor.shape]
     return min(*limits, _LENGTH) if limits else 0
 
 
-def _tokens(random: "np.random.Generator", size: int, shape: tuple[int, ...]) -> np.ndarray:
+def zipf_tokens(random: "np.random.Generator", size: int, shape: tuple[int, ...]) -> np.ndarray:
     """Draw token ids by Zipf's law: the chance of each falls as one over its rank."""
     ranks = _RESERVED * (1 + size / _RESERVED) ** random.random(shape) - _RESERVED
     return np.minimum(np.asarray(ranks, np.int64), size - 1)
 
 
-def _mask(shape: tuple[int, ...], kind: np.dtype, start: int, length: int) -> np.ndarray:
+def attention_mask(shape: tuple[int, ...], kind: np.dtype, start: int, length: int) -> np.ndarray:
     """Return a causal mask if it has a row for each position, or else ones, as for a sequence without padding."""
     if len(shape) < 3 or shape[-2] != length:
         return np.ones(shape)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,6 +23,9 @@ from ai_quant.model.graph import Graph
 from ai_quant.model.source import ModelSource
 from ai_quant.runtime.model_process import RunRequest
 from ai_quant.runtime.recording import Recording, record_all
+
+if TYPE_CHECKING:
+    from ai_quant.evaluation.language import LanguageScore
 
 LARGE_MODEL_BYTES = 256 << 20  # of the original; running one would take more memory than quantizing it
 VERIFIED = "verified"
@@ -42,6 +46,8 @@ class Verdict:
     slices: Sequence[Slice] = ()  # the worst of each output
     has_one_answer: bool = False  # the original gave all samples the same outputs
     assessment: Assessment = field(default_factory=Assessment)
+    language: "LanguageScore | None" = None  # of a language model, on text
+    reply: str | None = None  # what a container answers in LiteRT-LM, if that is installed
 
 
 def check(

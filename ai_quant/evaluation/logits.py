@@ -8,13 +8,12 @@ import numpy as np
 from ai_quant.evaluation.metrics import rounded
 from ai_quant.model.calls import Feed
 from ai_quant.model.graph import Graph, Signature
+from ai_quant.ops.decoder import vocabulary_of
 
 LOGITS = "logits"
 PROBABILITIES = "probabilities"
 PROBABILITY_FLOOR = 1e-6  # int8 rounds small probabilities to zero, whose logarithm would decide the result
 _CHUNK = 1 << 18  # values widened at a time
-_MAX_OPS_TO_TABLE = 6  # tokens may be cast, reshaped and clamped before their lookup
-_LOOKUPS = ("EMBEDDING_LOOKUP", "GATHER", "GATHER_ND")
 
 
 def kind_of_scores(values: np.ndarray) -> str | None:
@@ -35,24 +34,10 @@ def token_input(graph: Graph, signature: Signature, output: str) -> str | None:
     for name, tensor_id in signature.inputs.items():
         tensor = graph.tensors[tensor_id]
         # A table of positions can be as long as an embedding is wide.
-        may_be_positions = width <= max(tensor.shape, default=0) or "pos" in name.lower()
-        if tensor.dtype in ("int32", "int64") and not may_be_positions and _indexes_table(graph, tensor_id, width):
+        may_be_positions = width <= max(tensor.shape, default=0)
+        if not may_be_positions and vocabulary_of(graph, name, tensor_id) == width:
             return name
     return None
-
-
-def _indexes_table(graph: Graph, tensor: int, rows: int) -> bool:
-    """Return whether an integer tensor soon reaches a lookup in a table with this many rows."""
-    reached = {tensor}
-    for _ in range(_MAX_OPS_TO_TABLE):
-        readers = [op for i in reached for op in graph.consumers(i)]
-        for op in readers:
-            if op.kind in _LOOKUPS:
-                table = op.inputs[1] if op.kind == "EMBEDDING_LOOKUP" else op.inputs[0]
-                if graph.tensors[table].shape[:1] == (rows,):
-                    return True
-        reached = {i for op in readers for i in op.outputs if not graph.tensors[i].is_float}
-    return False
 
 
 @dataclass
@@ -68,8 +53,11 @@ class Divergence:
     quantized_loss: float = 0.0
 
     def add(self, expected: np.ndarray, actual: np.ndarray, feed: Feed) -> None:
+        self.add_rows(expected, actual, *self._targets(expected.shape, feed))
+
+    def add_rows(self, expected: np.ndarray, actual: np.ndarray, is_real: np.ndarray, targets: np.ndarray) -> None:
+        """Add the rows that are more than padding. `targets` holds the token that follows each row, or -1."""
         width = expected.shape[-1]
-        is_real, targets = self._targets(expected.shape, feed)
         wanted = expected.reshape(-1, width)
         got = actual.reshape(-1, width)
         step = max(_CHUNK // width, 1)

@@ -19,6 +19,9 @@ MAX_HEADER_BYTES = 1 << 24
 MAX_SECTIONS = 1024
 SECTION_ALIGNMENT = 1 << 14
 MODEL = "TFLite model"
+SENTENCEPIECE_TOKENIZER = "SentencePiece tokenizer"
+HUGGING_FACE_TOKENIZER = "Hugging Face tokenizer"
+LLM_METADATA = "LLM metadata"
 
 _PREFIX = struct.Struct("<8s3I4xQ")  # the magic, the version in three parts, and where the header ends
 _UUID_BYTES = 36
@@ -27,9 +30,9 @@ _NUMBER_TYPES = dict(zip((1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12), "BbHhIif?Qqd", st
 _KINDS = {
     1: "binary data",
     3: MODEL,
-    4: "SentencePiece tokenizer",
-    5: "LLM metadata",
-    6: "Hugging Face tokenizer",
+    4: SENTENCEPIECE_TOKENIZER,
+    5: LLM_METADATA,
+    6: HUGGING_FACE_TOKENIZER,
     7: "TFLite weights",
     8: "embedding metadata",
     9: "executor metadata",

@@ -34,12 +34,13 @@ class ModelSource:
     converted_from: Path | None = None  # a Keras file, a SavedModel or a container
     selector: str | None = None  # of a section
     title: str = "the model"  # in messages, if it has no path
+    whole: "ModelSource | None" = None  # the container of a section
 
     @classmethod
     def open(cls, model: "ModelLike | ModelSource") -> "ModelSource":
         """Open one model. A container stands for the only model in it."""
         source = cls.open_whole(model)
-        return source._select(None) if source.is_container else source
+        return source.select(None) if source.is_container else source
 
     @classmethod
     def open_whole(cls, model: "ModelLike | ModelSource") -> "ModelSource":
@@ -65,7 +66,7 @@ class ModelSource:
         if not os.path.exists(path) and os.path.isfile(whole):
             source = cls._map(Path(whole))
             if source.is_container:
-                return source._select(selector)
+                return source.select(selector)
         return cls._map(path)
 
     @classmethod
@@ -140,9 +141,9 @@ class ModelSource:
 
     def section(self, section: Section) -> "ModelSource":
         content = memoryview(self.content)[section.begin : section.end]
-        return ModelSource(content, converted_from=self.origin, selector=self.container.selector(section))
+        return ModelSource(content, converted_from=self.origin, selector=self.container.selector(section), whole=self)
 
-    def _select(self, selector: str | None) -> "ModelSource":
+    def select(self, selector: str | None) -> "ModelSource":
         """Return the one model of this container that has this type or index, or its only model if None."""
         models = self.container.models
         found = [s for s in models if selector is None or selector in (s.model_type, str(s.index))]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ai_quant.params.basis_changes import transform_weights
 from ai_quant.params.plan import OpPlan, Plan
+from ai_quant.recipes.config import Mode
 
 
 def apply_transforms(plan: Plan) -> Plan:
@@ -11,7 +12,8 @@ def apply_transforms(plan: Plan) -> Plan:
     transforms = {i: e.transform for i, op in plan.ops.items() for e in op.encodings.values() if e.transform}
     if not transforms:
         return plan
-    graph = transform_weights(plan.graph, transforms)
+    float_ops = {i for i, op in plan.ops.items() if op.mode is Mode.FLOAT and not op.encodings}
+    graph = transform_weights(plan.graph, transforms, float_ops)
     ops = {}
     for op in graph.ops(virtual=True):
         old = plan.ops.get(op.id) or OpPlan(op, reasons=("it undoes a change of basis",))

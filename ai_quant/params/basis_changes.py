@@ -1,22 +1,35 @@
 """Store a layer's weights in another basis, and add the ops that keep its result the same."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 import numpy as np
 from flatbuffers import flexbuffers
 
-from ai_quant.algorithms.transforms import ColumnScaling, Rotation, Transform, hadamard_matrix, transformed
+from ai_quant.algorithms.transforms import (
+    ColumnScaling,
+    Rotation,
+    Shrinking,
+    Step,
+    Transform,
+    hadamard_matrix,
+    steps_of,
+    transformed,
+)
 from ai_quant.model.constants import InMemory, Shape
 from ai_quant.model.edit import Edit, Emitter
-from ai_quant.model.graph import ABSENT, Graph, Tensor
+from ai_quant.model.graph import ABSENT, EQUALIZED, Graph, Op, Tensor
 from ai_quant.model.schema import schema
+from ai_quant.ops.composites import RMS_NORM, composite_name
 
 HADAMARD_OP = "aeq.hadamard_rotation"
 
 
-def transform_weights(graph: Graph, transforms: Mapping[int, Transform]) -> Graph:
-    """Apply `transforms`, which is by op id. A FULLY_CONNECTED's input is adapted, and a lookup's result."""
+def transform_weights(graph: Graph, transforms: Mapping[int, Transform], float_ops: Container[int] = ()) -> Graph:
+    """Apply `transforms`, which is by op id. A FULLY_CONNECTED's input is adapted, and a lookup's result.
+
+    A scaling is folded into the gain of the norm before the layer, if that is among `float_ops`.
+    """
     edit = Edit(graph)
     weights: dict[tuple[int, Transform], int] = {}
     inputs: dict[tuple[int, int, Transform], int] = {}
@@ -38,32 +51,83 @@ def transform_weights(graph: Graph, transforms: Mapping[int, Transform]) -> Grap
         if op.kind == "EMBEDDING_LOOKUP":
             result = graph.tensors[op.outputs[0]]
             rows = edit.copy_tensor(result, "transformed")
-            chain.undo(transform, edit.tensors[rows], width)
+            value = edit.tensors[rows]
+            for step in reversed(steps_of(transform)):
+                value = chain.undo(step, value, width)
             chain.ops[-1] = replace(chain.ops[-1], outputs=op.outputs)
             edit.replace_op(op, [replace(op, inputs=(source, *operands), outputs=(rows,)), *chain.ops])
         else:
             if (source, width, transform) not in inputs:
-                inputs[source, width, transform] = chain.undo(transform, graph.tensors[source], width).id
+                steps = steps_of(transform)
+                norm = graph.producers.get(source)
+                is_shared = all(transforms.get(reader.id) == transform for reader in graph.consumers(source))
+                if norm and norm.id in float_ops and is_shared and _fold(edit, norm, steps[0]):
+                    steps = steps[1:]
+                value = graph.tensors[source]
+                for step in steps:
+                    value = chain.undo(step, value, width)
+                inputs[source, width, transform] = value.id
             edit.replace_op(op, [*chain.ops, replace(op, inputs=(inputs[source, width, transform], *operands))])
     return edit.finish()
+
+
+def _fold(edit: Edit, norm: Op, step: Step) -> bool:
+    """Multiply the gain of a norm by a scaling, and return whether that could be done."""
+    graph = edit.graph
+    if not isinstance(step, ColumnScaling) or not _ends_with_gain(graph, norm):
+        return False
+    gain = graph.constant(norm.inputs[1])
+    if gain is None or gain.size != len(step.multiplier) or gain.shape[-1:] != (gain.size,):
+        return False
+    folded = InMemory(step.undo(gain.values()), key=(gain.key, step))
+    if len(graph.consumers(norm.inputs[1])) == 1:
+        edit.change_tensor(norm.inputs[1], data=folded)
+    else:
+        edit.replace_op(norm, [replace(norm, inputs=(norm.inputs[0], edit.add_constant("basis", folded)))])
+    result = graph.tensors[norm.outputs[0]]
+    edit.change_tensor(result.id, name=result.name + EQUALIZED)
+    return True
+
+
+def _ends_with_gain(graph: Graph, op: Op) -> bool:
+    """Tell whether an op's last act is to multiply by its second input, of which it makes no other use."""
+    if composite_name(op) != RMS_NORM or len(op.inputs) != 2:
+        return op.kind == "MUL" and not op.option("fusedActivationFunction")
+    body = graph.subgraphs[op.called_subgraphs[0]]
+    last = graph.producers[body.outputs[0]]
+    return graph.consumers(body.inputs[1]) == [last] and _ends_with_gain(graph, last)
 
 
 class _InverseEmitter(Emitter):
     """Emits the float ops that undo a change of basis."""
 
-    def undo(self, transform: Transform, source: Tensor, width: int) -> Tensor:
+    def undo(self, transform: Step, source: Tensor, width: int) -> Tensor:
         """Emit the ops that apply `transform` to rows of `width` values, and return their result."""
         is_rows = source.shape[-1:] == (width,)  # a FULLY_CONNECTED also takes an input that it must flatten
         if isinstance(transform, ColumnScaling):
             rows = source if is_rows else self._reshape(source, width)
             factors = self._constant(InMemory(transform.multiplier, key=transform))
             return self._add("MUL", [rows.id, factors], rows, options=schema.MulOptionsT())
+        if isinstance(transform, Shrinking):
+            return self._restored(transform, source if is_rows else self._reshape(source, width))
         # The custom op never resizes its result, and is wrong at ranks other than 2 and 3.
         if transform.is_decomposed or _is_dynamic(source):
             return self._shape_like(self._decomposed(transform, source), source)
         if is_rows and len(source.shape) in (2, 3):
             return self._custom(transform, source)
         return self._shape_like(self._custom(transform, self._reshape(source, width)), source)
+
+    def _restored(self, shrinking: Shrinking, rows: Tensor) -> Tensor:
+        count, width = shrinking.directions.shape
+        flat = _with_rows(rows, width)
+        parts = replace(flat, shape=(flat.shape[0], count), shape_signature=flat.shape_signature and (-1, count))
+        parts = self._product(rows, InMemory(shrinking.directions, key=(shrinking, "directions")), parts)
+        added = self._product(parts, InMemory(shrinking.restoring, key=(shrinking, "restoring")), flat)
+        return self._add("ADD", [rows.id, self._shape_like(added, rows).id], rows, options=schema.AddOptionsT())
+
+    def _product(self, rows: Tensor, matrix: InMemory, like: Tensor) -> Tensor:
+        options = schema.FullyConnectedOptionsT()
+        return self._add("FULLY_CONNECTED", [rows.id, self._constant(matrix), ABSENT], like, options=options, version=6)
 
     def _custom(self, rotation: Rotation, source: Tensor) -> Tensor:
         values = flexbuffers.Dumps({"hadamard_size": rotation.size, "random_binary_vector": [1] * rotation.size})
@@ -74,9 +138,7 @@ class _InverseEmitter(Emitter):
         """Rotate with built-in ops: one FULLY_CONNECTED for each factor of the Hadamard matrix."""
         for size in rotation.factors:
             value = self._reshape(value, size)
-            matrix = self._constant(InMemory(hadamard_matrix(size), key=("hadamard", size)))
-            options = schema.FullyConnectedOptionsT()
-            value = self._add("FULLY_CONNECTED", [value.id, matrix, ABSENT], value, options=options, version=6)
+            value = self._product(value, InMemory(hadamard_matrix(size), key=("hadamard", size)), value)
             if size < rotation.size:
                 # Each factor swaps the two axes of a run, so that the second puts them back.
                 value = self._reshape(value, rotation.size // size, size)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ai_quant.algorithms.base import Encoding
-from ai_quant.algorithms.transforms import ColumnScaling, Rotation
+from ai_quant.algorithms.transforms import Chain, ColumnScaling, Rotation, Shrinking, Step, steps_of
 from ai_quant.model.graph import Op
 from ai_quant.ops.roles import Slot
 from ai_quant.params.plan import OpPlan
@@ -26,15 +26,23 @@ def described(plan: OpPlan, entries: list[TensorTransformationParams]) -> list[T
     transform = weights.transform
     (use,) = entries[1].consumers
     assert isinstance(use.parameters, UniformQuantParams)
-    if isinstance(transform, Rotation):
-        step = _ROTATE_DECOMPOSED if transform.is_decomposed else _ROTATE
-        rotation = UniformQuantParams.HadamardRotationParams(np.ones(transform.size, np.int8), transform.size)
-        parameters = replace(use.parameters, hadamard=rotation)
-    else:
-        step = _MULTIPLY
-        parameters = replace(use.parameters, custom_algorithm_param={"multiplier": transform.multiplier})
+    parameters = use.parameters
+    steps = []
+    custom = {}
+    for step in steps_of(transform):
+        if isinstance(step, Rotation):
+            steps.append(_ROTATE_DECOMPOSED if step.is_decomposed else _ROTATE)
+            rotation = UniformQuantParams.HadamardRotationParams(np.ones(step.size, np.int8), step.size)
+            parameters = replace(parameters, hadamard=rotation)
+        elif isinstance(step, ColumnScaling):
+            steps.append(_MULTIPLY)
+            custom["multiplier"] = step.multiplier
+        else:  # litert-quantizer has no such transformation, so it goes with the scaling that follows it
+            custom |= {"directions": step.directions, "factors": step.factors}
+    if custom:
+        parameters = replace(parameters, custom_algorithm_param=custom)
     entries[1].consumers = [replace(use, parameters=parameters)]
-    inserted = OpToTensorParams(use.subgraph_op_id, [step], parameters)
+    inserted = OpToTensorParams(use.subgraph_op_id, steps, parameters)
     if plan.op.kind == "EMBEDDING_LOOKUP":
         entries[-1].producer = inserted
     else:
@@ -49,13 +57,21 @@ def attached(
     slot = Slot(op.id, False, 1)
     uses = [use for entry in entries for use in (entry.producer, *(entry.consumers or ())) if use]
     for use in uses:
-        steps = set(use.transformations)
-        parameters = use.parameters
-        if slot in encodings and isinstance(parameters, UniformQuantParams):
-            if steps & {_ROTATE, _ROTATE_DECOMPOSED} and parameters.hadamard:
-                rotation = Rotation(int(parameters.hadamard.hadamard_size), _ROTATE_DECOMPOSED in steps)
-                return {**encodings, slot: replace(encodings[slot], transform=rotation)}
-            if _MULTIPLY in steps and parameters.custom_algorithm_param:
-                scaling = ColumnScaling(np.asarray(parameters.custom_algorithm_param["multiplier"], np.float32).ravel())
-                return {**encodings, slot: replace(encodings[slot], transform=scaling)}
+        if slot in encodings and isinstance(use.parameters, UniformQuantParams):
+            steps = _steps(set(use.transformations), use.parameters)
+            if steps:
+                transform = steps[0] if len(steps) == 1 else Chain(tuple(steps))
+                return {**encodings, slot: replace(encodings[slot], transform=transform)}
     return encodings
+
+
+def _steps(asked: set[QuantTransformation], parameters: UniformQuantParams) -> list[Step]:
+    steps: list[Step] = []
+    custom = parameters.custom_algorithm_param
+    if _MULTIPLY in asked and custom:
+        if "directions" in custom:
+            steps.append(Shrinking(custom["directions"], custom["factors"]))
+        steps.append(ColumnScaling(np.asarray(custom["multiplier"], np.float32).ravel()))
+    if asked & {_ROTATE, _ROTATE_DECOMPOSED} and parameters.hadamard:
+        steps.append(Rotation(int(parameters.hadamard.hadamard_size), _ROTATE_DECOMPOSED in asked))
+    return steps

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from ai_quant.algorithms import layerwise, mse
 from ai_quant.algorithms.base import Encoding, WeightRequest
@@ -9,11 +10,18 @@ from ai_quant.calibration.layer_inputs import hessian_of, layer_input
 from ai_quant.data.tokens import synthetic_text
 from ai_quant.errors import listing
 from ai_quant.model.calls import Sample, StatePairs
+from ai_quant.model.graph import Op
+from ai_quant.ops.composites import inline_composites
 from ai_quant.ops.roles import Slot
 from ai_quant.params.apply_transforms import apply_transforms
 from ai_quant.params.plan import Plan
+from ai_quant.recipes.settings import Settings
 from ai_quant.reconstruction.driver import solve_by_segment
 from ai_quant.runtime.by_segment import CachedInputs
+
+if TYPE_CHECKING:
+    from ai_quant.data.batched_decoder import BatchedDecoder
+    from ai_quant.data.text import Text
 
 
 @dataclass(eq=False)
@@ -25,8 +33,13 @@ class _Matrix:
     inputs: set[int] = field(default_factory=set)  # none for a table that is only looked up
 
 
-def reconstruct_layer_by_layer(plan: Plan, samples: Iterable[Sample] | None, state: StatePairs, memory: int) -> Plan:
-    """Return the plan with its pending encodings replaced. Without samples, it runs on synthetic text."""
+def reconstruct_layer_by_layer(
+    plan: Plan, samples: Iterable[Sample] | None, state: StatePairs, settings: Settings, text: "Text | None" = None
+) -> Plan:
+    """Return the plan with its pending encodings replaced.
+
+    A decoder with a batched form is fitted on text. Any other runs by segment, on the samples or on random tokens.
+    """
     matrices = _pending_matrices(plan)
     if not matrices:
         return plan
@@ -34,16 +47,64 @@ def reconstruct_layer_by_layer(plan: Plan, samples: Iterable[Sample] | None, sta
     solver = LayerwiseSolver(layers, layerwise.SYNTHETIC_DAMPING if samples is None else layerwise.DAMPING)
     solved: dict[_Matrix, Encoding] = {}
     warnings: list[str] = []
-    if layers:
+    batched = layers and text and text.batched and text.batched.on(plan.graph)
+    if batched and text:
+        solved = _fit_on_text(layers, text, batched, settings)
+    elif layers:
         if samples is None:
             samples, warnings = synthetic_text(plan.graph, state)
-        solved = solve_by_segment(solver, plan, samples, state, memory, "fitting")
+        solved = solve_by_segment(
+            solver, _with_layers_inlined(plan, layers), samples, state, settings.memory, "fitting"
+        )
     unreached = [plan.ops[matrix.slots[0].op].op for matrix in layers if matrix not in solved]
     if unreached:
         names = listing(map(plan.graph.describe, unreached), 2)
         warnings.append(f"{names}: no sample shows their input, so they are rounded without error feedback")
     encodings = {matrix: solved.get(matrix) or mse.encode(matrix.request) for matrix in matrices}
     return solver.apply(replace(plan, warnings=(*plan.warnings, *warnings)), encodings)
+
+
+def with_stand_in_bases(plan: Plan) -> Plan:
+    """Return a plan whose model has the size that the fit will give, at no cost. Its values mean nothing."""
+    layers = [matrix for matrix in _pending_matrices(plan) if matrix.inputs]
+    groups: dict[int, list[_Matrix]] = {}
+    for matrix in layers:
+        groups.setdefault(max(matrix.inputs), []).append(matrix)
+    encodings = {}
+    for group in groups.values():
+        basis = layerwise.stand_in_basis([matrix.request for matrix in group])
+        for matrix in group:
+            slot = matrix.slots[0]
+            encodings[matrix] = replace(plan.ops[slot.op].encodings[slot], transform=basis)
+    return LayerwiseSolver(layers, 0).apply(plan, encodings)
+
+
+def _fit_on_text(
+    layers: list[_Matrix], text: "Text", batched: "BatchedDecoder", settings: Settings
+) -> dict[_Matrix, Encoding]:
+    from ai_quant.reconstruction.decoder_fit import fit_decoder, token_count
+
+    by_key = {matrix.request.weights.key: matrix for matrix in layers}
+    has_few_bits = any(matrix.request.format.dtype != "int8" for matrix in layers)
+    passages = text.mixed(token_count(batched.program, has_few_bits, settings.effort, settings.memory))
+    encodings = fit_decoder(batched, passages, {key: matrix.request for key, matrix in by_key.items()})
+    return {by_key[key]: encoding for key, encoding in encodings.items()}
+
+
+def _with_layers_inlined(plan: Plan, layers: list[_Matrix]) -> Plan:
+    """Open the composites that hold layers, so that segments reach those. Each matrix gains the inputs found there."""
+    graph = plan.graph
+    matrices = {plan.ops[slot.op].op.origin: matrix for matrix in layers for slot in matrix.slots}
+
+    def holds_layers(composite: Op) -> bool:
+        called = graph.subgraphs_called([composite])
+        return any(op.origin in matrices for index in called for op in graph.subgraphs[index].ops)
+
+    inlined = inline_composites(graph, holds_layers)
+    for op in inlined.ops():
+        if op.origin in matrices and (source := layer_input(inlined, op)):
+            matrices[op.origin].inputs.add(source.tensor)
+    return replace(plan, graph=inlined)
 
 
 class LayerwiseSolver:

@@ -1,6 +1,7 @@
 """The steps that fit a Plan's quantized weights and biases to samples, in their order."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from ai_quant.data.augmentation import augmented
 from ai_quant.data.samples import Samples
@@ -11,10 +12,15 @@ from ai_quant.reconstruction.driver import solve_by_segment
 from ai_quant.reconstruction.layerwise import reconstruct_layer_by_layer
 from ai_quant.runtime.isolation import run_isolated
 
+if TYPE_CHECKING:
+    from ai_quant.data.text import Text
 
-def reconstruct(plan: Plan, samples: Samples | None, state: StatePairs, settings: Settings) -> Plan:
+
+def reconstruct(
+    plan: Plan, samples: Samples | None, state: StatePairs, settings: Settings, text: "Text | None" = None
+) -> Plan:
     """Encode the weights whose algorithm runs the model, then apply the recovery steps `rounding` and `bias`."""
-    plan = reconstruct_layer_by_layer(plan, samples, state, settings.memory)
+    plan = reconstruct_layer_by_layer(plan, samples, state, settings, text)
     if samples is None or not any(step in RECONSTRUCTION_STEPS for step in settings.steps):
         return plan
     return _solve_least_squares(plan, samples, state, settings)

@@ -8,10 +8,19 @@ from ai_quant.algorithms.base import Encoding
 from ai_quant.base import text
 from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph
+from ai_quant.ops.composites import COMPOSITE
 from ai_quant.params.plan import OpPlan, Plan
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.rules import RuleMatch, RuleMatches, Scope
 from ai_quant.report.page import Bars, Panel, Table, sentence
+from ai_quant.report.weight_groups import (
+    WeightGroup,
+    group_lines,
+    group_table,
+    op_title,
+    roles_if_layered,
+    weight_groups,
+)
 
 REMOVED = "removed"
 _AS_ASKED = "as its rule asks"
@@ -32,6 +41,8 @@ class OpExplanation:
     mode: str  # one of `Mode`, or "removed"
     result: str
     reasons: tuple[str, ...]
+    title: str | None = None  # of a composite: its name
+    role: str | None = None  # of a language model's weights, such as "layer 3 q_proj"
 
     @property
     def is_quantized(self) -> bool:
@@ -40,8 +51,8 @@ class OpExplanation:
     def cells(self, with_subgraph: bool, name_length: int) -> tuple[str, ...]:
         """Return this op's row of the table."""
         place = text_of_place(self.subgraph if with_subgraph else None, self.index)
-        name = text.shortened(self.name, name_length)
-        return place, self.op, name, self.rule or "-", self.result, "; ".join(self.reasons)
+        name = text.shortened(self.role or self.name, name_length)
+        return place, self.title or self.op, name, self.rule or "-", self.result, "; ".join(self.reasons)
 
 
 @frozen
@@ -52,6 +63,7 @@ class Explanation:
     ops: tuple[OpExplanation, ...]
     warnings: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
+    weight_groups: tuple[WeightGroup, ...] = ()  # of a language model
 
     @property
     def real_ops(self) -> list[OpExplanation]:
@@ -66,7 +78,7 @@ class Explanation:
         kinds: dict[str, list[str]] = {}
         for row in self.real_ops:
             if row.mode == Mode.FLOAT:
-                kinds.setdefault(row.reasons[0], []).append(row.op)
+                kinds.setdefault(row.reasons[0], []).append(row.title or row.op)
         return dict(sorted(kinds.items(), key=lambda item: -len(item[1])))
 
     def summary(self) -> list[str]:
@@ -91,7 +103,7 @@ class Explanation:
         return Panel(
             f"The plan of {self.recipe}",
             [sentence(line.strip()) for line in self.summary()],
-            tables=[Table("Each op", _HEADER, rows, wrapped=[2, 4, 5])],
+            tables=[group_table(self.weight_groups), Table("Each op", _HEADER, rows, wrapped=[2, 4, 5])],
             bars=[self.mode_bars()],
             warnings=self.warnings,
         ).fragment()
@@ -99,7 +111,7 @@ class Explanation:
     def __str__(self) -> str:
         is_nested = any(row.subgraph for row in self.ops)
         rows = [row.cells(with_subgraph=is_nested, name_length=48) for row in self.ops]
-        return text.paragraph([*text.table([_HEADER, *rows]), "", *self.summary()])
+        return text.paragraph([*text.table([_HEADER, *rows]), "", *self.summary(), *group_lines(self.weight_groups)])
 
 
 def explain_plan(
@@ -110,6 +122,8 @@ def explain_plan(
     for note in plan.graph.notes:
         notes.setdefault(note.op.origin, []).append(note.why)
     rows = []
+    roles = roles_if_layered(original)
+    forms = {}
     for subgraph in original.subgraphs:
         for index, op in enumerate(subgraph.all_ops, -1):
             planned = plan.ops.get(op.id)
@@ -125,9 +139,12 @@ def explain_plan(
                 mode=planned.mode.value if planned else REMOVED,
                 result=_result(planned) if planned else REMOVED,
                 reasons=_reasons(planned, notes.get(op.id, []), rules[op.id]),
+                title=op_title(op) if op.kind == COMPOSITE else None,
+                role=str(roles[op.id]) if op.id in roles else None,
             )
             rows.append(row)
-    return Explanation(recipe, tuple(rows), warnings)
+            forms[op.id] = row.result
+    return Explanation(recipe, tuple(rows), warnings, weight_groups=weight_groups(original, roles, forms))
 
 
 def text_of_place(subgraph: int | None, index: int | None) -> str:

@@ -11,8 +11,19 @@ from ai_quant.base.frozen import frozen
 from ai_quant.data.coercion import accepted_shape
 from ai_quant.model.graph import Graph, Tensor
 from ai_quant.model.source import ModelSource
+from ai_quant.ops.composites import COMPOSITE
 from ai_quant.report.deployment import ALL_DEVICES, Deployment, deployment_of
 from ai_quant.report.page import Bars, Panel, Table, sentence
+from ai_quant.report.weight_groups import (
+    WeightGroup,
+    group_lines,
+    group_table,
+    op_title,
+    role_names,
+    roles_if_layered,
+    stored_forms,
+    weight_groups,
+)
 from ai_quant.runtime.ports import signature_specs
 
 _LARGEST_SHOWN = 10
@@ -68,6 +79,8 @@ class Inspection:
     appended_files: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     deployment: Deployment | None = None  # a container has one for each of its models instead
+    weight_groups: tuple[WeightGroup, ...] = ()  # of a language model
+    composites: dict[str, int] = dataclasses.field(default_factory=dict)  # how many there are of each name
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -84,6 +97,7 @@ class Inspection:
                 ports_table(self.ports),
                 *([self.deployment.table()] if self.deployment else []),
                 self.constants_table("The largest constants"),
+                group_table(self.weight_groups),
             ],
             bars=[
                 Bars("Where the bytes are", list(self.bytes_by_kind.items())),
@@ -107,6 +121,8 @@ class Inspection:
         for title, rows in tables.items():
             if rows:
                 lines += ["", title, *text.table(rows, "  ")]
+        if self.weight_groups:
+            lines += ["", *group_lines(self.weight_groups)]
         for extra in self._extras():
             lines += ["", extra]
         return text.paragraph(lines)
@@ -116,7 +132,8 @@ class Inspection:
         return f"{text.size(self.bytes)}, {ops} in {text.counted(self.subgraphs, 'subgraph')}"
 
     def _extras(self) -> list[str]:
-        extras = {"metadata": self.metadata, "appended files": self.appended_files}
+        composites = tuple(f"{count} {name}" for name, count in self.composites.items())
+        extras = {"composites": composites, "metadata": self.metadata, "appended files": self.appended_files}
         return [f"{title}: {', '.join(names)}" for title, names in extras.items() if names]
 
     def _constant_rows(self, name_length: int) -> list[tuple[object, ...]]:
@@ -131,9 +148,12 @@ def inspection_of(source: ModelSource, graph: Graph) -> Inspection:
     constants: dict[Hashable, ConstantInfo] = {}
     by_kind: Counter[str] = Counter()
     by_op: Counter[str] = Counter()
+    roles = roles_if_layered(graph)
+    names = role_names(graph, roles)
     for tensor in graph.tensors.values():
         if tensor.data and tensor.data.key not in constants:
-            constants[tensor.data.key] = ConstantInfo(tensor.label, tensor.dtype, tensor.shape, tensor.data.nbytes)
+            name = names.get(tensor.data.key, tensor.label)
+            constants[tensor.data.key] = ConstantInfo(name, tensor.dtype, tensor.shape, tensor.data.nbytes)
             by_kind[f"{tensor.dtype} constants"] += tensor.data.nbytes
             by_op[_first_reader(graph, tensor)] += tensor.data.nbytes
     by_kind["metadata"] = sum(data.nbytes for _, data in graph.metadata if data)
@@ -151,6 +171,8 @@ def inspection_of(source: ModelSource, graph: Graph) -> Inspection:
         tuple(name for name, _ in graph.metadata),
         graph.archive.names if graph.archive else (),
         deployment=deployment_of(graph, ALL_DEVICES),
+        weight_groups=weight_groups(graph, roles, stored_forms(graph, roles)),
+        composites=dict(Counter(map(op_title, graph.ops(COMPOSITE))).most_common()),
     )
 
 

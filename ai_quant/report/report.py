@@ -13,6 +13,8 @@ from ai_quant.report.deployment import Deployment
 from ai_quant.report.explanation import Explanation
 from ai_quant.report.inspection import PortInfo, port_names, ports_table
 from ai_quant.report.page import Bars, Panel, Table, sentence
+from ai_quant.report.weight_groups import group_lines, group_table
+from ai_quant.runtime.chat import PROMPT
 
 
 @frozen
@@ -46,6 +48,8 @@ class Report:
             **self.verdict.assessment.to_json(),
             "check": self.verdict.status,
             "check_detail": self.verdict.detail,
+            "language": self.verdict.language and self.verdict.language.to_json(),
+            "reply": self.verdict.reply,
             "kernel": kernels.name(),
             "snr_db": self.snr_db,
             "output_snr_db": self.verdict.output_snr_db,
@@ -61,7 +65,9 @@ class Report:
             str(self.verdict.assessment),
             f"{self.model}, {self.explanation.recipe}: {sizes} ({self.quantized_bytes / self.float_bytes:.0%})",
             *self.explanation.summary(),
+            *group_lines(self.explanation.weight_groups),
             f"{self.verdict.status}: {self.verdict.detail}",
+            *self._chat_lines(),
         ]
         if self.verdict.outside_xnnpack:
             lines.append(f"XNNPACK does not accelerate {text.tally(self.verdict.outside_xnnpack)}")
@@ -75,12 +81,17 @@ class Report:
                 lines.append(f'{port.side} "{name}" is {port.dtype}: {port.conversion}')
         return text.paragraph(lines)
 
+    def _chat_lines(self) -> list[str]:
+        reply = self.verdict.reply
+        return [] if reply is None else [f'LiteRT-LM loads it, and to "{PROMPT}" it replies "{reply}"']
+
     def html(self) -> str:
         """Return the report as a fragment for a notebook."""
         verdict, explanation = self.verdict, self.explanation
         lines = [
             str(verdict.assessment),
             f"{verdict.status}: {verdict.detail}",
+            *self._chat_lines(),
             explanation.summary()[0],
             *explanation.remarks,
         ]
@@ -95,6 +106,7 @@ class Report:
             tables=[
                 Table(f"Outputs, on {text.counted(verdict.sample_count, 'sample')}", ("output", "SNR"), snrs, [0]),
                 Table("Not quantized", ("ops", "why"), left_alone, [0, 1]),
+                group_table(explanation.weight_groups),
                 ports_table(self.ports),
                 *([self.deployment.table()] if self.deployment else []),
             ],

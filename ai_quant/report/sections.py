@@ -82,6 +82,7 @@ def report_of(source: ModelSource, size: int, sections: Sequence[SectionResult],
     snrs = {f"{key}/{name}": snr for key, r in reports.items() for name, snr in r.verdict.output_snr_db.items()}
     outside = tuple(kind for verdict in verdicts for kind in verdict.outside_xnnpack)
     assessment = weakest_assessment(verdict.assessment for verdict in verdicts)
+    on_text = next((verdict for verdict in verdicts if verdict.language), weakest)
     whole = replace(
         next(iter(reports.values())),
         model=source.name,
@@ -89,7 +90,14 @@ def report_of(source: ModelSource, size: int, sections: Sequence[SectionResult],
         quantized_bytes=size,
         explanation=_joined({key: report.explanation for key, report in reports.items()}, ()),
         verdict=Verdict(
-            weakest.status, weakest.detail, snrs, max(v.sample_count for v in verdicts), outside, assessment=assessment
+            weakest.status,
+            weakest.detail,
+            snrs,
+            max(v.sample_count for v in verdicts),
+            outside,
+            assessment=assessment,
+            language=on_text.language,
+            reply=on_text.reply,
         ),
         ports=tuple(port for report in reports.values() for port in report.ports),
         warnings=_warnings(reports, warnings),
@@ -129,6 +137,8 @@ def inspect_sections(source: ModelSource, inspect: Callable[[ModelSource], Inspe
         largest_constants=tuple(sorted(chained("largest_constants"), key=lambda constant: -constant.bytes)),
         signatures=chained("signatures"),
         ports=chained("ports"),
+        weight_groups=chained("weight_groups"),
+        composites=dict(summed("composites").most_common()),
         metadata=chained("metadata"),
         appended_files=chained("appended_files"),
     )
@@ -157,4 +167,5 @@ def _warnings(results: Mapping[str, Any], own: Sequence[str]) -> tuple[str, ...]
 def _joined(explanations: Mapping[str, Explanation], warnings: Sequence[str]) -> Explanation:
     recipes = ", ".join(dict.fromkeys(explanation.recipe for explanation in explanations.values()))
     rows = tuple(row for explanation in explanations.values() for row in explanation.ops)
-    return Explanation(recipes, rows, _warnings(explanations, warnings))
+    groups = tuple(group for explanation in explanations.values() for group in explanation.weight_groups)
+    return Explanation(recipes, rows, _warnings(explanations, warnings), weight_groups=groups)

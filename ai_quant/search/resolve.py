@@ -1,9 +1,14 @@
 """From any recipe to its Build: directly, or through the search that the recipe asks for."""
 
+from dataclasses import replace
+
 from ai_quant.job import Job
 from ai_quant.pipeline import Build, build
+from ai_quant.recipes.library import load_recipe
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import BEST
+
+_FOR_CHAT_MODELS = "llm_wi8"
 
 
 def resolve(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
@@ -11,6 +16,10 @@ def resolve(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
 
     A search that measures builds its candidates whole, even with `plan_only`.
     """
+    if recipe.is_auto and _is_chat_model(job, recipe):
+        built = build(job, replace(recipe, rules=load_recipe(_FOR_CHAT_MODELS).rules, is_auto=False), plan_only)
+        remark = f"it is a language model, so auto chose {_FOR_CHAT_MODELS}; llm_wi4 and `tune` give smaller files"
+        return replace(built, remarks=(remark,))
     if recipe.is_auto:
         from ai_quant.search.auto import choose_rules
 
@@ -23,3 +32,12 @@ def resolve(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
 
         return RecoverySearch(job, recipe).run()
     return build(job, recipe, plan_only)
+
+
+def _is_chat_model(job: Job, recipe: Recipe) -> bool:
+    """Tell whether it is a decoder with a KV cache, for a CPU, of which nothing asks for integer activations."""
+    settings = recipe.settings
+    wants_integers = recipe.io not in (None, "float") or settings.overrides or settings.recovery
+    if wants_integers or settings.cost is None or job.given_statistics is not None:
+        return False
+    return job.text is not None and job.text.model.decoder.decode is not None

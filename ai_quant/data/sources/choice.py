@@ -14,12 +14,14 @@ from ai_quant.data.sources.folders import ARRAY_SUFFIXES, IMAGE_SUFFIXES, RAW_SU
 from ai_quant.data.sources.images import ImageFolder
 from ai_quant.data.sources.synthetic.source import SyntheticData
 from ai_quant.data.sources.table import TABLE_SUFFIXES, CsvFile
+from ai_quant.data.sources.text import TextFile
 from ai_quant.errors import DataError
 
 _KINDS: dict[type[DataSource], str] = {
     ImageFolder: "images",
     ArrayFolder: "arrays",
     CsvFile: "a table",
+    TextFile: "text",
     SyntheticData: "synthetic samples",
 }
 _BY_SUFFIX: dict[str, type[DataSource]] = {
@@ -31,8 +33,10 @@ OPTIONS = tuple({field.name: None for kind in _KINDS for field in dataclasses.fi
 
 def source_of(path: PathLike, options: Mapping[str, Any] | None = None) -> DataSource | None:
     """Return the source for a path, with the options that are not None. A .npz or .npy file needs none."""
-    kind = SyntheticData if names_synthetic(path) else _kind_of(Path(path))
     given = {key: value for key, value in (options or {}).items() if value is not None}
+    kind: type[DataSource] | None = TextFile
+    if "tokenizer" not in given:
+        kind = SyntheticData if names_synthetic(path) else _kind_of(Path(path))
     known = {field.name for field in dataclasses.fields(kind)} if kind else set()
     strays = [key for key in given if key not in known]
     if strays and (kind is SyntheticData or os.path.exists(path)):

@@ -1,0 +1,203 @@
+"""Spend a size limit on a language model's weights, where the KL divergence gains most."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ai_quant.algorithms.base import WeightFormat
+from ai_quant.algorithms.registry import AlgorithmName
+from ai_quant.data.text import Text
+from ai_quant.errors import BudgetError, ModelError
+from ai_quant.evaluation.budget import exact_size
+from ai_quant.job import Job
+from ai_quant.lowering.steps import lower
+from ai_quant.model.constants import Constant
+from ai_quant.model.container import SECTION_ALIGNMENT
+from ai_quant.model.graph import Op
+from ai_quant.model.source import ModelSource
+from ai_quant.model.writer import size_of
+from ai_quant.passes.simplify import fold_and_fuse
+from ai_quant.pipeline import build
+from ai_quant.recipes.config import BLOCK_SIZES, dynamic_config
+from ai_quant.recipes.precisions import Precision, exact_rules
+from ai_quant.recipes.rules import Recipe
+from ai_quant.reconstruction.decoder_fit import token_count
+from ai_quant.reconstruction.layerwise import with_stand_in_bases
+from ai_quant.search.weight_sensitivity import Estimates, Sensitivity
+
+TITLE = "tune"
+_FITTED = AlgorithmName.LAYERWISE_FEEDBACK
+_SMALLEST = WeightFormat("int4", 0, narrow_int4=True)
+_LARGEST = WeightFormat("int8", 0)
+# The forms for which XNNPACK has quick kernels. It has none for int8 in blocks, and int2 ruins a model.
+_PRECISIONS = {
+    _SMALLEST: Precision("int4 per channel", dynamic_config(4), _FITTED),
+    **{
+        WeightFormat("int4", 0, block=n): Precision(
+            f"int4 in blocks of {n}", dynamic_config(4, f"BLOCKWISE_{n}"), _FITTED
+        )
+        for n in sorted(BLOCK_SIZES, reverse=True)
+    },
+    _LARGEST: Precision("int8 per channel", dynamic_config(8), _FITTED),
+}
+_CHANNEL_BYTES = 12  # a scale and a zero point, which each tensor on the buffer repeats
+_SIZE_STEPS = 1 << 16  # into which the spare bytes are divided; each matrix may waste one
+_SIZE_CORRECTIONS = 3  # of the estimated sizes, by the real size of a plan
+
+
+@dataclass(eq=False)
+class Matrix:
+    """One buffer of weights, with the ops of all signatures that read it. Its bytes count once."""
+
+    job: Job
+    weights: Constant
+    ops: list[Op] = field(default_factory=list)
+    estimates: Estimates = field(default_factory=dict)
+
+    @property
+    def formats(self) -> list[WeightFormat]:
+        """The formats that its rows can be cut into, from the smallest. LiteRT packs int4 in whole bytes."""
+        width = self.weights.shape[1]
+        return [own for own in _PRECISIONS if own is _LARGEST or width % (own.block or 2) == 0]
+
+    def size(self, weight_format: WeightFormat) -> int:
+        count = self.weights.size
+        if weight_format.block:
+            return count // 2 + 2 * count // weight_format.block
+        values = count if weight_format is _LARGEST else count // 2
+        return values + _CHANNEL_BYTES * self.weights.shape[0] * len({op.inputs[1] for op in self.ops})
+
+
+Choices = Mapping[Matrix, WeightFormat]
+
+
+class LanguageSearch:
+    """Chooses a format for each matrix of a decoder and of its embedder, which share one size limit."""
+
+    def __init__(self, text: Text, recipe: Recipe, source: ModelSource) -> None:
+        model = text.model
+        self._text = text
+        self._recipe = recipe
+        self._source = source  # a container, or the decoder alone
+        self._decoder = Job.for_recipe(model.source, recipe)
+        self.jobs = [self._decoder]
+        if source.is_container and model.embedder and model.predictor.takes_embeddings:
+            self.jobs.append(Job.for_recipe(model.embedder, recipe))
+        self.matrices = [matrix for job in self.jobs for matrix in _matrices(job)]
+
+    def run(self, max_bytes: int) -> Choices:
+        """Return the formats with the least estimated KL divergence whose file has at most `max_bytes`."""
+        best: Choices = {matrix: min(matrix.formats, key=matrix.size) for matrix in self.matrices}
+        least = size = self._real_size(best)
+        if least > max_bytes:
+            raise BudgetError(
+                f"{self._source.name}: no result has a size of at most {exact_size(max_bytes)}, "
+                f"so nothing was written; the smallest has {exact_size(least)}, so allow that much"
+            )
+        self._estimate()
+        choices = best
+        for _ in range(_SIZE_CORRECTIONS):
+            # Aim a little lower after a miss, since the sizes of small things are only estimated.
+            room = max_bytes - size - (SECTION_ALIGNMENT if size > max_bytes else 0)
+            choices = allocate(self.matrices, _estimated_size(choices) + room)
+            size = self._real_size(choices)
+            if size <= max_bytes and divergence(choices) <= divergence(best):
+                best = choices
+        return best
+
+    def recipe_for(self, job: Job, choices: Choices) -> Recipe:
+        """Return the explicit recipe of one section."""
+        wanted = {
+            op.origin: (precision_of(chosen), "")
+            for matrix, chosen in choices.items()
+            if matrix.job is job
+            for op in matrix.ops
+        }
+        return replace(self._recipe, rules=tuple(exact_rules(job.original, wanted, TITLE)), is_auto=False, name=TITLE)
+
+    def _estimate(self) -> None:
+        text = self._text
+        graph = fold_and_fuse(self._decoder.expanded, Recipe().match(self._decoder.original))
+        batched = text.batched and text.batched.on(graph)
+        if batched is None:
+            raise ModelError(
+                f"{text.model.source.name}: tune cannot follow the gradients through its decode signature; "
+                "quantize it with llm_wi4 or llm_wi8"
+            )
+        settings = self._recipe.settings
+        passages = text.mixed(token_count(batched.program, True, settings.effort, settings.memory))
+        sensitivity = Sensitivity(batched, passages, settings.memory)
+        own = {matrix.weights.key: matrix.formats for matrix in self.matrices if matrix.job is self._decoder}
+        found = sensitivity.of_decoder(own)
+        for matrix in self.matrices:
+            if matrix.job is self._decoder:
+                # Nothing is known of weights that decode does not read, so they take the smallest form.
+                matrix.estimates = found.get(matrix.weights.key) or dict.fromkeys(matrix.formats, 0.0)
+            else:
+                matrix.estimates = sensitivity.of_embedder(matrix.weights, matrix.formats)
+
+    def _real_size(self, choices: Choices) -> int:
+        """Return the size of the file that these formats give. No weight is fitted for that."""
+        sizes = {}
+        for job in self.jobs:
+            plan = build(job, self.recipe_for(job, choices), plan_only=True).plan
+            sizes[job.source.selector] = size_of(lower(with_stand_in_bases(plan), self._recipe.settings))
+        if not self._source.is_container:
+            return sizes[self._source.selector]
+        container = self._source.container
+        total = len(container.header)
+        for section in sorted(container.sections, key=lambda section: section.begin):
+            total += -total % SECTION_ALIGNMENT
+            total += sizes.get(container.selector(section), section.end - section.begin)
+        return total
+
+
+def allocate(matrices: list[Matrix], room: int) -> dict[Matrix, WeightFormat]:
+    """Return the formats with the least estimated divergence within `room` bytes, by dynamic programming.
+
+    Taking the best step for its bytes each time would leave no room for the large step of a table.
+    """
+    smallest = {matrix: min(map(matrix.size, matrix.formats)) for matrix in matrices}
+    spare = max(room - sum(smallest.values()), 0)
+    unit = spare // _SIZE_STEPS + 1
+    least = np.zeros(spare // unit + 1)  # the divergence of the matrices so far, by the units that they may take
+    units = {m: [math.ceil((m.size(own) - smallest[m]) / unit) for own in m.formats] for m in matrices}
+    picks = {}
+    for matrix in matrices:
+        options = np.full((len(matrix.formats), len(least)), np.inf)
+        for row, own, count in zip(options, matrix.formats, units[matrix], strict=True):
+            row[count:] = least[: max(len(least) - count, 0)] + matrix.estimates[own]
+        picks[matrix] = options.argmin(0).astype(np.int8)
+        least = options.min(0)
+    choices = {}
+    left = len(least) - 1
+    for matrix in reversed(matrices):
+        pick = int(picks[matrix][left])
+        choices[matrix] = matrix.formats[pick]
+        left -= units[matrix][pick]
+    return {matrix: choices[matrix] for matrix in matrices}
+
+
+def divergence(choices: Choices) -> float:
+    """Return the estimated KL divergence of these formats."""
+    return math.fsum(matrix.estimates[chosen] for matrix, chosen in choices.items())
+
+
+def precision_of(weight_format: WeightFormat) -> Precision:
+    return _PRECISIONS[weight_format]
+
+
+def _estimated_size(choices: Choices) -> int:
+    return sum(matrix.size(chosen) for matrix, chosen in choices.items())
+
+
+def _matrices(job: Job) -> list[Matrix]:
+    graph = fold_and_fuse(job.expanded, Recipe().match(job.original))
+    found: dict[Hashable, Matrix] = {}
+    for op in graph.ops("FULLY_CONNECTED", "EMBEDDING_LOOKUP"):
+        weights = graph.constant(op.input(1))
+        if weights and len(weights.shape) == 2 and weights.dtype == "float32":
+            found.setdefault(weights.key, Matrix(job, weights)).ops.append(op)
+    return list(found.values())
