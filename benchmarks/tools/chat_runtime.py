@@ -1,0 +1,52 @@
+"""Use containers in LiteRT-LM, and print the result as JSON. It needs the tools of third_party/chat.txt.
+
+python chat_runtime.py tokenize MODEL TEXT_FILE
+python chat_runtime.py chat MODEL...       each one's reply, and the tokens that it decodes in a CPU second
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import litert_lm
+
+_QUESTION = "What is the capital of France?"
+_OPENING = "The history of the Roman Empire, in ten long chapters. Chapter 1."
+_DECODED, _ROUNDS = 64, 5
+
+
+def _open(path: str) -> Any:
+    litert_lm.set_min_log_severity(litert_lm.LogSeverity.ERROR)
+    return litert_lm.Engine(path, litert_lm.Backend.CPU(thread_count=1), cache_dir=":nocache")
+
+
+def _reply(engine: Any) -> str:
+    with engine.create_conversation(sampler_config=litert_lm.SamplerConfig(top_k=1), max_output_tokens=24) as chat:
+        return "".join(part["text"] for part in chat.send_message(_QUESTION)["content"])
+
+
+def _speed(engine: Any) -> float:
+    greedy = litert_lm.SamplerConfig(top_k=1)
+    with engine.create_session(
+        apply_prompt_template=False, sampler_config=greedy, max_output_tokens=_DECODED
+    ) as session:
+        session.run_prefill([_OPENING])
+        start = time.process_time()
+        (text,) = session.run_decode().texts
+        return len(engine.tokenize(text)) / (time.process_time() - start)
+
+
+def _chat(paths: list[str]) -> dict[str, Any]:
+    engines = [_open(path) for path in paths]
+    # The models take turns, so that a busy machine slows all alike.
+    rounds = [[_speed(engine) for engine in engines] for _ in range(_ROUNDS)]
+    speeds = map(max, zip(*rounds, strict=True))
+    return {path: [_reply(engine), speed] for path, engine, speed in zip(paths, engines, speeds, strict=True)}
+
+
+if __name__ == "__main__":
+    command, *words = sys.argv[1:]
+    result = _chat(words) if command == "chat" else _open(words[0]).tokenize(Path(words[1]).read_text(encoding="utf-8"))
+    print(json.dumps(result))
