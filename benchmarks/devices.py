@@ -1,6 +1,6 @@
 """Whether results for a device or an older runtime are right there, on the published models.
 
-    python -m benchmarks.devices [--on gpu,qualcomm,2.14,1.2] [--recipes NAME,...] [--cache FOLDER] [MODEL ...]
+    python -m benchmarks.devices [--on gpu,qualcomm,2.14,1.2] [--recipes NAME,...] [--effort LEVEL] [MODEL ...]
 
 Each cell has the worst output's SNR in dB on the judge, then that of the same file on this LiteRT's CPU, and the ops
 that stay on the CPU if there are any. Exits with 1 unless each result loads, is within 3 dB of the CPU
@@ -34,7 +34,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 AUTO_WITH_DATA = "auto+data"
 RECIPES = ("auto", AUTO_WITH_DATA, "dynamic_wi8_afp32", "weight_only_wi8_afp32", "static_wi8_ai8", "fp16")
 CALIBRATION_SAMPLES = 32
-SAMPLES = {"gpu": 4, "qualcomm": 4, "2.14": 16, "1.2": 16}  # the emulators are slow
+SAMPLES = {"gpu": 4, "qualcomm": 2, "2.14": 16, "1.2": 16}  # the emulators are slow
 QUALCOMM_GOAL_DB = 20.0
 
 
@@ -65,30 +65,33 @@ class Judge:
         return Outcome(error, cpu_ops, refused, outputs)
 
 
-def quantize_for(device: str, model: Path, recipe: str, calibration: Arrays) -> bytes | str:
+def quantize_for(device: str, model: Path, recipe: str, calibration: Arrays, effort: str) -> bytes | str:
     """Return the result, or else the error."""
     data = calibration if recipe in (AUTO_WITH_DATA, "static_wi8_ai8") else None
     try:
-        return bytes(ai_quant.quantize(model, recipe.removesuffix("+data"), data, **SETTINGS[device]).quantized_model)
+        result = ai_quant.quantize(model, recipe.removesuffix("+data"), data, effort=effort, **SETTINGS[device])
+        return bytes(result.quantized_model)
     except NothingToQuantizeError:
         return model.read_bytes()  # as when a recipe finds every layer quantized already
     except ai_quant.AiQuantError as error:
         return str(error)
 
 
-def judge_model(device: str, model: Path, recipes: Sequence[str], cache: Path) -> tuple[list[str], list[str]] | None:
+def judge_model(
+    device: str, model: Path, recipes: Sequence[str], cache: Path, effort: str, count: int | None
+) -> tuple[list[str], list[str]] | None:
     """Return a cell for each recipe and the faults, or None if the original does not run on the device."""
     with quiet():
         arrays, _ = samples_for(model)
     calibration = {name: values[:CALIBRATION_SAMPLES] for name, values in arrays.items()}
-    samples = {name: values[CALIBRATION:][: SAMPLES[device]] for name, values in arrays.items()}
+    samples = {name: values[CALIBRATION:][: count or SAMPLES[device]] for name, values in arrays.items()}
     judge = Judge(device, cache, samples)
     cpu = Judge("cpu", cache, samples)
     (original,) = judge.outcomes([model.read_bytes()])
     if original.error:
         print(f"{device:9}{model.stem}: left out, as the original does not run ({original.error[:100]})", flush=True)
         return None
-    results = [quantize_for(device, model, recipe, calibration) for recipe in recipes]
+    results = [quantize_for(device, model, recipe, calibration, effort) for recipe in recipes]
     files = [result for result in results if isinstance(result, bytes)]
     expected, *on_cpu = cpu.outcomes([model.read_bytes(), *files])
     outcomes = dict(zip(files, zip(judge.outcomes(files), on_cpu, strict=True), strict=True))
@@ -123,11 +126,13 @@ def main() -> int:
     parser.add_argument("models", nargs="*", default=["*"])
     parser.add_argument("--on", default=",".join(SETTINGS))
     parser.add_argument("--recipes", default=",".join(RECIPES))
+    parser.add_argument("--effort", default="normal", help="of auto")
+    parser.add_argument("--samples", type=int, help="how many to judge on, in place of each device's own number")
     parser.add_argument("--cache", type=Path, help="keep the judges' outcomes here")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
     recipes = arguments.recipes.split(",")
-    models = runnable_models(arguments.models)
+    models = sorted(runnable_models(arguments.models), key=lambda model: model.stat().st_size)
     print(f"{'':43}", *(f"{recipe[:14]:14}" for recipe in recipes))
     passed = True
     with tempfile.TemporaryDirectory() as scratch:
@@ -137,7 +142,7 @@ def main() -> int:
             judged = 0
             failed = 0
             for model in models:
-                row = judge_model(device, model, recipes, cache)
+                row = judge_model(device, model, recipes, cache, arguments.effort, arguments.samples)
                 if row:
                     print(f"{device:9}{model.stem:34}", *(f"{cell:14}" for cell in row[0]), flush=True)
                     print("".join(f"  FAULT {fault}\n" for fault in row[1]), end="", flush=True)

@@ -17,6 +17,7 @@ from ai_quant.lowering.conformance import violations
 from ai_quant.model.schema import schema
 from ai_quant.model.writer import model_bytes
 from ai_quant.recipes.library import load_recipe
+from benchmarks.judges import WITHOUT_NETWORK
 from tests.support import litert, op_cases, outside, rules
 from tests.support.fast import built, quantized
 from tests.support.nets import SAME, VALID, Net, ints, two_layers
@@ -28,7 +29,8 @@ TINY = outside.each("models/real/tiny_*.tflite")
 
 def judge(tool, *models):
     command = [outside.python_with("judges"), Path(__file__).parents[1] / "support/judges.py", tool, *models]
-    done = subprocess.run(command, capture_output=True, text=True)
+    outside.need_isolation()
+    done = subprocess.run([*WITHOUT_NETWORK, *command], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
