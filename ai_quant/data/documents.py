@@ -61,8 +61,9 @@ def _text_files(folder: PathLike) -> list[Path]:
 
 
 def _json_documents(content: str, file: Path) -> Iterator[Document]:
-    """Yield the records of JSON Lines, or of a .json file that holds one list of them."""
-    if file.suffix.lower() == ".json" and content.lstrip().startswith("["):
+    """Yield the records of JSON Lines, or of a file that holds one list of them."""
+    opening = content.lstrip().partition("\n")[0].rstrip()
+    if opening == "[" or (file.suffix.lower() == ".json" and opening.startswith("[")):
         for number, record in enumerate(parse_json(content, file, DataError), 1):
             yield _document(record, f"{file}, record {number}")
         return
@@ -78,6 +79,8 @@ def _document(record: Any, where: str) -> Document:
     if isinstance(record, list) and record:
         return [_message(message, where) for message in record]
     if isinstance(record, Mapping):
+        if record.get("text", "") is None and record.keys().isdisjoint(_CHAT_KEYS):
+            return ""  # an empty cell of the table that it was exported from
         for key in (*_CHAT_KEYS, *_TEXT_KEYS):
             if isinstance(record.get(key), str | list):
                 return _document(record[key], where)

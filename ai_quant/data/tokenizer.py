@@ -38,7 +38,8 @@ class Tokenizer:
 
     def tokens(self, document: Document, awaits_reply: bool = False) -> list[int]:
         """Return a document's tokens. With `awaits_reply`, a chat ends where the assistant is to write."""
-        tokens = self.encode(document if isinstance(document, str) else self._render(document, awaits_reply))
+        text = document if isinstance(document, str) else self._render(document, awaits_reply)
+        tokens = self.encode(text.encode(errors="replace").decode())  # JSON can hold half of an emoji
         return tokens if tuple(tokens[: len(self.start)]) == self.start else [*self.start, *tokens]
 
     def _render(self, chat: Chat, awaits_reply: bool) -> str:

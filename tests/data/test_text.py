@@ -131,3 +131,8 @@ def test_tables_and_arrays_of_tokens_are_not_taken_for_text(tmp_path):
     np.save(tmp_path / "tokens.npy", tokens)
     for data in (tmp_path / "tokens.txt", tmp_path):
         assert ai_quant.quantize(model, "dynamic_wi8_afp32", data).report.verdict.sample_count == 4
+
+
+def test_exported_records_may_be_one_list_and_hold_nulls_and_broken_characters(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps([{"text": None}, {"text": "w5 \ud83d w6"}], indent=1))
+    assert text_of(tmp_path / "a.jsonl").passages[0].tolist() == [1, 5, 0, 6]
