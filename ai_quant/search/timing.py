@@ -18,6 +18,7 @@ from ai_quant.targets import latency
 
 MOST_TIMED_RATIO = 1.1  # to the float model's time; a smaller excess is within the noise of a clock
 _LEAST_SECONDS = 10 * latency.CALL_SECONDS  # of a model; a quicker one is not timed, as the call would hide its ops
+_MOST_TRIES = 3  # a busy machine can make one measurement wrong
 _FACTOR_LIMITS = (0.1, 30.0)
 _STEPS_AN_OCTAVE = 4  # factors are rounded, so that the noise of a clock seldom changes a choice
 
@@ -39,10 +40,12 @@ class LocalTimer:
         return cls(job)
 
     def ratio(self, quantized: Graph) -> float:
-        """Return the time of a quantized form over that of the float model. One that seems slow gets a second try."""
+        """Return the time of a quantized form over that of the float model. One that seems slow is timed again."""
         if quantized not in self._ratios:
-            ratio = self._measure(quantized)
-            self._ratios[quantized] = min(ratio, self._measure(quantized)) if ratio > MOST_TIMED_RATIO else ratio
+            ratios = [self._measure(quantized)]
+            while min(ratios) > MOST_TIMED_RATIO and len(ratios) < _MOST_TRIES:
+                ratios.append(self._measure(quantized))
+            self._ratios[quantized] = min(ratios)
         return self._ratios[quantized]
 
     def is_slow(self, quantized: Graph) -> bool:
