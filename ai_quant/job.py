@@ -188,7 +188,7 @@ class Job:
             return Statistics(given_ranges(self.expanded, self.settings.overrides))
         raise PlanError(
             f"{needs.recipe.name}: it needs calibration; pass samples (-d, data=) or statistics "
-            "(--stats), or use a recipe such as dynamic_wi8_afp32"
+            "(--stats), try -d synthetic, or use a recipe such as dynamic_wi8_afp32"
         )
 
     def _calibrate(self, needs: Needs, samples: Iterable[Sample]) -> Statistics:

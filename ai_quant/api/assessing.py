@@ -13,6 +13,7 @@ from ai_quant.recipes.config import Mode
 from ai_quant.runtime.recording import record
 
 _ONE_ANSWER = "the float model gives all samples one answer"
+_STATIC_SYNTHETIC_DB = 30.0  # real pictures pass the ranges from synthetic ones, which often costs several decibels
 _MOST_CONFIRMING = 32  # samples from all over the data
 
 
@@ -20,7 +21,7 @@ def assessed(job: Job, built: Build, samples: Samples | None, verdict: Verdict) 
     """Return the outcome of the check with its assessment. `samples` are those that the check ran on."""
     if samples is None or not verdict.output_snr_db:
         if verdict.status != VERIFIED:
-            return replace(verdict, assessment=Assessment(NOT_RUN, verdict.detail))
+            return replace(verdict, assessment=Assessment(NOT_RUN, f"the check leaves it {verdict.status}"))
         if samples is not None:
             return replace(verdict, assessment=Assessment(UNKNOWN, "none of its outputs could be compared"))
         return verdict
@@ -44,7 +45,8 @@ def _doubt_of_synthetic(built: Build, samples: Samples, verdict: Verdict) -> str
     if verdict.has_one_answer:
         return f"{_ONE_ANSWER}; pass real samples with -d"
     is_static = any(plan.mode is Mode.STATIC for plan in built.plan.ops.values())
-    if is_static and not samples.notes.are_lifelike:
+    has_room = samples.notes.are_lifelike and min(verdict.output_snr_db.values()) >= _STATIC_SYNTHETIC_DB
+    if is_static and not has_room:
         return "real inputs may pass the ranges that those gave; pass real samples with -d"
     return None
 

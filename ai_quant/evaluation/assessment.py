@@ -76,11 +76,10 @@ def _judge(evidence: Evidence) -> tuple[str, str]:
     slices = sorted(evidence.slices, key=lambda piece: piece.snr_db)
     # A model may be more sensitive on samples that are unlike its real inputs, so those can only show ruin.
     least_db = LOW_SNR_DB if evidence.is_synthetic else ACCURATE_DB
-    is_telling = not (evidence.is_synthetic and evidence.doubt)
-    if snrs[name] < least_db and is_telling:
+    if snrs[name] < least_db:
         return INACCURATE, figure
     for piece in slices:
-        if piece.is_joined and piece.snr_db < LOW_SNR_DB and is_telling:
+        if piece.is_joined and piece.snr_db < LOW_SNR_DB:
             return INACCURATE, f"{piece} has {piece.snr_db:.1f} dB on {samples}, which its larger values hide"
     if evidence.doubt:
         return UNKNOWN, f"{figure}, but {evidence.doubt}"

@@ -203,6 +203,10 @@ def _weight_format(graph: Graph, plan: OpPlan, tensor: Tensor, role: Weight) -> 
     if came_narrower and kernel and dtypes.bits(stored) in kernel_bits(role, kernel):
         plan = plan.because(f"its weights came as {stored}, and stay so")
         dtype = stored
+    came_per_tensor = isinstance(tensor.data, Decoded) and not tensor.data.qparams.per_channel and stored == dtype
+    if came_per_tensor and plan.op.kind == "FULLY_CONNECTED" and axis is not None and not block and config.symmetric:
+        plan = plan.because("its weights came with one scale, and more would only take room")
+        axis = None
     if kernel and role.whole_byte_rows and math.prod(tensor.shape[1:]) * dtypes.bits(dtype) % 8:
         plan = plan.because(f"its rows do not fill whole bytes at {bits} bits, so it takes 8", warn=True)
         dtype = "int8"

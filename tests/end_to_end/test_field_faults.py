@@ -83,7 +83,7 @@ def test_old_uint8_weights_become_static():
     y = net.tensor("y", (1, 8), "float32")
     net.add_op("FULLY_CONNECTED", [x, weights, None], [y], options=options("FullyConnected"))
     result = ai_quant.quantize(net.model(y), STATIC, net.data, io="float")
-    assert modes(result) == {"y": "static"}
+    assert modes(result) == {"y": "static"} and "int8 weights per tensor" in str(result.report.explanation)
     (actual,) = litert.call(result.quantized_model, litert.feeds_of(net.data)[:1])[0].values()
     assert np.allclose(actual, net.data["x"][0] @ stored.T * 0.01, atol=0.1)
 
