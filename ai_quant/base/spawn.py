@@ -1,11 +1,13 @@
-"""Start another Python process that runs one of this package's modules."""
+"""Start other processes: a Python that runs one of this package's modules, or an outside program."""
 
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ai_quant.base.children import PARENT_VARIABLE
+from ai_quant.base.children import PARENT_VARIABLE, can_fork, end_with_thread
+from ai_quant.base.cleanup import Cleanup
 
 if TYPE_CHECKING:
     import subprocess
@@ -28,3 +30,23 @@ def spawn(
     command = [sys.executable, "-c", _RUN_MODULE, module, *arguments]
     environment = {**environment, "PYTHONPATH": search_path, PARENT_VARIABLE: str(os.getpid())}
     return subprocess.Popen(command, env=environment, **options)
+
+
+def run_program(command: Sequence[str | os.PathLike[str]], environment: Mapping[str, str], seconds: float) -> bytes:
+    """Run an outside program, and return all that it printed. Raises `subprocess.TimeoutExpired` after `seconds`."""
+    from subprocess import DEVNULL, PIPE, Popen
+
+    # It has no `Watchdog`, so only Linux can end it if this process is killed outright.
+    tie = partial(end_with_thread, os.getpid()) if can_fork() else None
+    child = Popen(command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, preexec_fn=tie)
+    return b"".join(output_of(child, seconds))
+
+
+def output_of(child: "subprocess.Popen[bytes]", seconds: float | None = None) -> tuple[bytes, bytes]:
+    """Wait for a child, and return its output and its error output. It ends if the wait does."""
+    kill = Cleanup(child.kill)
+    with child:
+        try:
+            return child.communicate(timeout=seconds)
+        finally:
+            kill()

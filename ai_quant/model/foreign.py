@@ -11,9 +11,8 @@ from typing import Any, Protocol
 
 from absl import logging
 
-from ai_quant.base.cleanup import Cleanup
 from ai_quant.base.scratch import scratch_folder
-from ai_quant.base.spawn import spawn
+from ai_quant.base.spawn import output_of, spawn
 from ai_quant.errors import ModelError, one_line
 
 KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
@@ -60,12 +59,8 @@ def convert(model: Any) -> bytes:
         environment = {**os.environ, "KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "-1"}
         environment["TMPDIR"] = str(folder)  # TensorFlow leaves files there
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-        with spawn("ai_quant.model.converter", (origin, output, refusal), environment, **streams) as child:
-            kill = Cleanup(child.kill)
-            try:
-                _, log = child.communicate()
-            finally:
-                kill()  # if the wait was interrupted
+        child = spawn("ai_quant.model.converter", (origin, output, refusal), environment, **streams)
+        _, log = output_of(child)
         if child.returncode == 0:
             return output.read_bytes()
         if refusal.exists():

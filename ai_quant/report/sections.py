@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import field, fields, replace
 from typing import Any
 
 from ai_quant.base import text
+from ai_quant.base.frozen import frozen
 from ai_quant.evaluation.assessment import weakest_assessment
 from ai_quant.evaluation.check import LOADED, UNVERIFIED, VERIFIED, Verdict
 from ai_quant.model.container import MODEL, Section
@@ -17,7 +18,7 @@ from ai_quant.report.report import Report
 KEPT = "kept as it is"
 
 
-@dataclass(frozen=True)
+@frozen
 class SectionResult:
     """What a command made of one section of a container."""
 
@@ -44,7 +45,7 @@ class SectionResult:
         return "\n".join(lines)
 
 
-@dataclass(frozen=True)
+@frozen
 class _BySection:
     """A mixin that adds the sections to a result class, whose own fields then sum the models up."""
 
@@ -59,17 +60,17 @@ class _BySection:
         return "\n".join([*map(text.printable, self.headline.split("\n")), *map(str, self.sections)])
 
 
-@dataclass(frozen=True)
+@frozen
 class ContainerReport(_BySection, Report):
     """The result of `quantize` for a container."""
 
 
-@dataclass(frozen=True)
+@frozen
 class ContainerExplanation(_BySection, Explanation):
     """The result of `explain` for a container."""
 
 
-@dataclass(frozen=True)
+@frozen
 class ContainerInspection(_BySection, Inspection):
     """The result of `inspect` for a container."""
 

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ai_quant.base.frozen import frozen
+from ai_quant.base.spawn import run_program
 from ai_quant.errors import one_line
 from ai_quant.model.reader import read_model
 
@@ -96,12 +97,12 @@ def _run(command: Sequence[str | Path], variables: Mapping[str, str]) -> str:
     import subprocess
 
     try:
-        done = subprocess.run(command, env=variables, capture_output=True, timeout=TIMEOUT_SECONDS)
+        log = run_program(command, variables, TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
         raise CompilerUnavailableError(f"did not finish in {TIMEOUT_SECONDS} seconds") from None
     except OSError as cause:
         raise CompilerUnavailableError(f"does not start ({one_line(cause)})") from None
-    return (done.stdout + done.stderr).decode(errors="replace")
+    return log.decode(errors="replace")
 
 
 def _ops_other_than(on_device: str, compiled: Path) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The command, when its output is closed, its disk is full, or it is stopped. Signals go only to what a test starts."""
 
+import contextlib
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ import psutil
 import pytest
 
 import ai_quant
+from ai_quant.base.children import can_fork
 from benchmarks import mishaps
 from tests.support import processes
 from tests.support.nets import Net, endless_loop
@@ -117,6 +119,26 @@ def test_busy_children_end_with_a_run_that_is_killed(command):
     process.kill()
     assert not mishaps.survivors(family)
     assert process.communicate() == (b"", b"") and not list(Path().rglob("endless_fp16.tflite"))
+
+
+@pytest.mark.skipif(not can_fork(), reason="only Linux can end a program whose parent was killed")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+def test_an_outside_compiler_ends_with_the_run(name):
+    Path("tools/bin").mkdir(parents=True)
+    Path("tools/bin/vela").write_text("#!/bin/sh\nexec sleep 600\n")
+    Path("tools/bin/vela").chmod(0o755)
+    environment = processes.environment(AI_QUANT_COMPILERS=Path("tools").absolute(), TMPDIR=Path.cwd())
+    words = ["quantize", "model.tflite", "-r", "static_wi8_ai8", "-d", "data.npz", "--target", "ethos-u"]
+    with subprocess.Popen([*COMMAND, *words], env=environment) as process:
+
+        def compilers():
+            assert process.poll() is None
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return [child for child in psutil.Process(process.pid).children() if child.name() == "sleep"]
+
+        running = processes.wait_for(compilers)
+        process.send_signal(getattr(signal, name))
+    assert not mishaps.survivors(running)
 
 
 @posix
