@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ai_quant.algorithms.registry import Plugin
+from ai_quant.base.deadline import Deadline
 from ai_quant.base.progress import track
 from ai_quant.calibration.channel_statistics import ChannelObserver, ChannelStatisticsByTensor
 from ai_quant.calibration.histograms import HistogramObserver
@@ -48,6 +49,7 @@ class Job:
     strict: bool = False
     rereads_samples: bool = True  # if so, a stream that can be read only once is cached on disk
     given_text: "Text | None" = None  # `data` as it was read already, with what the model has written
+    deadline: Deadline = field(default_factory=Deadline)  # after which searches and fits end with what they have
     _ranges: dict[Hashable, Statistics] = field(default_factory=dict, init=False, repr=False)
     _hessians: dict[Hashable, Statistics] = field(default_factory=dict, init=False, repr=False)
 
@@ -62,7 +64,9 @@ class Job:
     ) -> "Job":
         """Open the job that serves `recipe`, and every recipe that a search writes from it."""
         rereads_samples = bool(recipe.reads_hessians or recipe.is_auto or recipe.settings.recovery)
-        return cls(source, recipe.settings.for_calibration(), data, stats, strict, rereads_samples)
+        deadline = Deadline(recipe.settings.time_budget)
+        rereads_samples |= recipe.settings.promotes
+        return cls(source, recipe.settings.for_calibration(), data, stats, strict, rereads_samples, deadline=deadline)
 
     @cached_property
     def original(self) -> Graph:

@@ -14,6 +14,7 @@ from ai_quant.params.plan import Plan
 from ai_quant.passes.simplify import simplify
 from ai_quant.recipes.library import with_io_rules
 from ai_quant.recipes.rules import Recipe, RuleMatches
+from ai_quant.reconstruction.allowance import Allowance
 from ai_quant.reconstruction.steps import reconstruct
 
 
@@ -52,5 +53,6 @@ def build(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
     plan = legalize(plan, settings)
     if plan_only:
         return Build(recipe, rules, observed, plan)
-    plan = reconstruct(plan, job.samples, job.state, settings, job.text)
-    return Build(recipe, rules, observed, plan, lower(plan, settings))
+    allowance = Allowance(job.deadline, settings.fit_rounds)
+    plan = reconstruct(plan, job.samples, job.state, settings, job.text, allowance=allowance)
+    return Build(allowance.recorded_in(recipe), rules, observed, plan, lower(plan, settings))

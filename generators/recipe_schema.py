@@ -52,7 +52,7 @@ def recipe_schema() -> Schema:
             "override_sources": _override_sources(),
             "custom_ops": _custom_ops(),
             "qdq": _qdq(),
-            "recovery": {"anyOf": [_enum((settings.BEST, "none")), _one_or_list(_enum(settings.RECOVERY_STEPS))]},
+            "recovery": {"anyOf": [_enum((settings.BEST, "none")), _one_or_list(_enum(settings.ALL_STEPS))]},
             "target": _target(),
             "op_name": _enum(OP_NAMES.values()),
         },

@@ -28,7 +28,9 @@ def assessed(job: Job, built: Build, samples: Samples | None, verdict: Verdict) 
     if samples.are_synthetic:
         doubt = _doubt_of_synthetic(built, samples, verdict)
         evidence = Evidence(verdict.output_snr_db, verdict.slices, verdict.sample_count, True, doubt)
-        return replace(verdict, assessment=assess(evidence), output_snr_db={})  # which are figures of real samples
+        return replace(
+            verdict, assessment=assess(evidence), output_snr_db={}, tasks={}
+        )  # which are figures of real samples
     doubt = None
     warnings = verdict.warnings
     if samples.doubts:

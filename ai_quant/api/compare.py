@@ -1,7 +1,7 @@
 """Compare two forms of one model: size, latency, the outputs, the task, and where the error arises."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -19,12 +19,15 @@ from ai_quant.evaluation.check import LARGE_MODEL_BYTES
 from ai_quant.evaluation.evaluator import Evaluator, Original
 from ai_quant.evaluation.file_labels import paired_labels
 from ai_quant.evaluation.layers import measure_layers
-from ai_quant.evaluation.outputs import OutputComparison, OutputMeters, lost_channels_by_tensor
+from ai_quant.evaluation.outputs import OutputComparison, OutputMeters, lost_channels_by_tensor, with_top1_for_classes
 from ai_quant.evaluation.pairing import Pairing
+from ai_quant.evaluation.tasks import TaskMeters
 from ai_quant.model.calls import Feed, Sample
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelLike
+from ai_quant.ops.output_kinds import OutputKind, output_kinds
 from ai_quant.ops.state import state_pairs
+from ai_quant.recipes.settings import Settings
 from ai_quant.report.comparison import Comparison
 from ai_quant.report.inspection import inspection_of
 from ai_quant.report.verdict import FAIR, POOR, judge
@@ -60,12 +63,14 @@ def compare(
     layers: bool | int | None = None,
     state: dict[str, str] | None = None,
     xnnpack: bool = True,
+    task: Mapping[str, OutputKind] | None = None,
 ) -> Comparison:
     """Run both models on the same samples. The quantized one may come from any tool, or be a `QuantizationResult`.
 
     `labels` are class numbers, as an array or a file, unless the data has its own. `metric(outputs, labels)` scores
     all of one model's outputs. `logits` names outputs that hold logits. `layers` is the number of samples on which to
     compare layers: True for the usual number, False for none, and None for none only if the model is large.
+    `task` says what outputs are, such as `{"out": "mask"}`, where that is not recognized.
     """
     record_inputs(data, labels, getattr(quantized_model, "inputs", ()))
     recipe = getattr(quantized_model, "recipe", None)
@@ -93,20 +98,23 @@ def compare(
     def stream() -> Iterable[Sample]:
         return track(samples or synthetic_samples(original, _SYNTHETIC_SAMPLES), "comparing", "sample")
 
+    kinds = output_kinds(original, Settings().updated({"task": task}).task)
     metrics = (
+        partial(TaskMeters, original, kinds),
         partial(OutputMeters, original, [logits] if isinstance(logits, str) else logits),
         partial(task_metric, original, labels, metric, lambda: samples.labels if samples else None),
         partial(_FirstSamples, _layer_samples(layers, sources[0].size)),
     )
     with running(float_request) as float_process, running(quantized_request, sources[0].size) as quantized_process:
-        outputs, task, head = Evaluator(float_process, stream, metrics).measure(quantized_process)
+        tasks, outputs, scored, head = Evaluator(float_process, stream, metrics).measure(quantized_process)
         seconds = best_seconds([float_process, quantized_process])
     if on_text:
         outputs, head.seen = on_text.outputs(sources[1], outputs)
     if not outputs:
         raise ModelError(f"{sources[0].name}: it has no numeric output to compare; export it with its outputs")
     float_ms, quantized_ms = (round(1000 * best, 5) for best in seconds)
-    score, label_warnings = task
+    score, label_warnings = scored
+    outputs = with_top1_for_classes(outputs, tasks, score)
     verdict = judge(outputs, score, samples is not None and not samples.are_synthetic)
 
     shortfall = min(output.snr_db for output in outputs.values()) if verdict.grade in (FAIR, POOR) else None
@@ -131,6 +139,7 @@ def compare(
         warnings=(*data_warnings, *_warnings(outputs, float_ms, quantized_ms), *label_warnings, *layer_warnings),
         recipe=recipe,
         inputs=recorded_inputs(),
+        tasks=tasks,
     )
 
 

@@ -75,7 +75,8 @@ def _search(
 ) -> tuple[Tuning, Write]:
     """Search for the best model within the budget. Return the record of the search, and what writes that model."""
     with blaming_damage(job.source):
-        grader, checker = graders(job, labels, metric, budget.max_drop is not None)
+        task = recipe.settings.task if budget.min_snr_db is None else None  # a floor is always on the SNR
+        grader, checker = graders(job, labels, metric, budget.max_drop is not None, task)
         search = Search(job, recipe, grader, checker)
         outcome = search.run(budget)
     if not outcome.is_met:

@@ -46,7 +46,9 @@ def write_checked(job: Job, built: Build, path: Path) -> Report:
         detail = f"it is for export, as LiteRT cannot run {unrunnable}"
         verdict = Verdict(UNVERIFIED, detail, warnings=(f"the output is unverified: {detail}",))
     else:
-        verdict = check(job.source, job.original, path, built.graph, samples, built.statistics.ranges, job.state)
+        verdict = check(
+            job.source, job.original, path, built.graph, samples, built.statistics.ranges, job.state, settings.task
+        )
     verdict = assessed(job, built, data, verdict)
     if settings.target.all_delegated and verdict.outside_xnnpack:
         left = text.tally(verdict.outside_xnnpack, _MOST_NAMED)

@@ -9,7 +9,7 @@ from ai_quant.base.files import check_destinations
 from ai_quant.base.input_files import record_inputs
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.data import add_data, data_of
-from ai_quant.cli.options import add_model
+from ai_quant.cli.options import add_model, pair
 
 SUMMARY = "compare two models: size, latency, outputs, and where the error arises"
 
@@ -20,6 +20,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_data(parser)
     parser.add_argument("--labels", metavar="FILE", help="each sample's class: .npy, .npz, or text with one a line")
     parser.add_argument("--logits", action="append", metavar="OUTPUT", help="an output to take the KL divergence of")
+    parser.add_argument(
+        "--task", action="append", type=pair, metavar="OUTPUT=KIND", help="what an output is, as for quantize"
+    )
     parser.add_argument("--layers", type=int, metavar="N", help="samples on which to compare the layers (default: 16)")
     parser.add_argument("--report", metavar="FILE.html", help="write a page with the causes and the fixes")
     parser.add_argument("--node-data", metavar="FILE.json", help="write each layer's own SNR for Model Explorer")
@@ -40,6 +43,7 @@ def run(arguments: Namespace) -> Answer:
         arguments.quantized,
         data,
         labels=arguments.labels,
+        task=dict(arguments.task or ()),
         logits=arguments.logits or (),
         layers=True if written and arguments.layers is None else arguments.layers,
         xnnpack=not arguments.no_xnnpack,

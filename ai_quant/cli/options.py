@@ -49,7 +49,7 @@ def add_planning(parser: argparse.ArgumentParser) -> None:
 def add_kernels(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--delegate", action="append", default=[], metavar="LIBRARY", help="a delegate for custom ops")
     parser.add_argument(
-        "--registerer", action="append", default=[], type=_pair, metavar="LIBRARY=SYMBOL", help="registers custom ops"
+        "--registerer", action="append", default=[], type=pair, metavar="LIBRARY=SYMBOL", help="registers custom ops"
     )
 
 
@@ -76,7 +76,7 @@ def planning_of(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _pair(text: str) -> tuple[str, str]:
+def pair(text: str) -> tuple[str, str]:
     name, separator, value = text.partition("=")
     if not separator:
         raise argparse.ArgumentTypeError(f'"{text}" has no "="')
@@ -91,5 +91,5 @@ _FLAG_STYLES: dict[str, dict[str, Any]] = {
     "yes_or_no": {"action": argparse.BooleanOptionalAction},
     "repeated": {"action": "append"},
     "comma_list": {"action": "extend", "type": lambda words: words.split(",")},
-    "pairs": {"action": "append", "type": _pair},
+    "pairs": {"action": "append", "type": pair},
 }

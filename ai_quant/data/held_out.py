@@ -20,6 +20,9 @@ class SamplesWithHeldOut(Samples):
     def head(self) -> list[Sample]:
         return [sample for sample, is_held_out in _marked(super().head()) if not is_held_out]
 
+    def for_search(self) -> list[Sample]:
+        return self.unseen or self.subset
+
     def for_check(self) -> list[Sample]:
         return self.unseen or self.head()
 

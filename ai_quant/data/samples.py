@@ -110,6 +110,10 @@ class Samples:
             self._cache = SampleCache(self._feeder.examples(self._data))
         return self
 
+    def for_search(self) -> list[Sample]:
+        """Return the samples on which a search measures its candidates."""
+        return self.subset
+
     def for_check(self) -> list[Sample]:
         """Return the samples on which a written model is checked, and its printed figures are measured."""
         return self.head()

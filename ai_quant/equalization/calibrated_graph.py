@@ -49,6 +49,9 @@ class CalibratedGraph:
         match = self.rules[op.origin]
         return match.mode is Mode.STATIC and match.activation_type in ("int8", "uint8") and self.is_builtin(op)
 
+    def is_int16(self, op: Op) -> bool:
+        return self.rules[op.origin].activation_type == "int16" and self.is_builtin(op)
+
     def is_replaceable(self, op: Op | None, *kinds: str) -> bool:
         """Tell whether the op is a plain int8 op of one of these kinds, which other ops may replace."""
         if op is None or op.kind not in kinds or op.option("fusedActivationFunction"):

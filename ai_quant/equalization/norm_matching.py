@@ -16,7 +16,9 @@ _MAX_OPS = 32  # exporters spell a norm in 6 to 16 ops
 _MAX_VALUES = 1 << 21  # a larger tensor takes too long to probe
 _PROBES = 3  # two rows fix a channel's gamma and beta, and a third tests them
 _TOLERANCE = 1e-5
-_NEGLIGIBLE_EPSILON = 1e-4  # of the largest variance; int8 cannot tell smaller rows from zero anyway
+# The new ops leave epsilon out. It must be under one of these shares of a variance.
+_EPSILON_OF_LARGEST = 1e-4  # int8 cannot tell smaller rows from zero anyway
+_EPSILON_OF_SMALLEST = 1e-2  # no row then changes by more than half a percent
 
 _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "ADD": np.add,
@@ -78,16 +80,17 @@ def _match(calibrated: CalibratedGraph, root: Op, source: int) -> Norm | None:
     if graph.tensors[root.inputs[0]].label not in calibrated.ranges:
         return None
     shape = graph.tensors[source].shape
-    largest_variance = calibrated.span(root.inputs[0])[1]
+    smallest_variance, largest_variance = calibrated.ranges[graph.tensors[root.inputs[0]].label]
     ops = _ops_fed_by(graph, source)
     # The rows are so large that epsilon does not show. One more probe, of zeros, then gives epsilon itself.
     random = np.random.default_rng(0)
     probes = random.normal(size=(_PROBES + 1, *shape)) + random.normal(size=(_PROBES + 1, *shape[:-1], 1))
-    probes *= 1e3 * np.sqrt(largest_variance)
+    probes *= 1e3 * np.sqrt(abs(largest_variance))
     probes[-1] = 0
     if root not in ops or not (values := _evaluate(graph, ops, source, probes)):
         return None
-    if not np.abs(values[root.inputs[0]][-1]).max() <= _NEGLIGIBLE_EPSILON * largest_variance:
+    epsilon = np.abs(values[root.inputs[0]][-1]).max()
+    if not epsilon <= max(_EPSILON_OF_LARGEST * largest_variance, _EPSILON_OF_SMALLEST * smallest_variance):
         return None
     values = {tensor: value[:_PROBES] for tensor, value in values.items()}
     rows = values[source].reshape(-1, shape[-1])

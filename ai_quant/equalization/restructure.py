@@ -28,6 +28,8 @@ def restructure(calibrated: CalibratedGraph, target: Target) -> CalibratedGraph:
 
     if has("MEAN"):
         calibrated = _free_pools(calibrated)
+    if has("GATHER"):
+        calibrated = _integer_lookups(calibrated)
     if has("DEPTHWISE_CONV_2D", "MUL"):
         calibrated = _open_swishes(calibrated)
     if has("L2_NORMALIZATION", "DEPTHWISE_CONV_2D", "RESHAPE"):
@@ -47,6 +49,23 @@ def _free_pools(calibrated: CalibratedGraph) -> CalibratedGraph:
             axes = np.array([1, 2], np.int32)
             emitter.emit("MEAN", [source.id, axes], result.id, options=schema.ReducerOptionsT(keepDims=True))
             edit.substitute(emitter, "written as a MEAN, whose result can have finer steps than its input")
+    return edit.finish_calibrated()
+
+
+def _integer_lookups(calibrated: CalibratedGraph) -> CalibratedGraph:
+    """Write each EMBEDDING_LOOKUP as a GATHER. The first can give only floats, and the second gives integers."""
+    graph = calibrated.graph
+    edit = CalibratedEdit(calibrated)
+    uses = graph.buffer_uses()
+    for op in graph.ops("EMBEDDING_LOOKUP"):
+        ids, table = op.inputs
+        data = graph.constant(table)
+        # A table that an output layer shares would be stored twice.
+        is_own = data is not None and graph.tensors[table].is_float and uses[data.key] == 1
+        if is_own and calibrated.is_replaceable(op, op.kind) and calibrated.may_become_layer(op):
+            emitter = Emitter(edit, op)
+            emitter.emit("GATHER", [table, ids], op.outputs[0], options=schema.GatherOptionsT())
+            edit.substitute(emitter, "written as a GATHER, whose result is an integer")
     return edit.finish_calibrated()
 
 

@@ -18,9 +18,11 @@ from ai_quant.evaluation.evaluator import Evaluator, Original
 from ai_quant.evaluation.metrics import ErrorStats, OutputErrors, output_title
 from ai_quant.evaluation.modes import CONFIRMING_SAMPLES, disagreements
 from ai_quant.evaluation.slices import Slice, WorstSlices
+from ai_quant.evaluation.tasks import TaskFigures, TaskMeters
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph
 from ai_quant.model.source import ModelSource
+from ai_quant.ops.output_kinds import OutputKind, output_kinds
 from ai_quant.runtime.model_process import RunRequest
 from ai_quant.runtime.recording import Recording, record_all
 
@@ -45,6 +47,7 @@ class Verdict:
     warnings: tuple[str, ...] = ()
     slices: Sequence[Slice] = ()  # the worst of each output
     has_one_answer: bool = False  # the original gave all samples the same outputs
+    tasks: Mapping[str, TaskFigures] = field(default_factory=dict)  # of the outputs whose kind is known
     assessment: Assessment = field(default_factory=Assessment)
     language: "LanguageScore | None" = None  # of a language model, on text
     reply: str | None = None  # what a container answers in LiteRT-LM, if that is installed
@@ -58,12 +61,13 @@ def check(
     samples: Sequence[Sample],
     ranges: Mapping[str, Range],
     state: StatePairs,
+    task: Mapping[str, OutputKind] | None = None,
 ) -> Verdict:
     """Raise `CheckError` if the model at `path` fails in a mode in which its original runs.
 
     Without samples it runs on synthetic inputs, within `ranges`.
     """
-    checker = _Checker(Original(source, original, state), path, quantized)
+    checker = _Checker(Original(source, original, state), path, quantized, task or {})
     if source.size > LARGE_MODEL_BYTES:
         return checker.load("a model this large is not run")
     if samples:
@@ -80,7 +84,8 @@ def check(
 class _Checker:
     """One check of one written model. The original runs only where its outputs or its failure matter."""
 
-    def __init__(self, original: Original, path: Path, quantized: Graph) -> None:
+    def __init__(self, original: Original, path: Path, quantized: Graph, task: Mapping[str, OutputKind]) -> None:
+        self._kinds = output_kinds(original.graph, task)
         self._original = original
         self._quantized = quantized
         self._request = original.request_for(quantized, path, original.source.name)
@@ -190,8 +195,11 @@ class _Checker:
             fix = "try the auto recipe, more bits or better samples"
             warnings.append(f'the output "{worst}" keeps little of its signal (SNR {snrs[worst]:.1f} dB); {fix}')
         graph = self._original.graph
-        (slices,) = Evaluator(reference, lambda: self._samples, [lambda: WorstSlices(graph)]).measure(first)
-        verdict = replace(verdict, slices=slices, has_one_answer=gives_one_answer(graph, reference.outputs()))
+        metrics = lambda: WorstSlices(graph), lambda: TaskMeters(graph, self._kinds)
+        slices, tasks = Evaluator(reference, lambda: self._samples, metrics).measure(first)
+        verdict = replace(
+            verdict, slices=slices, tasks=tasks, has_one_answer=gives_one_answer(graph, reference.outputs())
+        )
         return replace(verdict, output_snr_db=snrs, sample_count=len(self._samples), warnings=tuple(warnings))
 
 

@@ -1,6 +1,6 @@
 """How good a quantized model is on one set of samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,21 +16,22 @@ class Grade:
     output_snr_db: dict[str, float]
     margins_db: tuple[float, ...]  # by output: how much lower its SNR could be on other samples
     score: Score | None
+    task_db: dict[str, float] = field(default_factory=dict)  # the quality of the outputs whose task is stated
 
     @property
-    def snrs(self) -> np.ndarray:
-        """The SNR of each output."""
-        return np.array(list(self.output_snr_db.values()))
+    def qualities(self) -> np.ndarray:
+        """What the searches go by, in decibels for each output: its task's figure if that is stated, or its SNR."""
+        return np.array([self.task_db.get(title, snr) for title, snr in self.output_snr_db.items()])
 
     @property
-    def cautious_snrs(self) -> np.ndarray:
-        """The lowest SNR that each output is likely to have on other samples."""
-        return self.snrs - np.array(self.margins_db)
+    def cautious_qualities(self) -> np.ndarray:
+        """The lowest quality that each output is likely to have on other samples."""
+        return self.qualities - np.array(self.margins_db)
 
     @property
     def snr_db(self) -> float:
         """The mean SNR over the outputs."""
-        return round(float(self.snrs.mean()), 2)
+        return round(float(np.mean(list(self.output_snr_db.values()))), 2)
 
     @property
     def worst_snr_db(self) -> float:
@@ -38,8 +39,8 @@ class Grade:
 
     @property
     def cautious_snr_db(self) -> float:
-        """The lowest SNR that any output is likely to have on other samples."""
-        return float(self.cautious_snrs.min())
+        """The lowest quality that any output is likely to have on other samples."""
+        return float(self.cautious_qualities.min())
 
     @property
     def drop(self) -> float | None:

@@ -7,10 +7,13 @@ import numpy as np
 
 from ai_quant.base import text
 from ai_quant.errors import DataError, listing, suggest
+from ai_quant.evaluation.accuracy import Score
 from ai_quant.evaluation.logits import LOGITS, Divergence, kind_of_scores, token_input
 from ai_quant.evaluation.metrics import ErrorStats, output_title
+from ai_quant.evaluation.tasks import TaskFigures
 from ai_quant.model.calls import Feed, Sample
 from ai_quant.model.graph import Graph, Signature
+from ai_quant.ops.output_kinds import CLASSES
 
 # A channel is lost if its error has half the power of its values, over enough values to tell.
 _LOST_SHARE = 0.5
@@ -89,6 +92,19 @@ class OutputMeters:
         if kind is None and (tokens or is_named):
             kind = LOGITS
         return Divergence(kind, tokens) if kind else None
+
+
+def with_top1_for_classes(
+    outputs: Mapping[str, OutputComparison], tasks: Mapping[str, TaskFigures], score: Score | None
+) -> dict[str, OutputComparison]:
+    """Return the outputs, with a top-1 agreement only for those that hold scores. Of boxes it would mean nothing."""
+    classes = {title for title, task in tasks.items() if task.kind == CLASSES}
+    if score and score.output:
+        classes.add(score.output)
+    return {
+        title: output if title in classes or output.scores else replace(output, top1_agreement=None)
+        for title, output in outputs.items()
+    }
 
 
 def lost_channels_by_tensor(graph: Graph, outputs: Mapping[str, OutputComparison]) -> dict[int, LostChannels]:

@@ -30,4 +30,8 @@ def lower(plan: Plan, settings: Settings) -> Graph:
     graph = lower_fused(plan) if settings.format == "fused" else lower_qdq(plan, settings.qdq)
     graph = with_free_workarounds(work_around(graph, settings.target), settings)
     graph = tidy.with_min_runtime_version(graph, always=settings.runtime is not None)
+    if settings.channels_last:
+        from ai_quant.lowering.channels_last import with_channels_last
+
+        graph = with_channels_last(graph)
     return tidy.drop_stale_metadata(tidy.make_names_unique(graph))

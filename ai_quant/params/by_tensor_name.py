@@ -94,7 +94,7 @@ def _needs_the_pipeline(recipe: Recipe) -> Iterator[str]:
         yield "masks"
     if settings.rewrites not in (None, "off"):
         yield "rewrites"
-    for name in ("recovery", "adjust_convolutions", "hold_out"):
+    for name in ("recovery", "adjust_convolutions", "hold_out", "int8_share", "int16_share", "channels_last"):
         if getattr(settings, name):
             yield name
 

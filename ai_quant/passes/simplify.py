@@ -5,7 +5,7 @@ from collections.abc import Collection
 from ai_quant.calibration.statistics import Statistics
 from ai_quant.model.graph import Graph, Op
 from ai_quant.numerics import dtypes
-from ai_quant.passes import expand, fuse, masks
+from ai_quant.passes import expand, fuse, layout, masks
 from ai_quant.passes.dead_ops import drop_dead_ops
 from ai_quant.passes.fold_constants import fold_constants
 from ai_quant.passes.sink_constants import sink_constants
@@ -18,6 +18,14 @@ def simplify(graph: Graph, rules: RuleMatches, statistics: Statistics, settings:
     """Fold and fuse ops, then bound the huge negative values of padding and masks, and their ranges with them."""
     graph = fold_and_fuse(graph, rules, settings.overrides)
     statistics = masks.bound_padding(graph, statistics)
+
+    def may_change(op: Op) -> bool:
+        match = rules[op.origin]
+        is_overridden = any(graph.tensors[i].label in settings.overrides for i in op.operands)
+        return match.mode is Mode.STATIC and not (match.plugin_for(op) or is_overridden)
+
+    graph = layout.simplify_pads(graph, may_change)
+    graph = layout.collapse_transposes(graph, may_change)
     if settings.masks == "off":
         return graph, statistics
 

@@ -10,6 +10,7 @@ from ai_quant.base.fields import Fields, pick, plain
 from ai_quant.base.frozen import frozen
 from ai_quant.base.sizes import parse_size
 from ai_quant.errors import RecipeError
+from ai_quant.ops.output_kinds import KINDS, OutputKind
 from ai_quant.recipes.custom_ops import CustomOp, parse_custom_ops
 from ai_quant.recipes.declaration import (
     ALL_COMMANDS,
@@ -37,6 +38,8 @@ FORMATS = ("fused", "qdq")
 EQUALIZATION_STEPS = ("restructure", "equalize", "ranges")  # quick: they read statistics alone
 RECONSTRUCTION_STEPS = ("rounding", "bias")  # slow: they run the model, layer by layer
 RECOVERY_STEPS = (*EQUALIZATION_STEPS, *RECONSTRUCTION_STEPS)  # in the order in which they run
+GRADIENT = "gradient"  # the last and slowest step. It needs PyTorch, so it runs only where a recipe lists it.
+ALL_STEPS = (*RECOVERY_STEPS, GRADIENT)
 BEST = "best"
 EFFORTS = ("quick", "normal", "thorough")
 MIN_MEMORY = 10**6  # less is a size that lacks its unit
@@ -64,16 +67,48 @@ def _read_factor(fields: Fields, key: str, _: Path | None) -> float:
 
 
 def _read_recovery(fields: Fields, key: str, _: Path | None) -> tuple[str, ...] | str:
-    names = {pick(name, (*RECOVERY_STEPS, BEST, "none"), fields.where(key)) for name in fields.texts(key)}
-    if len(names) > 1 and not names <= set(RECOVERY_STEPS):
+    names = {pick(name, (*ALL_STEPS, BEST, "none"), fields.where(key)) for name in fields.texts(key)}
+    if len(names) > 1 and not names <= set(ALL_STEPS):
         raise RecipeError(f'{fields.where(key)}: "{BEST}" and "none" stand alone; give one of them, or list steps')
     if BEST in names:
         return BEST
-    return tuple(step for step in RECOVERY_STEPS if step in names)
+    return tuple(step for step in ALL_STEPS if step in names)
 
 
 def _read_memory(fields: Fields, key: str, _: Path | None) -> int:
     return parse_size(fields.get(key), fields.where(key), MIN_MEMORY)
+
+
+def _read_task(fields: Fields, key: str, _: Path | None) -> dict[str, OutputKind]:
+    task = fields.child(key)
+    return {name: kind if callable(kind) else task.choice(name, KINDS) for name, kind in task.values.items()}
+
+
+def _read_seconds(fields: Fields, key: str, _: Path | None) -> float:
+    seconds = fields.get(key, float)
+    if not 0 < seconds < 1e9:
+        raise RecipeError(f"{fields.where(key)}: {seconds} is not valid; give seconds, such as 600")
+    return seconds
+
+
+def _count_from(least: int) -> Kind:
+    def read(fields: Fields, key: str, _: Path | None) -> int:
+        count = fields.get(key, int)
+        if not least <= count <= 10**6:
+            raise RecipeError(f"{fields.where(key)}: {count} is not valid; give a whole number from {least} to 1000000")
+        return count
+
+    return Kind(read, {"type": "integer", "minimum": least, "maximum": 10**6})
+
+
+def _read_share(fields: Fields, key: str, _: Path | None) -> float:
+    share = fields.get(key, float)
+    if not 0 <= share <= 1:
+        raise RecipeError(f"{fields.where(key)}: {share} is not valid; give a number from 0 to 1, such as 0.25")
+    return share
+
+
+_SHARE = Kind(_read_share, {"type": "number", "minimum": 0, "maximum": 1}, "SHARE", "number")
 
 
 @frozen
@@ -180,8 +215,48 @@ class Settings:
     recovery: tuple[str, ...] | str | None = setting(
         None,
         Kind(_read_recovery, defined_in_schema("recovery"), "STEP,...", "comma_list"),
-        f"win back accuracy: {BEST}, none, or some of {', '.join(RECOVERY_STEPS)}",
+        f"win back accuracy: {BEST}, none, or some of {', '.join(ALL_STEPS)}",
         QUANTIZE_AND_TUNE,
+    )
+    gradient_steps: int = setting(
+        200,
+        _count_from(1),
+        "how many steps the recovery step gradient takes on each block, and then end to end",
+    )
+    time_budget: float | None = setting(
+        None,
+        Kind(_read_seconds, {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1e9}, "SECONDS", "number"),
+        "the time after which a search or a recovery ends with its best so far",
+        QUANTIZE_AND_TUNE,
+    )
+    fit_rounds: int | None = setting(
+        None,
+        _count_from(0),
+        "how many layers and blocks recovery fits; a result that a time budget has cut short records it",
+    )
+    task: Mapping[str, OutputKind] = setting(
+        dict,
+        Kind(_read_task, {"type": "object", "additionalProperties": {"enum": list(KINDS)}}, "OUTPUT=KIND", "pairs"),
+        f"what an output is, for the summary and the searches: {', '.join(KINDS)}",
+        QUANTIZE_AND_TUNE,
+    )
+    channels_last: bool = setting(
+        False,
+        SWITCH,
+        "give the result [N, H, W, C] inputs in the place of [N, C, H, W] ones",
+        QUANTIZE_AND_TUNE,
+    )
+    int8_share: float | None = setting(
+        None,
+        _SHARE,
+        "the share of 4-bit weights that may be promoted to 8 bits, in the most sensitive layers",
+        QUANTIZE,
+    )
+    int16_share: float | None = setting(
+        None,
+        _SHARE,
+        "the share of the int8 activations' values that may be promoted to int16, in the most sensitive ops",
+        QUANTIZE,
     )
     memory: int = setting(
         DEFAULT_MEMORY,
@@ -201,6 +276,11 @@ class Settings:
     def takes_any_type(self) -> bool:
         """Whether types are free of the fused kernels."""
         return self.format == "qdq" or self.export_only
+
+    @property
+    def promotes(self) -> bool:
+        """Whether a search has still to give sensitive ops wider types."""
+        return bool(self.int8_share or self.int16_share)
 
     @property
     def steps(self) -> tuple[str, ...]:
@@ -228,7 +308,9 @@ class Settings:
     def to_json(self) -> dict[str, Any]:
         """Return the settings that differ from their defaults, as JSON values."""
         defaults = vars(Settings())
-        return {key: plain(value) for key, value in vars(self).items() if value != defaults[key]}
+        # A user's function cannot be saved, and the rules that a search has written no longer need it.
+        values = vars(self) | {"task": {name: kind for name, kind in self.task.items() if isinstance(kind, str)}}
+        return {key: plain(value) for key, value in values.items() if value != defaults[key]}
 
     def updated(self, options: Mapping[str, Any]) -> "Settings":
         """Return these settings, with the options that are not None in their place."""

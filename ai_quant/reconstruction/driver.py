@@ -1,6 +1,6 @@
 """Run a solver over a model, segment by segment. The driver owns the segments, the caches and the memory budget."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Protocol, TypeVar
 
 from ai_quant.lowering.fused import lower_fused
@@ -35,8 +35,12 @@ def solve_by_segment(
     state: StatePairs,
     memory: int,
     title: str | None = None,
+    may_go_on: Callable[[], bool] = lambda: True,
 ) -> dict[Reader, Solution]:
-    """Return the solution of each layer that the samples reach. `title` names the progress bar."""
+    """Return the solution of each layer that the samples reach. `title` names the progress bar.
+
+    `may_go_on` is asked before each round of layers, and ends the work by saying no.
+    """
     solutions: dict[Reader, Solution] = {}
 
     def quantized_form(segment: Graph) -> Graph:
@@ -44,6 +48,8 @@ def solve_by_segment(
 
     quantize = quantized_form if solver.reads_quantized_inputs else None
     for inputs in run_by_segment(plan.graph, samples, state, solver.inputs(), memory, title, quantize):
+        if not may_go_on():
+            break
         solutions.update(solver.solve(inputs))
     return solutions
 

@@ -51,7 +51,7 @@ class LeastSquaresSolver:
                 solutions[op_id] = solution
         return solutions
 
-    def apply(self, plan: Plan, solutions: Mapping[int, LayerSolution]) -> Plan:
+    def apply(self, plan: Plan, solutions: Mapping[int, LayerSolution], how: str = "fitted to the samples") -> Plan:
         """Return `plan` with these solutions. Its float constants change too, since the QDQ form may keep those."""
         tensors = dict(plan.graph.tensors)
         ops = dict(plan.ops)
@@ -75,7 +75,7 @@ class LeastSquaresSolver:
                     quantized_bias = Encoded(bias, old_bias.dtype, old_bias.qparams)
                     encodings[_bias_slot(layer)] = replace(old_bias, data=quantized_bias)
                 done.append("bias")
-            reason = f"{' and '.join(done)} fitted to the samples"
+            reason = f"{' and '.join(done)} {how}"
             ops[op_id] = replace(ops[op_id], encodings=encodings).because(reason)
         return replace(plan, graph=replace(plan.graph, tensors=tensors), ops=ops)
 
@@ -93,7 +93,7 @@ class LeastSquaresSolver:
         scale = _per_output(layer, encoding.qparams.scale)
         zero_point = _per_output(layer, encoding.qparams.zero_point)
         weights = matrix_of(layer, layer.weights.values())
-        corrects_bias = "bias" in self._steps and self._can_change_bias(layer)
+        corrects_bias = "bias" in self._steps and self.can_change_bias(layer)
 
         # `levels` are the quantized values less their zero points.
         if "rounding" in self._steps and weights.shape[2] <= MAX_COLUMNS:
@@ -109,7 +109,7 @@ class LeastSquaresSolver:
             return LayerSolution(quantized, None)
         return LayerSolution(quantized, self._shifted_bias(layer, bias_shift(weights, levels * scale, rows)))
 
-    def _can_change_bias(self, layer: Layer) -> bool:
+    def can_change_bias(self, layer: Layer) -> bool:
         """Tell whether the layer has a constant bias of its own, for which no override gives a spec."""
         graph = self._plan.graph
         is_own = graph.constant(layer.bias) is not None and len(graph.consumers(layer.bias)) == 1

@@ -1,13 +1,15 @@
 """The steps that fit a Plan's quantized weights and biases to samples, in their order."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ai_quant.data.augmentation import augmented
 from ai_quant.data.samples import Samples
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.params.plan import Plan
-from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, Settings
+from ai_quant.recipes.settings import GRADIENT, RECONSTRUCTION_STEPS, Settings
+from ai_quant.reconstruction.allowance import Allowance
 from ai_quant.reconstruction.driver import solve_by_segment
 from ai_quant.reconstruction.layerwise import reconstruct_layer_by_layer
 from ai_quant.runtime.isolation import run_isolated
@@ -17,24 +19,46 @@ if TYPE_CHECKING:
 
 
 def reconstruct(
-    plan: Plan, samples: Samples | None, state: StatePairs, settings: Settings, text: "Text | None" = None
+    plan: Plan,
+    samples: Samples | None,
+    state: StatePairs,
+    settings: Settings,
+    text: "Text | None" = None,
+    *,
+    allowance: Allowance,
 ) -> Plan:
-    """Encode the weights whose algorithm runs the model, then apply the recovery steps `rounding` and `bias`."""
+    """Encode the weights whose algorithm runs the model, then apply the recovery steps that fit to samples."""
     plan = reconstruct_layer_by_layer(plan, samples, state, settings, text)
-    if samples is None or not any(step in RECONSTRUCTION_STEPS for step in settings.steps):
+    if samples is None:
         return plan
-    return _solve_least_squares(plan, samples, state, settings)
+    exact = plan.graph
+    if any(step in RECONSTRUCTION_STEPS for step in settings.steps):
+        plan = _solve_least_squares(plan, samples, state, settings, allowance)
+    if GRADIENT in settings.steps:
+        from ai_quant.reconstruction.gradient.step import learn_by_gradient
+
+        pictures = augmented(samples.subset)
+        plan = learn_by_gradient(exact, plan, pictures, settings.gradient_steps, settings.memory, allowance)
+    if allowance.is_cut_short and settings.fit_rounds is None:
+        warning = f"the time budget ended recovery after {allowance.taken} of its rounds; allow more time for the rest"
+        plan = replace(plan, warnings=(*plan.warnings, warning))
+    return plan
 
 
-def _solve_least_squares(plan: Plan, samples: Samples, state: StatePairs, settings: Settings) -> Plan:
+def _solve_least_squares(
+    plan: Plan, samples: Samples, state: StatePairs, settings: Settings, allowance: Allowance
+) -> Plan:
     from threadpoolctl import threadpool_limits
 
     from ai_quant.reconstruction.least_squares import LayerSolution, LeastSquaresSolver
 
     solver = LeastSquaresSolver(plan, settings.steps)
 
-    def solve(stream: Iterable[Sample]) -> dict[int, LayerSolution]:
+    def solve(stream: Iterable[Sample]) -> tuple[dict[int, LayerSolution], int, bool]:
         with threadpool_limits(1):  # with one thread, sums have one order
-            return solve_by_segment(solver, plan, stream, state, settings.memory)
+            solutions = solve_by_segment(solver, plan, stream, state, settings.memory, "fitting", allowance.take)
+        return solutions, allowance.taken, allowance.is_cut_short
 
-    return solver.apply(plan, run_isolated(plan.graph, solve, augmented(samples.subset)))
+    # The count comes back from the child process.
+    solutions, allowance.taken, allowance.is_cut_short = run_isolated(plan.graph, solve, augmented(samples.subset))
+    return solver.apply(plan, solutions)

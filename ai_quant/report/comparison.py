@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ai_quant.base import text
 from ai_quant.base.files import PathLike, check_destination, replacing, write_json
+from ai_quant.evaluation.tasks import task_lines
 from ai_quant.report import tables
 from ai_quant.report.findings import Findings
 from ai_quant.report.node_data import node_data
@@ -36,6 +37,8 @@ class Comparison(Findings):
         for table in (tables.outputs(self.outputs, self.samples), worst):
             if table.rows:
                 lines += ["", table.title, *text.table([table.header, *table.rows], "  ")]
+        if self.tasks:
+            lines += ["", *task_lines(self.tasks)]
         bad_count = sum(layer.is_bad for layer in self.layers)
         if bad_count:
             bad_layers = text.counted(bad_count, "bad layer")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ai_quant.errors import RecipeError
@@ -10,6 +10,7 @@ from ai_quant.evaluation.accuracy import Score
 from ai_quant.evaluation.fixes import rules_of
 from ai_quant.evaluation.layers import Layer, worst_first
 from ai_quant.evaluation.outputs import OutputComparison
+from ai_quant.evaluation.tasks import TaskFigures
 from ai_quant.recipes.library import RecipeLike, load_recipe
 from ai_quant.report.inspection import Inspection
 from ai_quant.report.verdict import Judgement
@@ -36,6 +37,7 @@ class Findings:
     layer_samples: int = 0
     warnings: tuple[str, ...] = ()
     recipe: Any = None  # that made the quantized model, as JSON values, if it is known
+    tasks: dict[str, TaskFigures] = field(default_factory=dict, kw_only=True)  # of the outputs whose kind is known
 
     @property
     def float_bytes(self) -> int:
@@ -104,6 +106,7 @@ class Findings:
             values |= {f"float_{kind}": score.before, kind: score.after}
         return values | {
             "outputs": {name: dataclasses.asdict(output) for name, output in self.outputs.items()},
+            "tasks": {title: task.to_json() for title, task in self.tasks.items()},
             "layers": [layer.to_json() for layer in self.layers],
             "rules": self.rules,
             "warnings": list(self.warnings),

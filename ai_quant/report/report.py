@@ -8,6 +8,7 @@ from ai_quant.base import text
 from ai_quant.base.frozen import frozen
 from ai_quant.errors import listing
 from ai_quant.evaluation.check import Verdict
+from ai_quant.evaluation.tasks import task_lines
 from ai_quant.numerics import kernels
 from ai_quant.report.deployment import Deployment
 from ai_quant.report.explanation import Explanation
@@ -53,6 +54,7 @@ class Report:
             "kernel": kernels.name(),
             "snr_db": self.snr_db,
             "output_snr_db": self.verdict.output_snr_db,
+            "tasks": {title: task.to_json() for title, task in self.verdict.tasks.items()},
             "outside_xnnpack": sorted(set(self.verdict.outside_xnnpack)),
             "ports": [dataclasses.asdict(port) for port in self.ports],
             "deployment": self.deployment and dataclasses.asdict(self.deployment),
@@ -76,6 +78,7 @@ class Report:
             lines.append(f"output SNR on {text.counted(self.verdict.sample_count, 'sample')}: {worst_first}")
         if self.deployment:
             lines += self.deployment.lines()
+        lines += task_lines(self.verdict.tasks)
         for port, name in zip(self.ports, port_names(self.ports), strict=True):
             if port.conversion:
                 lines.append(f'{port.side} "{name}" is {port.dtype}: {port.conversion}')
@@ -94,6 +97,7 @@ class Report:
             *self._chat_lines(),
             explanation.summary()[0],
             *explanation.remarks,
+            *task_lines(verdict.tasks),
         ]
         if verdict.outside_xnnpack:
             lines.append(f"XNNPACK does not accelerate {text.tally(verdict.outside_xnnpack)}")

@@ -12,6 +12,7 @@ from ai_quant.report import plots, tables
 from ai_quant.report.findings import Findings
 from ai_quant.report.page import Bars, Table, render
 
+_TASKS = 2  # among the headline figures
 _CARDS = 6  # layers that are shown in full, with a histogram
 _CARDS_IF_GOOD = 3
 # These two keep the page of a model with 2,000 ops under 2 MB.
@@ -74,6 +75,9 @@ def _figures(findings: Findings) -> list[tuple[str, str, str]]:
         if before and after:
             figures.append(("Perplexity", f"{after:.4g}", f"float: {before:.4g}"))
             break
+    for title, task in list(findings.tasks.items())[:_TASKS]:
+        caption, value = task.headline
+        figures.append((caption[:1].upper() + caption[1:], value, f"{text.shortened(title, 24)}, against float"))
     snr_caption = "Lowest output SNR" if len(findings.outputs) > 1 else "Output SNR"
     float_size = f"{findings.size_ratio:.0%} of {text.size(findings.float_bytes)}"
     float_latency = f"{findings.latency_ratio:.2f} times {tables.duration(findings.float_latency_ms)}"

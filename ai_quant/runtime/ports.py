@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,8 +27,11 @@ class Port:
     shape: tuple[int, ...]
     scale: float = 0.0
     zero_point: int = 0
+    is_turned: bool = False  # it is channels-last, and is fed the channels-first samples of another form
 
     def to_stored(self, value: np.ndarray) -> np.ndarray:
+        if self.is_turned and value.ndim == 4 and value.shape != self.shape:
+            value = np.ascontiguousarray(value.transpose(0, 2, 3, 1))
         if self.scale and value.dtype.kind == "f":
             return affine.quantize(value, self.scale, self.zero_point, self.dtype)
         return value
@@ -93,6 +96,11 @@ def aligned_signatures(
                 order = zip(_in_order(reference, wanted, side), _in_order(graph, signature, side), strict=True)
                 ports = {name: ports[own_name] for name, own_name in order}
             sides[side] = {name: ports[name] for name in names}
+        for name, tensor in wanted.inputs.items():
+            shape = reference.tensors[tensor].shape
+            port = sides["inputs"][name]
+            if len(shape) == 4 and shape != port.shape == (shape[0], *shape[2:], shape[1]):
+                sides["inputs"][name] = replace(port, is_turned=True)
         own_state = state.get(wanted.key, {})
         aligned.append(SignatureSpec(wanted.key, sides["inputs"], sides["outputs"], own_state, signature.key))
     return aligned

@@ -101,7 +101,12 @@ def worker(host: type, seconds: float, *arguments: Any) -> "contextlib.closing[W
     # A fork has its imports done. But in it, a lock that another thread held would never open.
     if can_fork() and threading.active_count() == 1:
         return contextlib.closing(_fork(partial(_serve_calls, host, partial(limit_time, seconds), arguments)))
-    child = _spawn(host, seconds)
+    return spawned_worker(host.__module__, host.__name__, seconds, *arguments)
+
+
+def spawned_worker(module: str, name: str, seconds: float, *arguments: Any) -> "contextlib.closing[Worker]":
+    """Start a fresh Python that holds an object of that class, which this process then need not import."""
+    child = _spawn(module, name, seconds)
     child.send(arguments)
     return contextlib.closing(child)
 
@@ -127,11 +132,11 @@ def in_child(work: Callable[[Iterator[Item]], Result], items: Iterable[Item] = (
         return child.result()
 
 
-def _spawn(host: type, seconds: float) -> Worker:
+def _spawn(module: str, name: str, seconds: float) -> Worker:
     from subprocess import DEVNULL, PIPE
 
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # it does little algebra, and starts faster so
-    arguments = host.__module__, host.__name__, str(seconds)
+    arguments = module, name, str(seconds)
     process = spawn(__name__, arguments, environment, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
     assert process.stdin and process.stdout
     return Worker(process, process.stdin, process.stdout)

@@ -1,6 +1,5 @@
 """The search of `"recovery": "best"`: find out by measuring which recovery steps help a model."""
 
-import statistics
 from dataclasses import replace
 
 from ai_quant.base import text
@@ -11,7 +10,7 @@ from ai_quant.evaluation.metrics import SNR_LIMIT_DB
 from ai_quant.job import Job
 from ai_quant.pipeline import Build, build
 from ai_quant.recipes.rules import Recipe
-from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECONSTRUCTION_STEPS, RECOVERY_STEPS
+from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECONSTRUCTION_STEPS
 from ai_quant.runtime.model_process import RunError
 from ai_quant.search.candidates import Candidate, Candidates
 from ai_quant.search.effort import effort_of
@@ -20,6 +19,7 @@ from ai_quant.search.grading import Grader
 Steps = tuple[str, ...]
 
 _CHANCE_DB = 1.0  # until the layers are reconstructed, chance offsets move the SNR by about this much
+_HOPELESS_DB = 6.0  # a step that loses a whole bit is not worth a slow fit
 
 
 class RecoverySearch:
@@ -31,7 +31,7 @@ class RecoverySearch:
         self._judged_on = text.counted(len(unseen), "held-out sample") if unseen else "the samples"
         self._job = job
         self._recipe = recipe
-        self._grader = Grader(job, lambda: unseen or samples, needs_all=True)
+        self._grader = Grader(job, lambda: unseen or samples, needs_all=True, task=recipe.settings.task)
         self._candidates = Candidates(job, self._grader)
         self._snrs: dict[Steps, float] = {}  # of the sets that ran, in the order in which they were tried
 
@@ -39,17 +39,21 @@ class RecoverySearch:
         """Return the build whose outputs are closest to the float model's, with a remark that tells of the choice."""
         plain = self._plain()
         try:
-            baseline = _mean_snr(plain)
+            baseline = _mean_quality(plain)
         except RunError as cause:
             return _remarked(plain, f"no recovery, as LiteRT cannot run the model to measure it ({cause.reason})")
 
         self._try(())
         kept: Steps = ()
+        harmless: Steps = ()
         for step in track(EQUALIZATION_STEPS, "recovering", "step"):
             snr = self._try((*kept, step))
-            if snr > max(self._snrs.values(), default=baseline) - _CHANCE_DB:
+            loss = max(self._snrs.values(), default=baseline) - snr
+            if loss < _CHANCE_DB:
                 kept = (*kept, step)
-        slow_sets = [RECOVERY_STEPS, (*kept, *RECONSTRUCTION_STEPS)]
+            if loss < _HOPELESS_DB:
+                harmless = (*harmless, step)
+        slow_sets = [(*harmless, *RECONSTRUCTION_STEPS), (*kept, *RECONSTRUCTION_STEPS)]
         slow_sets += [(*kept, step) for step in RECONSTRUCTION_STEPS]
         for steps in slow_sets[: effort_of(self._recipe.settings).best_reconstructions]:
             self._try(steps)
@@ -68,9 +72,11 @@ class RecoverySearch:
         return Candidate(build(self._job.with_all_samples(), replace(self._recipe, settings=settings)), self._grader)
 
     def _try(self, steps: Steps) -> float:
-        """Return the SNR with these steps, or the lowest possible if LiteRT cannot run the result."""
+        """Return the SNR with these steps, or the lowest possible if LiteRT cannot run the result, or time is up."""
+        if self._job.deadline.has_passed:
+            return -SNR_LIMIT_DB
         try:
-            self._snrs[steps] = _mean_snr(self._candidate(steps))
+            self._snrs[steps] = _mean_quality(self._candidate(steps))
         except InterpreterError:
             return -SNR_LIMIT_DB
         return self._snrs[steps]
@@ -80,9 +86,9 @@ class RecoverySearch:
         return self._candidates.get(replace(self._recipe, settings=settings))
 
 
-def _mean_snr(candidate: Candidate) -> float:
-    snrs = candidate.grade.output_snr_db.values()
-    return statistics.fmean(snrs) if snrs else SNR_LIMIT_DB
+def _mean_quality(candidate: Candidate) -> float:
+    grade = candidate.grade
+    return float(grade.qualities.mean()) if grade.output_snr_db else SNR_LIMIT_DB
 
 
 def _remarked(candidate: Candidate, remark: str) -> Build:

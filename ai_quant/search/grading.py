@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
@@ -13,14 +13,16 @@ import numpy as np
 from ai_quant.base import text
 from ai_quant.data.held_out import ONE_IN, SamplesWithHeldOut
 from ai_quant.errors import DataError
-from ai_quant.evaluation.accuracy import MetricFunction, read_labels, task_metric
+from ai_quant.evaluation.accuracy import MetricFunction, Score, read_labels, task_metric
 from ai_quant.evaluation.evaluator import Evaluator, Metric, Model, Original
 from ai_quant.evaluation.file_labels import paired_labels
 from ai_quant.evaluation.grade import Grade
 from ai_quant.evaluation.metrics import Output, OutputSnrs, output_title
+from ai_quant.evaluation.tasks import TaskFigures, TaskMeters
 from ai_quant.job import Job
 from ai_quant.model.calls import Sample
 from ai_quant.model.graph import Graph
+from ai_quant.ops.output_kinds import OutputKind, stated_kinds
 from ai_quant.runtime.model_process import RunError, running
 from ai_quant.runtime.recording import Recording, record
 
@@ -33,7 +35,14 @@ class Grader:
     Samples past `MAX_OUTPUT_BYTES` of outputs go unused. With `needs_all`, the float model runs again instead.
     """
 
-    def __init__(self, job: Job, samples: Callable[[], Iterable[Sample]], needs_all: bool = False) -> None:
+    def __init__(
+        self,
+        job: Job,
+        samples: Callable[[], Iterable[Sample]],
+        needs_all: bool = False,
+        task: Mapping[str, OutputKind] | None = None,
+    ) -> None:
+        self._kinds = stated_kinds(job.original, task or {})
         self._original = Original(job.source, job.original, job.state)
         self._samples = samples
         self._needs_all = needs_all
@@ -59,7 +68,10 @@ class Grader:
     def score_task(self, task: Callable[[], Metric]) -> None:
         """Add a score on the task to every grade. Labels that do not fit are refused now, before the search."""
         self._task = task
-        self._measure(self.expected)
+        self.grade_of_original()
+
+    def grade_of_original(self) -> Grade:
+        return self._measure(self.expected)
 
     def grade(self, quantized: Graph) -> Grade:
         """Run a quantized form on the samples. Raises `RunError` if it or the float model fails."""
@@ -67,7 +79,9 @@ class Grader:
             return self._measure(process)
 
     def _measure(self, model: Model) -> Grade:
-        metrics = [OutputSnrs, self._task] if self._task else [OutputSnrs]
+        metrics: list[Callable[[], Metric]] = [OutputSnrs, partial(TaskMeters, self._original.graph, self._kinds)]
+        if self._task:
+            metrics.append(self._task)
         sample_count = 0
 
         def samples(limit: int | None) -> Iterator[Sample]:
@@ -83,13 +97,15 @@ class Grader:
             else:
                 evaluator = Evaluator(self.expected, partial(samples, self.expected.sample_count), metrics)
             results = evaluator.measure(model)
-        score = None
+        tasks: dict[str, TaskFigures] = results[1]
+        score = _least_agreement(tasks)
         if self._task:
-            score, self.warnings = results[1]
+            score, self.warnings = results[2]
         # A signature may have samples only past the recording, so the outputs come from the results.
         graded = {output: figures for output, figures in results[0].items() if self._is_graded(output)}
         snrs = {output_title(self._original.graph, *output): snr for output, (snr, _) in graded.items()}
-        return Grade(sample_count, snrs, tuple(margin for _, margin in graded.values()), score)
+        margins = tuple(margin for _, margin in graded.values())
+        return Grade(sample_count, snrs, margins, score, {title: task.quality_db for title, task in tasks.items()})
 
     def _is_graded(self, output: Output) -> bool:
         key, name = output
@@ -98,7 +114,19 @@ class Grader:
         return not graph.tensors[signature.outputs[name]].dtype.startswith("complex")
 
 
-def graders(job: Job, labels: Any, metric: MetricFunction | None, is_score_needed: bool) -> tuple[Grader, Grader]:
+def _least_agreement(tasks: Mapping[str, TaskFigures]) -> Score | None:
+    """Return the agreement with the float model of the output that has least, which stands in for labels."""
+    scores = [Score(found[0], 1.0, found[1], title) for title, task in tasks.items() if (found := task.agreement)]
+    return min(scores, key=lambda score: score.after, default=None)
+
+
+def graders(
+    job: Job,
+    labels: Any,
+    metric: MetricFunction | None,
+    is_score_needed: bool,
+    task: Mapping[str, OutputKind] | None = None,
+) -> tuple[Grader, Grader]:
     """Return the grader for the samples of the search, and the one for those that the job holds out."""
     samples = job.samples
     assert isinstance(samples, SamplesWithHeldOut)
@@ -114,15 +142,12 @@ def graders(job: Job, labels: Any, metric: MetricFunction | None, is_score_neede
         labels = samples.labels
     elif metric is None or isinstance(labels, str | os.PathLike):
         labels = read_labels(labels)
-    if is_score_needed and labels is None and metric is None:
-        fix = 'pass --labels, or data with an array "labels", or use --min-snr'
-        raise DataError(f"{samples.name}: a drop in accuracy needs labels; {fix}")
 
     def make_grader(held_out: bool) -> Grader:
         def stream() -> Iterator[Sample]:
             return (sample for sample, is_held_out in samples.marked() if is_held_out == held_out)
 
-        grader = Grader(job, stream)
+        grader = Grader(job, stream, task=task)
         if not grader.outputs:
             raise DataError(f"{job.source.name}: it has no output of numbers to measure; use `ai-quant quantize`")
         places = np.flatnonzero(marks == held_out)[: grader.expected.sample_count]
@@ -131,6 +156,9 @@ def graders(job: Job, labels: Any, metric: MetricFunction | None, is_score_neede
             # Labels that came with the data unasked may well not fit the model, which is then no error.
             given = own_labels if is_asked else None
             grader.score_task(partial(task_metric, job.original, given, metric, lambda: own_labels))
+        elif is_score_needed and grader.grade_of_original().score is None:
+            fix = 'pass --labels, or data with an array "labels", or state a --task, or use --min-snr'
+            raise DataError(f"{samples.name}: a drop in accuracy needs labels; {fix}")
         return grader
 
     return make_grader(held_out=False), make_grader(held_out=True)

@@ -53,11 +53,11 @@ class _Attempt:
     @property
     def noises(self) -> np.ndarray:
         """The most noise that each output is likely to have on other samples, as a share of its signal."""
-        return 10 ** (-self.candidate.grade.cautious_snrs / 10)
+        return 10 ** (-self.candidate.grade.cautious_qualities / 10)
 
     def merit(self) -> float:
         """Return the mean SNR, to which the worst output's is added until that meets the goal."""
-        return min(self.worst_db, GOAL_DB) + float(self.candidate.grade.snrs.mean())
+        return min(self.worst_db, GOAL_DB) + float(self.candidate.grade.qualities.mean())
 
 
 class MixedPrecisionSearch:
@@ -71,7 +71,7 @@ class MixedPrecisionSearch:
         has_floats = settings.target.has_fast_floats or settings.format == "qdq"
         precisions = (STATIC_8, WEIGHTS_8, DYNAMIC_8, FLOAT16) if has_floats else (STATIC_8, STATIC_16)
         self._space = Space(job, writer, precisions, steps)
-        self._grader = Grader(job, lambda: job.require_samples(self._asked).subset)
+        self._grader = Grader(job, lambda: job.require_samples(self._asked).for_search(), task=settings.task)
         self._candidates = Candidates(job, self._grader)
         problem = self._space.problem
         self._all_int8 = problem.uniform(0)
@@ -128,6 +128,8 @@ class MixedPrecisionSearch:
         problem = with_noise(self._space, self._problem, self._grader.outputs, samples, self._space.effort.auto_probing)
         share = ROUNDING_SHARE if "rounding" in self._steps else 1
         best = self._settle(problem, share)
+        if self._job.deadline.has_passed:
+            return best.candidate
         if best.worst_db < GOAL_DB + _AMPLE_DB:
             best = max(best, self._attempt(best.assignment, self._steps), key=_Attempt.merit)
         if best.worst_db < GOAL_DB - _MARGIN_DB and share < 1:  # reconstruction gave less than was hoped
@@ -146,6 +148,8 @@ class MixedPrecisionSearch:
             expected_noise = problem.with_weight_noise(share).cost(assignment)[NOISE].max()
             if expected_noise <= _GOAL_NOISE * 10 ** (_MARGIN_DB / 10):
                 return attempt
+            if self._job.deadline.has_passed:
+                break
         return max(attempts, key=_Attempt.merit)
 
     def _attempt(self, assignment: Assignment, steps: tuple[str, ...]) -> _Attempt:

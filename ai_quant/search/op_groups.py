@@ -1,7 +1,7 @@
 """Cut a graph into the groups that a search measures, and gives one precision each."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ai_quant.model.graph import ABSENT, Graph, Op, Subgraph
@@ -28,16 +28,21 @@ class OpGroup:
         return self.ops + self.inner
 
 
-def cut_into_op_groups(graph: Graph) -> list[OpGroup]:
-    """Return the groups in running order: each op with those that only move its result, unless that makes too many."""
+def cut_into_op_groups(
+    graph: Graph, max_groups: int = MAX_GROUPS, together: Callable[[Op], Hashable] = lambda op: op.id
+) -> list[OpGroup]:
+    """Return the groups in running order: each op with those that only move its result, unless that makes too many.
+
+    Ops for which `together` gives one key are in one group. Only the last of them may have readers outside it.
+    """
     entries = {entry.subgraph for entry in graph.entry_points}
     called = {index for op in graph.ops() for index in op.called_subgraphs} - entries
     outer = [subgraph for subgraph in graph.subgraphs if subgraph.index not in called]
     total = sum(len(subgraph.ops) for subgraph in outer)
     result = []
     for subgraph in outer:
-        most = max(MAX_GROUPS * len(subgraph.ops) // max(total, 1), 1)
-        groups = _fewer(_groups(graph, subgraph), most)
+        most = max(max_groups * len(subgraph.ops) // max(total, 1), 1)
+        groups = _fewer(_groups(graph, subgraph, together), most)
         order = {op: place for place, op in enumerate(subgraph.all_ops)}
         for group in ([subgraph.input_op], *groups, [subgraph.output_op]):
             ops = tuple(sorted(group, key=order.__getitem__))
@@ -60,19 +65,20 @@ def has_any_weights(graph: Graph, op: Op) -> bool:
     return has_weights(op) or has_stored_weights(graph, op)
 
 
-def _groups(graph: Graph, subgraph: Subgraph) -> list[list[Op]]:
-    groups: list[list[Op]] = []
-    makers: dict[int, list[Op]] = {}
+def _groups(graph: Graph, subgraph: Subgraph, together: Callable[[Op], Hashable]) -> list[list[Op]]:
+    groups: dict[Hashable, list[Op]] = {}
+    keys: dict[int, Hashable] = {}  # by tensor, the key of the group that makes it
     for op in subgraph.ops:
         sources = {i for i in op.inputs if i != ABSENT and not graph.tensors[i].is_constant}
         only_moves = op.kind in OPS and OPS[op.kind].keeps_values and len(sources) == 1
-        group = makers.get(sources.pop()) if only_moves else None
-        if group is None:
-            group = []
-            groups.append(group)
-        group.append(op)
-        makers |= dict.fromkeys(op.outputs, group)
-    return groups
+        key = together(op)
+        if only_moves and key not in groups:
+            key = keys.get(sources.pop(), key)
+        elif key in groups and not only_moves:
+            groups[key] = groups.pop(key)  # a group runs once all its inputs are there
+        groups.setdefault(key, []).append(op)
+        keys |= dict.fromkeys(op.outputs, key)
+    return list(groups.values())
 
 
 def _fewer(groups: list[list[Op]], most: int) -> list[list[Op]]:

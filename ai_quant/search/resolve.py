@@ -27,11 +27,18 @@ def resolve(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
         if isinstance(chosen, Build):
             return chosen
         recipe = chosen
+    remarks: list[str] = []
+    if recipe.settings.promotes:
+        from ai_quant.search.promotion import with_promotions
+
+        recipe, remarks = with_promotions(job, recipe)
     if recipe.settings.recovery == BEST:
         from ai_quant.search.best_recovery import RecoverySearch
 
-        return RecoverySearch(job, recipe).run()
-    return build(job, recipe, plan_only)
+        built = RecoverySearch(job, recipe).run()
+    else:
+        built = build(job, recipe, plan_only)
+    return replace(built, remarks=(*remarks, *built.remarks))
 
 
 def _is_chat_model(job: Job, recipe: Recipe) -> bool:

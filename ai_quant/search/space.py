@@ -20,7 +20,7 @@ from ai_quant.pipeline import build
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16, WEIGHTS_8, Precision
 from ai_quant.recipes.rules import Recipe
-from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, Settings
+from ai_quant.recipes.settings import EQUALIZATION_STEPS, Settings
 from ai_quant.search.effort import effort_of
 from ai_quant.search.op_groups import OpGroup, cut_into_op_groups, has_weights, results_of
 from ai_quant.search.problem import NOISE, Assignment, ConversionCost, Problem
@@ -38,7 +38,7 @@ _QPARAMS_BYTES = 36
 
 def without_reconstruction(steps: tuple[str, ...]) -> tuple[str, ...]:
     """Return the quick steps. Reconstruction takes dozens of passes over the samples, and the others none."""
-    return tuple(step for step in steps if step not in RECONSTRUCTION_STEPS)
+    return tuple(step for step in steps if step in EQUALIZATION_STEPS)
 
 
 class Space:

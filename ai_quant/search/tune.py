@@ -77,6 +77,7 @@ class Search:
     def __init__(self, job: Job, recipe: Recipe, grader: Grader, checker: Grader) -> None:
         self._candidates = Candidates(job, grader)
         self._checker = checker
+        self._deadline = job.deadline
         writer = RecipeWriter(job, recipe, TITLE)
         assert job.samples
         settings = writer.settings
@@ -111,13 +112,15 @@ class Search:
             return Outcome(latest, self._check(latest), is_met=False)
         problem = self.problem
         for _ in track(range(self._tries // 2), "tuning", "round"):
+            if self._deadline.has_passed:
+                break
             assignment = self._finest_that_fits(limit, problem, latest)
             if assignment:
                 latest = self._try(assignment, latest.steps)
                 problem = self._as_measured(latest)
-        best = max((trial for trial in self.trials if trial.bytes <= limit), key=_mean_snr)
+        best = max((trial for trial in self.trials if trial.bytes <= limit), key=_mean_quality)
         if self._build(best.assignment, self._steps).bytes <= limit:
-            best = max(best, self._try(best.assignment, self._steps), key=_mean_snr)
+            best = max(best, self._try(best.assignment, self._steps), key=_mean_quality)
         return Outcome(best, self._check(best), is_met=True)
 
     def _finest_that_fits(self, limit: int, problem: Problem, like: Trial) -> Assignment | None:
@@ -156,6 +159,8 @@ class Search:
     def _approach(self, threshold: Threshold, steps: tuple[str, ...], tries: int) -> None:
         """Try candidates with these recovery steps, ever nearer to the smallest that passes."""
         for _ in track(range(tries), "tuning", "model"):
+            if self._deadline.has_passed:
+                return
             own = [trial for trial in self.trials if trial.steps == steps]
             passing = _smallest_passing(threshold, own)
             if self.trials[0].surplus(threshold) >= 0 or (passing and passing.surplus(threshold) < NEAR_DB):
@@ -215,7 +220,7 @@ class Search:
 
     def _as_measured(self, trial: Trial) -> Problem:
         """Return the problem with its noise scaled to what was measured of this trial."""
-        return self.problem.corrected(trial.assignment, 10 ** (-trial.grade.snrs / 10))
+        return self.problem.corrected(trial.assignment, 10 ** (-trial.grade.qualities / 10))
 
     def _finest_within(self, room: float, problem: Problem, assignment: Assignment) -> Assignment:
         """Return the assignment with the highest mean SNR within `room` bytes, starting from a similar one."""
@@ -233,8 +238,8 @@ class Search:
         )
 
 
-def _mean_snr(trial: Trial) -> float:
-    return trial.grade.snr_db
+def _mean_quality(trial: Trial) -> float:
+    return float(trial.grade.qualities.mean())
 
 
 def _smallest_passing(threshold: Threshold, trials: list[Trial]) -> Trial | None:

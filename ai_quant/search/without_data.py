@@ -115,7 +115,7 @@ class _WeightSearch:
             attempts.append(attempt)
             if is_near or is_known:
                 break
-            measured_db = np.minimum(attempt.grade.cautious_snrs, _AMPLE_DB)
+            measured_db = np.minimum(attempt.grade.cautious_qualities, _AMPLE_DB)
             problem = problem.corrected(assignment, np.power(10, -measured_db / 10))
         best = max(attempts, key=_merit)
         return self._search(is_slow=True) if not is_slow and self._is_slow(best) else best

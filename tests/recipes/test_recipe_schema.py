@@ -38,6 +38,13 @@ EVERY_SETTING = {
     "bias_scale_factor": 2,
     "recovery": ["equalize", "bias"],
     "memory": "2GB",
+    "gradient_steps": 50,
+    "fit_rounds": 2,
+    "time_budget": 60,
+    "task": {"out": "mask"},
+    "channels_last": True,
+    "int8_share": 0.1,
+    "int16_share": 0.2,
 }
 
 

@@ -1,0 +1,14 @@
+"""A moment at which long work should end with what it has."""
+
+import time
+
+
+class Deadline:
+    """It passes `seconds` after it is made, or never. A forked child sees the same moment."""
+
+    def __init__(self, seconds: float | None = None) -> None:
+        self._end = None if seconds is None else time.monotonic() + seconds
+
+    @property
+    def has_passed(self) -> bool:
+        return self._end is not None and time.monotonic() >= self._end

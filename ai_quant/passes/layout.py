@@ -1,0 +1,118 @@
+"""Clear away the pads and transposes that converters from PyTorch leave behind."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ai_quant.model.edit import Edit
+from ai_quant.model.graph import Graph, Op
+from ai_quant.model.schema import schema
+from ai_quant.numerics.affine import FLOAT_MAX
+
+MayChange = Callable[[Op], bool]
+
+_MOVES = ("RESHAPE", "TRANSPOSE")
+_MOST_TRACED_VALUES = 1 << 22
+_RECTIFIERS = (schema.ActivationFunctionType.RELU, schema.ActivationFunctionType.RELU6)
+
+
+def simplify_pads(graph: Graph, may_change: MayChange) -> Graph:
+    """Fold each pad into the window op that reads it, or else pad a max pool's rectified input with plain zeros."""
+    edit = Edit(graph)
+    for pad in graph.ops("PAD", "PADV2"):
+        readers = graph.consumers(pad.outputs[0])
+        reader = readers[0] if len(readers) == 1 and readers[0].input(0) == pad.outputs[0] else None
+        if not (reader and may_change(pad) and may_change(reader) and _is_neutral(graph, pad, reader)):
+            continue
+        if _is_same_padding(graph, pad, reader):
+            folded = replace(reader, inputs=(pad.inputs[0], *reader.inputs[1:]))
+            edit.absorb(
+                pad, folded.with_options(padding=schema.Padding.SAME), f"folded into the {reader.kind} after it"
+            )
+        elif pad.kind == "PADV2" and _is_rectified(graph, pad.inputs[0]):
+            # XNNPACK takes no PADV2, and no value under zero can win here.
+            plain = replace(pad, kind="PAD", inputs=pad.inputs[:2], options=schema.PadOptionsT(), version=1)
+            edit.replace_op(pad, [plain], "written as a PAD, as its input has no negative value")
+    return edit.finish_if_changed()
+
+
+def _is_rectified(graph: Graph, tensor: int) -> bool:
+    producer = graph.producers.get(tensor)
+    return producer is not None and (
+        producer.kind in ("RELU", "RELU6") or producer.option("fusedActivationFunction") in _RECTIFIERS
+    )
+
+
+def _is_neutral(graph: Graph, pad: Op, reader: Op) -> bool:
+    """Tell whether the reader is a window op to which the padding is as good as absent."""
+    if reader.kind in ("CONV_2D", "DEPTHWISE_CONV_2D"):
+        return pad.kind == "PAD"
+    if reader.kind != "MAX_POOL_2D" or pad.kind != "PADV2":
+        return False
+    fill = graph.constant(pad.input(2))
+    return fill is not None and fill.bounds()[1] <= -FLOAT_MAX
+
+
+def _is_same_padding(graph: Graph, pad: Op, reader: Op) -> bool:
+    """Tell whether the pad adds just what the reader's SAME would."""
+    source = graph.tensors[pad.inputs[0]]
+    padding = graph.constant(pad.inputs[1])
+    is_static = len(source.shape) == 4 and -1 not in (source.shape_signature or ())[1:]
+    if not (padding and is_static and reader.option("padding") == schema.Padding.VALID):
+        return False
+    window = (reader.option("filterHeight"), reader.option("filterWidth"))
+    if reader.kind != "MAX_POOL_2D":
+        window = graph.tensors[reader.inputs[1]].shape[1:3]  # type: ignore[assignment]
+    wanted = [[0, 0]]
+    for size, taps, axis in zip(source.shape[1:3], window, "HW", strict=False):
+        stride = max(reader.option(f"stride{axis}"), 1)
+        span = (taps - 1) * reader.option(f"dilation{axis}Factor", 1) + 1
+        total = max((-(-size // stride) - 1) * stride + span - size, 0)
+        wanted.append([total // 2, total - total // 2])
+    return padding.values().tolist() == [*wanted, [0, 0]]
+
+
+def collapse_transposes(graph: Graph, may_change: MayChange) -> Graph:
+    """Replace each run of reshapes and transposes that leaves the values in their order with one RESHAPE."""
+    edit = Edit(graph)
+    done: set[int] = set()
+    for first in graph.ops("TRANSPOSE"):
+        if first.id in done:
+            continue
+        run = _orderly_run(graph, first, may_change)
+        if not run:
+            continue
+        done.update(op.id for op in run)
+        last = run[-1]
+        shape = np.array(graph.tensors[last.outputs[0]].shape, np.int32)
+        reshape = edit.emit(last, "RESHAPE", [first.inputs[0], shape], last.outputs)
+        edit.replace_op(last, [replace(reshape, id=last.id, made_from=last.made_from)], "written as a RESHAPE")
+        for op in run[:-1]:
+            edit.remove_op(op, "dropped: a later TRANSPOSE undoes it")
+    return edit.finish_if_changed()
+
+
+def _orderly_run(graph: Graph, first: Op, may_change: MayChange) -> list[Op]:
+    """Return the shortest run of two or more ops from `first` after which the values are in their old order."""
+    source = graph.tensors[first.inputs[0]]
+    run = [first]
+    while len(readers := graph.consumers(run[-1].outputs[0])) == 1 and readers[0].kind in _MOVES:
+        run.append(readers[0])
+    if sum(op.kind == "TRANSPOSE" for op in run) < 2 or not 0 < source.size <= _MOST_TRACED_VALUES:
+        return []
+    places = np.arange(source.size, dtype=np.int32).reshape(source.shape)
+    for count, op in enumerate(run, 1):
+        tensors = [graph.tensors[i] for i in (op.inputs[0], op.outputs[0])]
+        is_static = all(-1 not in (tensor.shape_signature or ()) and tensor.size == source.size for tensor in tensors)
+        order = graph.constant(op.input(1))
+        if not (is_static and order and may_change(op)):
+            break
+        if op.kind == "TRANSPOSE":
+            if sorted(order.values().tolist()) != list(range(places.ndim)):
+                break
+            places = places.transpose(order.values())
+        places = places.reshape(tensors[1].shape)
+        if count > 1 and op.kind == "TRANSPOSE" and (np.diff(places.reshape(-1)) == 1).all():
+            return run[:count]
+    return []

@@ -1,0 +1,50 @@
+"""A time budget ends searches and fits with their best so far, in a way that the result's recipe repeats."""
+
+import itertools
+
+import pytest
+
+import ai_quant
+from ai_quant.base.deadline import Deadline
+from tests.support import litert, rules
+from tests.support.nets import RELU, Net
+
+INT4 = [rules.static(bits=4)]
+
+
+def chain():
+    net = Net(samples=32)
+    hidden = net.feed("x", (4, 16))
+    for _ in range(4):
+        hidden = net.dense(hidden, 16, activation=RELU)
+    return net.model(hidden), net.data
+
+
+def test_a_fit_that_is_cut_short_records_its_rounds(monkeypatch):
+    model, data = chain()
+    asked = itertools.count()
+    with monkeypatch.context() as patch:
+        patch.setattr(Deadline, "has_passed", property(lambda _: next(asked) >= 2))
+        result = ai_quant.quantize(model, INT4, data, recovery="rounding", time_budget=60)
+    fitted = [any("fitted" in reason for reason in row.reasons) for row in result.report.explanation.real_ops]
+    assert fitted == [True, True, False, False] and any("time budget" in warning for warning in result.warnings)
+    assert result.recipe["fit_rounds"] == 2 and "time_budget" not in result.recipe
+    assert ai_quant.quantize(model, result.recipe, data).quantized_model == result.quantized_model
+
+
+def test_a_budget_that_is_not_reached_changes_nothing():
+    model, data = chain()
+    free, bounded = (ai_quant.quantize(model, INT4, data, recovery="best", time_budget=own) for own in (None, 1e6))
+    assert (bounded.quantized_model, bounded.recipe) == (free.quantized_model, free.recipe)
+
+
+@pytest.mark.parametrize("recipe", ["auto", "static_wi8_ai8_best", None])
+def test_a_search_without_time_still_gives_a_sound_model(recipe):
+    model, data = chain()
+    if recipe:
+        result = ai_quant.quantize(model, recipe, data, time_budget=1e-6)
+    else:
+        result = ai_quant.tune(model, data, min_snr=20, time_budget=1e-6)
+    assert litert.worst_snr(model, result, data) > 20
+    assert not any("fitted" in reason for row in result.report.explanation.ops for reason in row.reasons)
+    assert ai_quant.quantize(model, result.recipe, data).quantized_model == result.quantized_model
