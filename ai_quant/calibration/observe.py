@@ -16,7 +16,7 @@ from ai_quant.calibration.probes import MAIN, READ, RESET, add_probes, float_act
 from ai_quant.calibration.statistics import Statistics, finite_range
 from ai_quant.errors import InterpreterError
 from ai_quant.model.calls import Feed, StatePairs
-from ai_quant.model.graph import Graph, Op
+from ai_quant.model.graph import ABSENT, Graph, Op
 from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import save_model
 from ai_quant.numerics import kernels
@@ -59,6 +59,8 @@ class Observer:
         self._tensor_observer = tensor_observer
         self._plugin_results: dict[str, Any] = {}
         self._probed = add_probes(graph)
+        # LiteRT does not write the results of a call that nothing reads, so they hold whatever was in their memory.
+        self._unread = {i for op in graph.ops("WHILE", "IF") for i in op.outputs if not graph.consumers(i)}
         self._watched = {signature.key: self._watch(signature.subgraph) for signature in graph.entry_points}
         count = max(graph.tensors, default=0) + 1
         self._lows = np.full(count, np.inf, np.float32)
@@ -100,7 +102,7 @@ class Observer:
 
     def _watch(self, subgraph: int) -> _Watched:
         indices = {tensor: index for index, tensor in enumerate(self._probed.graph.subgraphs[subgraph].tensors)}
-        tensors = float_activations(self._graph, self._graph.subgraphs[subgraph])
+        tensors = [i for i in float_activations(self._graph, self._graph.subgraphs[subgraph]) if i not in self._unread]
         return _Watched(subgraph, tensors, [indices[tensor] for tensor in tensors])
 
     def close(self) -> None:
@@ -182,6 +184,9 @@ class Observer:
             probes = self._session.run(READ, {})
             for index, tensors in self._probed.tensors.items():
                 self._widen(tensors, probes[f"low/{index}"], probes[f"high/{index}"])
+        unread = [i for i in self._unread if i != ABSENT and self._graph.tensors[i].is_float]
+        if self._sample_count:  # they share their scales with operands that were observed
+            self._widen(unread, np.zeros(len(unread)), np.zeros(len(unread)))
         # Adding zero turns -0 into 0. Which of them won would depend on the order of the samples.
         lows = (self._lows + 0).tolist()
         highs = (self._highs + 0).tolist()

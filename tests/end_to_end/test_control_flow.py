@@ -6,6 +6,7 @@ import pytest
 import ai_quant
 from ai_quant.errors import DataError
 from ai_quant.model.schema import schema
+from ai_quant.runtime.session import Session
 from tests.support import litert, op_cases, rules
 from tests.support.nets import Net, ints, options
 
@@ -37,6 +38,13 @@ def test_every_iteration_is_calibrated(signature):
     assert ranges["b1"] == pytest.approx(ranges["dense"])
     last_iteration = ranges[litert.ops(model, "WHILE")[0].outputs[1].name]
     assert ranges["inner"][1] > 2 * last_iteration[1]
+
+
+def test_a_result_of_a_loop_that_nothing_reads_is_not_observed(monkeypatch):
+    model, data = loop(passes_weights=True)
+    unread = litert.ops(model, "WHILE")[0].outputs[2].name
+    monkeypatch.setattr(Session, "activation", lambda *_: np.float32([1e9]))  # as memory that was never written
+    assert ai_quant.calibrate(model, data).ranges[unread] == (0, 0)
 
 
 @pytest.mark.parametrize("recipe", ALL)
