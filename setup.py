@@ -5,6 +5,7 @@ import sys
 from setuptools import Extension, find_packages, setup
 
 BUILTIN_RECIPES = "ai_quant.recipes.builtin"
+DATA_SUFFIXES = ("css", "html", "json", "npz", "tflite", "typed")
 
 HAS_STABLE_BUFFERS = sys.version_info >= (3, 11)  # one wheel then serves all later versions
 
@@ -21,11 +22,7 @@ KERNELS = Extension(
 setup(
     packages=[*find_packages(include=["ai_quant*"]), BUILTIN_RECIPES],
     package_dir={BUILTIN_RECIPES: "recipes"},
-    package_data={
-        "": ["*.json", "*.html"],
-        "ai_quant": ["py.typed", "report/templates/*", "targets/costs/*"],
-        "ai_quant.example": ["*.tflite", "*.npz"],
-    },
+    package_data={"": [f"**/*.{suffix}" for suffix in DATA_SUFFIXES]},
     ext_modules=[KERNELS],
     options={"bdist_wheel": {"py_limited_api": "cp311"}} if HAS_STABLE_BUFFERS else {},
 )

@@ -1,7 +1,8 @@
 """Install ai_quant beside litert-torch in one fresh environment, and take ResNet-18 from PyTorch to int8 there.
 
-    python -m benchmarks.installation CALIBRATION.npz EVALUATION.npz
+    python -m benchmarks.installation CALIBRATION.npz EVALUATION.npz [ENVIRONMENT]
 
+ENVIRONMENT is one to install into again, in place of a fresh one.
 Each file holds one array of normalized photographs, as [N, 3, 224, 224]. It fails unless pip finds no conflict, the
 result is verified and has no float layer, and its top class is PyTorch's for nine in ten of the other photographs.
 """
@@ -47,7 +48,8 @@ def logits_in_litert(model: Path, photos: np.ndarray) -> np.ndarray:
 
 
 def main() -> int:
-    (photos,), (others,) = (np.load(path).values() for path in sys.argv[1:])
+    (photos,), (others,) = (np.load(path).values() for path in sys.argv[1:3])
+    venv = Path(sys.argv[3]).absolute() if sys.argv[3:] else None
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     torch_pin = next(line for line in (PROJECT / "third_party/torch.txt").read_text().split() if "torch==" in line)
     with tempfile.TemporaryDirectory() as folder:
@@ -55,8 +57,9 @@ def main() -> int:
         def run(*command: str | Path) -> str:
             return subprocess.check_output(command, cwd=folder, env=environment, text=True)
 
-        python = Path(folder, "venv/bin/python")
-        run(sys.executable, "-m", "venv", "venv")
+        python = Path(venv or Path(folder, "venv"), "bin/python")
+        if not venv:
+            run(sys.executable, "-m", "venv", "venv")
         run(python, "-m", "pip", "install", "--quiet", "--no-compile", torch_pin, f"{PROJECT}[torch]")
         print(run(python, "-m", "pip", "check"))
         np.save(Path(folder, "photos.npy"), photos)
