@@ -1,17 +1,21 @@
 """static_wi8_ai8_best on the published models, beside the peer at its best and the TensorFlow converter.
 
-    python -m benchmarks.recovery [MODEL ...]
+    python -m benchmarks.recovery [--samples N] [--mixed] [MODEL ...]
 
-Exits with 1 unless it is 4 dB above the peer in the median, never 0.5 dB below it, and above the converter.
+Exits with 1 unless it is 4 dB above the peer in the median, never 0.5 dB below it or below plain min-max, above the
+converter, and prints a figure within 3 dB of the judge's. With --mixed, the worst output of static_mixed_best must
+also reach 15 dB.
 """
 
+import argparse
+import os
 import statistics
-import sys
 import tempfile
-import time
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import ai_quant
 from ai_quant.base import text
@@ -19,52 +23,102 @@ from ai_quant.runtime.session import quiet
 from benchmarks.outside import SHARED, runnable_models
 from benchmarks.peer import PeerJob, run_peer
 from benchmarks.tools.judge import judge
-from benchmarks.tools.samples import write_samples
+from benchmarks.tools.samples import CALIBRATION, write_samples
 
-PLAIN, BEST = "static_wi8_ai8", "static_wi8_ai8_best"
-MEDIAN_LEAD_DB, WORST_LEAD_DB = 4.0, -0.5
+PLAIN = "static_wi8_ai8"
+BEST = "static_wi8_ai8_best"
+MIXED = "static_mixed_best"
+MEDIAN_LEAD_DB = 4.0
+WORST_LEAD_DB = -0.5
+PRINTED_ERROR_DB = 3.0
+MIXED_WORST_DB = 15.0
 
 
 class Row(NamedTuple):
     model: str
     best: float
+    printed: float
     plain: float
     peer: float
     converter: float | None
-    seconds: int
+    worst_output: float
+    mixed_worst_output: float | None
+    cpu_seconds: int
     steps: str
 
 
-def measure(model: Path, folder: Path) -> Row:
-    def snr(path: Path) -> float:
+def cpu_seconds() -> float:
+    """Return the CPU time of this process and of its finished children."""
+    return sum(os.times()[:4])
+
+
+def measure(model: Path, folder: Path, sample_count: int, with_mixed: bool) -> Row:
+    def judged(path: Path) -> dict[str, Any]:
         with quiet():
-            return judge(model, path, folder)["snr_db"]
+            return judge(model, path, folder)
+
+    def quantized(recipe: str) -> ai_quant.QuantizationResult:
+        return ai_quant.quantize(model, recipe, calibration, output=folder / f"{recipe}.tflite")
 
     write_samples(model, folder)
-    ai_quant.quantize(model, PLAIN, folder / "calibration.npz", output=folder / "plain.tflite")
-    start = time.perf_counter()
-    best = ai_quant.quantize(model, BEST, folder / "calibration.npz", output=folder / "best.tflite")
-    seconds = round(time.perf_counter() - start)
+    calibration = folder / "calibration.npz"
+    chosen = {name: values[:sample_count] for name, values in np.load(calibration).items()}
+    np.savez(calibration, allow_pickle=False, **chosen)
+
+    start = cpu_seconds()
+    best = quantized(BEST)
+    seconds = round(cpu_seconds() - start)
+    best_figures = judged(best.path)
     run_peer([PeerJob(model, PLAIN, folder, folder / "peer.tflite", True)])
     converted = SHARED / "models/converter-int8" / model.name
-    ours, plain, peer = (snr(folder / f"{name}.tflite") for name in ("best", "plain", "peer"))
-    steps = " ".join(best.recipe["recovery"])
-    return Row(model.stem, ours, plain, peer, snr(converted) if converted.exists() else None, seconds, steps)
+    return Row(
+        model=model.stem,
+        best=best_figures["snr_db"],
+        printed=round(statistics.mean(best.report.verdict.output_snr_db.values()), 2),
+        plain=judged(quantized(PLAIN).path)["snr_db"],
+        peer=judged(folder / "peer.tflite")["snr_db"],
+        converter=judged(converted)["snr_db"] if converted.exists() else None,
+        worst_output=best_figures["worst_snr_db"],
+        mixed_worst_output=judged(quantized(MIXED).path)["worst_snr_db"] if with_mixed else None,
+        cpu_seconds=seconds,
+        steps=" ".join(best.recipe["recovery"]),
+    )
 
 
-def main(names: list[str]) -> int:
+def missed_goals(row: Row) -> list[str]:
+    """Return the goals for a single model that this row misses."""
+    goals = {
+        "is below the peer": row.best - row.peer < WORST_LEAD_DB,
+        "is below plain min-max": row.best - row.plain < WORST_LEAD_DB,
+        "is below the converter": row.converter is not None and row.best <= row.converter,
+        "prints a figure far from the judge's": abs(row.printed - row.best) > PRINTED_ERROR_DB,
+        f"has a poor output under {MIXED}": row.mixed_worst_output is not None
+        and row.mixed_worst_output < MIXED_WORST_DB,
+    }
+    return [f"{row.model} {goal}" for goal, is_missed in goals.items() if is_missed]
+
+
+def main(arguments: argparse.Namespace) -> int:
     warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
     rows = []
-    for model in runnable_models(names or ["*"]):
+    for model in runnable_models(arguments.models or ["*"]):
         with tempfile.TemporaryDirectory() as folder:
-            rows.append(measure(model, Path(folder)))
+            rows.append(measure(model, Path(folder), arguments.samples, arguments.mixed))
     leads = [row.best - row.peer for row in rows]
     cells = [["" if cell is None else cell for cell in row] for row in rows]
     print("Output SNR in dB, on samples not used for calibration.", *text.table([Row._fields, *cells]), sep="\n")
     print(f"above the peer: {statistics.median(leads):.1f} dB in the median, {min(leads):.1f} dB at least")
-    beats_converter = all(row.converter is None or row.best > row.converter for row in rows)
-    return int(statistics.median(leads) < MEDIAN_LEAD_DB or min(leads) < WORST_LEAD_DB or not beats_converter)
+    missed = [goal for row in rows for goal in missed_goals(row)]
+    if statistics.median(leads) < MEDIAN_LEAD_DB:
+        missed.append("the median lead is too small")
+    for goal in missed:
+        print("missed:", goal)
+    return int(bool(missed))
 
 
 if __name__ == "__main__":
-    raise SystemExit(main(sys.argv[1:]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("models", nargs="*")
+    parser.add_argument("--samples", type=int, default=CALIBRATION, choices=range(1, CALIBRATION + 1), metavar="N")
+    parser.add_argument("--mixed", action="store_true", help=f"also run {MIXED}")
+    raise SystemExit(main(parser.parse_args()))
