@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 DONE = "done"
 UNCHANGED = "unchanged"
 FAILED = "failed"
-_COLUMNS = ("model", "recipe", "status", "size", "of float", "SNR", "check")
+_COLUMNS = ("model", "recipe", "status", "size", "of float", "SNR", "verdict")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class JobResult:
     check: str | None = None
     warnings: tuple[str, ...] = ()
     error: str | None = None
+    verdict: str | None = None  # a job that an earlier release finished has none
 
     def to_json(self) -> dict[str, Any]:
         return {**dataclasses.asdict(self), "output": str(self.output), "warnings": list(self.warnings)}
@@ -99,7 +100,7 @@ def _cells(job: JobResult) -> tuple[str, ...]:
         "" if job.quantized_bytes is None else text.size(job.quantized_bytes),
         "" if job.size_ratio is None else f"{job.size_ratio:.0%}",
         "" if job.snr_db is None else f"{job.snr_db:.1f} dB",
-        job.check or "",
+        job.verdict or job.check or "",
     )
 
 

@@ -13,7 +13,7 @@ import ai_quant
 from ai_quant.base.children import Watchdog, can_fork, end_with_thread, parent_id
 from ai_quant.errors import AiQuantError, ScratchError, one_line
 
-_SUMMARY_KEYS = ("float_bytes", "quantized_bytes", "size_ratio", "snr_db", "check")
+_SUMMARY_KEYS = ("float_bytes", "quantized_bytes", "size_ratio", "snr_db", "check", "verdict")
 
 
 def main() -> None:

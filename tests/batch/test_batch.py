@@ -91,6 +91,7 @@ def test_each_recipe_gives_the_bytes_of_a_single_run(models):
     for job, recipe in zip(result.jobs, recipes, strict=True):
         single = ai_quant.quantize(job.model, recipe, "data.npz")
         assert (job.error, job.snr_db, list(job.warnings)) == (None, single.report.snr_db, single.warnings)
+        assert job.verdict == single.report.to_json()["verdict"] != single.report.to_json()["check"]
         assert job.output.read_bytes() == single.quantized_model
 
 
