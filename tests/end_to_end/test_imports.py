@@ -17,8 +17,13 @@ NAMES = [module.name for module in pkgutil.walk_packages(ai_quant.__path__, "ai_
 def test_every_module_imports():
     assert len(NAMES) > 200
     for name in NAMES:
-        if not name.endswith("._kernels"):  # it is optional, and may have been built for another Python
+        if name.endswith("._kernels"):  # it is optional, and may have been built for another Python
+            continue
+        try:
             importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if error.name != "torch":  # an extra, which only the modules of the gradient solver's child import
+                raise
 
 
 @pytest.mark.parametrize("pins", ["oldest", "peer"])
