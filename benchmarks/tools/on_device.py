@@ -89,7 +89,7 @@ def micro(path: str, feeds: Rows, log: Path) -> tuple[Rows, Answer]:
     """Run the model in TFLite Micro's interpreter, and return its first output."""
     from tflite_micro.python.tflite_micro.runtime import Interpreter
 
-    interpreter = Interpreter.from_file(path, arena_size=1 << 24)
+    interpreter = Interpreter.from_file(path, arena_size=1 << 27)
     rows = []
     for feed in feeds:
         for index, value in enumerate(feed):
