@@ -34,7 +34,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 AUTO_WITH_DATA = "auto+data"
 RECIPES = ("auto", AUTO_WITH_DATA, "dynamic_wi8_afp32", "weight_only_wi8_afp32", "static_wi8_ai8", "fp16")
 CALIBRATION_SAMPLES = 32
-SAMPLES = {"gpu": 4, "qualcomm": 2, "2.14": 16, "1.2": 16}  # the emulators are slow
+SAMPLES = {"gpu": 4, "qualcomm": 2, "2.14": 64, "1.2": 64}  # the emulators are slow
 QUALCOMM_GOAL_DB = 20.0
 
 
