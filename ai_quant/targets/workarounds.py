@@ -249,6 +249,21 @@ def pad_by_concatenation(new: Rewriter) -> bool:
     return True
 
 
+def logistic_by_exp(new: Rewriter) -> bool:
+    """Write a float LOGISTIC as exp(min(x, 0)) / (1 + exp(-|x|)), which keeps small results and cannot overflow."""
+    if new.origin.kind != "LOGISTIC" or not new.result.is_float:
+        return False
+
+    def step(kind: str, *inputs: Operand, options: Any = None) -> int:
+        return new.add(kind, inputs, new.like(new.result), options).id
+
+    above = step("EXP", step("MINIMUM", new.source.id, np.zeros(1, np.float32)))
+    tail = step("EXP", step("NEG", step("ABS", new.source.id)))
+    below = step("ADD", tail, np.ones(1, np.float32), options=schema.AddOptionsT())
+    new.add("DIV", [above, below], new.result.id, schema.DivOptionsT())
+    return True
+
+
 def pool_as_mean(new: Rewriter) -> bool:
     """Write a global average pool as a MEAN."""
     if new.origin.kind != "AVERAGE_POOL_2D" or new.result.shape[1:3] != (1, 1):
@@ -349,6 +364,7 @@ WORKAROUNDS: dict[str, tuple[Callable[[Rewriter], bool], str]] = {
     "dequantize_weights": (dequantize_weights, "a weight-only op"),
     "requantize_through_float": (requantize_through_float, "a DEQUANTIZE and a QUANTIZE"),
     "pad_by_concatenation": (pad_by_concatenation, "a CONCATENATION with zeros"),
+    "logistic_by_exp": (logistic_by_exp, "a quotient of two EXP ops"),
     "pool_as_mean": (pool_as_mean, "a MEAN"),
     "explicit_padding": (explicit_padding, "a VALID op on padded input"),
     "copy_input": (copy_input, "an op on a copy of its input"),

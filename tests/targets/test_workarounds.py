@@ -66,6 +66,7 @@ CASES = [
     ("explicit_padding", STATIC, lambda net: net.conv(image(net), size=7, stride=4), EXACT),
     ("explicit_padding", STATIC, lambda net: net.pool("MAX_POOL_2D", image(net), 5, 4, SAME), EXACT),
     ("requantize_through_float", STATIC, op_cases.CASES["HARD_SWISH"], EXACT),
+    ("logistic_by_exp", WEIGHTS, op_cases.unary("LOGISTIC", -20, 20), EXACT),
     ("copy_input", STATIC, op_cases.CASES["CONV_2D"], EXACT),
     ("reshape_mean", WIDE, lambda net: net.reduce("MEAN", fixed(net), 1, 2, keep=False), 70),
     ("reshape_mean", WIDE, lambda net: net.reduce("MEAN", fixed(net), -1), 70),
