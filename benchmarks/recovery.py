@@ -60,6 +60,10 @@ def measure(model: Path, folder: Path, sample_count: int, with_mixed: bool) -> R
     def quantized(recipe: str) -> ai_quant.QuantizationResult:
         return ai_quant.quantize(model, recipe, calibration, output=folder / f"{recipe}.tflite")
 
+    def judged_recipe(recipe: str) -> dict[str, Any]:
+        quantized(recipe)
+        return judged(folder / f"{recipe}.tflite")
+
     write_samples(model, folder)
     calibration = folder / "calibration.npz"
     chosen = {name: values[:sample_count] for name, values in np.load(calibration).items()}
@@ -68,18 +72,19 @@ def measure(model: Path, folder: Path, sample_count: int, with_mixed: bool) -> R
     start = cpu_seconds()
     best = quantized(BEST)
     seconds = round(cpu_seconds() - start)
-    best_figures = judged(best.path)
+    assert best.report, "a result of quantize has one"
+    best_figures = judged(folder / f"{BEST}.tflite")
     run_peer([PeerJob(model, PLAIN, folder, folder / "peer.tflite", True)])
     converted = SHARED / "models/converter-int8" / model.name
     return Row(
         model=model.stem,
         best=best_figures["snr_db"],
         printed=round(statistics.mean(best.report.verdict.output_snr_db.values()), 2),
-        plain=judged(quantized(PLAIN).path)["snr_db"],
+        plain=judged_recipe(PLAIN)["snr_db"],
         peer=judged(folder / "peer.tflite")["snr_db"],
         converter=judged(converted)["snr_db"] if converted.exists() else None,
         worst_output=best_figures["worst_snr_db"],
-        mixed_worst_output=judged(quantized(MIXED).path)["worst_snr_db"] if with_mixed else None,
+        mixed_worst_output=judged_recipe(MIXED)["worst_snr_db"] if with_mixed else None,
         cpu_seconds=seconds,
         steps=" ".join(best.recipe["recovery"]),
     )
