@@ -40,6 +40,17 @@ def check_graph(graph: Graph) -> None:
         for op in subgraph.ops:
             if any(i != ABSENT and graph.tensors[i].data and not graph.tensors[i].is_variable for i in op.outputs):
                 raise Damage(f"{graph.describe(op)} writes to a constant")
+        _check_order(graph, subgraph)
+
+
+def _check_order(graph: Graph, subgraph: Subgraph) -> None:
+    """Raise `Damage` if an op reads a result before it exists. Passes follow results backwards, and need no cycles."""
+    pending = {i for op in subgraph.ops for i in op.outputs if i != ABSENT and not graph.tensors[i].is_variable}
+    pending.difference_update(subgraph.inputs)
+    for op in subgraph.ops:
+        if not pending.isdisjoint(op.inputs):
+            raise Damage(f"{graph.describe(op)} reads its own result, or that of a later op")
+        pending.difference_update(op.outputs)
 
 
 def _check_tensor(tensor: Tensor) -> None:

@@ -199,6 +199,8 @@ def test_truncated_data_behind_an_offset_is_refused():
         (lambda root, main: setattr(main.operators[0], "inputs", [0, 99, 2]), "tensor 99"),
         (lambda root, main: setattr(main.operators[0], "opcodeIndex", 7), "op code 7"),
         (lambda root, main: setattr(main.operators[0], "outputs", [1]), "writes to a constant"),
+        (lambda root, main: setattr(main.operators[0], "inputs", [main.operators[0].outputs[0], 1, 2]), "own result"),
+        (lambda root, main: main.operators.reverse(), "that of a later op"),
         (lambda root, main: setattr(main.operators[0], "builtinOptionsType", 250), "FULLY_CONNECTED op has options"),
         (lambda root, main: setattr(main.tensors[1], "buffer", 50), "buffer 50"),
         (lambda root, main: setattr(main.tensors[1], "shape", [64, 65]), "needs 16640 bytes"),
