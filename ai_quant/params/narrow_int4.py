@@ -12,8 +12,21 @@ from ai_quant.model.graph import Tensor
 from ai_quant.model.qparams import Decoded
 from ai_quant.params.plan import OpPlan
 from ai_quant.recipes.config import Mode
+from ai_quant.targets.runtimes import Release
 
 _LOWEST = -8
+_FIXED_IN = Release.of((2, 4), is_litert=True)
+
+
+def reads_lowest_int4(oldest_runtime: Release | None) -> bool:
+    """Tell whether the user has ruled out every release with that kernel."""
+    return oldest_runtime is not None and oldest_runtime.litert >= _FIXED_IN.litert
+
+
+def with_lowest_int4(plan: OpPlan) -> OpPlan:
+    """Return the plan with -8 allowed in all its weights."""
+    formats = {slot: replace(weight_format, narrow_int4=False) for slot, weight_format in plan.formats.items()}
+    return replace(plan, formats=formats)
 
 
 def without_lowest_int4(plan: OpPlan, tensor: Tensor, weight_format: WeightFormat) -> WeightFormat:

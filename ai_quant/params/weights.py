@@ -15,7 +15,6 @@ from ai_quant.ops.roles import Bias, CellState, Slot, Weight
 from ai_quant.ops.table import OPS
 from ai_quant.params.encoders import Encoders, join_tied_tables, method_of, with_notes
 from ai_quant.params.modes import activation_operands, weight_operands
-from ai_quant.params.narrow_int4 import warn_of_lowest_int4
 from ai_quant.params.plan import OpPlan
 from ai_quant.params.quant_specs import encode_operand
 from ai_quant.recipes.config import Mode
@@ -62,7 +61,7 @@ def encode_weights(
                 by_floor[floor] = encoders.encode(request, users)
             weights[slot] = by_floor[floor]
     known = {**activations, **weights}
-    return [warn_of_lowest_int4(with_notes(_with_encodings(graph, plan, known, bias_factor))) for plan in plans]
+    return [with_notes(_with_encodings(graph, plan, known, bias_factor)) for plan in plans]
 
 
 def _as_stated(tensor: Tensor, request: WeightRequest, quant_spec: QuantSpec) -> Encoding | None:

@@ -60,6 +60,12 @@ def test_the_builtins_have_the_same_rules(runs):
 @pytest.mark.parametrize("name", [*DATA_FREE, *DATA_AWARE])
 def test_each_algorithm_is_as_close_to_float_as_the_peers(name, runs):
     ours, peers = (snr(runs, runs / package / f"{name}.tflite", name) for package in (OURS, PEER))
+    if name != "static":
+        # The peer uses the int4 value -8, which ai_quant does only for runtimes that compute it rightly.
+        recipe, stats = (runs / OURS / f"{name}_{part}.json" for part in ("recipe", "statistics"))
+        same_grid = snr(runs, ai_quant.quantize(runs / "model.tflite", recipe, stats=stats, runtime="litert-2.4"), name)
+        assert ours > same_grid - 20 * np.log10(15 / 14)  # the ratio of the two grids' steps
+        ours = same_grid
     assert ours > peers - 0.3
 
 
