@@ -1,6 +1,6 @@
 """Clear away the pads and transposes that converters from PyTorch leave behind."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import numpy as np
@@ -17,12 +17,14 @@ _MOST_TRACED_VALUES = 1 << 22
 _RECTIFIERS = (schema.ActivationFunctionType.RELU, schema.ActivationFunctionType.RELU6)
 
 
-def simplify_pads(graph: Graph, may_change: MayChange) -> Graph:
+def simplify_pads(graph: Graph, may_change: MayChange, overridden: Collection[str]) -> Graph:
     """Fold each pad into the window op that reads it, or else pad a max pool's rectified input with plain zeros."""
     edit = Edit(graph)
     for pad in graph.ops("PAD", "PADV2"):
         readers = graph.consumers(pad.outputs[0])
         reader = readers[0] if len(readers) == 1 and readers[0].input(0) == pad.outputs[0] else None
+        if graph.tensors[pad.outputs[0]].label in overridden:
+            continue
         if not (reader and may_change(pad) and may_change(reader) and _is_neutral(graph, pad, reader)):
             continue
         if _is_same_padding(graph, pad, reader):
@@ -73,7 +75,7 @@ def _is_same_padding(graph: Graph, pad: Op, reader: Op) -> bool:
     return padding.values().tolist() == [*wanted, [0, 0]]
 
 
-def collapse_transposes(graph: Graph, may_change: MayChange) -> Graph:
+def collapse_transposes(graph: Graph, may_change: MayChange, overridden: Collection[str]) -> Graph:
     """Replace each run of reshapes and transposes that leaves the values in their order with one RESHAPE."""
     edit = Edit(graph)
     done: set[int] = set()
@@ -81,7 +83,7 @@ def collapse_transposes(graph: Graph, may_change: MayChange) -> Graph:
         if first.id in done:
             continue
         run = _orderly_run(graph, first, may_change)
-        if not run:
+        if not run or any(graph.tensors[op.outputs[0]].label in overridden for op in run[:-1]):
             continue
         done.update(op.id for op in run)
         last = run[-1]

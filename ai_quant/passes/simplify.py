@@ -21,11 +21,10 @@ def simplify(graph: Graph, rules: RuleMatches, statistics: Statistics, settings:
 
     def may_change(op: Op) -> bool:
         match = rules[op.origin]
-        is_overridden = any(graph.tensors[i].label in settings.overrides for i in op.operands)
-        return match.mode is Mode.STATIC and not (match.plugin_for(op) or is_overridden)
+        return match.mode is Mode.STATIC and not match.plugin_for(op)
 
-    graph = layout.simplify_pads(graph, may_change)
-    graph = layout.collapse_transposes(graph, may_change)
+    graph = layout.simplify_pads(graph, may_change, settings.overrides)
+    graph = layout.collapse_transposes(graph, may_change, settings.overrides)
     if settings.masks == "off":
         return graph, statistics
 
