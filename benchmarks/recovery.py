@@ -1,6 +1,6 @@
 """static_wi8_ai8_best on the published models, beside the peer at its best and the TensorFlow converter.
 
-    python -m benchmarks.recovery [--samples N] [--mixed] [MODEL ...]
+    python -m benchmarks.recovery [--samples N] [--mixed] [--models NAME ...]
 
 Exits with 1 unless it is 4 dB above the peer in the median, never 0.5 dB below it or below plain min-max, above the
 converter, and prints a figure within 3 dB of the judge's. With --mixed, the worst output of static_mixed_best must
@@ -103,10 +103,15 @@ def missed_goals(row: Row) -> list[str]:
     return [f"{row.model} {goal}" for goal, is_missed in goals.items() if is_missed]
 
 
-def main(arguments: argparse.Namespace) -> int:
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--models", nargs="+", default=["*"])
+    parser.add_argument("--samples", type=int, default=CALIBRATION, choices=range(1, CALIBRATION + 1), metavar="N")
+    parser.add_argument("--mixed", action="store_true", help=f"also run {MIXED}")
+    arguments = parser.parse_args()
     warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
     rows = []
-    for model in runnable_models(arguments.models or ["*"]):
+    for model in runnable_models(arguments.models):
         with tempfile.TemporaryDirectory() as folder:
             rows.append(measure(model, Path(folder), arguments.samples, arguments.mixed))
     leads = [row.best - row.peer for row in rows]
@@ -122,8 +127,4 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("models", nargs="*")
-    parser.add_argument("--samples", type=int, default=CALIBRATION, choices=range(1, CALIBRATION + 1), metavar="N")
-    parser.add_argument("--mixed", action="store_true", help=f"also run {MIXED}")
-    raise SystemExit(main(parser.parse_args()))
+    raise SystemExit(main())

@@ -15,7 +15,7 @@ MODEL = "conv_fc_mnist"
 def run(name, model, monkeypatch):
     module = importlib.import_module(f"benchmarks.{name}")
     monkeypatch.setattr(sys, "argv", [name, "--models", model])
-    return module.main([model]) if name in ("recovery", "coverage") else module.main()
+    return module.main([model]) if name == "coverage" else module.main()
 
 
 @pytest.mark.parametrize("name", ["accuracy", "auto", "coverage", "latency", "recovery", "tune"])

@@ -126,7 +126,7 @@ def test_a_model_without_a_cache_reads_whole_passages(tmp_path):
 
 
 def test_tables_and_arrays_of_tokens_are_not_taken_for_text(tmp_path):
-    model, tokens = language.Decoder(layers=1).whole(), np.arange(64).reshape(4, 16)
+    model, tokens = language.Decoder(layers=1).whole(), np.arange(64)[::-1].reshape(4, 16)
     np.savetxt(tmp_path / "tokens.txt", tokens, "%d", ",")
     np.save(tmp_path / "tokens.npy", tokens)
     for data in (tmp_path / "tokens.txt", tmp_path):

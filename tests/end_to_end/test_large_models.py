@@ -111,7 +111,7 @@ def test_an_interrupt_leaves_the_folder_as_it_was(wide, model, number):
     setup = "signal.signal(signal.SIGINT, signal.default_int_handler); signal.signal(signal.SIGHUP, signal.SIG_DFL)"
     setup += _SIGNAL_WHILE_WRITING.format(number=int(number))
     done = command(f"quantize {model} -r dynamic_wi8_afp32 -o out --force", setup)
-    assert (done.returncode, done.stderr.splitlines()[:-1]) == (130, ["error: interrupted"])
+    assert (done.returncode, done.stderr.splitlines()) == (130, ["error: interrupted"])
 
 
 @on_linux

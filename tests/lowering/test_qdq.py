@@ -221,7 +221,7 @@ def test_fake_quant_ranges_are_used_as_they_are(bits, with_data):
     assert not litert.float_ops(result) and "FAKE_QUANT" not in litert.kinds(result)
     assert litert.worst_snr(reference, result, net.data) > (30 if bits > 4 else 20)
     x, weights, _ = (op := litert.ops(result, "FULLY_CONNECTED")[0]).inputs
-    assert weights.scale == pytest.approx([0.005] * 8) and x.dtype == ("int16" if bits == 16 else "int8")
+    assert weights.scale == pytest.approx([0.005]) and x.dtype == ("int16" if bits == 16 else "int8")
     if bits == 8:
         assert (x.scale, op.outputs[0].qparams) == (pytest.approx([2 / 255]), (pytest.approx([0.004]), (-128,)))
 
