@@ -8,7 +8,6 @@ also reach 15 dB.
 """
 
 import argparse
-import os
 import statistics
 import tempfile
 import warnings
@@ -20,6 +19,7 @@ import numpy as np
 import ai_quant
 from ai_quant.base import text
 from ai_quant.runtime.session import quiet
+from benchmarks.auto import cpu_seconds
 from benchmarks.outside import SHARED, runnable_models
 from benchmarks.peer import PeerJob, run_peer
 from benchmarks.tools.judge import judge
@@ -45,11 +45,6 @@ class Row(NamedTuple):
     mixed_worst_output: float | None
     cpu_seconds: int
     steps: str
-
-
-def cpu_seconds() -> float:
-    """Return the CPU time of this process and of its finished children."""
-    return sum(os.times()[:4])
 
 
 def measure(model: Path, folder: Path, sample_count: int, with_mixed: bool) -> Row:

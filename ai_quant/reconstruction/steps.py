@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ai_quant.algorithms.products import reproducible
 from ai_quant.data.augmentation import augmented
 from ai_quant.data.samples import Samples
 from ai_quant.model.calls import Sample, StatePairs
@@ -48,14 +49,12 @@ def reconstruct(
 def _solve_least_squares(
     plan: Plan, samples: Samples, state: StatePairs, settings: Settings, allowance: Allowance
 ) -> Plan:
-    from threadpoolctl import threadpool_limits
-
     from ai_quant.reconstruction.least_squares import LayerSolution, LeastSquaresSolver
 
     solver = LeastSquaresSolver(plan, settings.steps)
 
     def solve(stream: Iterable[Sample]) -> tuple[dict[int, LayerSolution], int, bool]:
-        with threadpool_limits(1):  # with one thread, sums have one order
+        with reproducible():
             solutions = solve_by_segment(solver, plan, stream, state, settings.memory, "fitting", allowance.take)
         return solutions, allowance.taken, allowance.is_cut_short
 
