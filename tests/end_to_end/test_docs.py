@@ -26,7 +26,7 @@ from tests.support.custom_kernel import build_library, custom_net
 from tests.support.outside import PROJECT
 
 DOCS = PROJECT / "docs"
-PAGES = [PROJECT / "README.md", PROJECT / "third_party/README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [*sorted(PROJECT.glob("*.md")), PROJECT / "third_party/README.md", *sorted(DOCS.glob("*.md"))]
 # The examples of the other pages need large models, or the reader's own data.
 RUNNABLE = (
     *("api", "choosing-a-recipe", "custom-ops", "diagnosis", "migrating"),
