@@ -99,7 +99,8 @@ class Calibrator:
 
     def save_calibration_result(self, file_path: PathLike, extra_metadata: Mapping[str, Any] | None = None) -> None:
         statistics = replace(self._statistics, model_id=self._job.source.fingerprint, inputs=tuple(self._inputs))
-        statistics.save(file_path, {**self._metadata, "model_id": statistics.model_id, **(extra_metadata or {})})
+        metadata = {**self._metadata, "model_id": statistics.model_id, **(extra_metadata or {})}
+        statistics.save(file_path, metadata, overwrite=True)  # as litert-quantizer does
 
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
         return {s.key: {"inputs": sorted(s.inputs), "outputs": sorted(s.outputs)} for s in self._signatures}

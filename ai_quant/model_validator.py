@@ -127,13 +127,14 @@ class ComparisonResult:
         write_json(
             check_destination(f"{stem}.json", True, self.inputs),
             {"reduced_size_bytes": saved, "reduced_size_percentage": percent, **results},
+            overwrite=True,
         )
         tensors = self.get_all_tensor_results()
         for metric in {metric for errors in tensors.values() for metric in errors}:
             gradient = [{"stop": 0, "bgColor": "white"}, {"stop": 1, "bgColor": "red"}]
             nodes = {tensor: {"value": errors[metric]} for tensor, errors in tensors.items()}
             path = check_destination(f"{stem}_me_input_{metric}.json", True, self.inputs)
-            write_json(path, {"results": nodes, "gradient": gradient})
+            write_json(path, {"results": nodes, "gradient": gradient}, overwrite=True)
 
 
 def _with_optional_fifth_argument(function: Function) -> Function:

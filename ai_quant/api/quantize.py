@@ -15,6 +15,7 @@ from ai_quant.data.samples import DataLike
 from ai_quant.errors import OutputError
 from ai_quant.evaluation.blame import blaming_damage
 from ai_quant.job import Job
+from ai_quant.model.file_names import check_model_name
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.pipeline import Build
 from ai_quant.recipes.library import AUTO, RecipeLike
@@ -56,12 +57,14 @@ def quantize(
 
             container_job = ContainerJob(source, recipe, data, stats, settings, io)
             check_destinations([output], overwrite)
+            check_model_name(output, source.suffix)
             if export_scales is not None:
                 raise OutputError(f'{source.name}: scales are exported for one model; end the path with "#MODEL_TYPE"')
             write: Write = partial(container_job.write, partial(quantize_section, strict=strict))
         else:
             loaded = read_recipe(recipe, io, settings)
             check_destinations([export_scales, output], overwrite)
+            check_model_name(output, source.suffix)
             job = Job.for_recipe(source, loaded, data, stats, strict)
             write = model_writer(job, loaded, export_scales, overwrite)
         return deliver(write, output, overwrite, source.suffix, QuantizationResult)

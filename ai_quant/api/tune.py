@@ -20,6 +20,7 @@ from ai_quant.evaluation.blame import blaming_damage
 from ai_quant.evaluation.budget import Budget, exact_size
 from ai_quant.evaluation.metrics import decibels
 from ai_quant.job import Job
+from ai_quant.model.file_names import MODEL_SUFFIX, check_model_name
 from ai_quant.model.source import ModelLike, ModelSource
 from ai_quant.recipes.precisions import WEIGHTS_4, WEIGHTS_8
 from ai_quant.recipes.rules import Recipe
@@ -58,16 +59,19 @@ def tune(
         model, data = converted_with(model, data)
         model = ModelSource.open_whole(model)
         check_destinations([output], overwrite)
+        check_model_name(output, model.suffix, MODEL_SUFFIX)  # of a container, only a language model stays in one
         if language := tune_language_model(model, data, budget, io, settings):
+            check_model_name(output, model.suffix)
             write, make_result = language
             return deliver(write, output, overwrite, model.suffix, make_result)
         if data is None:
             raise DataError("tune needs samples; pass them (-d, data=)")
         source = ModelSource.open(model)
+        check_model_name(output, source.suffix)
         recipe = replace(read_recipe(None, io, {**settings, "hold_out": True}), name=TITLE)
         job = Job.for_recipe(source, recipe, data)
         tuning, write = _search(job, recipe, budget, labels, metric)
-        return deliver(write, output, overwrite, ".tflite", partial(TuningResult, tuning))
+        return deliver(write, output, overwrite, source.suffix, partial(TuningResult, tuning))
 
 
 def _search(

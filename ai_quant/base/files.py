@@ -3,8 +3,9 @@
 import io
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -73,7 +74,7 @@ def check_replaceable(path: PathLike, overwrite: bool) -> None:
     """Refuse an output path that is a folder, or an existing file unless `overwrite` is set."""
     # Writing resolves the path, so "missing/../model.tflite" is a file that exists.
     place = os.path.realpath(path)
-    if os.path.exists(place) and not os.path.isfile(place):
+    if os.fspath(path).endswith(("/", os.sep)) or (os.path.exists(place) and not os.path.isfile(place)):
         raise OutputError(f"{path}: not a regular file; give the path of the file to write")
     if os.path.exists(place) and not overwrite:
         raise OutputError(f"{path}: already exists; choose another path, or pass --force (overwrite=True)")
@@ -92,7 +93,7 @@ def check_destinations(paths: Iterable[PathLike | None], overwrite: bool) -> Non
 
 
 @contextmanager
-def replacing(path: PathLike, overwrite: bool = True) -> Iterator[Path]:
+def replacing(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
     """Yield a scratch path beside `path`, and move it into place only if the block succeeds.
 
     A file that the open records list as an input is never replaced, even if it was first read within the block. Without
@@ -105,7 +106,7 @@ def replacing(path: PathLike, overwrite: bool = True) -> Iterator[Path]:
             target.parent.mkdir(parents=True, exist_ok=True)
         remove = Cleanup(partial(_remove_if_present, scratch))
         try:
-            scratch.touch(exist_ok=False)
+            scratch.touch(0o600 if target.exists() else 0o666, exist_ok=False)  # what it replaces may be private
             yield scratch
             release_output(path)
             move_into_place(scratch, target, overwrite)
@@ -119,6 +120,7 @@ def replacing(path: PathLike, overwrite: bool = True) -> Iterator[Path]:
 def move_into_place(made: Path, target: Path, overwrite: bool) -> None:
     """Rename a finished file. Without `overwrite`, only one of several processes can take a new name."""
     if overwrite:
+        _copy_permissions(target, made)
         made.replace(target)
         return
     try:
@@ -128,6 +130,17 @@ def move_into_place(made: Path, target: Path, overwrite: bool) -> None:
             f"{target}: another run has written it in the meantime, and it is left so; "
             "choose another path, or pass --force (overwrite=True)"
         ) from None
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Give a file the mode, the access list and the owners of the one that it replaces, where the system allows."""
+    with suppress(OSError):  # there is no old file, or its disk keeps no permissions
+        status = old.stat()
+        shutil.copystat(old, new)
+        os.utime(new)
+        if hasattr(os, "chown"):
+            os.chown(new, -1, status.st_gid)
+            os.chown(new, status.st_uid, -1)  # which only root may change
 
 
 def _move_to_new_name(made: Path, target: Path) -> None:
@@ -168,7 +181,7 @@ def reserve(file: BinaryIO, size: int) -> None:
             raise
 
 
-def write_json(path: PathLike, value: Any, overwrite: bool = True) -> None:
+def write_json(path: PathLike, value: Any, overwrite: bool = False) -> None:
     """Write `value` atomically, as indented JSON."""
     with replacing(path, overwrite) as scratch:
         scratch.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

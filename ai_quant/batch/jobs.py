@@ -14,6 +14,7 @@ from ai_quant.batch.job_file import Entry, Options, read_entries, with_paths
 from ai_quant.batch.manifest import is_recorded
 from ai_quant.errors import ModelError, OutputError, RecipeError
 from ai_quant.model import foreign
+from ai_quant.model.file_names import CONTAINER_SUFFIX, MODEL_SUFFIX, result_suffix
 from ai_quant.recipes.library import AUTO
 
 JobsLike = PathLike | Sequence[PathLike] | Mapping[str, Any]
@@ -21,8 +22,7 @@ JobsLike = PathLike | Sequence[PathLike] | Mapping[str, Any]
 MAX_JOBS = 100_000
 DEFAULT_OUTPUT = "quantized"
 MODEL_FIELD = "{model}"
-_CONTAINER = ".litertlm"
-_MODEL_SUFFIXES = (".tflite", _CONTAINER, *foreign.KERAS_SUFFIXES)
+_MODEL_SUFFIXES = (MODEL_SUFFIX, CONTAINER_SUFFIX, *foreign.KERAS_SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class BatchJob:
 
     @property
     def is_container(self) -> bool:
-        return self.output.endswith(_CONTAINER)
+        return self.output.endswith(CONTAINER_SUFFIX)
 
     @property
     def file(self) -> Path:
@@ -143,12 +143,12 @@ def _jobs_of(entry: Entry, model: Path, name: str) -> list[BatchJob]:
     recipes = options.recipes or [AUTO]
     data = with_paths(options.data, for_model)
     stats = with_paths(options.stats, for_model)
+    suffix = result_suffix(model)
     jobs = []
     for number, recipe in enumerate(recipes, 1):
         label = Path(recipe).stem if isinstance(recipe, str) else f"recipe{number}"
         if entry.name:
             label = f"{entry.name}_{label}" if len(recipes) > 1 else entry.name
-        suffix = _CONTAINER if model.suffix.lower() == _CONTAINER else ".tflite"
         output = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", f"{name}_{label}") + suffix
         jobs.append(BatchJob(output, model, recipe, label, data, stats, options.keywords, entry.where))
     return jobs

@@ -25,7 +25,7 @@ _SETTLED_NANOSECONDS = 10**8  # a file that is younger could change again withou
 
 
 def is_recorded(output: Path) -> bool:
-    """Return whether a batch wrote the file, so that another may replace it."""
+    """Return whether a batch has written a file of this name."""
     return os.path.exists(_record_of(output))
 
 
@@ -47,7 +47,7 @@ class Manifest:
 
     def __init__(self, folder: Path, scratch: Path, overwrite: bool) -> None:
         self.folder = folder
-        self._overwrite = overwrite  # files that no batch wrote
+        self._overwrite = overwrite  # files that no batch wrote, or that were changed since
         self.scratch = scratch
         self.cache = folder / FOLDER / "cache"  # converted models and statistics
         self._known: dict[str, Any] = _load(folder / FOLDER / "digests.json").get("files", {})
@@ -85,14 +85,41 @@ class Manifest:
         is_current = record.get("key") == key and record.get("digest") == self.digest(output)
         return record["summary"] if is_current and isinstance(record.get("summary"), dict) else None
 
+    def why_kept(self, output: Path) -> str | None:
+        """Return the reason not to replace an earlier output, if someone has changed it."""
+        if self._may_replace(output) or not (is_recorded(output) and os.path.isfile(output)):
+            return None
+        return (
+            f"{output}: it was changed after a batch wrote it, and is left as it is; "
+            "move it away, or pass --force (overwrite=True) to replace it"
+        )
+
+    def check_replaceable(self, output: Path) -> None:
+        """Refuse to replace any file but one that is as a batch left it, unless overwriting was asked for."""
+        if refusal := self.why_kept(output):
+            raise OutputError(refusal)
+        check_replaceable(output, self._may_replace(output))
+
+    def _may_replace(self, output: Path) -> bool:
+        return self._overwrite or output.parent == self.cache or self._own_digest(output) is not None
+
+    def _own_digest(self, output: Path) -> str | None:
+        """Return the present digest of a file, if a batch wrote those very bytes there."""
+        record = _load(_record_of(output))
+        if not record:
+            return None
+        digest = self._file_digest(os.path.abspath(output))
+        return digest if digest in (record.get("digest"), record.get("replaces")) else None
+
     def commit(self, made: Path, output: Path, key: str, digest: str, summary: dict[str, Any]) -> None:
         """Move a step's file into place, and record the step.
 
-        The record goes first. A kill between the two leaves a file that does not match it, which is made again.
+        The record goes first. A kill between the two leaves the earlier file, which the record names as replaceable.
         """
-        may_replace = self._overwrite or is_recorded(output) or output.parent == self.cache
-        check_replaceable(output, may_replace)  # another program may have written it since the batch began
-        self._write(_record_of(output), {"key": key, "digest": digest, "summary": summary})
+        self.check_replaceable(output)  # another program may have written it since the batch began
+        may_replace = self._may_replace(output)
+        record = {"key": key, "digest": digest, "replaces": self._own_digest(output), "summary": summary}
+        self._write(_record_of(output), record)
         try:
             output.parent.mkdir(exist_ok=True)
             move_into_place(made, output, may_replace)
@@ -196,7 +223,7 @@ def _stamp(path: PathLike) -> list[int]:
 
 
 def _load(path: Path) -> dict[str, Any]:
-    """Return a record, or nothing if it is damaged or of another version, which only costs the work again."""
+    """Return a record, or nothing if it is damaged or of another version, so that it vouches for no file."""
     try:
         values = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):

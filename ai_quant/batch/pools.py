@@ -4,6 +4,7 @@ import contextlib
 import json
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -40,6 +41,9 @@ class Pool(Protocol):
     def evict(self, future: Future[Reply]) -> None:
         """Stop the step, whose reply then says "evicted"."""
 
+    def watch_workers(self) -> None:
+        """Say so, or raise, if there is no worker to do the steps."""
+
 
 class LocalPool:
     """Worker processes on this machine. A thread waits for each."""
@@ -68,6 +72,9 @@ class LocalPool:
     def evict(self, future: Future[Reply]) -> None:
         self._busy[future].kill({"evicted": True})
 
+    def watch_workers(self) -> None:
+        pass  # each step starts a process if it finds none
+
     def close(self) -> None:
         for future, worker in self._busy.items():
             while not future.done():  # its thread may not have started the process yet
@@ -88,8 +95,10 @@ class DaskPool:
 
     slots = sys.maxsize
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: Any, timeout: float | None) -> None:
         self._client = client
+        self._timeout = timeout  # a worker times its own step, so without one this pool must
+        self._empty_since: float | None = None
         self._executor = client.get_executor(pure=False)
 
     def submit(self, request: Mapping[str, Any]) -> Future[Reply]:
@@ -119,13 +128,28 @@ class DaskPool:
     def evict(self, future: Future[Reply]) -> None:
         raise AssertionError("no step holds memory that is known")
 
+    def watch_workers(self) -> None:
+        try:
+            has_workers = bool(self._client.nthreads())
+        except Exception as cause:
+            raise _lost(cause) from None
+        if has_workers:
+            self._empty_since = None
+        elif self._empty_since is None:
+            self._empty_since = time.monotonic()
+            limit = f" for up to {self._timeout:g} s" if self._timeout else ""
+            print(f"the Dask cluster has no worker, so the batch waits for one{limit}", file=sys.stderr)
+        elif self._timeout and time.monotonic() - self._empty_since > self._timeout:
+            fix = "start one, and run the batch again to resume it"
+            raise ClusterError(f"the Dask cluster has had no worker for {self._timeout:g} s (--timeout); {fix}")
+
     def close(self) -> None:
         with contextlib.suppress(Exception):
             self._executor.shutdown(wait=False)
 
 
 @contextlib.contextmanager
-def dask_pool(scheduler: Any) -> Iterator[DaskPool]:
+def dask_pool(scheduler: Any, timeout: float | None) -> Iterator[DaskPool]:
     """Open a pool on `scheduler`: an address, or a client that stays open. A client listens on no port."""
     try:
         from distributed import Client
@@ -140,9 +164,7 @@ def dask_pool(scheduler: Any) -> Iterator[DaskPool]:
             except (OSError, ValueError, TypeError, RuntimeError) as cause:
                 fix = "check the address, such as tcp://127.0.0.1:8786"
                 raise ClusterError(f"{scheduler}: no Dask scheduler answers ({one_line(cause, 100)}); {fix}") from None
-        if not client.nthreads():
-            print("the cluster has no worker yet, so the batch waits for one", file=sys.stderr)
-        yield stack.enter_context(contextlib.closing(DaskPool(client)))
+        yield stack.enter_context(contextlib.closing(DaskPool(client, timeout)))
 
 
 _ON_DASK = threading.local()

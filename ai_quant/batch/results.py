@@ -74,7 +74,7 @@ class BatchResult:
     def __str__(self) -> str:
         rows = [(*_cells(job), len(job.warnings) or "") for job in self.jobs]
         table = text.table([(*_COLUMNS, "warnings"), *rows])
-        failures = (f"{job.output.name}: {job.error}" for job in self.failed)
+        failures = (f"{job.output.name}: {str(job.error).removeprefix(f'{job.output}: ')}" for job in self.failed)
         return text.paragraph([*table, "", *failures, self._summary()])
 
     __repr__ = __str__

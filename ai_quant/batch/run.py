@@ -5,18 +5,17 @@ import math
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from ai_quant.algorithms.registry import PLUGINS
-from ai_quant.base.files import PathLike, check_replaceable
+from ai_quant.base.files import PathLike
 from ai_quant.base.input_files import InputFiles
 from ai_quant.base.parallel import core_count
 from ai_quant.base.progress import track
 from ai_quant.base.sizes import parse_size
 from ai_quant.batch.job_file import given_options
 from ai_quant.batch.jobs import BatchJob, JobsLike, list_jobs
-from ai_quant.batch.manifest import Manifest, is_recorded, open_manifest
+from ai_quant.batch.manifest import Manifest, open_manifest
 from ai_quant.batch.results import DONE, FAILED, UNCHANGED, BatchResult, JobResult
 from ai_quant.batch.steps import Step, TaskGraph, sections_of
 from ai_quant.errors import RecipeError
@@ -56,12 +55,12 @@ def run_batch(
         with open_manifest(folder, overwrite) as manifest:
             task_graph = TaskGraph(manifest)
             steps = [task_graph.step_of(job, recipe) for job, recipe in zip(listed, sections, strict=True)]
-            _check_outputs(steps, folder, inputs, overwrite)
+            refused = _check_outputs(steps, manifest, inputs)
             recalled = {step: manifest.recall(step.output, step.key) for step in steps}
-            due = _with_needs([step for step in steps if recalled[step] is None], manifest)
+            due = _with_needs([step for step in steps if recalled[step] is None and step not in refused], manifest)
             manifest.save_digests()
             ended = _run(due, manifest, workers, memory, scheduler, timeout) if due else ()
-            replies = dict(track(ended, "batch", "step", len(due)))
+            replies = refused | dict(track(ended, "batch", "step", len(due)))
             results = [
                 _result(job, step, replies.get(step), recalled[step]) for job, step in zip(listed, steps, strict=True)
             ]
@@ -100,7 +99,7 @@ def _run(
         with pools.local_pool(min(workers or core_count(), len(steps))) as local:
             yield from Schedule(steps, local, manifest, memory or pools.default_budget(), timeout)
     else:
-        with pools.dask_pool(scheduler) as cluster:
+        with pools.dask_pool(scheduler, timeout) as cluster:
             yield from Schedule(steps, cluster, manifest, memory or sys.maxsize, timeout)
 
 
@@ -122,9 +121,14 @@ def _check_limits(workers: Any, timeout: Any, scheduler: Any) -> None:
         raise RecipeError("workers: a cluster has its own; give either workers or a scheduler")
 
 
-def _check_outputs(steps: Sequence[Step], folder: Path, inputs: InputFiles, overwrite: bool) -> None:
-    """Refuse, before any step runs, to replace an input, or without `overwrite` a file that no batch wrote."""
-    outputs = [*(step.output for step in steps), folder / JSON_RESULTS, folder / CSV_RESULTS]
-    inputs.refuse(outputs)
-    for output in outputs:
-        check_replaceable(output, overwrite or is_recorded(output))
+def _check_outputs(steps: Sequence[Step], manifest: Manifest, inputs: InputFiles) -> dict[Step, dict[str, Any]]:
+    """Refuse, before any step runs, to replace an input or someone else's file.
+
+    A model that was changed after a batch wrote it fails only its own job. Return the replies of those.
+    """
+    results = [manifest.folder / JSON_RESULTS, manifest.folder / CSV_RESULTS]
+    inputs.refuse([*(step.output for step in steps), *results])
+    refused = {step: {"error": why} for step in steps if (why := manifest.why_kept(step.output))}
+    for output in (*(step.output for step in steps if step not in refused), *results):
+        manifest.check_replaceable(output)
+    return refused

@@ -8,7 +8,7 @@ from typing import Any
 
 from absl import logging
 
-import ai_quant
+from ai_quant.batch.code_version import code_version
 from ai_quant.batch.manifest import Manifest
 from ai_quant.batch.pools import Pool, Reply
 from ai_quant.batch.steps import Step, kernel_variables
@@ -47,6 +47,7 @@ class Schedule:
             for future in done or [future for future in self._running if future.cancelled()]:
                 yield from self._finish(self._running.pop(future), self._pool.reply(future))
             if not done:
+                self._pool.watch_workers()
                 self._watch_memory()
 
     def _start_what_fits(self) -> None:
@@ -82,6 +83,8 @@ class Schedule:
         elif "error" in reply:
             # A step lists all that it needs, directly or not, so the failure reaches every user.
             yield from ((failed, reply) for failed in (step, *self._users[step]))
+        elif refusal := self._manifest.why_kept(step.output):  # someone has changed it while the step ran
+            yield step, {"error": refusal}
         else:
             _gather_warnings(step, reply["summary"])
             made = self._manifest.scratch / reply["made"]
@@ -94,7 +97,7 @@ class Schedule:
 
     def _request(self, step: Step) -> dict[str, Any]:
         return {
-            "version": ai_quant.__version__,
+            "version": code_version(),
             "cwd": os.getcwd(),
             "scratch": str(self._manifest.scratch),
             "suffix": step.output.suffix,

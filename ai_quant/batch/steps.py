@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import ai_quant
 from ai_quant.base.files import PathLike, files_under
 from ai_quant.base.input_files import record_inputs
+from ai_quant.batch.code_version import code_version
 from ai_quant.batch.job_file import with_paths
 from ai_quant.batch.jobs import BatchJob
 from ai_quant.batch.manifest import Manifest, key_of
@@ -80,7 +80,7 @@ class TaskGraph:
             needs.append(calibration)
             arguments["stats"] = {"path": str(calibration.output)}
         recipes = {name: recipe and recipe.to_json() for name, recipe in sections.items()}
-        key = key_of(ai_quant.__version__, model, recipes, self._kernels, data, stats, job.keywords)
+        key = key_of(code_version(), model, recipes, self._kernels, data, stats, job.keywords)
         return Step("quantize", key, self._manifest.folder / job.output, arguments, _memory("quantize", size), needs)
 
     def _digest(self, path: PathLike) -> str:
@@ -95,7 +95,7 @@ class TaskGraph:
 
         Its file is named after `names` alone, so that new `contents` replace it and the cache does not grow.
         """
-        key = key_of(ai_quant.__version__, kind, names, contents)
+        key = key_of(code_version(), kind, names, contents)
         output = self._manifest.cache / (key_of(kind, names) + (".tflite" if kind == "convert" else ".json"))
         return self._shared.setdefault(key, Step(kind, key, output, arguments, _memory(kind, size), list(needs)))
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import ai_quant
 from ai_quant.base.children import Watchdog, can_fork, end_with_thread, parent_id
+from ai_quant.batch.code_version import code_version
 from ai_quant.errors import AiQuantError, ScratchError, one_line
 
 _SUMMARY_KEYS = ("float_bytes", "quantized_bytes", "size_ratio", "snr_db", "check", "verdict")
@@ -34,8 +35,9 @@ def perform(request: Mapping[str, Any]) -> dict[str, Any]:
     """Do one step, and return the name, digest and summary of the file that it made, or else its error."""
     from ai_quant.batch.manifest import file_digest
 
-    if request["version"] != ai_quant.__version__:
-        return {"error": f"a worker has ai_quant {ai_quant.__version__}; install {request['version']} on all of them"}
+    if request["version"] != code_version():
+        versions = f"a worker has ai_quant {code_version()}, and the batch {request['version']}"
+        return {"error": f"{versions}; install the same code for both, and start them again"}
     if not (os.path.isdir(request["scratch"]) and os.path.isdir(request["cwd"])):
         return {"error": f"a worker cannot see {request['scratch']}; mount the files at the same paths on all of them"}
     arguments = request["arguments"]

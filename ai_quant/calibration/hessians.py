@@ -3,13 +3,12 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ai_quant.algorithms.base import HESSIAN, MU2, Hessian
-from ai_quant.base.files import PathLike, replacing
+from ai_quant.base.files import PathLike, check_destination, replacing
 from ai_quant.base.input_files import record_inputs
 from ai_quant.errors import DataError, one_line
 from ai_quant.model.constants import Shape
@@ -72,7 +71,8 @@ def moved_beside(extras: Extras, path: PathLike, overwrite: bool) -> Extras:
         return extras
     result = dict(extras)
     offset = 0
-    with replacing(Path(os.fspath(path) + SUFFIX), overwrite) as scratch, open(scratch, "wb") as file:
+    beside = check_destination(os.fspath(path) + SUFFIX, overwrite)
+    with replacing(beside, overwrite) as scratch, open(scratch, "wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (total,)})
         for label, width in widths.items():
             file.writelines(piece.data for piece in _pieces([extras[label]]))

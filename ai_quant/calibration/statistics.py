@@ -87,7 +87,7 @@ class Statistics(Mapping[str, dict[str, Any]]):
         """Return a copy that also has the Hessians and histograms of `other`."""
         return replace(self, extras=hessians.merged(self.extras, other.extras))
 
-    def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None, overwrite: bool = True) -> None:
+    def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None, overwrite: bool = False) -> None:
         """Write JSON that litert-quantizer loads too. Large Hessians go to a file beside it."""
         check_destination(path, overwrite, self.inputs)
         entries = replace(self, extras=hessians.moved_beside(self.extras, path, overwrite)).items()

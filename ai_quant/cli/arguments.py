@@ -6,12 +6,14 @@ Each command is a module with `SUMMARY`, `add_arguments` and `run`. Only the one
 import argparse
 import importlib
 from collections.abc import Callable, Sequence
+from logging import LogRecord
 from typing import Any, NoReturn
 
 from absl import logging
 from absl.flags import argparse_flags
 
 import ai_quant
+from ai_quant.base.text import printable
 from ai_quant.cli import quantize
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.options import add_kernels
@@ -46,8 +48,15 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     if arguments.verbose:
         logging.use_python_logging(quiet=True)
         logging.use_absl_handler()
+        logging.get_absl_handler().addFilter(_escape)
         logging.set_verbosity(logging.DEBUG)
     return arguments
+
+
+def _escape(record: LogRecord) -> bool:
+    """Keep the names in a line of the log from steering the terminal."""
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
 
 
 def _parser(names: Sequence[str]) -> _Parser:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ai_quant.base.frozen import frozen
 from ai_quant.base.input_files import InputFiles
-from ai_quant.base.text import printable
+from ai_quant.base.text import paragraph, printable
 from ai_quant.cli import console
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.arguments import UsageError, parse
@@ -32,7 +32,7 @@ class Outcome:
         """Print it, and return the exit status."""
         status = self.status
         try:
-            console.write(sys.stdout, self.output)
+            console.write(sys.stdout, paragraph(self.output.split("\n")))
         except OSError as cause:
             console.complain(f"error: the standard output cannot be written ({cause.strerror}); send it elsewhere")
             status = status or FAILED

@@ -11,6 +11,7 @@ from ai_quant.cli.answer import Answer
 from ai_quant.cli.options import add_model, add_output, add_planning, planning_of
 from ai_quant.cli.report import add_report, with_report
 from ai_quant.errors import OutputError
+from ai_quant.model.file_names import result_suffix
 
 SUMMARY = "quantize a model, and check the result"
 PEER_FLAGS = ("--model_file", "--recipe", "--output_dir", "--overwrite_outputs", "--nooverwrite_outputs")
@@ -58,8 +59,7 @@ def _quantize(arguments: argparse.Namespace, model: str, output: Path | str, ove
 
 def _default_output(model: str, recipe: str, folder: str | None = None) -> Path:
     path = Path(model)
-    suffix = path.suffix if path.suffix == ".litertlm" else ".tflite"
-    return Path(folder or path.parent, f"{path.stem}_{Path(recipe).stem}{suffix}")
+    return Path(folder or path.parent, f"{path.stem}_{Path(recipe).stem}{result_suffix(path)}")
 
 
 def _truth(word: str) -> bool:

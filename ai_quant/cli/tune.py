@@ -9,6 +9,7 @@ from ai_quant.base.files import check_destinations
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.data import add_data, data_of
 from ai_quant.cli.options import add_io, add_model, add_output, add_settings, settings_of
+from ai_quant.model.file_names import result_suffix
 
 SUMMARY = "choose a precision for each op, within a size limit, an SNR floor or a drop in accuracy"
 
@@ -30,8 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> Answer:
     model = Path(arguments.model)
-    suffix = model.suffix if model.suffix == ".litertlm" else ".tflite"
-    output = arguments.output or str(model.parent / f"{model.stem}_tuned{suffix}")
+    output = arguments.output or str(model.parent / f"{model.stem}_tuned{result_suffix(model)}")
     given = {"output": output, "saved_recipe": arguments.save_recipe, "report": arguments.report}
     written = {key: path for key, path in given.items() if path}
     check_destinations(written.values(), arguments.force)

@@ -17,6 +17,7 @@ from ai_quant.errors import ModelError, listing
 from ai_quant.model import foreign, from_torch
 from ai_quant.model.constants import COPY_BYTES, Stored, release_pages
 from ai_quant.model.container import MAGIC, Container, Section, read_container
+from ai_quant.model.file_names import CONTAINER_SUFFIX, MODEL_SUFFIX
 
 ModelLike = PathLike | bytes | bytearray | memoryview | foreign.KerasModel | from_torch.TorchModel
 # A fingerprint reads at most 4 MiB, so that its time does not grow with the model. Saved statistics hold it.
@@ -133,7 +134,7 @@ class ModelSource:
 
     @property
     def suffix(self) -> str:
-        return ".litertlm" if self.is_container else ".tflite"
+        return CONTAINER_SUFFIX if self.is_container else MODEL_SUFFIX
 
     @cached_property
     def container(self) -> Container:

@@ -8,6 +8,7 @@ from typing import Any
 from ai_quant.base.files import PathLike, check_destination, replacing, write_json
 from ai_quant.base.scratch import ScratchFolder, blaming_scratch
 from ai_quant.errors import ModelError
+from ai_quant.model.file_names import check_model_name
 from ai_quant.model.source import ModelSource
 from ai_quant.report.report import Report
 
@@ -71,7 +72,9 @@ class QuantizationResult(_Replaceable):
 
     def export_model(self, filepath: PathLike, overwrite: bool = False) -> None:
         """Write the model to `filepath`, which must not be one of its inputs."""
-        with replacing(check_destination(filepath, overwrite, self.inputs), overwrite) as scratch:
+        target = check_destination(filepath, overwrite, self.inputs)
+        check_model_name(target, self._suffix())
+        with replacing(target, overwrite) as scratch:
             if isinstance(self._model, Path):
                 shutil.copyfile(self._file(), scratch)
             else:
@@ -80,9 +83,11 @@ class QuantizationResult(_Replaceable):
     def save(self, save_folder: PathLike, model_name: str, overwrite: bool = False) -> None:
         """Write NAME.tflite, or NAME.litertlm, and NAME_recipe.json."""
         recipe_path = check_destination(Path(save_folder, f"{model_name}_recipe.json"), overwrite, self.inputs)
-        suffix = ModelSource.open_whole(self._file() if self.path else self._model).suffix
-        self.export_model(Path(save_folder, f"{model_name}{suffix}"), overwrite)
+        self.export_model(Path(save_folder, f"{model_name}{self._suffix()}"), overwrite)
         write_json(recipe_path, self.recipe, overwrite)
+
+    def _suffix(self) -> str:
+        return ModelSource.open_whole(self._file() if self.path else self._model).suffix
 
     def _file(self) -> Path:
         """Return the file that holds the model, or raise if someone has removed it."""

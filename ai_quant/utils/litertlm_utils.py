@@ -77,7 +77,7 @@ class LiteRTLMFile:
             change.update(section_data_overrides[section.index])
             return [section_data_overrides[section.index]]
 
-        with replacing(check_destination(path, True, [self._source.path])) as scratch:
+        with replacing(check_destination(path, True, [self._source.path]), overwrite=True) as scratch:
             with open_for_writing(scratch) as file:
                 write_container(self._source.container, file, pieces_of, change.hexdigest)
             return scratch.stat().st_size

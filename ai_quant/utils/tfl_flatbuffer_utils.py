@@ -47,7 +47,7 @@ def read_model(tflite_model: ModelLike) -> Any:
 
 
 def write_model(model_object: Any, output_tflite_file: PathLike) -> None:
-    with replacing(output_tflite_file) as scratch:
+    with replacing(output_tflite_file, overwrite=True) as scratch:
         save_model(graph_from_tables(model_object), scratch)
 
 

@@ -1,14 +1,18 @@
-"""Of two runs that write the same new output, one says so, and the other's file stays."""
+"""No file is lost, laid open or misnamed by writing an output."""
 
 import errno
 import os
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ai_quant
 from ai_quant.base import files
+from ai_quant.calibration import hessians
 from ai_quant.errors import OutputError
+from tests.support import containers
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -29,7 +33,7 @@ def rival(monkeypatch):
     return write
 
 
-@pytest.mark.parametrize(
+WRITING_COMMANDS = pytest.mark.parametrize(
     "line",
     [
         "quantize model.tflite -r fp16 -o taken",
@@ -41,6 +45,9 @@ def rival(monkeypatch):
         "tune model.tflite -d data.npz --min-snr 20 --save-recipe taken",
     ],
 )
+
+
+@WRITING_COMMANDS
 def test_the_later_command_fails_and_the_earlier_file_stays(cli, rival, line):
     rival("taken")
     out, err = cli(line, 2)
@@ -69,3 +76,59 @@ def test_a_disk_without_links_is_guarded_too(rival, monkeypatch):
     with pytest.raises(OutputError, match="another run"):
         files.write_json("taken", 1, overwrite=False)
     assert (Path("free").read_text(), Path("taken").read_text()) == ("1\n", "the rival's")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
+@WRITING_COMMANDS
+def test_a_file_is_replaced_only_by_force_and_keeps_its_permissions(cli, line):
+    taken = Path("taken")
+    taken.write_text("mine")
+    taken.chmod(0o460)
+    os.utime(taken, (0, 0))
+    assert "already exists" in cli(line, 2)[1] and taken.read_text() == "mine"
+    cli(line + " --force")
+    assert taken.read_bytes() != b"mine" and taken.stat().st_mode & 0o777 == 0o460 and taken.stat().st_mtime > 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
+def test_what_replaces_a_private_file_is_private_while_it_is_written():
+    Path("private").touch(0o600)
+    with files.replacing("private", overwrite=True) as scratch:
+        assert scratch.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("taken", ["stats.json", "stats.json" + hessians.SUFFIX])
+def test_saving_statistics_replaces_a_file_only_when_asked(taken, monkeypatch):
+    monkeypatch.setattr(hessians, "MAX_JSON_VALUES", 1)
+    statistics = ai_quant.Statistics(extras={"x": {"hessian": np.eye(4, dtype=np.float32)}})
+    Path(taken).write_text("mine")
+    with pytest.raises(OutputError, match="already exists"):
+        statistics.save("stats.json")
+    assert [path.read_text() for path in Path().glob("stats*")] == ["mine"]
+    statistics.save("stats.json", overwrite=True)
+    assert Path(taken).read_bytes() != b"mine"
+
+
+@pytest.mark.parametrize("command", ["quantize model.tflite -r fp16", "tune model.tflite -d data.npz --min-snr 20"])
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("out.h", "promises C source, but the result is a TFLite flatbuffer; write it to out.tflite, and make"),
+        ("out.tflite.CC", "promises C source"),
+        ("out.onnx", "promises a model of another format"),
+        ("out.tflite.gz", "promises an archive"),
+        ("out.litertlm", "promises a LiteRT-LM container"),
+        ("out/", "give the path of the file"),
+    ],
+)
+def test_a_name_that_promises_other_content_is_refused(cli, command, name, words):
+    assert words in cli(f"{command} -o {name} --force", 2)[1] and not list(Path().glob("out*"))
+
+
+def test_the_name_of_a_result_goes_by_its_content(cli):
+    Path("packed.bin").write_bytes(containers.container((containers.MODEL, "a", Path("model.tflite").read_bytes())))
+    assert "write it to out.litertlm" in cli("quantize packed.bin -r fp16 -o out.tflite", 2)[1]
+    assert "wrote packed_fp16.litertlm" in cli("quantize packed.bin -r fp16")[0]
+    result = ai_quant.quantize("model.tflite", "fp16", output="small.v2")
+    with pytest.raises(OutputError, match="promises C source"):
+        result.export_model("model.h")

@@ -153,7 +153,7 @@ def test_an_input_that_is_opened_after_the_check_of_the_destination(files):
         ai_quant.quantize("model.tflite", "static_wi8_ai8", paths(), output="data.npz", overwrite=True)
     with InputFiles().recording():
         check_destination("labels.txt", overwrite=True)
-        with pytest.raises(OutputError, match="is an input"), replacing("labels.txt") as scratch:
+        with pytest.raises(OutputError, match="is an input"), replacing("labels.txt", overwrite=True) as scratch:
             scratch.write_text(read_text("labels.txt", DataError, 1 << 20) + "more")
     assert files() == before
 

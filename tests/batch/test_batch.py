@@ -4,10 +4,12 @@ import csv
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -153,8 +155,7 @@ def test_only_what_has_changed_runs_again(models):
     Path("own.json").write_text('{"version": 1, "rules": "static_wi8_ai8"}  // a comment')
     assert rerun() == ([], 0)
     Path("quantized/a_own.tflite").unlink()
-    Path("quantized/b_own.tflite").write_bytes(b"cut")
-    assert rerun() == (["a_own", "b_own"], 0)
+    assert rerun() == (["a_own"], 0)
     before = os.stat("models/b.tflite")
     Path("models/b.tflite").write_bytes(two_layers(5)[0])
     os.utime("models/b.tflite", ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -303,6 +304,85 @@ def test_a_file_that_appears_during_a_batch_is_safe(folder):
     assert os.listdir("quantized") == ["results.csv"] and Path("quantized/results.csv").read_text() == "mine"
 
 
+@pytest.mark.parametrize("change", ["append", "cut", "replace", "damage the record"])
+@pytest.mark.parametrize("is_due", [False, True])
+def test_an_output_that_someone_changed_fails_its_job_and_stays(models, cli, change, is_due):
+    models("a", "b")
+    cli("batch models -r fp16 --workers 1")
+    output = Path("quantized/a_fp16.tflite")
+    written = output.read_bytes()
+    edited = {"cut": written[:100], "replace": written[::-1]}.get(change, written + b"labels")
+    output.write_bytes(edited)
+    output.chmod(0o600)
+    if change == "damage the record":
+        Path("quantized/.ai_quant/records/a_fp16.tflite.record").write_text("{")
+    if is_due:
+        models("b", "a")
+    values, _ = cli("batch models -r fp16 --workers 1 --json", 1)
+    assert [job["status"] for job in values["jobs"]] == ["failed", "done" if is_due else "unchanged"]
+    assert "was changed after a batch wrote it" in values["jobs"][0]["error"] and output.read_bytes() == edited
+    cli("batch models -r fp16 --workers 1 --force")
+    assert output.read_bytes() == ai_quant.quantize("models/a.tflite", "fp16").quantized_model
+    assert sys.platform == "win32" or output.stat().st_mode & 0o777 == 0o600
+
+
+def test_results_that_someone_changed_stop_the_batch_before_any_work(models):
+    models("a")
+    run_batch("models", "fp16")
+    Path("quantized/results.csv").write_text("my notes")
+    with pytest.raises(OutputError, match=r"results\.csv: it was changed"):
+        run_batch("models", "dynamic_wi8_afp32")
+    assert Path("quantized/results.csv").read_text() == "my notes" and not list(Path("quantized").glob("*dynamic*"))
+
+
+def test_an_output_that_is_changed_while_its_job_runs_stays(models, monkeypatch):
+    def edit_and_request(*arguments):
+        Path("quantized/a_fp16.tflite").write_text("mine")
+        return request(*arguments)
+
+    models("a")
+    run_batch("models", "fp16")
+    models("b", "a")
+    request = Schedule._request
+    monkeypatch.setattr(Schedule, "_request", edit_and_request)
+    assert statuses(run_batch("models", "fp16", workers=1)) == {"a_fp16": "failed", "b_fp16": "done"}
+    assert Path("quantized/a_fp16.tflite").read_text() == "mine"
+
+
+def test_a_kill_between_the_record_and_the_move_leaves_a_file_that_may_be_replaced(folder):
+    output = Path("quantized/results.csv")
+    with open_manifest(output.parent) as manifest:
+        manifest.write_text(output, "first")
+        for content in ("second", "third"):
+            with (
+                mock.patch("ai_quant.batch.manifest.move_into_place", side_effect=SystemExit),
+                pytest.raises(SystemExit),
+            ):
+                manifest.write_text(output, content)
+    with open_manifest(output.parent) as manifest:
+        assert output.read_text() == "first" and manifest.recall(output, "") is None
+        manifest.write_text(output, "last")
+    assert output.read_text() == "last"
+
+
+@pytest.mark.parametrize("changed", ["pipeline.py", "targets/gpu.json"])
+def test_what_other_code_wrote_is_done_again_though_the_version_is_the_same(models, changed):
+    def statuses_under_the_copy():
+        done = subprocess.run(command, env=os.environ | {"PYTHONPATH": "copy"}, capture_output=True, check=True)
+        values = json.loads(done.stdout)
+        return {job["status"] for job in values["jobs"]}, values["calibrations"]
+
+    models("a")
+    command = batch_command("--workers", "1", "--json")
+    for name in ("ai_quant", "recipes"):
+        shutil.copytree(outside.PROJECT / name, Path("copy", name))
+    run_batch("models", RECIPES, "data.npz", workers=1)
+    assert statuses_under_the_copy() == ({"unchanged"}, 0)
+    with open(Path("copy/ai_quant", changed), "a") as file:
+        file.write("\n")
+    assert statuses_under_the_copy() == ({"done"}, 1)
+
+
 @pytest.mark.parametrize("option", ["--workers 0", "--budget lots", "--timeout nan", "--workers 2 --scheduler x"])
 def test_bad_limits(models, cli, option):
     models("a")
@@ -348,6 +428,19 @@ def test_a_cluster_survives_a_lost_worker_and_a_crash(models, faults, monkeypatc
         monkeypatch.setattr("ai_quant.batch.pools.CONNECT_SECONDS", 0.5)
         with pytest.raises(AiQuantError, match="no Dask scheduler answers"):
             run_batch("models", scheduler=running.address)
+
+
+def test_a_cluster_that_has_lost_its_last_worker_says_so_and_times_out(models, monkeypatch):
+    pytest.importorskip("distributed")
+    monkeypatch.setenv("PYTHONPATH", str(outside.PROJECT))
+    models(*"abcdefgh")
+    with cluster(1) as running:
+        command = batch_command("--scheduler", running.address, "--timeout", "5")
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as batch:
+            processes.wait_for(lambda: list(Path("quantized").glob(".ai_quant/cache/*")))
+            running.workers[0].kill()
+            notice, error = batch.communicate(timeout=90)[1].splitlines()
+    assert "waits for one for up to 5 s" in notice and "has had no worker for 5 s" in error and batch.returncode == 2
 
 
 def test_without_dask_the_message_says_how_to_get_it(models, monkeypatch):

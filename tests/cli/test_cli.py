@@ -176,6 +176,34 @@ def test_names_from_a_model_cannot_steer_the_terminal(cli):
         assert all(row.isprintable() for row in str(cli(line)[0]).split("\n"))
 
 
+@pytest.mark.skipif(os.name == "nt", reason="no file has such a name there")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "batch {}.tflite {}.keras -r static_wi8_ai8 -d {}.npz -o {}",
+        "quantize {}.tflite -d {}.npz --report {}.html",
+        "quantize {}.tflite -r static_wi8_ai8 -d {}.npz --target ethos-u",
+        "calibrate {}.tflite -d {}.npz -o {}.json",
+        "explain {}.tflite -r static_wi8_ai8",
+        "compare {}.tflite {}.tflite -d {}.npz --node-data {}.json",
+        "tune {}.tflite -d {}.npz --min-snr 20 --save-recipe {}.json",
+        "inspect {}.tflite --{}",
+    ],
+)
+def test_no_name_reaches_the_terminal_raw_even_in_the_log(line):
+    name = "a\x1b]0;b\x07\x9b\r\nforged"
+    net = Net()
+    hidden = net.op("SIN", net.dense(net.feed(name, (1, 64)), 64, name=name + "1"), name=name + "2")
+    Path(name + ".tflite").write_bytes(net.model(**{name + "3": hidden}, signature=name))
+    Path(name + ".keras").write_text("no model")
+    np.savez(name + ".npz", net.data[name])
+    words = [word.replace("{}", name) for word in line.split()]
+    done = subprocess.run([*COMMAND, *words, "-v"], capture_output=True, env=ENVIRONMENT)
+    printed = (done.stdout + done.stderr).decode()
+    assert "forged" in printed and "Traceback" not in printed
+    assert all(row.isprintable() and not row.startswith("forged") for row in printed.split("\n"))
+
+
 def test_a_real_process_prints_nothing_but_its_answer():
     done = subprocess.run([*COMMAND, "demo", "--json"], capture_output=True, env=ENVIRONMENT, check=True)
     assert json.loads(done.stdout)["warnings"] == [] and done.stderr == b""
