@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ai_quant.base.cleanup import Cleanup, uninterrupted
-from ai_quant.base.encoding import encoding_of
+from ai_quant.base.encoding import decoded
 from ai_quant.base.input_files import InputFiles, plan_output, record_inputs, release_output
 from ai_quant.base.input_files import PathLike as PathLike
 from ai_quant.base.input_files import files_under as files_under
@@ -32,10 +32,10 @@ def read_text(path: PathLike, error: type[AiQuantError], max_bytes: int) -> str:
         raise error(f"{path}: cannot be read ({cause.strerror}); check the path") from None
     if len(content) > max_bytes:
         raise error(f"{path}: larger than the limit of {max_bytes >> 20} MiB; check that it is the right file")
-    encoding = encoding_of(content)
-    if encoding is None:
-        raise error(f"{path}: not UTF-8 or UTF-16 text; check that it is the right file, saved as UTF-8")
-    return content.decode(encoding)
+    text = decoded(content)
+    if text is None:
+        raise error(f"{path}: not UTF-8, nor UTF-16 with a byte-order mark; check the file, and save it as UTF-8")
+    return text
 
 
 def parse_json(text: str, where: PathLike, error: type[AiQuantError]) -> Any:

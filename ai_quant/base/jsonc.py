@@ -1,6 +1,8 @@
 """Read JSON files that a person edits, which may have comments and trailing commas."""
 
+import json
 import re
+from pathlib import Path
 from typing import Any
 
 from ai_quant.base.files import PathLike, parse_json, read_text
@@ -21,6 +23,11 @@ def read_json(path: PathLike, max_bytes: int = MAX_RECIPE_BYTES) -> Any:
     if not text.strip():
         raise RecipeError(f"{path}: it is empty; check that it is the right file, and that it was saved")
     return parse_json(text, path, RecipeError)
+
+
+def read_packaged_json(path: Path) -> Any:
+    """Return the values in one of the package's own files. Those are plain JSON, and need no decoder of text."""
+    return json.loads(path.read_bytes())
 
 
 def _blanked(match: re.Match[str]) -> str:

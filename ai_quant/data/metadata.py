@@ -6,7 +6,7 @@ import zipfile
 from pathlib import PurePosixPath
 from typing import Any
 
-from ai_quant.base.encoding import encoding_of
+from ai_quant.base.encoding import decoded
 from ai_quant.base.frozen import frozen
 from ai_quant.model.flat.layout import Field, Kind, Layout
 from ai_quant.model.flat.reader import Damage, FlatReader
@@ -77,10 +77,7 @@ def class_names(graph: Graph) -> list[str]:
     source = graph.archive.source
     with zipfile.ZipFile(source.path or io.BytesIO(source.content)) as archive:
         content = archive.read(members[0])
-    encoding = encoding_of(content)
-    if encoding is None:
-        return []
-    return [line.strip() for line in content.decode(encoding).splitlines()]
+    return [line.strip() for line in (decoded(content) or "").splitlines()]
 
 
 def _normalization(described: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -10,7 +10,7 @@ from typing import Any
 from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.base.fields import Fields, pick, resembles
 from ai_quant.base.files import PathLike
-from ai_quant.base.jsonc import read_json
+from ai_quant.base.jsonc import read_json, read_packaged_json
 from ai_quant.errors import RecipeError, suggest
 from ai_quant.model.graph import INPUT, OUTPUT
 from ai_quant.recipes.config import BLOCK_SIZES, TensorDataType, TensorQuantizationConfig, dynamic_config, static_config
@@ -66,7 +66,7 @@ def builtin_json(name: str) -> Any:
         lookups = [_dynamic_rule(4, code, "EMBEDDING_LOOKUP")]
         layers = [_dynamic_rule(4, code, "FULLY_CONNECTED"), _dynamic_rule(8, "c", "FULLY_CONNECTED", "per_layer")]
         return {"tf_lite_embedder": lookups, "tf_lite_per_layer_embedder": lookups, "tf_lite_prefill_decode": layers}
-    return builtin_json(_ALIASES[name]) if name in _ALIASES else read_json(_FOLDER / f"{name}.json")
+    return builtin_json(_ALIASES[name]) if name in _ALIASES else read_packaged_json(_FOLDER / f"{name}.json")
 
 
 def _dynamic_rule(bits: int, code: str, operation: str = ALL_OPS, regex: str = ".*") -> dict[str, Any]:

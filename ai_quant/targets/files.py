@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.base.fields import Fields, listed, pick, plain
-from ai_quant.base.jsonc import read_json
+from ai_quant.base.jsonc import read_json, read_packaged_json
 from ai_quant.errors import RecipeError, suggest
 from ai_quant.model.schema import OP_NAMES
 from ai_quant.targets.compilers import COMPILERS
@@ -29,7 +29,7 @@ def builtin_targets() -> list[str]:
 
 
 def builtin_target_json(name: str) -> Any:
-    return read_json(_FOLDER / f"{name}.json")
+    return read_packaged_json(_FOLDER / f"{name}.json")
 
 
 @functools.cache

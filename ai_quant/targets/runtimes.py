@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ai_quant.base.fields import Fields, shown
 from ai_quant.base.frozen import frozen
-from ai_quant.base.jsonc import read_json
+from ai_quant.base.jsonc import read_packaged_json
 from ai_quant.errors import RecipeError
 from ai_quant.targets.kernel import Kernel
 from ai_quant.targets.rules import Effect, Refusal, Rule, parse_rule
@@ -131,14 +131,14 @@ def _op_versions() -> dict[str, list[Release]]:
         major, minor = text.split(".")
         return Release.of((int(major), int(minor)), False)
 
-    listed = read_json(_FOLDER / "op_versions.json")["ops"]
+    listed = read_packaged_json(_FOLDER / "op_versions.json")["ops"]
     return {kind: [release(text) for text in releases.split()] for kind, releases in listed.items()}
 
 
 @functools.cache
 def _faults() -> dict[str, list[Fault]]:
     faults: dict[str, list[Fault]] = {}
-    for entry in read_json(_FOLDER / "faults.json")["faults"]:
+    for entry in read_packaged_json(_FOLDER / "faults.json")["faults"]:
         fields = Fields(entry, "faults.json")
         first = parse_release(fields, "first") if "first" in entry else None
         fault = Fault(parse_rule(fields, "first", "fixed"), first, parse_release(fields, "fixed"))

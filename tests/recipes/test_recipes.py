@@ -78,7 +78,7 @@ def test_old_keys():
     assert load_recipe([rules.skip() | {"op_config": {"anything": 1}, "note": "ignored"}]).rules[0].mode == "float"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_recipe_as_people_save_it(tmp_path, encoding):
     text = """```json
     // mine\r

@@ -1,19 +1,20 @@
-"""Find the table in a CSV file as people save it: its encoding, separator, header and decimal mark."""
+"""Find the table in a CSV file as people save it: its separator, header and decimal mark."""
 
 import csv
 import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from ai_quant.base.encoding import encoding_of_stream
+from ai_quant.base.files import read_text
 from ai_quant.data.arrays import readable
 from ai_quant.data.sources.numbers import COMMA, POINT, is_number, parse_number
 from ai_quant.errors import DataError, one_line
 
+MAX_FILE_BYTES = 2 << 30
 MAX_LINE_CHARACTERS = 32 << 20
 LABEL_COLUMNS = ("label", "labels", "y", "class", "target")
 _SEPARATORS = ",\t;| "  # of those that fit equally well, the first wins
@@ -25,6 +26,7 @@ _INVISIBLE = " \t\r\n\ufeff\u200b\u00a0\u202f\x1a"
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "?")
 _SPREADSHEET_ERROR = re.compile(r"##+|#[A-Z/0]+[!?]")  # such as #DIV/0!, or #### from a column that is too narrow
 _COMMENT = re.compile(r"#+\s|#$|#[a-z]")
+_LINE = re.compile(r"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n")
 _ARCHIVE_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # of .xlsx and .ods, of .xls, and of gzip
 
 Value = TypeVar("Value")
@@ -36,7 +38,7 @@ class Sheet:
     """How to read the table in one CSV file."""
 
     path: Path
-    encoding: str
+    content: str = field(repr=False)
     separator: str
     header: tuple[str, ...] = ()
     first_line: int = 0  # of the data
@@ -46,10 +48,10 @@ class Sheet:
     @classmethod
     def open(cls, path: Path, decimal: str | None) -> "Sheet":
         """Find the separator, the header and the first row of data."""
-        encoding = _encoding_of(path)
+        content = _text_of(path)
         # A separator that is also the decimal mark is tried last.
         separators = sorted(_SEPARATORS, key=lambda separator: separator == decimal)
-        candidates = [cls(path, encoding, separator) for separator in separators]
+        candidates = [cls(path, content, separator) for separator in separators]
         first_rows = {candidate: candidate._first_rows() for candidate in candidates}
         sheet = max(candidates, key=lambda candidate: _separator_score(first_rows[candidate]))
         rows = first_rows[sheet]
@@ -104,19 +106,18 @@ class Sheet:
 
     def _rows(self) -> Iterator[Row]:
         """Yield the rows that hold something, without their empty cells at the end."""
-        with readable(str(self.path)), self.path.open(encoding=self.encoding, newline="") as file:
-            lines = map(self._checked, iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""))
-            reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
-            try:
-                for row in reader:
-                    cells = [cell.strip(_INVISIBLE) for cell in row]
-                    while cells and not cells[-1]:
-                        cells.pop()
-                    if cells and not cells[0].lower().startswith("sep="):
-                        yield reader.line_num, cells
-            except csv.Error as cause:
-                place = f"{self.path}, line {reader.line_num}"
-                raise _NotCsv(f"{place}: not valid CSV ({one_line(cause)}); look for a stray quote") from None
+        lines = (self._checked(line[0]) for line in _LINE.finditer(self.content))
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
+        try:
+            for row in reader:
+                cells = [cell.strip(_INVISIBLE) for cell in row]
+                while cells and not cells[-1]:
+                    cells.pop()
+                if cells and not cells[0].lower().startswith("sep="):
+                    yield reader.line_num, cells
+        except csv.Error as cause:
+            place = f"{self.path}, line {reader.line_num}"
+            raise _NotCsv(f"{place}: not valid CSV ({one_line(cause)}); look for a stray quote") from None
 
     def _checked(self, line: str) -> str:
         if len(line) >= MAX_LINE_CHARACTERS:
@@ -134,15 +135,11 @@ def is_comment(cells: Sequence[str]) -> bool:
     return bool(_COMMENT.match(first)) and first not in _MISSING
 
 
-def _encoding_of(path: Path) -> str:
+def _text_of(path: Path) -> str:
     with readable(str(path)), path.open("rb") as file:
         if file.read(4).startswith(_ARCHIVE_STARTS):
             raise DataError(f"{path}: a workbook or an archive, not text; save the sheet as CSV")
-        file.seek(0)
-        encoding = encoding_of_stream(file)
-    if encoding is None:
-        raise DataError(f"{path}: not UTF-8, UTF-16 or Windows-1252 text; save the sheet as CSV")
-    return encoding
+    return read_text(path, DataError, MAX_FILE_BYTES)
 
 
 def _separator_score(rows: Sequence[Row]) -> tuple[bool, float, int]:
