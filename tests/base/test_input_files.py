@@ -52,6 +52,12 @@ MATRIX = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def _any_name_will_do(monkeypatch):
+    """An input is safe whatever its name, so the refusal of misleading names must not be what saves it here."""
+    monkeypatch.setattr("ai_quant.model.file_names._CONTENTS", {})
+
+
 @pytest.fixture
 def files(folder, monkeypatch):
     """Writes one input of each kind, and returns a function that reads all the files back."""
