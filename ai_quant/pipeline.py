@@ -10,10 +10,10 @@ from ai_quant.job import Job
 from ai_quant.lowering.steps import legalize, lower
 from ai_quant.model.graph import Graph
 from ai_quant.params.generator import ParamsGenerator
+from ai_quant.params.io_rules import with_io_rules
 from ai_quant.params.plan import Plan
 from ai_quant.passes.simplify import bound_masks, simplify
 from ai_quant.passes.symmetric_products import with_symmetric_products
-from ai_quant.recipes.library import with_io_rules
 from ai_quant.recipes.rules import Recipe, RuleMatches
 from ai_quant.reconstruction.allowance import Allowance
 from ai_quant.reconstruction.steps import reconstruct
@@ -43,7 +43,7 @@ def build(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
 
     `plan_only` stops before the slow steps, which change quantized values but no type or mode.
     """
-    recipe = with_io_rules(recipe)
+    recipe = with_io_rules(recipe, job.original)
     settings = recipe.settings
     rules = recipe.match(job.original)
     needs = needed_statistics(recipe, rules)

@@ -125,9 +125,9 @@ class UniformQuantParams(_EqualByValue):
     symmetric: bool = True
     quantized_data: np.ndarray | None = None
     block_size: int = 0
-    signed: bool = True
     hadamard: HadamardRotationParams | None = None
     custom_algorithm_param: dict[str, Any] | None = None  # OSCAR's "multiplier"
+    signed: bool = True
 
     @classmethod
     def from_tfl_tensor_details(cls, tensor_detail: Mapping[str, Any]) -> "UniformQuantParams":

@@ -1,9 +1,10 @@
 """The `Quantizer` of litert-quantizer's API, on top of `ai_quant.quantize`."""
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 from ai_quant import algorithm_manager, calibrator, model_validator, qtyping, recipe_manager
 from ai_quant.algorithms.registry import AlgorithmName
@@ -40,8 +41,29 @@ __all__ = [
 ]
 
 
+_Parameters = ParamSpec("_Parameters")
+
+
+def _forwarded(
+    method: Callable[Concatenate[RecipeManager, _Parameters], Any],
+) -> Callable[Concatenate["Quantizer", _Parameters], Any]:
+    """Make a method of `Quantizer`, which a subclass can override, from one of its recipe manager."""
+
+    @functools.wraps(method)
+    def forward(self: "Quantizer", /, *arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> Any:
+        return method(self._recipe_manager, *arguments, **keywords)
+
+    return forward
+
+
 class Quantizer:
     """A float model and a recipe, to calibrate, quantize and validate in separate calls."""
+
+    get_quantization_recipe = _forwarded(RecipeManager.get_quantization_recipe)
+    update_quantization_recipe = _forwarded(RecipeManager.add_quantization_config)
+    add_dynamic_config = _forwarded(RecipeManager.add_dynamic_config)
+    add_weight_only_config = _forwarded(RecipeManager.add_weight_only_config)
+    add_static_config = _forwarded(RecipeManager.add_static_config)
 
     def __init__(
         self,
@@ -62,13 +84,7 @@ class Quantizer:
         self._sections: dict[str, Recipe | None] = {}  # by a container's model type; the manager has the default
         self._previous = previous_quantized_model
         self._result: QuantizationResult | None = None
-        manager = RecipeManager()
-        self._recipe_manager = manager
-        self.get_quantization_recipe = manager.get_quantization_recipe
-        self.update_quantization_recipe = manager.add_quantization_config
-        self.add_dynamic_config = manager.add_dynamic_config
-        self.add_weight_only_config = manager.add_weight_only_config
-        self.add_static_config = manager.add_static_config
+        self._recipe_manager = RecipeManager()
         if quantization_recipe is not None:
             self.load_quantization_recipe(quantization_recipe)
 

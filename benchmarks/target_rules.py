@@ -45,7 +45,7 @@ def judge_rules(target: str, seeds: Iterable[int]) -> Tally:
         with quiet():
             model = graph.model()
         name = RECIPES[target][seed % len(RECIPES[target])]
-        recipe = read_recipe(name, None, {"target": target})
+        recipe = read_recipe(name, {"target": target})
         built = build(Job.for_recipe(ModelSource.open(model), recipe, graph.net.data, None), recipe)
         if any(violations(built.plan, built.graph, recipe.settings.target)):
             tally.refused += 1

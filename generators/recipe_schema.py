@@ -51,6 +51,7 @@ def recipe_schema() -> Schema:
             "operands": {**_map(_operand()), "propertyNames": {"pattern": "^[0-9]{1,5}$"}},
             "override_sources": _override_sources(),
             "custom_ops": _custom_ops(),
+            "io": _io(),
             "qdq": _qdq(),
             "recovery": {"anyOf": [_enum((settings.BEST, "none")), _one_or_list(_enum(settings.ALL_STEPS))]},
             "target": _target(),
@@ -71,6 +72,11 @@ def _object_form() -> Schema:
         sentence = f"{declaration.help[0].upper()}{declaration.help[1:]}."
         keys[name] = {**declaration.kind.schema, "description": sentence}
     return _object(keys, "version", "rules")
+
+
+def _io() -> Schema:
+    one = f"({'|'.join(settings.IO_TYPES)})"
+    return {"anyOf": [{**TEXT, "pattern": f"^{one}(,{one})?$"}, {**_list(_enum(settings.IO_TYPES)), "maxItems": 2}]}
 
 
 def _override_sources() -> Schema:

@@ -15,7 +15,7 @@ jobs:
       fail-fast: false
       matrix:
         # LiteRT has wheels for macOS on Apple silicon only.
-        system: [ubuntu-latest, macos-latest, windows-latest]
+        system: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
         versions:
           - { python: "3.10", constraints: "-c third_party/oldest.txt" }
           - { python: "3.14", constraints: "" }
@@ -41,7 +41,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        system: [ubuntu-latest, macos-latest, windows-latest]
+        system: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
     runs-on: ${{ matrix.system }}
     timeout-minutes: 30
     steps:

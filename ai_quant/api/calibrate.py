@@ -39,7 +39,7 @@ def statistics_and_warnings(
     with guarding_inputs(data):
         model, data = converted_with(model, data)
         source = open_main_model(model)
-        loaded = read_recipe(recipe, None, settings)
+        loaded = read_recipe(recipe, settings)
         job = Job.for_recipe(source, loaded, data)
         with blaming_damage(source):
             statistics = job.statistics_to_save(loaded)

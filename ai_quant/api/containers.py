@@ -38,7 +38,6 @@ class ContainerJob:
         data: Any,
         stats: Any,
         settings: Mapping[str, Any],
-        io: str | None = None,
         text: Text | None = None,
     ) -> None:
         self.source = source
@@ -51,7 +50,6 @@ class ContainerJob:
             own = self._recipes.get((section.model_type or "").lower(), self._recipes.get(DEFAULT_SECTION))
             if own is not None:
                 self._chosen[section] = own
-        self._io = io
         self._language = text.model if text else _language_model(source)
         self._decoder = next((s for s in source.container.models if self._is_decoder(s)), None)
         own_settings = self._chosen[self._decoder].settings if self._decoder in self._chosen else Settings()
@@ -112,8 +110,7 @@ class ContainerJob:
         """Call `quantize` or `explain` on one model, with its own recipe, data and statistics."""
         data = self._share_of(section, self.data)
         stats = self._share_of(section, self.stats)
-        io = self._io_of(section)
-        return function(self.source.section(section), self._chosen[section], data, stats=stats, io=io, **options)
+        return function(self.source.section(section), self._recipe_of(section), data, stats=stats, **options)
 
     def _checked_on_text(
         self, text: Text, results: Mapping[Section, SectionResult], path: Path
@@ -139,17 +136,18 @@ class ContainerJob:
     def _is_fed_by_runtime(self, section: Section) -> bool:
         return self._language is not None and (section is self._decoder or section.model_type == EMBEDDER_TYPE)
 
-    def _io_of(self, section: Section) -> str | None:
-        """Return the type of a model's inputs and outputs. LiteRT-LM fills masks and reads logits only as floats."""
-        if not self._is_fed_by_runtime(section):
-            return self._io
+    def _recipe_of(self, section: Section) -> Recipe:
+        """Return a model's recipe, with float inputs and outputs where LiteRT-LM fills masks and reads logits."""
         recipe = self._chosen[section]
-        if self._io not in (None, "float") or recipe.settings.target.integer_only:
+        if not self._is_fed_by_runtime(section):
+            return recipe
+        if recipe.settings.has_integer_io or recipe.settings.target.integer_only:
             raise RecipeError(
                 f"{self.source.section(section).name}: LiteRT-LM feeds a float mask and reads float logits, so the "
                 "inputs and outputs cannot be integers; leave out --io and --target, or name this model alone"
             )
-        return "float" if any(rule.mode is Mode.STATIC for rule in recipe.ordered) else self._io
+        is_static = any(rule.mode is Mode.STATIC for rule in recipe.ordered)
+        return replace(recipe, settings=replace(recipe.settings, io=("float",))) if is_static else recipe
 
     def _share_of(self, section: Section, given: Any) -> Any:
         """Return the part of the data or the statistics that is meant for one model."""

@@ -21,7 +21,6 @@ def explain(
     data: DataLike | None = None,
     *,
     stats: StatisticsLike | None = None,
-    io: str | None = None,
     strict: bool = False,
     **settings: Any,
 ) -> Explanation:
@@ -32,7 +31,7 @@ def explain(
         from ai_quant.api.containers import ContainerJob
 
         explain_model = partial(explain, strict=strict)
-        return ContainerJob(source, recipe, data, stats, settings, io).explain(explain_model)
-    loaded = read_recipe(recipe, io, settings)
+        return ContainerJob(source, recipe, data, stats, settings).explain(explain_model)
+    loaded = read_recipe(recipe, settings)
     with blaming_damage(source):
         return explain_recipe(Job.for_recipe(source, loaded, data, stats, strict), loaded)

@@ -19,7 +19,7 @@ _HARMLESS_RANGE = (1.0, 2.0)  # it makes no op sensitive, and suits every kernel
 
 def explain_recipe(job: Job, recipe: Recipe) -> Explanation:
     """Plan a recipe and explain it, naming each op that its target cannot take."""
-    is_static = recipe.needs_calibration or recipe.io not in (None, "float") or recipe.settings.target.integer_only
+    is_static = recipe.needs_calibration or recipe.settings.has_integer_io or recipe.settings.target.integer_only
     caveats = []
     if is_static and not job.has_ranges:
         ranges = {tensor.label: _HARMLESS_RANGE for tensor in job.original.tensors.values()}

@@ -33,9 +33,9 @@ def kernel_libraries() -> list[str]:
     return [path for path in paths if path]
 
 
-def read_recipe(recipe: RecipeLike | None, io: str | None, settings: Mapping[str, Any]) -> Recipe:
+def read_recipe(recipe: RecipeLike | None, settings: Mapping[str, Any]) -> Recipe:
     """Load a recipe, or `auto` if there is none, with the caller's options in place of its own."""
     loaded = load_recipe(AUTO if recipe is None else recipe, options=settings)
     if loaded.settings.recovery == BEST and loaded.settings.hold_out is None:
         loaded = replace(loaded, settings=replace(loaded.settings, hold_out=True))
-    return replace(loaded, io=io)
+    return loaded

@@ -35,7 +35,6 @@ def quantize(
     data: DataLike | None = None,
     *,
     stats: StatisticsLike | None = None,
-    io: str | None = None,
     strict: bool = False,
     output: PathLike | None = None,
     overwrite: bool = False,
@@ -45,9 +44,9 @@ def quantize(
     """Quantize a .tflite model or a .litertlm container, given as a path or bytes, and check the result in LiteRT.
 
     `recipe` is a built-in name, a path or JSON values. Static recipes calibrate on `data`, unless `stats`
-    are given. `io` is "float", "int8", "uint8" or "int16". With `output` the model is written straight
-    there, and with `export_scales` all its scales are, as JSON that loads as `overrides`. `settings` are the
-    keys of a recipe's object form, such as `target="ethos-u"`.
+    are given. With `output` the model is written straight there, and with `export_scales` all its scales are, as JSON
+    that loads as `overrides`. `settings` are the keys of a recipe's object form, such as `target="ethos-u"` or
+    `io="uint8,float"`.
     """
     with guarding_inputs(data, stats):
         model, data = converted_with(model, data)
@@ -55,14 +54,14 @@ def quantize(
         if source.is_container:
             from ai_quant.api.containers import ContainerJob
 
-            container_job = ContainerJob(source, recipe, data, stats, settings, io)
+            container_job = ContainerJob(source, recipe, data, stats, settings)
             check_destinations([output], overwrite)
             check_model_name(output, source.suffix)
             if export_scales is not None:
                 raise OutputError(f'{source.name}: scales are exported for one model; end the path with "#MODEL_TYPE"')
             write: Write = partial(container_job.write, partial(quantize_section, strict=strict))
         else:
-            loaded = read_recipe(recipe, io, settings)
+            loaded = read_recipe(recipe, settings)
             check_destinations([export_scales, output], overwrite)
             check_model_name(output, source.suffix)
             job = Job.for_recipe(source, loaded, data, stats, strict)
@@ -95,12 +94,10 @@ def quantize_section(
     *,
     stats: StatisticsLike | None,
     output: Path,
-    io: str | None = None,
     strict: bool = False,
     text: "Text | None" = None,
 ) -> tuple[Any, Report]:
     """Write one model of a container. Its text is checked later, when the other sections are written too."""
-    recipe = replace(recipe, io=io)
     job = replace(Job.for_recipe(source, recipe, data, stats, strict), given_text=text)
     with blaming_damage(source):
         return _write(job, resolve(job, recipe), output)

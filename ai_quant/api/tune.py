@@ -41,7 +41,6 @@ def tune(
     max_drop: float | str | None = None,
     labels: Any = None,
     metric: MetricFunction | None = None,
-    io: str | None = None,
     output: PathLike | None = None,
     overwrite: bool = False,
     **settings: Any,
@@ -60,7 +59,7 @@ def tune(
         model = ModelSource.open_whole(model)
         check_destinations([output], overwrite)
         check_model_name(output, model.suffix, MODEL_SUFFIX)  # of a container, only a language model stays in one
-        if language := tune_language_model(model, data, budget, io, settings):
+        if language := tune_language_model(model, data, budget, settings):
             check_model_name(output, model.suffix)
             write, make_result = language
             return deliver(write, output, overwrite, model.suffix, make_result)
@@ -68,7 +67,7 @@ def tune(
             raise DataError("tune needs samples; pass them (-d, data=)")
         source = ModelSource.open(model)
         check_model_name(output, source.suffix)
-        recipe = replace(read_recipe(None, io, {**settings, "hold_out": True}), name=TITLE)
+        recipe = replace(read_recipe(None, {**settings, "hold_out": True}), name=TITLE)
         job = Job.for_recipe(source, recipe, data)
         tuning, write = _search(job, recipe, budget, labels, metric)
         return deliver(write, output, overwrite, source.suffix, partial(TuningResult, tuning))

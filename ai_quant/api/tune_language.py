@@ -23,14 +23,14 @@ from ai_quant.search.language_tune import Choices, LanguageSearch, precision_of
 
 
 def tune_language_model(
-    source: ModelSource, data: Any, budget: Budget, io: str | None, settings: Mapping[str, Any]
+    source: ModelSource, data: Any, budget: Budget, settings: Mapping[str, Any]
 ) -> tuple[Write, MakeResult[TuningResult]] | None:
     """Return what writes the best model and what wraps it, or None unless this is a decoder with text or no data."""
-    recipe = read_recipe(None, io, settings)
+    recipe = read_recipe(None, settings)
     text = Text.of(LanguageModel.open(source), data, recipe.settings.memory)
     if text is None or text.model.decoder.decode is None:
         return None
-    if budget.max_bytes is None or io not in (None, "float"):
+    if budget.max_bytes is None or recipe.settings.has_integer_io:
         raise RecipeError(
             f"{source.name}: a language model is tuned to a size, and keeps float inputs and outputs; "
             "give --max-size (max_size=), and no --io"

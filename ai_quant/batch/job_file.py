@@ -13,12 +13,12 @@ from ai_quant.base.files import PathLike
 from ai_quant.base.jsonc import read_json
 from ai_quant.data.sources.base import SYNTHETIC
 from ai_quant.errors import RecipeError
-from ai_quant.recipes.library import IO_TYPES, builtin_names
+from ai_quant.recipes.library import builtin_names
 from ai_quant.recipes.settings import DECLARATIONS, Settings
 from ai_quant.recipes.settings import FORMAT_VERSION as RECIPE_VERSION
 
 FORMAT_VERSION = 1
-_OPTION_KEYS = ("recipe", "recipes", "data", "stats", "io", "strict", *DECLARATIONS)
+_OPTION_KEYS = ("recipe", "recipes", "data", "stats", "strict", *DECLARATIONS)
 _JOB_KEYS = ("model", "models", "name", "description", *_OPTION_KEYS)
 _TOP_KEYS = ("version", "jobs", "output", "$schema", *_JOB_KEYS)
 _PATH_KEYS = ("path", "classes", "tokenizer")
@@ -99,11 +99,7 @@ def given_options(recipes: Any, data: Any, keywords: Mapping[str, Any]) -> Optio
 def parse_options(fields: Fields, folder: Path) -> Options:
     """Return the options at the top of a job file, or in one of its jobs."""
     values = fields.values
-    keywords = {
-        "io": fields.choice("io", IO_TYPES, None),
-        "strict": fields.get("strict", bool, None),
-        **_settings(fields, folder),
-    }
+    keywords = {"strict": fields.get("strict", bool, None), **_settings(fields, folder)}
     recipes = _either(fields, "recipe")
     return Options(
         recipes and [_recipe(recipe, fields.where("recipes"), folder) for recipe in recipes],

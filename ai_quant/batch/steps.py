@@ -110,7 +110,7 @@ def sections_of(jobs: Sequence[BatchJob]) -> list[Sections]:
     keys = [key_of(job.recipe, job.keywords) for job in jobs]
     loaded = {}
     for key, job in dict(zip(keys, jobs, strict=True)).items():
-        settings = {name: value for name, value in job.keywords.items() if name not in ("io", "strict")}
+        settings = {name: value for name, value in job.keywords.items() if name != "strict"}
         try:
             loaded[key] = load_sections(job.recipe, options=settings)
         except RecipeError as error:
@@ -128,7 +128,7 @@ def _takes_shared_ranges(job: BatchJob, recipe: Recipe) -> bool:
         return False
     if recipe.is_auto or recipe.settings.recovery == BEST:  # these searches decide which samples they calibrate on
         return False
-    is_integer = recipe.settings.target.integer_only or job.keywords.get("io") not in (None, "float")
+    is_integer = recipe.settings.target.integer_only or recipe.settings.has_integer_io
     return recipe.needs_calibration or is_integer
 
 

@@ -76,7 +76,7 @@ def _convert(arguments: Mapping[str, Any], made: Path) -> dict[str, Any]:
 
 
 def _calibrate(arguments: Mapping[str, Any], made: Path) -> dict[str, Any]:
-    settings = {key: value for key, value in arguments["keywords"].items() if key not in ("io", "strict")}
+    settings = {key: value for key, value in arguments["keywords"].items() if key != "strict"}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ai_quant.QuantizationWarning)
         ai_quant.calibrate(arguments["model"], _opened(arguments["data"]), arguments["recipe"], **settings).save(made)

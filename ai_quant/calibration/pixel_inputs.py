@@ -19,24 +19,37 @@ def pixel_qparams(graph: Graph, tensor: Tensor) -> tuple[float, int] | None:
     return 1 / float(np.mean(described.std)), zero_point
 
 
+def has_task_metadata(graph: Graph) -> bool:
+    return any(name == "TFLITE_METADATA" for name, _ in graph.metadata)
+
+
+def why_no_pixels(graph: Graph, tensor: Tensor) -> str | None:
+    """Return why MediaPipe could not feed a float input as uint8, if it could not."""
+    qparams = pixel_qparams(graph, tensor)
+    if qparams:
+        return _misreading(graph, tensor, *qparams)
+    return None if len(tensor.shape) == 4 else f'"{tensor.label}" is no image, and MediaPipe feeds only those as uint8'
+
+
 def pixel_warnings(original: Graph, quantized: Graph) -> Iterator[str]:
     """Yield a warning for each new uint8 input whose pixels do not mean what the metadata's normalization says."""
     for i in quantized.subgraphs[0].inputs:
         tensor = quantized.tensors[i]
         if tensor.dtype != "uint8" or not tensor.qparams or not original.tensors[i].is_float:
             continue
-        described = input_metadata(quantized, tensor)
-        if not described.std:
-            continue
-        scale = float(tensor.qparams.scale[0])
-        zero_point = int(tensor.qparams.zero_point[0])
-        has_scale = all(abs(scale * std - 1) < 1 / _HIGHEST_PIXEL for std in described.std)
-        if not (has_scale and all(abs(mean - zero_point) <= 0.5 for mean in described.mean)):
-            yield (
-                f'MediaPipe feeds "{tensor.label}" its pixels as they are, but its scale and zero point cannot stand '
-                f"for the metadata's mean {_shown(described.mean)} and std {_shown(described.std)}; "
-                "for MediaPipe, pass --io float"
-            )
+        if why := _misreading(quantized, tensor, float(tensor.qparams.scale[0]), int(tensor.qparams.zero_point[0])):
+            yield f"{why}; for MediaPipe, pass --io float"
+
+
+def _misreading(graph: Graph, tensor: Tensor, scale: float, zero_point: int) -> str | None:
+    described = input_metadata(graph, tensor)
+    has_scale = all(abs(scale * std - 1) < 1 / _HIGHEST_PIXEL for std in described.std)
+    if has_scale and all(abs(mean - zero_point) <= 0.5 for mean in described.mean):
+        return None
+    return (
+        f'MediaPipe feeds "{tensor.label}" its pixels as they are, but its scale and zero point cannot stand '
+        f"for the metadata's mean {_shown(described.mean)} and std {_shown(described.std)}"
+    )
 
 
 def _shown(values: tuple[float, ...]) -> str:

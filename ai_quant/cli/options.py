@@ -19,10 +19,6 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-r", "--recipe", default="auto", help="a JSON file or a built-in name (default: auto)")
 
 
-def add_io(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--io", metavar="float|int8|uint8|int16", help="the type of the inputs and outputs")
-
-
 def add_settings(parser: argparse.ArgumentParser, command: str) -> None:
     """Add the flag of each setting that is declared for `command`."""
     from ai_quant.recipes.settings import DECLARATIONS  # a command without settings starts without the recipes
@@ -41,7 +37,6 @@ def add_planning(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
     add_data(parser)
     parser.add_argument("--stats", metavar="FILE", help="statistics from `ai-quant calibrate`, in place of calibrating")
-    add_io(parser)
     add_settings(parser, "quantize")
     parser.add_argument("--strict", action="store_true", help="refuse to split buffers, rename or requantize")
 
@@ -70,7 +65,6 @@ def planning_of(arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         "data": data_of(arguments, arguments.data),
         "stats": arguments.stats,
-        "io": arguments.io,
         "strict": arguments.strict,
         **settings_of(arguments),
     }

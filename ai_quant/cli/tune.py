@@ -8,7 +8,7 @@ from ai_quant.base import text
 from ai_quant.base.files import check_destinations
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.data import add_data, data_of
-from ai_quant.cli.options import add_io, add_model, add_output, add_settings, settings_of
+from ai_quant.cli.options import add_model, add_output, add_settings, settings_of
 from ai_quant.model.file_names import result_suffix
 
 SUMMARY = "choose a precision for each op, within a size limit, an SNR floor or a drop in accuracy"
@@ -25,7 +25,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_output(parser, "OUT", "the file to write (default: MODEL_tuned.tflite beside the model)")
     parser.add_argument("--save-recipe", metavar="FILE", help="write the recipe that gives this model again")
     parser.add_argument("--report", metavar="FILE.html", help="write a page with the plot of size against quality")
-    add_io(parser)
     add_settings(parser, "tune")
 
 
@@ -42,7 +41,6 @@ def run(arguments: Namespace) -> Answer:
         min_snr=arguments.min_snr,
         max_drop=arguments.max_drop,
         labels=arguments.labels,
-        io=arguments.io,
         output=output,
         overwrite=arguments.force,
         **settings_of(arguments),

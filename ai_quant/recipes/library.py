@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.algorithms.registry import AlgorithmName
-from ai_quant.base.fields import Fields, pick, resembles
+from ai_quant.base.fields import Fields, resembles
 from ai_quant.base.files import PathLike
 from ai_quant.base.jsonc import read_json, read_packaged_json
 from ai_quant.errors import RecipeError, suggest
-from ai_quant.model.graph import INPUT, OUTPUT
-from ai_quant.recipes.config import BLOCK_SIZES, TensorDataType, TensorQuantizationConfig, dynamic_config, static_config
+from ai_quant.recipes.config import BLOCK_SIZES, dynamic_config
 from ai_quant.recipes.parsing import RULE_KEYS, parse_rules
 from ai_quant.recipes.rules import ALL_OPS, Policy, Recipe, Rule
 from ai_quant.recipes.settings import FORMAT_VERSION, Settings
@@ -25,7 +24,6 @@ AUTO = "auto"
 DEFAULT_SECTION = "default"
 MAX_NESTING = 8
 AUTO_DESCRIPTION = "Float inputs and outputs. Static int8 with data; otherwise dynamic or weight-only, per op."
-IO_TYPES = ("float", "int8", "uint8", "int16")
 
 # A wheel has the JSON files beside this module, and a checkout has them at its top.
 _PACKAGED = Path(__file__).parent / "builtin"
@@ -169,20 +167,3 @@ def _resolve(recipe: Any, name: str, beside: Path | None) -> Found:
     if text.endswith(".json") or os.sep in text:
         raise RecipeError(f"{text}: no such recipe file; check the path, or see `ai-quant recipes`")
     raise RecipeError(f'"{text}" is neither a file nor a built-in recipe; {suggest(text, names)}')
-
-
-def with_io_rules(recipe: Recipe) -> Recipe:
-    """Return the recipe with the rules for the model's inputs and outputs that its `io` stands for."""
-    if recipe.io is None:
-        return recipe
-    io = pick(recipe.io, IO_TYPES, "io")
-    # A regex of its own keeps these rules last when the recipe is saved and loaded.
-    rule = Rule("^", algorithm_key=AlgorithmName.NO_QUANTIZE, title=f"--io {io}")
-    if io != "float":
-        config = static_config(16 if io == "int16" else 8)
-        if io == "uint8":
-            config = replace(
-                config, activation_tensor_config=TensorQuantizationConfig(8, False, dtype=TensorDataType.UINT)
-            )
-        rule = Rule(rule.regex, op_config=config, title=rule.title)
-    return replace(recipe, final_rules=(replace(rule, operation=INPUT), replace(rule, operation=OUTPUT)))

@@ -113,10 +113,9 @@ class Recipe:
     policy: Policy | None = None
     settings: Settings = field(default_factory=Settings)
     is_auto: bool = False  # the rules are still to be written, from the model
-    # Rules from options such as --io, which come after the others whatever their regex.
+    # The rules that the setting `io` stands for, which come after the others whatever their regex.
     final_rules: tuple[Rule, ...] = ()
     star_names_all: bool = False  # a `*` rule counts as one that names each op
-    io: str | None = None  # the type that the caller wants for the inputs and outputs, which becomes `final_rules`
 
     @cached_property
     def ordered(self) -> tuple[Rule, ...]:
@@ -200,7 +199,7 @@ class Recipe:
     def to_json(self) -> Any:
         """Return JSON values: a plain list, which litert-quantizer reads too, unless the recipe has settings."""
         rules = "auto" if self.is_auto else [rule.to_dict() for rule in self.ordered]
-        settings = self.settings.to_json()
+        settings = (replace(self.settings, io=()) if self.final_rules else self.settings).to_json()
         is_plain = not (settings or self.is_auto or any(rule.after for rule in self.ordered))
         return rules if is_plain else {"version": FORMAT_VERSION, "rules": rules, **settings}
 

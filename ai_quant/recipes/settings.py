@@ -35,6 +35,7 @@ from ai_quant.targets.target import REWRITE_MODES, Target
 FORMAT_VERSION = 1
 MASK_MODES = ("softmax", "everywhere", "off")
 FORMATS = ("fused", "qdq")
+IO_TYPES = ("float", "int8", "uint8", "int16")
 EQUALIZATION_STEPS = ("restructure", "equalize", "ranges")  # quick: they read statistics alone
 RECONSTRUCTION_STEPS = ("rounding", "bias")  # slow: they run the model, layer by layer
 RECOVERY_STEPS = (*EQUALIZATION_STEPS, *RECONSTRUCTION_STEPS)  # in the order in which they run
@@ -73,6 +74,14 @@ def _read_recovery(fields: Fields, key: str, _: Path | None) -> tuple[str, ...] 
     if BEST in names:
         return BEST
     return tuple(step for step in ALL_STEPS if step in names)
+
+
+def _read_io(fields: Fields, key: str, _: Path | None) -> tuple[str, ...]:
+    types = tuple(pick(word, IO_TYPES, fields.where(key)) for text in fields.texts(key) for word in text.split(","))
+    if len(types) > 2:
+        fix = "give one for all, or the inputs' and then the outputs', as in uint8,float"
+        raise RecipeError(f"{fields.where(key)}: it names {len(types)} types; {fix}")
+    return types
 
 
 def _read_memory(fields: Fields, key: str, _: Path | None) -> int:
@@ -118,6 +127,13 @@ class Settings:
     A field is the whole declaration of its setting: the parser, the flags, the schema and batches derive from it.
     """
 
+    # It holds one type for both sides, or the inputs' and the outputs'. Empty leaves them to the rules.
+    io: tuple[str, ...] = setting(
+        (),
+        Kind(_read_io, defined_in_schema("io"), "TYPE[,TYPE]"),
+        f"the type of the inputs and outputs, or of each in turn, as in uint8,float: {', '.join(IO_TYPES)}",
+        QUANTIZE_AND_TUNE,
+    )
     masks: str = setting(
         "softmax",
         one_of(MASK_MODES),
@@ -276,6 +292,11 @@ class Settings:
     def takes_any_type(self) -> bool:
         """Whether types are free of the fused kernels."""
         return self.format == "qdq" or self.export_only
+
+    @property
+    def has_integer_io(self) -> bool:
+        """Whether `io` asks for integer inputs or outputs."""
+        return any(dtype != "float" for dtype in self.io)
 
     @property
     def promotes(self) -> bool:

@@ -1,11 +1,11 @@
 """Warnings about rules that do nothing, and about results that are not what a user would expect."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ai_quant.algorithms.registry import ALGORITHMS
 from ai_quant.base import text
 from ai_quant.base.fields import shown
-from ai_quant.calibration.pixel_inputs import pixel_warnings
+from ai_quant.calibration.pixel_inputs import has_task_metadata, pixel_warnings
 from ai_quant.errors import listing
 from ai_quant.model.constants import Cast
 from ai_quant.model.graph import Graph, Op
@@ -23,9 +23,10 @@ _CPU_NAMES = {latency.AVX2: "an x86 CPU without VNNI", latency.DOT_PRODUCT: "a C
 
 
 def on_rules(graph: Graph, recipe: Recipe, rules: RuleMatches) -> Iterator[str]:
-    """Yield a warning for each rule, parameter or custom op of the recipe that has no effect on this model."""
+    """Yield a warning for each rule, parameter or custom op of the recipe that this model does not follow."""
     for name in recipe.settings.custom_ops.keys() - {op.title for op in graph.ops("CUSTOM")}:
         yield f"the model has no custom op {shown(name)}; `ai-quant inspect` lists its ops"
+    yield from (rule.why for rule in recipe.final_rules if rule.why)
     unmatched = list(recipe.unmatched(graph))
     # Rules go by identity, as a recipe may hold the same rule twice.
     winners = {id(match.rule) for match in rules.values()}
@@ -57,7 +58,7 @@ def _unread_parameters(graph: Graph, rule: Rule, rules: RuleMatches) -> list[str
 
 
 def on_result(plan: Plan, quantized: Graph, old_bytes: int, new_bytes: int) -> Iterator[str]:
-    """Yield a warning if the result gains nothing, grows, or has inputs that MediaPipe refuses or misreads."""
+    """Yield a warning if the result gains nothing, grows, or is one that MediaPipe refuses or misreads."""
     changed = [op for op in plan.ops.values() if op.mode is not Mode.FLOAT]
     if all(op.op.is_boundary for op in changed):
         yield "only the inputs and outputs are quantized, and no op is; see `ai-quant explain`"
@@ -67,13 +68,21 @@ def on_result(plan: Plan, quantized: Graph, old_bytes: int, new_bytes: int) -> I
     if new_bytes > old_bytes:
         cause = "its weights are few, sparse or already compressed, and scales take room"
         yield f"the file grows from {text.size(old_bytes)} to {text.size(new_bytes)}: {cause}"
-    inputs = (tensor for entry in quantized.entry_points for tensor in entry.inputs.values())
-    became_signed = any(
-        quantized.tensors[i].dtype in ("int8", "int16") and plan.graph.tensors[i].is_float for i in inputs
-    )
-    if became_signed and any(name == "TFLITE_METADATA" for name, _ in quantized.metadata):
+    if has_task_metadata(quantized):
+        yield from _on_mediapipe(plan.graph, quantized)
+
+
+def _on_mediapipe(original: Graph, quantized: Graph) -> Iterator[str]:
+    def new_types(before: Sequence[int], after: Sequence[int]) -> set[str]:
+        pairs = zip(before, after, strict=True)
+        return {quantized.tensors[new].dtype for old, new in pairs if original.tensors[old].is_float} - {"float32"}
+
+    old, new = original.subgraphs[0], quantized.subgraphs[0]
+    if new_types(old.inputs, new.inputs) - {"uint8"}:
         yield "the model has task metadata, but MediaPipe refuses signed integer inputs; for it, pass --io float"
-    yield from pixel_warnings(plan.graph, quantized)
+    elif new_types(old.outputs, new.outputs):
+        yield "the model has task metadata, but most MediaPipe tasks refuse integer outputs; for them, keep those float"
+    yield from pixel_warnings(original, quantized)
 
 
 def on_latency(original: Graph, quantized: Graph, settings: Settings) -> Iterator[str]:

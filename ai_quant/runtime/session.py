@@ -131,7 +131,7 @@ class Session:
         return {name: interpreter.get_tensor(port.index) for name, port in spec.outputs.items()}
 
 
-def make_interpreter(model: Path | bytes, xnnpack: bool, threads: int, keep_activations: bool) -> Any:
+def make_interpreter(model: Path | bytes, xnnpack: bool, threads: int, keep_activations: bool, **options: Any) -> Any:
     resolver = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     kernels = interpreter_options()
     interpreter_class = InterpreterWithCustomOps if kernels else Interpreter
@@ -141,6 +141,7 @@ def make_interpreter(model: Path | bytes, xnnpack: bool, threads: int, keep_acti
         return interpreter_class(
             **kernels,
             **source,
+            **options,
             num_threads=threads,
             experimental_op_resolver_type=resolver,
             experimental_preserve_all_tensors=keep_activations,

@@ -29,7 +29,7 @@ def choose_rules(job: Job, recipe: Recipe) -> Recipe | Build:
     # Whoever trained a model for int8, or gave it scales or kernels, wants it static.
     if not job.is_calibrated or has_own_ranges(job.expanded) or settings.overrides or settings.custom_ops:
         return writer.all_int8
-    is_for_cpu = settings.cost is not None and recipe.io in (None, "float")
+    is_for_cpu = settings.cost is not None and not settings.has_integer_io
     if is_for_cpu and job.samples and job.samples.are_synthetic and not settings.recovery:
         return _without_real_samples(job, writer)
     from ai_quant.search.mixed_precision import MixedPrecisionSearch

@@ -48,7 +48,7 @@ def resolve(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
 def _is_chat_model(job: Job, recipe: Recipe) -> bool:
     """Tell whether it is a decoder with a KV cache, for a CPU, of which nothing asks for integer activations."""
     settings = recipe.settings
-    wants_integers = recipe.io not in (None, "float") or settings.overrides or settings.recovery
+    wants_integers = settings.has_integer_io or settings.overrides or settings.recovery
     if wants_integers or settings.cost is None or job.given_statistics is not None:
         return False
     return job.text is not None and job.text.model.decoder.decode is not None

@@ -25,9 +25,16 @@ def create_tfl_interpreter(
     use_xnnpack: bool = True,
     num_threads: int = 16,
     preserve_all_tensors: bool = True,
+    disable_delegate_node_fusion: bool = False,
+    force_delegate_node_profiling: bool = False,
 ) -> Any:
     interpreter = make_interpreter(
-        ModelSource.open(tflite_model).runnable, use_xnnpack, num_threads, preserve_all_tensors
+        ModelSource.open(tflite_model).runnable,
+        use_xnnpack,
+        num_threads,
+        preserve_all_tensors,
+        experimental_disable_delegate_node_fusion=disable_delegate_node_fusion,
+        experimental_force_delegate_node_profiling=force_delegate_node_profiling,
     )
     if allocate_tensors:
         interpreter.allocate_tensors()

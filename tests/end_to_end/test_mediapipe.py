@@ -30,24 +30,26 @@ print(json.dumps(answers))
 """
 
 
-def run_task(task, name):
-    """The answers of the float model and of its `auto` result."""
+def run_task(task, name, io):
+    """The answers of the float model and of its result: under `auto`, or all-int8 if `io` is given."""
     python, model = outside.python_with("mediapipe"), outside.model(name)
     if subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode:
         pytest.skip("`unshare -n` is not permitted, and MediaPipe must not reach the network")
-    result = ai_quant.quantize(model, "auto", outside.samples(model)[0])
+    result = ai_quant.quantize(model, "static_wi8_ai8" if io else "auto", outside.samples(model)[0], io=io)
     photo = outside.SHARED / "data/photos/astronaut.jpg"
     done = subprocess.run(["unshare", "-n", python, "-c", TASK, task, photo, model, result.path], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return json.loads(done.stdout)
 
 
-def test_the_face_detector_finds_the_face():
-    (expected,), (found,) = run_task("detect", "face_detection_short_range")
+@pytest.mark.parametrize("io", [None, "uint8"])
+def test_the_face_detector_finds_the_face(io):
+    (expected,), (found,) = run_task("detect", "face_detection_short_range", io)
     assert found == pytest.approx(expected, abs=0.1 * expected[2])
 
 
-def test_the_segmenter_keeps_its_labels():
-    (expected_labels, expected_share), (labels, share) = run_task("segment", "selfie_segmentation")
+@pytest.mark.parametrize("io", [None, "uint8"])
+def test_the_segmenter_keeps_its_labels(io):
+    (expected_labels, expected_share), (labels, share) = run_task("segment", "selfie_segmentation", io)
     assert labels == expected_labels == ["selfie"]
     assert share == pytest.approx(expected_share, abs=0.15)

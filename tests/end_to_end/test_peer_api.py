@@ -17,6 +17,22 @@ SAMPLES = {"serving_default": litert.feeds_of(DATA)}
 DENSE = qtyping.TFLOperationName.FULLY_CONNECTED
 
 
+def test_a_subclass_can_override_how_rules_are_added():
+    class Narrow(quantizer.Quantizer):
+        def add_dynamic_config(self, regex, operation_name, num_bits):
+            super().add_dynamic_config(regex, operation_name, num_bits=4)
+
+    narrow = Narrow(MODEL)
+    narrow.add_dynamic_config(".*", DENSE, 8)
+    assert narrow.get_quantization_recipe()[0]["op_config"]["weight_tensor_config"]["num_bits"] == 4
+
+
+def test_the_interpreter_takes_the_options_for_delegates():
+    interpreter = tfl_interpreter_utils.create_tfl_interpreter(MODEL, True, True, 1, False, True, True)
+    outputs = tfl_interpreter_utils.invoke_interpreter_signature(interpreter, SAMPLES["serving_default"][0])
+    assert np.allclose(outputs["y0"], litert.run(MODEL, DATA)["y0"][0], atol=1e-5)
+
+
 def test_calibrate_quantize_validate_save(folder):
     qt = quantizer.Quantizer("model.tflite", recipe.static_wi8_ai8())
     assert qt.need_calibration is True

@@ -75,12 +75,38 @@ def test_type_of_inputs_and_outputs(recipe, io, types):
     assert ai_quant.quantize(model, result.recipe, data).quantized_model == result.quantized_model
 
 
+@pytest.mark.parametrize("recipe", [STATIC[8], STATIC[16], "dynamic_wi8_afp32", "auto"])
+@pytest.mark.parametrize("io", ["uint8,float", "float,int8", "int8,int16", "uint8,int8"])
+def test_inputs_and_outputs_of_different_types(recipe, io):
+    model, data = two_layers()
+    result = ai_quant.quantize(model, recipe, data, io=io)
+    assert litert.port_types(result) == io.replace("float", "float32").split(",")
+    assert litert.worst_snr(model, result, data) > 33
+    assert ai_quant.quantize(model, result.recipe, data).quantized_model == result.quantized_model
+
+
+def test_the_types_are_the_same_by_flag_recipe_keyword_and_batch(folder, cli):
+    wanted = ai_quant.quantize("model.tflite", STATIC[8], "data.npz", io=("uint8", "float"))
+    assert isinstance(wanted.recipe, list)  # which litert-quantizer reads too
+    (folder / "own.json").write_text('{"version": 1, "rules": "static_wi8_ai8", "io": "uint8, float"}')
+    (folder / "jobs.json").write_text('{"version": 1, "model": "model.tflite", "io": ["uint8", "float"]}')
+    cli("quantize model.tflite -d data.npz -r static_wi8_ai8 --io uint8,float -o flag.tflite")
+    cli("quantize model.tflite -d data.npz -r own.json")
+    cli("batch jobs.json -d data.npz -r static_wi8_ai8 -o .")
+    for name in ("flag", "model_own", "model_static_wi8_ai8"):
+        assert (folder / f"{name}.tflite").read_bytes() == wanted.quantized_model
+    cli("tune model.tflite -d data.npz --min-snr 20 --io uint8,float")
+    assert litert.port_types(folder / "model_tuned.tflite") == ["uint8", "float32"]
+    assert litert.port_types(ai_quant.quantize("model.tflite", "own.json", "data.npz", io="int8")) == ["int8"] * 2
+    assert "it names 3 types" in cli("quantize model.tflite --io int8,int8,float", 2)[1]
+
+
 def test_outputs_that_are_inputs_constants_or_repeats():
     net = Net()
     x = net.feed("x", (1, 16))
     y = net.dense(x)
     model = net.model(x, y, y, net.op("SIN", y))
-    for io in (None, "float", "uint8"):
+    for io in (None, "float", "uint8", "uint8,float", "float,int8"):
         assert litert.worst_snr(model, ai_quant.quantize(model, STATIC[8], net.data, io=io), net.data) > 33
 
 

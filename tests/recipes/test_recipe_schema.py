@@ -20,6 +20,7 @@ VALIDATOR = Draft202012Validator(SCHEMA)
 STATIC = "static_wi8_ai8"
 CUSTOM_OP = {"inputs": {"0": {}, "1": {}, "2": {"bias_of": [0, 1]}}, "outputs": {"0": {"same_as": {"input": 0}}}}
 EVERY_SETTING = {
+    "io": "uint8,float",
     "effort": "quick",
     "masks": "everywhere",
     "mask_floor": -100,

@@ -7,8 +7,8 @@ from ai_quant.model.writer import model_bytes
 from ai_quant.search.resolve import resolve
 
 
-def open_job(model, recipe, data=None, io=None, stats=None, **settings):
-    loaded = read_recipe(recipe, io, settings)
+def open_job(model, recipe, data=None, stats=None, **settings):
+    loaded = read_recipe(recipe, settings)
     return Job.for_recipe(ModelSource.open(model), loaded, data, stats), loaded
 
 

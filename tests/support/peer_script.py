@@ -6,6 +6,7 @@ FOLDER holds model.tflite, on_grid.tflite and data.npz.
 """
 
 import importlib
+import inspect
 import json
 import sys
 from pathlib import Path
@@ -13,11 +14,11 @@ from pathlib import Path
 import numpy as np
 
 package, folder = sys.argv[1], Path(sys.argv[2])
-calibrator, params_generator, qtyping, quantizer, recipe, recipe_manager, flatbuffer_utils = (
+calibrator, params_generator, qtyping, quantizer, recipe, recipe_manager, flatbuffer_utils, interpreter_utils = (
     importlib.import_module(f"{package}.{name}")
     for name in (
         *("calibrator", "params_generator", "qtyping", "quantizer", "recipe", "recipe_manager"),
-        "utils.tfl_flatbuffer_utils",
+        *("utils.tfl_flatbuffer_utils", "utils.tfl_interpreter_utils"),
     )
 )
 model, out = str(folder / "model.tflite"), folder / package
@@ -49,6 +50,11 @@ facts["validation"] = [
     {name: sorted(metrics) for name, metrics in part.items()}
     for part in (errors.input_tensors, errors.output_tensors, errors.constant_tensors)
 ]
+callables = [qtyping.UniformQuantParams, interpreter_utils.create_tfl_interpreter]
+callables += [
+    method for name, method in sorted(vars(quantizer.Quantizer).items()) if name.endswith(("_config", "_recipe"))
+]
+facts["parameters"] = [list(inspect.signature(each).parameters) for each in callables]
 facts["files"] = sorted(path.name for path in out.iterdir())
 builtins = {name: getattr(recipe, name)() for name in dir(recipe) if name.startswith(("dyn", "wei", "sta", "gem"))}
 builtins["with arguments"] = recipe.dynamic_wi4c_afp32(regex="a", operation_name=DENSE, granularity="TENSORWISE")

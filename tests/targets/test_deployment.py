@@ -140,6 +140,11 @@ def test_a_uint8_input_takes_its_scale_from_the_metadata(mean, std, is_held):
     model = with_metadata(net.graph(), metadata_bytes(mean, std))
     result = ai_quant.quantize(model, STATIC, net.data, io="uint8")
     assert any("MediaPipe feeds" in warning for warning in result.warnings) != is_held
+    assert litert.port_types(result) == ["uint8" if is_held else "float32", "float32"]
+    insisted = ai_quant.quantize(model, STATIC, net.data, io="uint8,uint8")
+    assert litert.port_types(insisted) == ["uint8", "uint8"] and "refuse integer outputs" in str(insisted.warnings)
+    assert any("MediaPipe feeds" in warning for warning in insisted.warnings) != is_held
+    assert litert.port_types(ai_quant.quantize(model, STATIC, net.data, io="uint8", target="ethos-u")) == ["uint8"] * 2
     if is_held:
         real = net.data["x"]
         pixels = np.rint(real * std[0] + mean[0]).astype(np.uint8)  # as MediaPipe feeds them

@@ -34,7 +34,7 @@ def quant_params(
             *span, config.num_bits, config.symmetric, config.granularity, signed=signed
         )
         params = UniformQuantParams(
-            config.num_bits, axis, scale, zero_point, config.symmetric, None, config.block, signed
+            config.num_bits, axis, scale, zero_point, config.symmetric, None, config.block, signed=signed
         )
         if tensor_content is None:
             return params

@@ -152,7 +152,7 @@ def _can_widen(recipe: Recipe, plan: Plan, op: Op) -> bool:
         return not op.is_boundary
     if op.is_boundary:
         # Inputs stay as the recipe has them. But an int8 output may be unable to hold a small score at all.
-        return op.kind != INPUT and plan.ops[op.id].kernel == "int8" and recipe.io is None
+        return op.kind != INPUT and plan.ops[op.id].kernel == "int8" and not recipe.settings.io
     has_kernel = plan.ops[op.id].kernel == "int8" and op.kind in OPS and "int16" in OPS[op.kind].versions
     return has_kernel and target.accepts(Kernel(op.kind, types=("int16",)))
 
