@@ -37,11 +37,35 @@ class PlanError(AiQuantError, RuntimeError):
 
 
 class InterpreterError(AiQuantError, RuntimeError):
-    """LiteRT cannot load or run a model that the user gave."""
+    """LiteRT cannot load or run a model that the user gave. `reason` is the cause alone, without the model's name."""
+
+    def __init__(self, message: str, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason or message
+
+    def reworded(self, message: str) -> "InterpreterError":
+        """Return an error of the same class and reason, with a message that says more."""
+        return type(self)(message, self.reason)
+
+
+class CrashError(InterpreterError):
+    """The interpreter died of a fault. It may have lacked memory, so that is no sign that another form would run."""
+
+
+class ResourceError(AiQuantError, RuntimeError):
+    """Memory ran out, or a child process was ended from outside. That says nothing of the model or the recipe."""
 
 
 class CheckError(AiQuantError, RuntimeError):
     """The quantized model fails in LiteRT, though its original runs."""
+
+
+class RefusedFormError(CheckError):
+    """LiteRT refuses this quantized form, and may take another. `reason` is LiteRT's own."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class TargetError(CheckError):

@@ -1,6 +1,5 @@
 """One model with its samples, and the work that all builds of it share."""
 
-import contextlib
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,7 +14,7 @@ from ai_quant.calibration.channel_statistics import ChannelObserver, ChannelStat
 from ai_quant.calibration.histograms import HistogramObserver
 from ai_quant.calibration.layer_inputs import collect_hessians, wanted_hessians
 from ai_quant.calibration.needs import Needs
-from ai_quant.calibration.observe import Observer, TensorObserver
+from ai_quant.calibration.observe import Observer, TensorObserver, observe_all
 from ai_quant.calibration.statistics import Statistics, StatisticsLike
 from ai_quant.data.held_out import SamplesWithHeldOut, split_anew
 from ai_quant.data.samples import DataLike, Samples
@@ -35,6 +34,7 @@ from ai_quant.recipes.config import Mode
 from ai_quant.recipes.rules import Recipe, RuleMatches
 from ai_quant.recipes.settings import Settings
 from ai_quant.runtime.isolation import run_isolated
+from ai_quant.runtime.segments import is_large
 
 if TYPE_CHECKING:
     from ai_quant.data.text import Text
@@ -251,10 +251,8 @@ class Job:
                     if needs.histograms:
                         histograms.add(label, values)
 
-            observer = Observer(expand.dequantize_weights(graph), self.state, tensor_observer=observe)
-            with contextlib.closing(observer):
-                observer.run_all(samples)
-                ranges = {label: span for label, span in observer.statistics().ranges.items() if label in labels}
+            observed = observe_all(expand.dequantize_weights(graph), self.state, samples, self._is_large, observe)
+            ranges = {label: span for label, span in observed.ranges.items() if label in labels}
             return Statistics(ranges, extras=histograms.entries(), channels=channels.channel_statistics())
 
         assert self.samples
@@ -263,9 +261,14 @@ class Job:
     def _observe(
         self, rules: RuleMatches, samples: Iterator[Sample], tensor_observer: TensorObserver | None
     ) -> Statistics:
-        with contextlib.closing(self.observer(rules, tensor_observer)) as observer:
-            observer.run_all(samples)
-            return observer.statistics()
+        graph = expand.dequantize_weights(self.expanded)
+        source = self.source if graph is self.original else None
+        plugins = self._observing_plugins(rules)
+        return observe_all(graph, self.state, samples, self._is_large and not plugins, tensor_observer, source, plugins)
+
+    @property
+    def _is_large(self) -> bool:
+        return is_large(self.source.size)
 
     def _observing_plugins(self, rules: RuleMatches) -> Mapping[int, Plugin]:
         """Return, by op id, the registered algorithms that bring a calibration function."""

@@ -29,6 +29,7 @@ class Build:
     plan: Plan
     lowered: Graph | None = None
     remarks: tuple[str, ...] = ()  # what the search that wrote the recipe says of its choice
+    warnings: tuple[str, ...] = ()  # what kept that search from doing its best
     samples: Samples | None = None  # those on which that search measured it, if they are not simply the job's
 
     @property

@@ -15,7 +15,6 @@ from ai_quant.data.language_model import open_main_model
 from ai_quant.data.samples import DataLike, Samples, synthetic_samples
 from ai_quant.errors import DataError, ModelError
 from ai_quant.evaluation.accuracy import MetricFunction, task_metric
-from ai_quant.evaluation.check import LARGE_MODEL_BYTES
 from ai_quant.evaluation.evaluator import Evaluator, Original
 from ai_quant.evaluation.file_labels import paired_labels
 from ai_quant.evaluation.layers import measure_layers
@@ -32,6 +31,7 @@ from ai_quant.report.comparison import Comparison
 from ai_quant.report.inspection import inspection_of
 from ai_quant.report.verdict import FAIR, POOR, judge
 from ai_quant.runtime.model_process import best_seconds, running
+from ai_quant.runtime.segments import is_large
 
 # More samples give steadier figures, and each takes several passes with every tensor kept.
 LAYER_SAMPLES = 16
@@ -164,11 +164,10 @@ class _FirstSamples:
 
 def _layer_samples(layers: bool | int | None, model_bytes: int) -> int:
     """Return the number of samples on which to compare the layers."""
-    is_large = model_bytes > LARGE_MODEL_BYTES
     if layers is None:
-        return 0 if is_large else LAYER_SAMPLES
+        return 0 if is_large(model_bytes) else LAYER_SAMPLES
     if layers is True:
-        return LARGE_LAYER_SAMPLES if is_large else LAYER_SAMPLES
+        return LARGE_LAYER_SAMPLES if is_large(model_bytes) else LAYER_SAMPLES
     if not isinstance(layers, int) or layers < 0:
         raise DataError(f"layers: {layers} is no number of samples; give 0 or more")
     return layers

@@ -12,7 +12,7 @@ from ai_quant.recipes.rules import Recipe
 from ai_quant.report import advice
 from ai_quant.report.explanation import Explanation, explain_plan
 from ai_quant.report.large_constants import large_constants
-from ai_quant.search.resolve import resolve
+from ai_quant.search.resolve import first_accepted
 
 _HARMLESS_RANGE = (1.0, 2.0)  # it makes no op sensitive, and suits every kernel
 
@@ -27,7 +27,7 @@ def explain_recipe(job: Job, recipe: Recipe) -> Explanation:
         caveats.append(
             "without data, ops that their ranges would keep float or make fragile are not shown; pass samples"
         )
-    built = resolve(job, recipe, plan_only=True)
+    built = first_accepted(job, recipe, lambda own: own, plan_only=True)
     explanation = explain_build(job, built)
     return replace(explanation, warnings=(*explanation.warnings, *_violations(built), *caveats))
 
@@ -35,6 +35,7 @@ def explain_recipe(job: Job, recipe: Recipe) -> Explanation:
 def explain_build(job: Job, built: Build) -> Explanation:
     """Explain a build's plan, with the warnings about its rules, its statistics and its data."""
     warnings = (
+        *built.warnings,
         *advice.on_rules(job.original, built.recipe, built.rules),
         *_stale_statistics(job, built.statistics),
         *(job.samples.warnings if job.samples else ()),

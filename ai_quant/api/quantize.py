@@ -23,7 +23,7 @@ from ai_quant.recipes.rules import Recipe
 from ai_quant.report.report import Report
 from ai_quant.report.result import QuantizationResult
 from ai_quant.report.scales import scales_json
-from ai_quant.search.resolve import resolve
+from ai_quant.search.resolve import first_accepted
 
 if TYPE_CHECKING:
     from ai_quant.data.text import Text
@@ -70,19 +70,17 @@ def quantize(
 
 
 def model_writer(job: Job, recipe: Recipe, export_scales: PathLike | None = None, overwrite: bool = False) -> Write:
-    """Build a model that stands alone, and return what writes and checks it."""
-    with blaming_damage(job.source):
-        built = resolve(job, recipe)
+    """Return what builds, writes and checks a model that stands alone."""
 
     def write(path: Path) -> tuple[Any, Report]:
-        recipe_json, report = _write(job, built, path)
+        built, report = _write(job, recipe, path)
         if job.text:
             from ai_quant.api.language import with_language_check
 
             report = with_language_check(report, job.text, path)
         if export_scales is not None:
             write_json(export_scales, scales_json(built.plan), overwrite)
-        return recipe_json, report
+        return built.recipe.to_json(), report
 
     return write
 
@@ -99,10 +97,10 @@ def quantize_section(
 ) -> tuple[Any, Report]:
     """Write one model of a container. Its text is checked later, when the other sections are written too."""
     job = replace(Job.for_recipe(source, recipe, data, stats, strict), given_text=text)
-    with blaming_damage(source):
-        return _write(job, resolve(job, recipe), output)
+    built, report = _write(job, recipe, output)
+    return built.recipe.to_json(), report
 
 
-def _write(job: Job, built: Build, path: Path) -> tuple[Any, Report]:
+def _write(job: Job, recipe: Recipe, path: Path) -> tuple[Build, Report]:
     with blaming_damage(job.source):
-        return built.recipe.to_json(), write_checked(job, built, path)
+        return first_accepted(job, recipe, lambda built: (built, write_checked(job, built, path)))

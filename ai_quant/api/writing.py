@@ -25,6 +25,7 @@ from ai_quant.report.explanation import Explanation
 from ai_quant.report.honesty import on_fitted_samples
 from ai_quant.report.inspection import port_infos
 from ai_quant.report.report import Report
+from ai_quant.runtime.segments import is_large
 
 _MOST_NAMED = 20  # ops per reason in one message
 
@@ -51,10 +52,9 @@ def write_checked(job: Job, built: Build, path: Path, as_searched: bool = False)
         verdict = Verdict(UNVERIFIED, detail, warnings=(f"the output is unverified: {detail}",))
     else:
         ranges = built.statistics.ranges
-        has_run_whole = bool(job.samples and ranges) and job.given_statistics is None
-        verdict = check(
-            job.source, job.original, path, built.graph, samples, ranges, job.state, settings.task, has_run_whole
-        )
+        if job.text and is_large(job.source.size):
+            samples = []  # the check on text runs it, and leaves out its large caches
+        verdict = check(job.source, job.original, path, built.graph, samples, ranges, job.state, settings.task)
     if data and not as_searched:
         verdict = replace(verdict, variants=data.describe_variants())
     verdict = assessed(job, built, data, verdict)

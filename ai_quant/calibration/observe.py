@@ -1,5 +1,6 @@
 """Run a float model on samples in LiteRT, and keep the true minimum and maximum of each activation."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,17 +12,20 @@ import numpy as np
 
 from ai_quant.algorithms.registry import Plugin
 from ai_quant.base.parallel import for_each, thread_count
-from ai_quant.base.scratch import ScratchFolder, blaming_scratch
+from ai_quant.base.scratch import ScratchFolder, blaming_scratch, scratch_folder
 from ai_quant.calibration.probes import MAIN, READ, RESET, add_probes, float_activations
-from ai_quant.calibration.statistics import Statistics, finite_range
+from ai_quant.calibration.statistics import Range, Statistics, finite_range
 from ai_quant.errors import InterpreterError
-from ai_quant.model.calls import Feed, StatePairs
+from ai_quant.model.calls import Feed, Sample, StatePairs
 from ai_quant.model.graph import ABSENT, Graph, Op
 from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import save_model
 from ai_quant.numerics import kernels
 from ai_quant.ops.effects import is_pure
+from ai_quant.runtime.activation_cache import ActivationCache
+from ai_quant.runtime.isolation import cannot_calibrate
 from ai_quant.runtime.ports import signature_specs
+from ai_quant.runtime.segments import segments_to
 from ai_quant.runtime.session import Session
 
 _THREADED_FROM_BYTES = 32 << 20  # on smaller models, threads cost more than they save
@@ -98,7 +102,7 @@ class Observer:
             self._session = self._new_session()
             self.forget()
         except InterpreterError as cause:
-            raise self._cannot_run(cause) from None
+            raise cannot_calibrate(self._graph, cause) from None
 
     def _watch(self, subgraph: int) -> _Watched:
         indices = {tensor: index for index, tensor in enumerate(self._probed.graph.subgraphs[subgraph].tensors)}
@@ -147,7 +151,7 @@ class Observer:
         try:
             outputs = session.run(key, feed)
         except InterpreterError as cause:
-            raise self._cannot_run(cause) from None
+            raise cannot_calibrate(self._graph, cause) from None
         subgraph, tensors, indices = self._watched[key]
         extremes = kernels.bounds_of_each([session.activation(subgraph, index) for index in indices])
         with self._lock:
@@ -199,6 +203,35 @@ class Observer:
         self._lows[tensors] = np.fmin(self._lows[tensors], lows)
         self._highs[tensors] = np.fmax(self._highs[tensors], highs)
 
-    def _cannot_run(self, cause: InterpreterError) -> InterpreterError:
-        fix = "check the samples, or use a recipe that needs no data, such as dynamic_wi8_afp32"
-        return InterpreterError(f"{self._graph.source}: LiteRT cannot run it to calibrate ({cause}); {fix}")
+
+def observe_all(
+    graph: Graph,
+    state: StatePairs,
+    samples: Iterable[Sample],
+    by_segment: bool,
+    tensor_observer: TensorObserver | None = None,
+    source: ModelSource | None = None,
+    plugins: Mapping[int, Plugin] | None = None,
+) -> Statistics:
+    """Return the ranges of all samples. `by_segment` holds only some layers' weights in memory at a time."""
+    if not by_segment:
+        with contextlib.closing(Observer(graph, state, source, plugins, tensor_observer)) as observer:
+            observer.run_all(samples)
+            return observer.statistics()
+
+    ranges: dict[str, Range] = {}
+
+    def show_once(label: str, values: np.ndarray) -> None:
+        if tensor_observer and label not in ranges:  # a tensor between two segments is in both
+            tensor_observer(label, values)
+
+    with scratch_folder() as folder:
+        cache = ActivationCache(graph, samples, folder)
+        signatures = [signature for signature in graph.entry_points if signature.key in cache.keys]
+        outputs = (i for signature in signatures for i in signature.outputs.values())
+        for segment in segments_to(graph, set(cache.keys), state, outputs):
+            with contextlib.closing(Observer(segment.graph, segment.state, None, None, show_once)) as observer:
+                cache.feed(segment, observer.run, cache.reaching(segment))
+                ranges |= observer.statistics().ranges
+            cache.drop(segment.spent)
+    return Statistics(ranges, len(cache.keys))

@@ -11,7 +11,7 @@ from ai_quant.base.text import paragraph, printable
 from ai_quant.cli import console
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.arguments import UsageError, parse
-from ai_quant.errors import AiQuantError, CheckError, QuantizationWarning
+from ai_quant.errors import AiQuantError, CheckError, QuantizationWarning, ResourceError
 from ai_quant.runtime.kernels import custom_kernels
 
 DONE = 0
@@ -47,7 +47,7 @@ def run(words: Sequence[str], as_json: bool) -> Outcome:
     """Run a command line."""
     try:
         answer = _answer(words)
-    except CheckError as error:
+    except (CheckError, ResourceError) as error:
         return _failure(str(error), FAILED, as_json)
     except (AiQuantError, UsageError) as error:
         return _failure(str(error), BAD_INPUT, as_json)

@@ -36,6 +36,6 @@ def _is_from_own_code(error: Exception) -> bool:
 
 def _refusal(source: ModelSource) -> str | None:
     """Return the reason for which LiteRT does not load the model, if that shows damage."""
-    reason = record(RunRequest(source.runnable, (), xnnpack=False, load_only=True)).error
+    error = record(RunRequest(source.runnable, (), xnnpack=False, load_only=True)).error
     # A model with a custom op may well be sound.
-    return None if "custom op" in (reason or "") else reason
+    return None if error is None or "custom op" in error.reason else error.reason

@@ -12,7 +12,7 @@ from ai_quant.base import text
 from ai_quant.base.frozen import frozen
 from ai_quant.calibration.statistics import Range
 from ai_quant.data.samples import synthetic_samples
-from ai_quant.errors import CheckError, InterpreterError
+from ai_quant.errors import CheckError, CrashError, InterpreterError, RefusedFormError
 from ai_quant.evaluation.answers import gives_one_answer
 from ai_quant.evaluation.assessment import LOW_SNR_DB, Assessment
 from ai_quant.evaluation.evaluator import Evaluator, Original
@@ -26,11 +26,11 @@ from ai_quant.model.source import ModelSource
 from ai_quant.ops.output_kinds import OutputKind, output_kinds
 from ai_quant.runtime.model_process import RunRequest
 from ai_quant.runtime.recording import Recording, record_all
+from ai_quant.runtime.segments import is_large
 
 if TYPE_CHECKING:
     from ai_quant.evaluation.language import LanguageScore
 
-LARGE_MODEL_BYTES = 256 << 20  # of the original; running one would take more memory than quantizing it
 VERIFIED = "verified"
 LOADED = "loaded"
 UNVERIFIED = "unverified"
@@ -68,16 +68,16 @@ def check(
     ranges: Mapping[str, Range],
     state: StatePairs,
     task: Mapping[str, OutputKind] | None = None,
-    has_run_whole: bool = False,
 ) -> Verdict:
     """Raise `CheckError` if the model at `path` fails in a mode in which its original runs.
 
-    Without samples it runs on synthetic inputs, within `ranges`. A large model is only loaded, unless its original
-    `has_run_whole` already, as for calibration.
+    Without samples it runs on synthetic inputs, within `ranges`, or is only loaded if it is large.
     """
     checker = _Checker(Original(source, original, state), path, quantized, task or {})
-    if source.size > LARGE_MODEL_BYTES and not has_run_whole:
-        return checker.load("a model this large is not run")
+    if is_large(source.size):
+        loaded = checker.load("a model this large is run only on samples")
+        if loaded.status != LOADED or not samples:
+            return loaded
     if samples:
         return checker.run(samples, lambda: _each_signature_first(samples)[:CONFIRMING_SAMPLES], is_real_data=True)
     try:
@@ -106,7 +106,7 @@ class _Checker:
             return Verdict(LOADED, f"it loads in LiteRT; {why_not_run}, so try `ai-quant compare`")
         before = self._record(self._as_original(loaded.request))
         self._raise_if_worse(loaded, before)
-        return _unverified(f"LiteRT cannot load the original either ({before.error})")
+        return _unverified(f"LiteRT cannot load the original either ({before.error and before.error.reason})")
 
     def run(
         self, samples: Sequence[Sample], more_samples: Callable[[], Sequence[Sample]], is_real_data: bool
@@ -132,7 +132,7 @@ class _Checker:
             else:
                 before = self._record(self._as_original(recording.request))
             self._raise_if_worse(recording, before)
-            original_error = before.error
+            original_error = before.error and before.error.reason
             if before.error is None:
                 passed.append(recording)
         if not passed:
@@ -140,8 +140,10 @@ class _Checker:
             return _unverified(f"LiteRT cannot run the original either ({original_error})", hint)
 
         verdict = Verdict(VERIFIED, _modes(passed), outside_xnnpack=_undelegated(self._quantized, passed[0]))
-        if _needs_resizing(self._original.graph, samples):
+        if _needs_resizing(self._original.graph, samples) and not self._request.is_large:
             verdict = self._with_stored_shapes(verdict, passed[0].request)
+        if self._request.is_large:
+            verdict = replace(verdict, detail=f"{verdict.detail}, some layers at a time")
         if len(passed) == 2:
             warnings = disagreements(self._original, (passed[0], passed[1]), reference, self._samples, more_samples)
             verdict = replace(verdict, warnings=(*verdict.warnings, *warnings))
@@ -168,7 +170,7 @@ class _Checker:
         if before.error is not None:
             return
         if recording.error is not None:
-            raise self._failure(recording, recording.error)
+            raise self._failure(recording, recording.error.reason)
         self._raise_on_fault(recording, self._errors(before, recording))
 
     def _raise_on_fault(self, recording: Recording, errors: Mapping[str, ErrorStats]) -> None:
@@ -177,10 +179,11 @@ class _Checker:
                 raise self._failure(recording, f'the output "{title}" {stats.fault}')
 
     def _failure(self, recording: Recording, problem: str) -> CheckError:
-        return CheckError(
+        message = (
             f"{self._original.source.name}: the quantized model fails in LiteRT {_mode(recording)} ({problem}), "
             "so nothing was written; exclude the op with a no_quantize rule, or try another recipe"
         )
+        return CheckError(message) if isinstance(recording.error, CrashError) else RefusedFormError(message, problem)
 
     def _with_stored_shapes(self, verdict: Verdict, request: RunRequest) -> Verdict:
         """Check that a model that ran on resized inputs also loads at the shapes in its file."""
@@ -190,7 +193,7 @@ class _Checker:
         self._raise_if_worse(loaded, self._record(self._as_original(loaded.request)))
         if _sizes_of_free_axes(self._original.graph) == {1}:  # which converters write for an axis of any size
             return replace(verdict, detail=f"{verdict.detail}, once its inputs are resized")
-        detail = f"like the original, it does not load until its inputs are resized ({loaded.error})"
+        detail = f"like the original, it does not load until its inputs are resized ({loaded.error.reason})"
         return replace(verdict, status=UNVERIFIED, detail=detail, warnings=(f"the output is unverified: {detail}",))
 
     def _with_snr(self, verdict: Verdict, reference: Recording, first: Recording) -> Verdict:

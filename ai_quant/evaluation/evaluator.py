@@ -11,8 +11,10 @@ from ai_quant.model.calls import Feed, Sample, StatePairs
 from ai_quant.model.graph import Graph
 from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import save_model
-from ai_quant.runtime.model_process import ModelProcess, RunRequest, running
-from ai_quant.runtime.ports import aligned_signatures, signature_specs
+from ai_quant.runtime.model_process import RunRequest, running
+from ai_quant.runtime.ports import aligned_signatures
+from ai_quant.runtime.recording import record
+from ai_quant.runtime.segments import is_large
 
 
 class Metric(Protocol):
@@ -39,7 +41,7 @@ class Evaluator:
     metrics: Sequence[Callable[[], Metric]]
 
     def measure(self, model: Model) -> list[Any]:
-        """Return the result of each metric. Raises `RunError` if either model fails."""
+        """Return the result of each metric. Raises `InterpreterError` if either model fails."""
         metrics = [make() for make in self.metrics]
         for number, sample in enumerate(self.samples()):
             # Both models start before either is waited for.
@@ -62,21 +64,27 @@ class Original:
 
     def request(self, xnnpack: bool = True) -> RunRequest:
         """Return the request that runs the float model."""
-        signatures = signature_specs(self.graph, self.state)
-        has_loop = any(self.graph.ops("WHILE"))
-        return RunRequest(self.source.runnable, signatures, xnnpack, has_loop=has_loop, name=self.source.name)
+        return self.request_for(self.graph, self.source.runnable, self.source.name, xnnpack)
 
-    def request_for(self, quantized: Graph, model: Path | bytes, name: str, xnnpack: bool = True) -> RunRequest:
-        """Return the request that runs `model`, which holds `quantized`."""
-        signatures = aligned_signatures(quantized, self.graph, self.state)
-        return RunRequest(model, signatures, xnnpack, has_loop=any(quantized.ops("WHILE")), name=name)
+    def request_for(self, form: Graph, model: Path | bytes, name: str, xnnpack: bool = True) -> RunRequest:
+        """Return the request that runs `model`, which holds `form`."""
+        signatures = aligned_signatures(form, self.graph, self.state)
+        has_loop = any(form.ops("WHILE"))
+        return RunRequest(model, signatures, xnnpack, has_loop=has_loop, name=name, is_large=is_large(self.source.size))
 
     @contextmanager
-    def running_form(self, quantized: Graph) -> Iterator[ModelProcess]:
-        """Write a quantized form to a temporary file, and hold a process for it within a block."""
+    def written_form(self, quantized: Graph) -> Iterator[RunRequest]:
+        """Write a quantized form to a temporary file, and give the request that runs it within a block."""
         with scratch_folder() as folder:
             path = folder / "model.tflite"
             save_model(quantized, path)
-            request = self.request_for(quantized, path, f"{self.source.name}, once quantized")
+            yield self.request_for(quantized, path, f"{self.source.name}, once quantized")
+
+    @contextmanager
+    def answering(self, request: RunRequest, samples: Callable[[], Iterable[Sample]]) -> Iterator[Model]:
+        """Hold the source of a model's outputs for these samples within a block. A large model runs them all first."""
+        if request.is_large:
+            yield record(request, samples()).or_raise()
+        else:
             with running(request, self.source.size) as process:
                 yield process

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ai_quant.errors import InterpreterError
-from ai_quant.evaluation.check import LARGE_MODEL_BYTES
 from ai_quant.evaluation.layer_meter import LayerMeter, Rescaling, ScalarQParams
 from ai_quant.evaluation.metrics import ErrorStats
 from ai_quant.evaluation.pairing import Pairing
@@ -18,6 +17,7 @@ from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelSource
 from ai_quant.runtime import submodels
 from ai_quant.runtime.ports import aligned_signatures, signature_specs
+from ai_quant.runtime.segments import is_large
 
 # Following one layer's error to the outputs costs a float pass per sample, so it is rationed.
 _MIN_TRACED_LAYERS = 12
@@ -39,7 +39,7 @@ class LayerProbe:
         original = read_model(first)
         quantized = read_model(second)
         self._pairing = pairing = Pairing(original, quantized)
-        self._is_large = ModelSource.open(first).size > LARGE_MODEL_BYTES
+        self._is_large = is_large(ModelSource.open(first).size)
         # XNNPACK would keep a second copy of a large model's weights.
         self._float = TensorReader(original, first, signature_specs(original, state), xnnpack and not self._is_large)
         self._quantized = TensorReader(quantized, second, aligned_signatures(quantized, original, state), xnnpack)

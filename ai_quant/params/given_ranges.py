@@ -1,6 +1,6 @@
 """Ranges that need no samples: those of the model's own QUANTIZE and DEQUANTIZE ops, and those of overrides."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from ai_quant.calibration.statistics import Range
 from ai_quant.model.graph import Graph, Op
@@ -78,3 +78,23 @@ def _passed_on(graph: Graph, op: Op, spans: Mapping[int, Range]) -> Range | None
             return None
         known.append(span)
     return (min(low for low, _ in known), max(high for _, high in known)) if known else None
+
+
+def pinned_ops(graph: Graph, overrides: Mapping[str, Override], custom_ops: Container[str]) -> set[int]:
+    """Return the ids of the ops that are meant to be static: by trained ranges all round, an override or a kernel."""
+    ranged = given_ranges(graph, overrides) if has_given_ranges(graph, overrides) else {}
+    overridden = {graph.by_name[name].id for name in overrides if name in graph.by_name}
+    pinned = set()
+    for op in graph.ops():
+        operands = (graph.tensors[i] for i in op.operands if not _is_stored(graph, i))
+        labels = {tensor.label for tensor in operands if tensor.is_float}
+        is_trained = bool(labels) and labels <= ranged.keys()
+        if is_trained or overridden.intersection(op.operands) or (op.kind == "CUSTOM" and op.title in custom_ops):
+            pinned.add(op.origin)
+    return pinned
+
+
+def _is_stored(graph: Graph, tensor: int) -> bool:
+    """Tell whether a tensor is a constant, or a constant that is dequantized."""
+    maker = graph.producers.get(tensor)
+    return graph.tensors[maker.inputs[0] if maker and maker.kind == "DEQUANTIZE" else tensor].is_constant

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ai_quant.errors import InterpreterError
+from ai_quant.errors import CrashError, InterpreterError
 from ai_quant.model.constants import InMemory, Reshaped
 from ai_quant.model.edit import Edit
 from ai_quant.model.extract import extract
@@ -16,7 +16,7 @@ from ai_quant.ops.decoder import magic_sizes
 from ai_quant.ops.effects import is_pure
 from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.session import Session
-from ai_quant.runtime.worker import Crash, in_child
+from ai_quant.runtime.worker import in_child
 
 # A result may outgrow its inputs by this many values, so that a BROADCAST_TO or a FILL stays an op.
 MAX_GROWTH = 1024
@@ -38,7 +38,7 @@ def fold_constants(graph: Graph) -> Graph:
         return only_reshapes
     try:
         results = in_child(lambda _: _evaluate_all(graph))
-    except Crash:
+    except CrashError:
         return only_reshapes  # the ops stay, and the check reports that they cannot run
     return _fold(graph, lambda op, _: results.get(op.id))
 

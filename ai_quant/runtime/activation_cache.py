@@ -4,7 +4,7 @@ import copy
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from ai_quant.base.frozen import frozen
 from ai_quant.base.parallel import thread_count
 from ai_quant.errors import InterpreterError
-from ai_quant.model.calls import Sample
+from ai_quant.model.calls import Feed, Sample
 from ai_quant.model.constants import Shape
 from ai_quant.model.graph import Graph
 from ai_quant.model.writer import save_model
@@ -60,33 +60,50 @@ class ActivationCache:
             shutil.copyfile(self._file(tensor), other._file(tensor))
         return other
 
-    def run(self, segment: Segment, graph: Graph | None = None) -> None:
-        """Take every sample through a segment, or through `graph`, its quantized form, and cache what it makes."""
+    def run(self, segment: Segment, graph: Graph | None = None, xnnpack: bool = True) -> list[int]:
+        """Take every sample through a segment, or through `graph`, its quantized form, and cache what it makes.
+
+        Returns the indices of the ops of its first subgraph that XNNPACK left.
+        """
         graph = graph or segment.graph
         path = self._folder / "segment.tflite"
         save_model(graph, path)
         size = path.stat().st_size
-        signatures = {signature.key: signature for signature in segment.graph.signatures}
         threads = thread_count() if size >= _THREADED_FROM_BYTES else 1
 
-        def record(numbers: Iterator[int]) -> dict[int, dict[int, _Record]]:
-            session = Session(path, signature_specs(graph, segment.state), threads=threads)
-            for number in numbers:
-                signature = signatures[segment_key(self.keys[number])]
-                # The session carries the state inputs, which the cache lacks.
-                known = ((name, i) for name, i in signature.inputs.items() if number in self._records.get(i, ()))
-                outputs = session.run(signature.key, {name: self._get(i, number) for name, i in known})
-                for tensor in segment.made.intersection(signature.outputs.values()):
-                    self._put(tensor, number, outputs[port_name(tensor)])
-            return {tensor: self._records[tensor] for tensor in segment.made if tensor in self}
+        def record(numbers: Iterator[int]) -> tuple[dict[int, dict[int, _Record]], list[int]]:
+            session = Session(path, signature_specs(graph, segment.state), xnnpack, threads)
+            self.feed(segment, session.run, numbers)
+            made = {tensor: self._records[tensor] for tensor in segment.made if tensor in self}
+            return made, session.undelegated_ops()
 
-        reaching = (number for number, key in enumerate(self.keys) if segment_key(key) in signatures)
         try:
             # In a child process, a crash of the interpreter is an error like any other.
-            self._records |= in_child(record, reaching, run_seconds(any(graph.ops("WHILE")), size))
+            records, undelegated = in_child(record, self.reaching(segment), run_seconds(any(graph.ops("WHILE")), size))
         except InterpreterError as cause:
             fix = "check the samples, or use a recipe that needs no data, such as dynamic_wi4b32_afp32"
-            raise InterpreterError(f"{graph.source}: LiteRT cannot run its layers ({cause}); {fix}") from None
+            raise cause.reworded(f"{graph.source}: LiteRT cannot run its layers ({cause.reason}); {fix}") from None
+        self._records |= records
+        return undelegated
+
+    def reaching(self, segment: Segment) -> list[int]:
+        """Return the numbers of the samples whose signatures have ops in a segment."""
+        keys = {signature.key for signature in segment.graph.signatures}
+        return [number for number, key in enumerate(self.keys) if segment_key(key) in keys]
+
+    def feed(self, segment: Segment, run: Callable[[str, Feed], Feed], numbers: Iterable[int]) -> None:
+        """Call `run` with these samples' inputs of a segment, and cache what it makes."""
+        signatures = {signature.key: signature for signature in segment.graph.signatures}
+        for number in numbers:
+            signature = signatures[segment_key(self.keys[number])]
+            # The session carries the state inputs, which the cache lacks.
+            outputs = run(signature.key, self.sample(number, signature.inputs))
+            for tensor in segment.made.intersection(signature.outputs.values()):
+                self._put(tensor, number, outputs[port_name(tensor)])
+
+    def sample(self, number: int, tensors: Mapping[str, int]) -> Feed:
+        """Return one sample's values of those of the named tensors that it has."""
+        return {name: self._get(i, number) for name, i in tensors.items() if number in self._records.get(i, ())}
 
     def values(self, tensor: int) -> Iterator[np.ndarray]:
         """Yield a tensor's value for each sample that reached it."""

@@ -12,7 +12,7 @@ from ai_quant.model.writer import save_model
 from ai_quant.runtime.limits import run_seconds
 from ai_quant.runtime.model_process import ModelHost, RunRequest
 from ai_quant.runtime.ports import signature_specs
-from ai_quant.runtime.worker import Crash, in_child, worker
+from ai_quant.runtime.worker import in_child, worker
 
 Result = TypeVar("Result")
 
@@ -21,8 +21,8 @@ def run_isolated(graph: Graph, work: Callable[[Iterator[Sample]], Result], sampl
     """Return `work(samples)`, computed in a child process. `work` runs `graph`, or a form of it, on each sample."""
     try:
         return in_child(work, ending_in_time(graph, samples), _seconds(graph))
-    except Crash as cause:
-        raise _cannot_run(graph, cause) from None
+    except InterpreterError as cause:
+        raise cannot_calibrate(graph, cause) from None
 
 
 def ending_in_time(graph: Graph, samples: Iterable[Sample]) -> Iterable[Sample]:
@@ -42,10 +42,8 @@ def _tried_in_child(graph: Graph, samples: Iterable[Sample]) -> Iterator[Sample]
             for sample in samples:
                 try:
                     child.call("run", *sample)
-                except Crash as cause:
-                    raise _cannot_run(graph, cause) from None
-                except InterpreterError:
-                    pass  # the work meets it too, and can say more
+                except InterpreterError as cause:
+                    raise cannot_calibrate(graph, cause) from None
                 yield sample
 
 
@@ -54,6 +52,6 @@ def _seconds(graph: Graph) -> float:
     return run_seconds(any(graph.ops("WHILE")), weight_bytes)
 
 
-def _cannot_run(graph: Graph, cause: Crash) -> InterpreterError:
+def cannot_calibrate(graph: Graph, cause: InterpreterError) -> InterpreterError:
     fix = "check the model and the samples, or use a recipe that needs no data, such as dynamic_wi8_afp32"
-    return InterpreterError(f"{graph.source}: LiteRT cannot run it to calibrate ({cause}); {fix}")
+    return cause.reworded(f"{graph.source}: LiteRT cannot run it to calibrate ({cause.reason}); {fix}")

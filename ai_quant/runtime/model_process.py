@@ -32,25 +32,19 @@ class RunRequest:
     sample_limit: int | None = None
     has_loop: bool = False  # so that a long run may be an endless one
     name: str = "the model"  # in messages
+    is_large: bool = False  # so that a recording takes the samples through it a segment at a time
 
     @property
     def model_bytes(self) -> int:
         return self.model.stat().st_size if isinstance(self.model, Path) else len(self.model)
 
 
-class RunError(InterpreterError):
-    """LiteRT cannot load or run a model. `reason` is the cause alone, for the middle of a sentence."""
-
-    def __init__(self, name: str, reason: str) -> None:
-        super().__init__(name, reason)
-        self.reason = reason
-
-    def __str__(self) -> str:
-        return f"{self.args[0]}: LiteRT cannot run it ({self.reason}); check it and the data"
+def cannot_run(name: str, cause: InterpreterError) -> InterpreterError:
+    return cause.reworded(f"{name}: LiteRT cannot run it ({cause.reason}); check it and the data")
 
 
 class ModelProcess:
-    """The parent's end of a model's process. Make one with `running`. Any failure is a `RunError`."""
+    """The parent's end of a model's process. Make one with `running`."""
 
     def __init__(self, request: RunRequest, child: Worker) -> None:
         self.request = request
@@ -72,7 +66,7 @@ class ModelProcess:
         try:
             return self._child.result()
         except InterpreterError as cause:
-            raise RunError(self.request.name, str(cause)) from None
+            raise cannot_run(self.request.name, cause) from None
 
 
 @contextlib.contextmanager

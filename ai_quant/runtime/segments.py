@@ -15,6 +15,8 @@ from ai_quant.model.extract import Part, extract_parts
 from ai_quant.model.graph import ABSENT, Graph, Op, Signature
 from ai_quant.numerics import dtypes
 
+# A larger model is never loaded with XNNPACK as a whole, which would hold a second copy of all its weights.
+LARGE_MODEL_BYTES = 256 << 20
 _HANDLES = ("VAR_HANDLE", "HASHTABLE")
 
 SharedState = tuple[str, Hashable]  # its kind and its name
@@ -61,6 +63,16 @@ def cut_into_segments(
         made = {i for i in available if i in wanted or i in read_later}
         model, pairs = _model_of(graph, signatures, state, _with_invariant_ops(graph, group, invariant), made)
         yield Segment(model, pairs, frozenset(made), frozenset(operands - read_later))
+
+
+def is_large(model_bytes: int) -> bool:
+    return model_bytes > LARGE_MODEL_BYTES
+
+
+def segments_to(graph: Graph, keys: Collection[str], state: StatePairs, wanted: Iterable[int]) -> Iterator[Segment]:
+    """Yield segments that compute `wanted`, each with half the weights of the largest model that runs whole."""
+    made = {i for i in wanted if i in graph.producers}
+    return cut_into_segments(graph, keys, state, made, LARGE_MODEL_BYTES // 2)
 
 
 def port_name(tensor: int) -> str:
@@ -186,8 +198,7 @@ def _split_by_weights(graph: Graph, components: Iterable[list[Op]], weight_bytes
     groups: list[list[Op]] = [[]]
     held: dict[Hashable, int] = {}
     for ops in components:
-        constants = (graph.constant(i) for op in ops for i in op.inputs)
-        sizes = {data.key: data.nbytes for data in constants if data}
+        sizes = dict(weights for op in ops for i in op.inputs if (weights := _weights_of(graph, i)))
         adds_weights = not sizes.keys() <= held.keys()
         if groups[-1] and adds_weights and sum((held | sizes).values()) > weight_bytes:
             groups.append([])
@@ -195,6 +206,15 @@ def _split_by_weights(graph: Graph, components: Iterable[list[Op]], weight_bytes
         groups[-1] += ops
         held |= sizes
     return groups
+
+
+def _weights_of(graph: Graph, tensor: int) -> tuple[Hashable, int] | None:
+    """Return the key of the constant behind an operand, and the bytes that it takes once it is dequantized."""
+    maker = graph.producers.get(tensor)
+    if maker and maker.kind == "DEQUANTIZE" and (stored := graph.constant(maker.inputs[0])):
+        return stored.key, 4 * stored.size
+    data = graph.constant(tensor)
+    return (data.key, data.nbytes) if data else None
 
 
 def _with_invariant_ops(graph: Graph, ops: list[Op], invariant: set[Op]) -> set[Op]:

@@ -15,6 +15,7 @@ from ai_edge_litert.interpreter import Interpreter, InterpreterWithCustomOps, Op
 from ai_quant.errors import InterpreterError, one_line
 from ai_quant.model.calls import Feed
 from ai_quant.runtime.kernels import interpreter_options
+from ai_quant.runtime.limits import has_allocation_failed, out_of_memory
 from ai_quant.runtime.ports import SignatureSpec
 
 _STDERR = 2
@@ -154,6 +155,8 @@ def native_errors() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, LookupError, MemoryError) as cause:
+        if isinstance(cause, MemoryError) or has_allocation_failed():
+            raise out_of_memory() from None
         raise InterpreterError(one_line(cause) or "the interpreter gave no reason") from None
 
 

@@ -26,7 +26,7 @@ from ai_quant.base.cleanup import Cleanup
 from ai_quant.base.scratch import scratch_folder
 from ai_quant.base.spawn import spawn
 from ai_quant.runtime import wire
-from ai_quant.runtime.limits import cause_of_death, limit_time
+from ai_quant.runtime.limits import death, limit_time, out_of_memory
 from ai_quant.runtime.session import quiet
 
 Item = TypeVar("Item")
@@ -34,10 +34,6 @@ Result = TypeVar("Result")
 Stream = IO[bytes]
 
 _PIPE_BYTES = 1 << 20  # the most that Linux grants by default
-
-
-class Crash(errors.InterpreterError):
-    """A child process died. The message is the cause alone, for the middle of a sentence."""
 
 
 class _Process(Protocol):
@@ -71,11 +67,11 @@ class Worker:
         return True
 
     def result(self) -> Any:
-        """Wait for the child's next answer. Its warnings and its error are raised here, and its death as `Crash`."""
+        """Wait for the child's next answer. Its warnings and its error are raised here, and so is its `death`."""
         try:
             value, error, messages = wire.receive(self._answers)
         except EOFError:
-            raise Crash(cause_of_death(self._process.wait())) from None
+            raise death(self._process.wait()) from None
         for message in messages:
             warnings.warn(message, errors.QuantizationWarning, stacklevel=3)
         if error:
@@ -112,7 +108,7 @@ def spawned_worker(module: str, name: str, seconds: float, *arguments: Any) -> "
 
 
 def in_child(work: Callable[[Iterator[Item]], Result], items: Iterable[Item] = (), seconds: float = 0.0) -> Result:
-    """Return `work(items)`, computed in a fork, or in this process where there is none. Raises `Crash` if it dies.
+    """Return `work(items)`, computed in a fork, or in this process where there is none.
 
     The child sees all that this process holds, but only its result, warnings and error come back. The items
     are drawn here, since a user's loader may need its threads, and each may take `seconds` of CPU time.
@@ -236,6 +232,8 @@ def _serve_calls(
 def _call(instance: object, method: str, arguments: Sequence[Any]) -> Any:
     try:
         return getattr(instance, method)(*arguments)
+    except (errors.ResourceError, MemoryError):
+        raise
     except errors.AiQuantError as cause:
         raise errors.InterpreterError(str(cause)) from None
     except Exception as cause:  # the bindings raise all kinds on a damaged model
@@ -256,11 +254,12 @@ def _answer(work: Callable[[], Any]) -> tuple[Any, list[Any] | None, list[str]]:
 
 def _describe_error(cause: Exception) -> list[Any]:
     """Return the name of the class that the parent is to raise, followed by its arguments."""
+    if isinstance(cause, MemoryError):
+        cause = out_of_memory()
     if isinstance(cause, errors.AiQuantError):
         public_name = next(kind.__name__ for kind in type(cause).__mro__ if hasattr(errors, kind.__name__))
-        return [public_name, str(cause)]
-    if isinstance(cause, MemoryError):
-        return ["MemoryError"]
+        reasons = [cause.reason] if isinstance(cause, errors.InterpreterError) else []
+        return [public_name, str(cause), *reasons]
     if isinstance(cause, OSError):
         return ["OSError", cause.errno, cause.strerror or str(cause)]
     return ["RuntimeError", f"in a child process:\n{traceback.format_exc()}"]

@@ -4,42 +4,49 @@ from dataclasses import replace
 from itertools import islice
 
 from ai_quant.data.held_out import FEW_UNSEEN, ONE_IN
-from ai_quant.errors import InterpreterError
-from ai_quant.evaluation.check import LARGE_MODEL_BYTES
 from ai_quant.job import Job
-from ai_quant.params.given_ranges import has_own_ranges
 from ai_quant.passes.simplify import fold_and_fuse
 from ai_quant.pipeline import Build
-from ai_quant.recipes.precisions import DYNAMIC_8, without_data
-from ai_quant.recipes.rules import Recipe
+from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, WEIGHTS_8, Precision, without_data
+from ai_quant.recipes.rules import ALL_OPS, Recipe
 from ai_quant.search.effort import steps_of
 from ai_quant.search.op_groups import has_weights
 from ai_quant.search.recipes import RecipeWriter
 
 TITLE = "auto"
 _FEWEST_TO_HOLD_OUT = FEW_UNSEEN * ONE_IN  # samples; a quarter of fewer would tell too little to choose by
+_BOLDEST_FIRST = (STATIC_8, DYNAMIC_8, WEIGHTS_8, FLOAT16)
 
 
-def choose_rules(job: Job, recipe: Recipe) -> Recipe | Build:
+def fallbacks(job: Job, recipe: Recipe) -> tuple[Precision, ...]:
+    """Return the boldest precision that each try may use. The next try follows if LiteRT refuses a form."""
+    if not recipe.is_auto or recipe.settings.target.integer_only or recipe.settings.has_integer_io:
+        return (STATIC_8,)
+    return _BOLDEST_FIRST if job.has_ranges else _BOLDEST_FIRST[1:]
+
+
+def choose_rules(job: Job, recipe: Recipe, boldest: Precision = STATIC_8) -> Recipe | Build:
     """Return the recipe with the rules that `auto` chooses. If it measured candidates, return the best one's build."""
     writer = RecipeWriter(job, recipe, TITLE)
     settings = recipe.settings
-    if not (job.has_ranges or settings.target.integer_only):
-        return _without_real_samples(job, writer)
-    # Whoever trained a model for int8, or gave it scales or kernels, wants it static.
-    if not job.is_calibrated or has_own_ranges(job.expanded) or settings.overrides or settings.custom_ops:
-        return writer.all_int8
+    if boldest is FLOAT16:
+        return writer.of_rules(FLOAT16.rule(".*", ALL_OPS, TITLE))
+    if boldest is not STATIC_8:
+        writer.pinned = set()
+        return _with_float_activations(job, writer, may_be_dynamic=boldest is DYNAMIC_8)
+    layers = {op.origin for op in job.expanded.ops() if has_weights(op)}
+    if settings.export_only or (writer.pinned and layers <= writer.pinned):
+        return writer.all_int8 if job.has_ranges else _int8_weights(job, writer, True)
+    if not job.is_calibrated:
+        return writer.all_int8 if settings.target.integer_only else _with_float_activations(job, writer)
     is_for_cpu = settings.cost is not None and not settings.has_integer_io
     if is_for_cpu and job.samples and job.samples.are_synthetic and not settings.recovery:
-        return _without_real_samples(job, writer)
+        return _with_float_activations(job, writer)
     from ai_quant.search.mixed_precision import MixedPrecisionSearch
 
-    if job.samples is None or job.source.size > LARGE_MODEL_BYTES:
+    if job.samples is None:
         return MixedPrecisionSearch(job, writer, ()).unmeasured()
-    try:
-        return _measured(job, recipe)
-    except InterpreterError:  # as for a form that is only for export
-        return writer.all_int8
+    return _measured(job, recipe)
 
 
 def _measured(job: Job, recipe: Recipe) -> Build:
@@ -56,21 +63,21 @@ def _measured(job: Job, recipe: Recipe) -> Build:
     return replace(search.measured(), samples=job.samples)
 
 
-def _without_real_samples(job: Job, writer: RecipeWriter) -> Recipe | Build:
-    plain = _int8_weights(job, writer)
-    if job.source.size > LARGE_MODEL_BYTES or writer.settings.recovery:
+def _with_float_activations(job: Job, writer: RecipeWriter, may_be_dynamic: bool = True) -> Recipe | Build:
+    plain = _int8_weights(job, writer, may_be_dynamic)
+    if writer.settings.recovery:
         return plain
     from ai_quant.search.without_data import measure_weights
 
-    return measure_weights(job, writer, plain)
+    return measure_weights(job, writer, plain, may_be_dynamic)
 
 
-def _int8_weights(job: Job, writer: RecipeWriter) -> Recipe:
+def _int8_weights(job: Job, writer: RecipeWriter, may_be_dynamic: bool) -> Recipe:
     """Return the recipe with int8 weights throughout, in dynamic ops where those are faster and safe."""
     graph = fold_and_fuse(job.expanded, writer.of_rules().match(job.original))
     cpu = writer.settings.cpu_kind
     dynamic = {}
-    for op in graph.ops():
+    for op in graph.ops() if may_be_dynamic else ():
         if has_weights(op) and writer.precision_of(graph, op, without_data(graph, op, cpu)) is DYNAMIC_8:
             dynamic[op.origin] = DYNAMIC_8, ""
     return writer.of_weights(dynamic)

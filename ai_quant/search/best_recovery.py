@@ -5,14 +5,13 @@ from dataclasses import replace
 
 from ai_quant.base.progress import track
 from ai_quant.data.held_out import SamplesWithHeldOut
-from ai_quant.errors import InterpreterError
+from ai_quant.errors import RefusedFormError
 from ai_quant.evaluation.metrics import SNR_LIMIT_DB
 from ai_quant.job import Job
 from ai_quant.model.calls import Sample
 from ai_quant.pipeline import Build, build
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECONSTRUCTION_STEPS
-from ai_quant.runtime.model_process import RunError
 from ai_quant.search.candidates import Candidate, Candidates
 from ai_quant.search.effort import effort_of
 from ai_quant.search.grading import Grader
@@ -48,7 +47,7 @@ class RecoverySearch:
         plain = self._plain()
         try:
             baseline = self._merit(plain)
-        except RunError as cause:
+        except RefusedFormError as cause:
             return _remarked(plain, f"no recovery, as LiteRT cannot run the model to measure it ({cause.reason})")
 
         self._try(())
@@ -89,7 +88,7 @@ class RecoverySearch:
             return -SNR_LIMIT_DB
         try:
             self._merits[steps] = self._merit(self._candidate(steps))
-        except InterpreterError:
+        except RefusedFormError:
             return -SNR_LIMIT_DB
         return self._merits[steps]
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from ai_quant.base import text
 from ai_quant.data.held_out import ONE_IN, SamplesWithHeldOut
-from ai_quant.errors import DataError
+from ai_quant.errors import CheckError, CrashError, DataError, InterpreterError, RefusedFormError
 from ai_quant.evaluation.accuracy import MetricFunction, Score, read_labels, task_metric
 from ai_quant.evaluation.evaluator import Evaluator, Metric, Model, Original
 from ai_quant.evaluation.file_labels import paired_labels
@@ -23,10 +23,27 @@ from ai_quant.job import Job
 from ai_quant.model.calls import Sample
 from ai_quant.model.graph import Graph
 from ai_quant.ops.output_kinds import OutputKind, stated_kinds
-from ai_quant.runtime.model_process import RunError, running
+from ai_quant.runtime.model_process import RunRequest
 from ai_quant.runtime.recording import Recording, record
 
 MAX_OUTPUT_BYTES = 512 << 20  # of the float model's recording, which takes this much temporary disk space
+
+
+@contextmanager
+def refusing_form(name: str) -> Iterator[None]:
+    """Blame a quantized form of the model `name` for what LiteRT raises in this block."""
+    try:
+        yield
+    except CrashError as cause:
+        fix = "check the free memory, or try a named recipe"
+        raise CheckError(
+            f"{name}: LiteRT died on a quantized form ({cause.reason}), so nothing was written; {fix}"
+        ) from None
+    except InterpreterError as cause:
+        message = (
+            f"{name}: LiteRT refuses a quantized form ({cause.reason}), so nothing was written; try another recipe"
+        )
+        raise RefusedFormError(message, cause.reason) from None
 
 
 class Grader:
@@ -52,10 +69,7 @@ class Grader:
     @cached_property
     def expected(self) -> Recording:
         """The float model's outputs."""
-        recording = record(self._original.request(), self._samples(), MAX_OUTPUT_BYTES)
-        if recording.error is not None:
-            raise RunError(self._original.source.name, recording.error)
-        return recording
+        return record(self._original.request(), self._samples(), MAX_OUTPUT_BYTES).or_raise()
 
     @cached_property
     def outputs(self) -> list[Output]:
@@ -71,32 +85,33 @@ class Grader:
         self.grade_of_original()
 
     def grade_of_original(self) -> Grade:
-        return self._measure(self.expected)
+        return self._measure(None)
 
     def grade(self, quantized: Graph) -> Grade:
-        """Run a quantized form on the samples. Raises `RunError` if it or the float model fails."""
-        with self._original.running_form(quantized) as process:
-            return self._measure(process)
+        """Run a quantized form on the samples. Raises `RefusedFormError` if LiteRT runs only the float model."""
+        with refusing_form(self.expected.request.name), self._original.written_form(quantized) as request:
+            return self._measure(request)
 
-    def _measure(self, model: Model) -> Grade:
+    def _measure(self, request: RunRequest | None) -> Grade:
         metrics: list[Callable[[], Metric]] = [OutputSnrs, partial(TaskMeters, self._original.graph, self._kinds)]
         if self._task:
             metrics.append(self._task)
+        is_cut_short = self._needs_all and self.expected.output_bytes > MAX_OUTPUT_BYTES
         sample_count = 0
 
-        def samples(limit: int | None) -> Iterator[Sample]:
+        def samples() -> Iterator[Sample]:
             nonlocal sample_count
-            for sample in itertools.islice(self._samples(), limit):
-                sample_count += 1
+            limited = itertools.islice(self._samples(), None if is_cut_short else self.expected.sample_count)
+            for number, sample in enumerate(limited):
+                sample_count = number + 1
                 yield sample
 
         with ExitStack() as stack:
-            if self._needs_all and self.expected.output_bytes > MAX_OUTPUT_BYTES:
-                reference = stack.enter_context(running(self._original.request()))
-                evaluator = Evaluator(reference, partial(samples, None), metrics)
-            else:
-                evaluator = Evaluator(self.expected, partial(samples, self.expected.sample_count), metrics)
-            results = evaluator.measure(model)
+            reference: Model = self.expected
+            if is_cut_short:
+                reference = stack.enter_context(self._original.answering(self._original.request(), samples))
+            model = stack.enter_context(self._original.answering(request, samples)) if request else self.expected
+            results = Evaluator(reference, samples, metrics).measure(model)
         tasks: dict[str, TaskFigures] = results[1]
         score = _least_agreement(tasks)
         if self._task:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ai_quant.evaluation.assessment import ACCURATE_DB
 from ai_quant.job import Job
 from ai_quant.lowering.fused import lower_fused
 from ai_quant.pipeline import Build, build
@@ -76,6 +77,7 @@ class MixedPrecisionSearch:
         problem = self._space.problem
         self._all_int8 = problem.uniform(0)
         self._int8_bytes = max(problem.cost(self._all_int8)[BYTES], 1)
+        self._most_growth = MOST_GROWTH
         self._why_slower = _SLOWER[self._space.cpu]
         self._timer = LocalTimer.for_target(job, settings)
         self._start_from(problem)
@@ -126,16 +128,25 @@ class MixedPrecisionSearch:
     def _search(self) -> Candidate:
         samples = self._job.require_samples(self._asked).subset
         problem = with_noise(self._space, self._problem, self._grader.outputs, samples, self._space.effort.auto_probing)
+        self._most_growth = MOST_GROWTH
+        best = self._search_within(problem)
+        if best.worst_db < ACCURATE_DB and not self._job.deadline.has_passed:
+            self._most_growth = np.inf  # a small file is worth some decibels, but not an inaccurate model
+            larger = self._search_within(problem)
+            best = larger if larger.worst_db >= ACCURATE_DB else best
+        return best.candidate
+
+    def _search_within(self, problem: Problem) -> _Attempt:
         share = ROUNDING_SHARE if "rounding" in self._steps else 1
         best = self._settle(problem, share)
         if self._job.deadline.has_passed:
-            return best.candidate
+            return best
         if best.worst_db < GOAL_DB + _AMPLE_DB:
             best = max(best, self._attempt(best.assignment, self._steps), key=_Attempt.merit)
         if best.worst_db < GOAL_DB - _MARGIN_DB and share < 1:  # reconstruction gave less than was hoped
             assignment = self._choose(problem.corrected(best.assignment, best.noises), _GOAL_NOISE)
             best = max(best, self._attempt(assignment, self._steps), key=_Attempt.merit)
-        return max(self._attempt(best.assignment, ()), best, key=_Attempt.merit).candidate
+        return max(self._attempt(best.assignment, ()), best, key=_Attempt.merit)
 
     def _settle(self, problem: Problem, share: float) -> _Attempt:
         """Correct the estimates by attempts without the slow steps, which will leave `share` of the weights' noise."""
@@ -215,7 +226,7 @@ class MixedPrecisionSearch:
         return assignment
 
     def _is_small(self, cost: np.ndarray) -> bool:
-        return bool(cost[BYTES] <= MOST_GROWTH * self._int8_bytes)
+        return bool(cost[BYTES] <= self._most_growth * self._int8_bytes)
 
     def _is_fast(self, seconds: float) -> bool:
         call = latency.CALL_SECONDS

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from absl import logging
 
-from ai_quant.errors import InterpreterError
+from ai_quant.errors import CrashError, InterpreterError
 from ai_quant.evaluation.metrics import Output
 from ai_quant.model.calls import Sample
 from ai_quant.recipes.config import Mode
@@ -86,11 +86,12 @@ def _noises(
     def work(stream: Iterator[Sample]) -> np.ndarray:
         # A stream that is not used up keeps its time limit, which ends a loop that noise has made endless.
         taken = list(itertools.islice(stream, len(chosen)))
-        job = space.job
-        return sensitivity.measure(space.reference.plan, space.groups, probes, outputs, taken, job.state, job.deadline)
+        return sensitivity.measure(space.job, space.reference.plan, space.groups, probes, outputs, taken)
 
     try:
         noises = run_isolated(space.job.original, work, chosen)
+    except CrashError:
+        raise
     except InterpreterError as cause:
         logging.debug("the ops do not run apart: %s", cause)
         return guesses

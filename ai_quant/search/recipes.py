@@ -8,6 +8,7 @@ from ai_quant.calibration.needs import Needs
 from ai_quant.job import Job
 from ai_quant.model.graph import INPUT, OUTPUT, Graph, Op
 from ai_quant.ops.dynamic_range import wide_range_layers
+from ai_quant.params.given_ranges import pinned_ops
 from ai_quant.params.op_plans import decide_ops
 from ai_quant.params.requests import make_requests
 from ai_quant.params.sensitive_ops import find_sensitive_ops
@@ -45,15 +46,23 @@ class RecipeWriter:
         """Return a writer with the same settings, for the same model with other samples."""
         writer = RecipeWriter(job, self.asked, self._title)
         writer.settings = self.settings
+        writer.pinned = self.pinned
         return writer
 
     def of_rules(self, *rules: Rule) -> Recipe:
         return replace(self.asked, rules=rules, settings=self.settings, is_auto=False)
 
     def of_weights(self, wanted: Mapping[int, tuple[Precision, str]]) -> Recipe:
-        """Return the recipe with weight-only int8, but for these ops of the file, by id."""
+        """Return the recipe with weight-only int8, but for these ops of the file, by id, and the pinned ones."""
+        wanted = {**wanted, **dict.fromkeys(self.pinned, (STATIC_8, ""))}
         everywhere = WEIGHTS_8.rule(".*", ALL_OPS, self._title)
         return self.of_rules(everywhere, *exact_rules(self._job.original, wanted, self._title))
+
+    @cached_property
+    def pinned(self) -> set[int]:
+        """The ops of the file, by id, that training or the user has made static. A search goes around them."""
+        job = self._job
+        return pinned_ops(job.expanded, self.settings.overrides, self.settings.custom_ops) if job.has_ranges else set()
 
     @cached_property
     def all_int8(self) -> Recipe:

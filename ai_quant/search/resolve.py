@@ -3,17 +3,22 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
+from ai_quant.errors import RefusedFormError
 from ai_quant.job import Job
 from ai_quant.pipeline import Build, build
 from ai_quant.recipes.library import load_recipe
+from ai_quant.recipes.precisions import STATIC_8, Precision
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import BEST
+from ai_quant.search.auto import choose_rules, fallbacks
 
+Result = TypeVar("Result")
 _FOR_CHAT_MODELS = "llm_wi8"
 
 
-def resolve(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
+def resolve(job: Job, recipe: Recipe, plan_only: bool = False, boldest: Precision = STATIC_8) -> Build:
     """Build `recipe`. Under `auto` and `"recovery": "best"`, a search writes the explicit recipe first.
 
     A search that measures builds its candidates whole, even with `plan_only`.
@@ -23,9 +28,7 @@ def resolve(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
         remark = f"it is a language model, so auto chose {_FOR_CHAT_MODELS}; llm_wi4 and `tune` give smaller files"
         return replace(built, remarks=(remark,))
     if recipe.is_auto:
-        from ai_quant.search.auto import choose_rules
-
-        chosen = choose_rules(job, recipe)
+        chosen = choose_rules(job, recipe, boldest)
         if isinstance(chosen, Build):
             return chosen
         recipe = chosen
@@ -43,6 +46,22 @@ def resolve(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
     else:
         built = build(job, recipe, plan_only)
     return replace(built, remarks=(*remarks, *built.remarks))
+
+
+def first_accepted(job: Job, recipe: Recipe, accept: Callable[[Build], Result], plan_only: bool = False) -> Result:
+    """Return what `accept` makes of the recipe's build. If LiteRT refuses a form of `auto`, a safer one follows."""
+    warnings: tuple[str, ...] = ()
+    *bolder, safest = fallbacks(job, recipe)
+    for boldest in bolder:
+        try:
+            return accept(_warned(resolve(job, recipe, plan_only, boldest), warnings))
+        except RefusedFormError as cause:
+            warnings += (f"auto gave up {boldest.name}, which LiteRT refuses in this model ({cause.reason})",)
+    return accept(_warned(resolve(job, recipe, plan_only, safest), warnings))
+
+
+def _warned(built: Build, warnings: tuple[str, ...]) -> Build:
+    return replace(built, warnings=(*warnings, *built.warnings))
 
 
 def _is_chat_model(job: Job, recipe: Recipe) -> bool:

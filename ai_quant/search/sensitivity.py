@@ -3,27 +3,31 @@
 Each group is a model of its own, so a probe runs only its quantized form and the groups that depend on it.
 """
 
+import itertools
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ai_quant.base.deadline import Deadline
 from ai_quant.base.progress import track
 from ai_quant.evaluation.metrics import Output, power
-from ai_quant.model.calls import Feed, Sample, StatePairs
+from ai_quant.job import Job
+from ai_quant.model.calls import Feed, Sample
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import Graph, Op
 from ai_quant.model.qparams import Decoded
 from ai_quant.ops.roles import Slot
 from ai_quant.params.plan import Plan
 from ai_quant.runtime.ports import signature_specs
+from ai_quant.runtime.segments import is_large
 from ai_quant.runtime.submodels import Submodel, can_run_apart
 from ai_quant.search.op_groups import OpGroup, results_of
 
 Values = dict[int, np.ndarray]  # by tensor
 _MOST_NOISE = 10.0  # times the signal; it stands for NaN too
+_FOLLOWED_BYTES = 256 << 20  # of the activations of all probes that are under way
+_LIVE_TENSORS = 3  # of one run at one time, about
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,13 +40,12 @@ class Probe:
 
 
 def measure(
+    job: Job,
     plan: Plan,
     groups: Sequence[OpGroup],
     probes: Sequence[Probe],
     outputs: Sequence[Output],
     samples: Sequence[Sample],
-    state: StatePairs,
-    deadline: Deadline,
 ) -> np.ndarray:
     """Return the noise over the signal, by probe and output.
 
@@ -50,52 +53,97 @@ def measure(
     """
     graph = plan.graph
     noises = np.full((len(probes), len(outputs)), np.nan)
-    for signature, ports in zip(graph.entry_points, signature_specs(graph, state), strict=True):
+    for signature, ports in zip(graph.entry_points, signature_specs(graph, job.state), strict=True):
         own = [feed for key, feed in samples if key == signature.key]
         if not own or not can_run_apart(graph, graph.subgraphs[signature.subgraph].ops):
             continue
-        chain = _Chain(graph, {i: group for i, group in enumerate(groups) if group.subgraph == signature.subgraph})
+        own_groups = {i: group for i, group in enumerate(groups) if group.subgraph == signature.subgraph}
+        chain = _Chain(graph, own_groups, keeps_loaded=not is_large(job.source.size))
         exact: list[Values] = []
         carried: Feed = {}
         for feed in own:
             given = carried | feed
             values = {signature.inputs[name]: given.get(name, port.zeros()) for name, port in ports.inputs.items()}
-            exact.append(values | chain.run(values, {}))
+            exact.append(chain.run(values))
             carried = {name: exact[-1][signature.outputs[result]] for name, result in ports.state.items()}
         watched = {at: signature.outputs[name] for at, (key, name) in enumerate(outputs) if key == signature.key}
         signals = {at: sum(_power(values.get(tensor)) for values in exact) for at, tensor in watched.items()}
-        for number, probe in track(enumerate(probes), "probing", "op", len(probes)):
-            if deadline.has_passed:
+        numbers = [number for number, probe in enumerate(probes) if probe.group in own_groups]
+        width = chain.width(exact)
+        for start in track(range(0, len(numbers), width), "probing", "op"):
+            if job.deadline.has_passed:
                 break
-            group = groups[probe.group]
-            if group.subgraph == signature.subgraph:
-                variant = _quantized(graph, group, probe.lowered) if probe.lowered else _rounded(plan, group)
+            runs = {number: _probed(plan, groups, probes[number], exact) for number in numbers[start : start + width]}
+            chain.follow([run for own_runs in runs.values() for run in own_runs], set(watched.values()))
+            for number, own_runs in runs.items():
                 found = np.zeros(len(outputs))
-                for values in exact:
-                    changed = chain.run(values, _run(variant, values.get), probe.group) if variant else {}
-                    for at, tensor in watched.items():
-                        if tensor in changed and signals[at]:
-                            found[at] += _error(values[tensor], changed[tensor]) / signals[at]
+                for run, (at, tensor) in itertools.product(own_runs, watched.items()):
+                    if tensor in run.changed and signals[at]:
+                        found[at] += _error(run.exact[tensor], run.changed[tensor]) / signals[at]
                 noises[number] = np.fmin(np.nan_to_num(noises[number]) + found, _MOST_NOISE)
     return noises
 
 
-class _Chain:
-    """The groups of one signature, each as a model of its own, in running order."""
+@dataclass(frozen=True, eq=False)
+class _Run:
+    """One sample on its way from a probed group to the outputs."""
 
-    def __init__(self, graph: Graph, groups: Mapping[int, OpGroup]) -> None:
+    group: int
+    exact: Values
+    changed: Values  # the tensors that differ from those
+
+
+def _probed(plan: Plan, groups: Sequence[OpGroup], probe: Probe, exact: Sequence[Values]) -> list[_Run]:
+    """Start a run of each sample with the results of the changed group."""
+    group = groups[probe.group]
+    variant = _quantized(plan.graph, group, probe.lowered) if probe.lowered else _rounded(plan, group)
+    return [_Run(probe.group, values, _run(variant, values.get)) for values in exact] if variant else []
+
+
+class _Chain:
+    """The groups of one signature, each as a model of its own, in running order.
+
+    Unless it `keeps_loaded` all of them, it holds the weights of one group at a time.
+    """
+
+    def __init__(self, graph: Graph, groups: Mapping[int, OpGroup], keeps_loaded: bool) -> None:
+        self._keeps_loaded = keeps_loaded
         self._links = [
             (index, {i for op in group.ops for i in op.inputs}, Submodel(graph, group.ops, {i: i for i in results}))
             for index, group in groups.items()
             if not group.is_boundary and (results := list(results_of(graph, group)))
         ]
+        self._last_readers = {i: index for index, sources, _ in self._links for i in sources}
 
-    def run(self, values: Values, changed: Values, after: int | None = None) -> Values:
-        """Return the tensors that differ from `values`, after running the groups past `after`, or else all groups."""
+    def width(self, exact: Sequence[Values]) -> int:
+        """Return how many probes to follow at once: many only where that saves loading the groups again."""
+        if self._keeps_loaded:
+            return 1
+        live_bytes = sum(_LIVE_TENSORS * max(value.nbytes for value in values.values()) for values in exact)
+        return max(_FOLLOWED_BYTES // max(live_bytes, 1), 1)
+
+    def run(self, inputs: Values) -> Values:
+        """Return the inputs and the results of all groups."""
+        values = dict(inputs)
+        for _, _, part in self._links:
+            values |= _run(part, values.get)
+            self._release(part)
+        return values
+
+    def follow(self, runs: Sequence[_Run], kept: set[int]) -> None:
+        """Take the runs through the groups that their changes reach. Only tensors of `kept` are sure to stay."""
         for index, sources, part in self._links:
-            if after is None or (index > after and not sources.isdisjoint(changed)):
-                changed.update(_run(part, ChainMap(changed, values).get))
-        return changed
+            for run in runs:
+                if index > run.group and not sources.isdisjoint(run.changed):
+                    run.changed.update(_run(part, ChainMap(run.changed, run.exact).get))
+                    for tensor in sources - kept:
+                        if self._last_readers[tensor] == index:
+                            run.changed.pop(tensor, None)
+            self._release(part)
+
+    def _release(self, part: Submodel) -> None:
+        if not self._keeps_loaded:
+            part.unload()
 
 
 def _run(part: Submodel, values: Callable[[int], np.ndarray | None]) -> Values:

@@ -111,12 +111,17 @@ class Space:
             if group.is_boundary:
                 is_static = self.reference.plan.ops[group.ops[0].id].kernel == "int8"
                 problem.is_allowed[index] = np.arange(len(self.precisions)) == (problem.is_int8 == is_static).argmax()
-            elif any(
-                self.reference.plan.ops[op.id].quant_specs for op in group.members
-            ):  # overrides are for static ops
+            elif self._is_pinned(group):
                 problem.is_allowed[index, 1:] = False
         problem.is_allowed[:, 0] |= ~problem.is_allowed.any(1)
         return problem
+
+    def _is_pinned(self, group: OpGroup) -> bool:
+        """Tell whether an override, or the ranges of training, make a group static. Conversions go with any group."""
+        if any(self.reference.plan.ops[op.id].quant_specs for op in group.members):
+            return True
+        deciding = [op for op in group.members if has_weights(op)] or group.members
+        return any(op.origin in self._writer.pinned and op.kind not in ("QUANTIZE", "DEQUANTIZE") for op in deciding)
 
     def lowered(self, precision: Precision) -> Graph:
         """Return the model with this precision throughout, whatever the target."""
@@ -126,6 +131,7 @@ class Space:
 
     def _uniform(self, precision: Precision, settings: Settings) -> Plan:
         recipe = self._writer.write(self.graph, dict.fromkeys(self.graph.ops(), (precision, "")))
+        settings = replace(settings, overrides={})  # their groups have no choice
         # An integer target's inputs and outputs would come between the probes and the float model.
         rules = (rule for rule in recipe.rules if precision.is_static or rule.mode is not Mode.STATIC)
         if (
@@ -158,7 +164,7 @@ class Space:
         try:
             plan = self.reference.plan if precision is STATIC_8 else self._uniform(precision, self._settings)
             lowered = lower_fused(plan)
-        except (PlanError, RecipeError):  # such as from overrides that suit only int8
+        except (PlanError, RecipeError):
             return costs, np.zeros(len(self.groups), bool)
         if self._settings.target.is_open:
             self._lowered[precision] = lowered

@@ -12,6 +12,8 @@ from ai_quant.pipeline import build
 from ai_quant.recipes.precisions import DYNAMIC_8, STATIC_8, WEIGHTS_8
 from ai_quant.recipes.settings import Settings
 from ai_quant.runtime.model_process import best_seconds, running
+from ai_quant.runtime.segments import is_large
+from ai_quant.search.grading import refusing_form
 from ai_quant.search.problem import SECONDS, Problem
 from ai_quant.search.space import Space
 from ai_quant.targets import latency
@@ -37,12 +39,13 @@ class LocalTimer:
         cost = settings.cost
         if cost is None or settings.cpu is not None or cost.model_seconds(job.original) < _LEAST_SECONDS:
             return None
-        return cls(job)
+        return None if is_large(job.source.size) else cls(job)  # timing would hold both models whole
 
     def ratio(self, quantized: Graph) -> float:
         """Return the time of a quantized form over that of the float model. One that seems slow is timed again."""
         if quantized not in self._ratios:
-            ratios = [self._measure(quantized)]
+            with refusing_form(self._job.source.name):
+                ratios = [self._measure(quantized)]
             while min(ratios) > MOST_TIMED_RATIO and len(ratios) < _MOST_TRIES:
                 ratios.append(self._measure(quantized))
             self._ratios[quantized] = min(ratios)
@@ -78,7 +81,11 @@ class LocalTimer:
     def _measure(self, quantized: Graph) -> float:
         assert self._job.samples
         firsts = {sample[0]: sample for sample in reversed(self._job.samples.head())}
-        with running(self._original.request()) as before, self._original.running_form(quantized) as after:
+        with (
+            self._original.written_form(quantized) as request,
+            running(self._original.request()) as before,
+            running(request, self._job.source.size) as after,
+        ):
             for process in (before, after):
                 for number, sample in enumerate(firsts.values()):
                     process.submit(number, sample)()

@@ -10,10 +10,10 @@ import numpy as np
 from absl import logging
 
 from ai_quant.data.sources.synthetic.source import SyntheticData, usual_count
-from ai_quant.errors import DataError, InterpreterError, PlanError
+from ai_quant.errors import CrashError, DataError, InterpreterError, PlanError
 from ai_quant.evaluation.metrics import SNR_LIMIT_DB
 from ai_quant.job import Job
-from ai_quant.pipeline import Build
+from ai_quant.pipeline import Build, build
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, WEIGHTS_8
 from ai_quant.recipes.rules import Recipe
 from ai_quant.search.candidates import Candidate, Candidates
@@ -34,16 +34,21 @@ _SURPLUS_DB = 3.0  # a larger one is, as a smaller file may do
 _AMPLE_DB = 40.0  # a higher figure tells little of the layers that would be the next to become int8
 _LEAST_SAMPLES = 8  # with fewer, a measurement says too little
 _TIME_PRICE = 0.3  # the float model's whole time is worth this share of the file's size
-_TOO_NOISY = "auto finds on synthetic samples that it needs more precision"
+_TOO_NOISY = "auto finds that it needs more precision"
 
 
-def measure_weights(job: Job, writer: RecipeWriter, plain: Recipe) -> Recipe | Build:
-    """Return the best build on synthetic samples, or `plain`, with int8 weights throughout, if those cannot be run."""
+def measure_weights(job: Job, writer: RecipeWriter, plain: Recipe, may_be_dynamic: bool) -> Recipe | Build:
+    """Return the best build on the job's samples or on synthetic ones, or else `plain`, with all weights int8."""
     measuring = job if job.samples else _with_synthetic_samples(job, writer)
     if measuring is None:
         return plain
     try:
-        return _WeightSearch(measuring, writer).run(plain) or plain
+        return _WeightSearch(job, measuring, writer).run(plain, may_be_dynamic) or plain
+    except CrashError as cause:
+        if job.samples:
+            raise
+        warning = f"auto measured nothing, as the model fails on synthetic samples ({cause.reason}); pass real ones"
+        return replace(build(job, plain), warnings=(warning,))
     except (DataError, InterpreterError, PlanError) as cause:
         logging.debug("the model cannot be measured on synthetic samples: %s", cause)
         return plain
@@ -62,27 +67,28 @@ def _with_synthetic_samples(job: Job, writer: RecipeWriter) -> Job | None:
 class _WeightSearch:
     """Chooses among weight-only int8, dynamic int8 and float16 for each op group."""
 
-    def __init__(self, job: Job, writer: RecipeWriter) -> None:
-        assert job.samples
-        self._job = job
-        self._samples = samples = job.samples
-        self._writer = writer.for_job(job)
-        self._grader = Grader(job, lambda: samples.subset)
-        self._candidates = Candidates(job, self._grader)
-        self._timer = LocalTimer.for_target(job, writer.settings)
+    def __init__(self, job: Job, measuring: Job, writer: RecipeWriter) -> None:
+        assert measuring.samples
+        self._job = measuring
+        self._samples = samples = measuring.samples
+        self._writer = writer.for_job(measuring)
+        self._grader = Grader(measuring, lambda: samples.subset)
+        self._candidates = Candidates(job, self._grader)  # no range may come from samples that the user did not give
+        self._timer = LocalTimer.for_target(measuring, writer.settings)
 
-    def run(self, plain: Recipe) -> Build | None:
+    def run(self, plain: Recipe, may_be_dynamic: bool) -> Build | None:
         """Return the build of `plain` if it will do, and else the best that a search finds."""
         if not self._grader.outputs:
             return None
         chosen = self._candidates.get(plain)
         is_slow = self._is_slow(chosen)
         if is_slow or chosen.grade.cautious_snr_db < GOAL_DB:
-            chosen = self._search(is_slow)
+            chosen = self._search(is_slow or not may_be_dynamic)
         if chosen.grade.worst_snr_db <= -SNR_LIMIT_DB:  # NaN, which real inputs may well not cause
             return None
         kinds = "; ".join(dict.fromkeys(self._samples.notes.synthesized)) or "no input"
-        remarks = [f"auto measured its choices on synthetic samples ({kinds}), and kept activations float"]
+        remark = f"auto measured its choices on synthetic samples ({kinds}), and kept activations float"
+        remarks = [remark] if self._samples.are_synthetic else []
         if self._timer:
             remarks += self._timer.remarks(chosen.built.graph)
         return replace(chosen.built, remarks=tuple(remarks), samples=self._samples)

@@ -15,7 +15,9 @@ from ai_edge_litert.interpreter import Interpreter
 import ai_quant
 from ai_quant.base import progress
 from ai_quant.base.parallel import THREADS_VARIABLE
+from ai_quant.model.reader import read_model
 from ai_quant.model.schema import schema
+from ai_quant.runtime import segments, session
 from tests.support import litert, rules
 from tests.support.containers import MODEL, container
 from tests.support.fast import quantized
@@ -202,3 +204,49 @@ def test_a_plain_job_starts_without_what_it_does_not_use(folder):
     )
     heavy = {"PIL", "jinja2", "matplotlib", "ml_dtypes", "regex", "tqdm", "tensorflow", "distributed"}
     assert done.returncode == 0 and not heavy.intersection(done.stdout.split())
+
+
+def branching():
+    net = Net(samples=32)
+    x = net.feed("x", (4, 64))
+    hidden = net.op("TANH", net.dense(net.dense(x, 64), 64))
+    high = net.binary("ADD", net.binary("ADD", hidden, x), net.feed("z", (4, 64), 200, 201))
+    low = net.binary("SUB", high, net.feed("w", (4, 64), 200, 201))
+    return net.model(net.softmax(net.dense(low, 64)), hidden), net.data
+
+
+def recurrent():
+    net = Net(samples=16)
+    x, state = net.feed("x", (1, 64)), net.feed("state_in", (1, 64))
+    new = net.op("TANH", net.binary("ADD", net.dense(net.dense(x, 64), 64), net.dense(state, 64)))
+    return net.model(y=net.dense(new, 64), state_out=new), {"x": net.data["x"]}
+
+
+@pytest.mark.parametrize("make", [branching, recurrent])
+@pytest.mark.parametrize("recipe", ["auto", "static_wi8_ai8", "weight_only_wi4_afp32"])
+def test_a_large_model_is_searched_and_checked_like_any_other_in_segments(monkeypatch, make, recipe):
+    model, data = make()
+    whole = ai_quant.quantize(model, recipe, data, cpu="dot-product", recovery="none").report
+    monkeypatch.setattr(segments, "LARGE_MODEL_BYTES", 16_000)
+    load = session.make_interpreter
+
+    def within_memory(file, xnnpack, *more):
+        layers = len(list(read_model(file).ops("FULLY_CONNECTED")))
+        assert layers < 3 or not xnnpack
+        return load(file, xnnpack, *more)
+
+    monkeypatch.setattr(session, "make_interpreter", within_memory)
+    parts = ai_quant.quantize(model, recipe, data, cpu="dot-product", recovery="none").report
+    assert parts.verdict.status == "verified" and "some layers at a time" in parts.verdict.detail
+    assert [row.mode for row in parts.explanation.ops] == [row.mode for row in whole.explanation.ops]
+    assert parts.verdict.output_snr_db == pytest.approx(whole.verdict.output_snr_db, abs=1)
+    assert parts.verdict.outside_xnnpack == whole.verdict.outside_xnnpack
+
+
+def test_calibration_in_segments_sees_each_value_once(monkeypatch):
+    model, data = branching()
+    recipe = [rules.static()]
+    recipe[0]["op_config"]["activation_tensor_config"]["range_method"] = "percentile"
+    whole = ai_quant.quantize(model, recipe, data)
+    monkeypatch.setattr(segments, "LARGE_MODEL_BYTES", 40_000)
+    assert ai_quant.quantize(model, recipe, data).quantized_model == whole.quantized_model

@@ -10,10 +10,10 @@ import ai_quant
 from ai_quant import pipeline
 from ai_quant.base.children import SPAWN_VARIABLE
 from ai_quant.errors import CheckError
-from ai_quant.evaluation import check
 from ai_quant.model.constants import InMemory
 from ai_quant.model.edit import Edit
 from ai_quant.model.qparams import QParams
+from ai_quant.runtime import segments
 from tests.support import rules
 from tests.support.nets import Net, endless_loop, two_layers
 
@@ -90,14 +90,13 @@ def test_where_the_original_cannot_run_the_output_is_unverified():
     assert any("unverified" in warning and "Unknown" in warning for warning in result.warnings)
 
 
-def test_a_large_model_is_only_loaded_unless_calibration_has_run_it(monkeypatch, sabotage):
-    monkeypatch.setattr(check, "LARGE_MODEL_BYTES", 1000)
+def test_a_large_model_is_only_loaded_without_samples(monkeypatch, sabotage):
+    monkeypatch.setattr(segments, "LARGE_MODEL_BYTES", 1000)
     model, data = two_layers()
     stats = ai_quant.calibrate(model, data)
     for recipe, given in (("static_wi8_ai8", stats), ("dynamic_wi8_afp32", None)):
-        report = ai_quant.quantize(model, recipe, data, stats=given).report
+        report = ai_quant.quantize(model, recipe, stats=given).report
         assert (report.verdict.status, report.snr_db) == ("loaded", None)
-    assert ai_quant.quantize(model, "static_wi8_ai8", data).report.snr_db > 30
     sabotage("fc2/weights", shape=(16, 32))
     with pytest.raises(CheckError):
         ai_quant.quantize(model, "static_wi8_ai8", stats=stats)

@@ -13,11 +13,11 @@ import pytest
 import ai_quant
 from ai_quant.base import parallel
 from ai_quant.base.children import SPAWN_VARIABLE, can_fork
-from ai_quant.errors import DataError, InterpreterError, QuantizationWarning
-from ai_quant.runtime.limits import cause_of_death
+from ai_quant.errors import CrashError, DataError, InterpreterError, QuantizationWarning
+from ai_quant.runtime.limits import death
 from ai_quant.runtime.ports import Port
 from ai_quant.runtime.session import quiet
-from ai_quant.runtime.worker import Crash, in_child
+from ai_quant.runtime.worker import in_child
 from tests.support.nets import endless_loop
 
 needs_fork = pytest.mark.skipif(not can_fork(), reason="this system has no fork")
@@ -42,13 +42,13 @@ def test_values_come_back_from_the_child_as_they_went():
 
 @needs_fork
 def test_a_crash_is_an_error_however_many_items_are_left():
-    with pytest.raises(Crash, match="crashed"):
+    with pytest.raises(CrashError, match="crashed"):
         in_child(lambda items: os.abort(), itertools.repeat(np.zeros(1 << 16)))
 
 
 @needs_fork
 def test_an_item_that_takes_too_long_ends_the_child():
-    with pytest.raises(Crash, match="did not finish"):
+    with pytest.raises(InterpreterError, match="did not finish"):
         in_child(lambda items: [sum(itertools.count()) for _ in items], [0], seconds=0.05)
 
 
@@ -120,4 +120,4 @@ def test_a_module_in_the_working_folder_does_not_reach_a_spawned_child(folder, m
 
 @pytest.mark.parametrize(("status", "words"), [(0xC0000005, "crashed"), (124, "time limit"), (3, "status 3")])
 def test_the_exit_statuses_of_windows_are_told_apart(status, words):
-    assert words in cause_of_death(status)
+    assert words in str(death(status))

@@ -6,12 +6,11 @@ import pytest
 import ai_quant
 from ai_quant.model.reader import read_model
 from ai_quant.recipes.settings import CPUS
-from ai_quant.search import auto
 from ai_quant.search.mixed_precision import GOAL_DB
 from ai_quant.targets import latency
 from tests.equalization.test_recovery import wide_layers
 from tests.support import litert
-from tests.support.nets import RELU, Net, two_layers
+from tests.support.nets import RELU, Net, options, two_layers
 
 STATIC = "static_wi8_ai8"
 
@@ -115,8 +114,8 @@ def test_an_integer_target_gets_int16_where_int8_fails():
 @pytest.mark.parametrize("given", ["data", "stats", "nothing"])
 def test_auto_is_never_slower_than_float(mobile, cpu, given):
     model, data = mobile
-    options = {"data": {"data": data}, "stats": {"stats": ai_quant.calibrate(model, data)}, "nothing": {}}[given]
-    result = ai_quant.quantize(model, "auto", cpu=cpu, **options)
+    inputs = {"data": {"data": data}, "stats": {"stats": ai_quant.calibrate(model, data)}, "nothing": {}}[given]
+    result = ai_quant.quantize(model, "auto", cpu=cpu, **inputs)
     before, after = (latency.model_seconds(read_model(m), cpu) for m in (model, result.quantized_model))
     assert after <= 1.02 * before and not slowness(result)
     assert all(row.is_quantized for row in result.report.explanation.real_ops)
@@ -138,16 +137,6 @@ def test_without_data_ops_are_dynamic_only_where_that_is_fast(cpu):
         "reshape": "float",
         "dense": "dynamic",
     }
-
-
-def test_a_model_too_large_to_run_keeps_float_activations(monkeypatch):
-    net = Net()
-    x = net.feed("x", (1, 64))
-    for _ in range(16):
-        x = net.dense(x, 64)
-    monkeypatch.setattr(auto, "LARGE_MODEL_BYTES", 0)
-    result = ai_quant.quantize(net.model(x), "auto", net.data)
-    assert "recovery" not in result.recipe and "dynamic" in modes(result).values()
 
 
 @pytest.mark.parametrize(
@@ -184,3 +173,35 @@ def test_time_grows_with_the_work():
 
     assert seconds(32) / seconds(16) == pytest.approx(4, rel=0.1)
     assert np.isclose(seconds(32), 32 * 32 * 32 * 32 * 9 / 40e9, rtol=0.5)  # some 40 multiplications a nanosecond
+
+
+def with_trained_range(pair=True):
+    """`with_offset`, with a layer between two trained ranges in front."""
+
+    def trained(x):
+        return net.op("FAKE_QUANT", x, options=options("FakeQuant", min=-2.0, max=2.0, numBits=8)) if pair else x
+
+    net = Net(samples=32)
+    x = trained(net.dense(trained(net.feed("x", (16, 128))), 128, name="first"))
+    high = net.binary("ADD", net.op("TANH", x), net.feed("z", (16, 128), 200, 201), name="high")
+    return net.model(net.dense(net.binary("SUB", high, net.feed("w", (16, 128), 200, 201)), 128, name="last")), net.data
+
+
+@pytest.mark.parametrize("pin", ["training", "training, without data", "override"])
+def test_auto_searches_around_what_is_pinned(pin):
+    model, data = with_trained_range(pair=pin != "override")
+    overrides = {"first": {"min": -2, "max": 2}} if pin == "override" else None
+    given = None if "without data" in pin else data
+    result = ai_quant.quantize(model, "auto", given, overrides=overrides, cpu="dot-product")
+    assert (modes(result)["first"], modes(result)["high"]) == ("static", "float")
+    assert litert.worst_snr(model, result, data) > 28
+    assert ai_quant.quantize(model, result.recipe, given).quantized_model == result.quantized_model
+
+
+def test_auto_rather_grows_than_writes_an_inaccurate_model():
+    net = Net(samples=32)
+    # Each row has one huge weight, on an input that is always zero.
+    weights, values = net.normal(64, 64, scale=0.1), net.normal(32, 1, 64)
+    weights[:, 0], values[..., 0] = 50, 0
+    model = net.model(net.dense(net.feed("x", values=values), weights=weights))
+    assert litert.worst_snr(model, ai_quant.quantize(model, "auto", net.data, recovery="none"), net.data) > 30

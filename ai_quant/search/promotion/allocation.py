@@ -54,7 +54,7 @@ def probe_groups(
 
     def measure(stream: Iterator[Sample]) -> np.ndarray:
         taken = list(islice(stream, len(chosen)))
-        return sensitivity.measure(plan, groups, probes, outputs, taken, job.state, job.deadline)
+        return sensitivity.measure(job, plan, groups, probes, outputs, taken)
 
     noises = run_isolated(job.original, measure, chosen)
     is_measured = ~np.isnan(noises).any(1)
