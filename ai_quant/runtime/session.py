@@ -4,8 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +33,8 @@ class Session:
         keep_activations: bool = False,
     ) -> None:
         self.entry_points = {spec.key: spec for spec in signatures}
-        self._calls: dict[str, Callable[..., Feed]] = {}
+        # None of these refers to the session, so its memory is freed as soon as it is dropped.
+        self._runners: dict[str, Callable[..., Feed] | None] = {}
         self._state: Feed = {}
         self._shapes: list[tuple[int, ...]] | None = None
         self.interpreter = make_interpreter(model, xnnpack, threads, keep_activations)
@@ -67,14 +67,14 @@ class Session:
 
     def run_stored(self, key: str, feed: Feed) -> Feed:
         """Run on stored values, and return stored values."""
-        with native_errors():
-            if key in self._calls:
-                return self._calls[key](**feed)
-            with quiet():  # LiteRT logs as it prepares the kernels, in the first call
-                spec = self.entry_points[key]
+        spec = self.entry_points[key]
+        # LiteRT logs as it prepares the kernels, in the first call.
+        with native_errors(), nullcontext() if key in self._runners else quiet():
+            if key not in self._runners:
                 signature = key if spec.key_in_file is None else spec.key_in_file
-                self._calls[key] = self._runner(spec, signature) if signature else partial(self._call_main, spec)
-                return self._calls[key](**feed)
+                self._runners[key] = self._runner(spec, signature) if signature else None
+            runner = self._runners[key]
+            return runner(**feed) if runner else self._call_main(spec, feed)
 
     def activation(self, subgraph: int, index: int) -> np.ndarray | None:
         """Return a tensor of the last run, or None if it has no data. It may be a view: drop it before the next."""
@@ -116,7 +116,7 @@ class Session:
 
         return call
 
-    def _call_main(self, spec: SignatureSpec, /, **feed: np.ndarray) -> Feed:
+    def _call_main(self, spec: SignatureSpec, feed: Feed) -> Feed:
         """Call a model that has no signature, resizing its inputs when their shapes change."""
         interpreter = self.interpreter
         shapes = [value.shape for value in feed.values()]

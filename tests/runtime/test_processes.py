@@ -1,10 +1,12 @@
 """Work in threads and in child processes."""
 
+import gc
 import itertools
 import os
 import threading
 import time
 import warnings
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +16,12 @@ import ai_quant
 from ai_quant.base import parallel
 from ai_quant.base.children import SPAWN_VARIABLE, can_fork
 from ai_quant.errors import CrashError, DataError, InterpreterError, QuantizationWarning
+from ai_quant.model.reader import read_model
 from ai_quant.runtime.limits import death
-from ai_quant.runtime.ports import Port
-from ai_quant.runtime.session import quiet
+from ai_quant.runtime.ports import Port, signature_specs
+from ai_quant.runtime.session import Session, quiet
 from ai_quant.runtime.worker import in_child
-from tests.support.nets import endless_loop
+from tests.support.nets import Net, endless_loop
 
 needs_fork = pytest.mark.skipif(not can_fork(), reason="this system has no fork")
 
@@ -121,3 +124,19 @@ def test_a_module_in_the_working_folder_does_not_reach_a_spawned_child(folder, m
 @pytest.mark.parametrize(("status", "words"), [(0xC0000005, "crashed"), (124, "time limit"), (3, "status 3")])
 def test_the_exit_statuses_of_windows_are_told_apart(status, words):
     assert words in str(death(status))
+
+
+@pytest.mark.parametrize("signature", ["serving_default", None])
+def test_a_session_frees_its_model_without_the_garbage_collector(signature):
+    net = Net()
+    model = net.model(net.dense(net.feed("x", (1, 8))), signature=signature)
+    specs = signature_specs(read_model(model))
+    session = Session(model, specs)
+    session.run(specs[0].key, {})
+    interpreter = weakref.ref(session.interpreter)
+    gc.disable()
+    try:
+        del session
+        assert interpreter() is None
+    finally:
+        gc.enable()
