@@ -12,7 +12,7 @@ from typing import Any
 import ai_quant
 from ai_quant.base.children import Watchdog, can_fork, end_with_thread, parent_id
 from ai_quant.batch.code_version import code_version
-from ai_quant.errors import AiQuantError, ScratchError, one_line
+from ai_quant.errors import AiQuantError, ResourceError, ScratchError, one_line
 
 _SUMMARY_KEYS = ("float_bytes", "quantized_bytes", "size_ratio", "snr_db", "check", "verdict")
 
@@ -52,6 +52,8 @@ def perform(request: Mapping[str, Any]) -> dict[str, Any]:
     except ScratchError:
         output_folder = Path(request["scratch"]).parents[1]
         message = f"{output_folder}: its disk has no room for temporary files; free some space, and run the batch again"
+    except ResourceError as error:
+        return {"error": _titled(str(error), arguments), "died": True}  # other jobs may have taken the memory
     except AiQuantError as error:
         message = str(error)
     except (MemoryError, OSError) as error:
