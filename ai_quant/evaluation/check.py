@@ -25,6 +25,7 @@ from ai_quant.model.graph import Graph
 from ai_quant.model.source import ModelSource
 from ai_quant.ops.output_kinds import OutputKind, output_kinds
 from ai_quant.runtime.model_process import RunRequest
+from ai_quant.runtime.ports import MAX_SYNTHETIC_VALUES
 from ai_quant.runtime.recording import Recording, record_all
 from ai_quant.runtime.segments import is_large
 
@@ -82,7 +83,9 @@ def check(
         return checker.run(samples, lambda: _each_signature_first(samples)[:CONFIRMING_SAMPLES], is_real_data=True)
     try:
         synthetic = synthetic_samples(original, ranges=ranges)
-    except InterpreterError:
+    except InterpreterError as cause:
+        if any(original.tensors[i].size > MAX_SYNTHETIC_VALUES for i in original.subgraphs[0].inputs):
+            return _unverified(cause.reason)  # loading it would ask for all that memory
         return checker.load("no inputs can be synthesized for it")
     return checker.run(
         synthetic, partial(synthetic_samples, original, CONFIRMING_SAMPLES, ranges=ranges), is_real_data=False

@@ -4,6 +4,7 @@ import pytest
 
 import ai_quant
 from ai_quant.base.children import SPAWN_VARIABLE
+from ai_quant.evaluation import evaluator
 from ai_quant.recipes.settings import EFFORTS, RECONSTRUCTION_STEPS
 from ai_quant.search import candidates, grading
 from tests.support import litert
@@ -55,8 +56,13 @@ def test_a_quick_auto_reconstructs_nothing(built, effort):
 
 
 def test_best_runs_the_float_model_once_unless_its_outputs_are_too_large_to_keep(monkeypatch):
-    reruns, running = [], grading.running
-    monkeypatch.setattr(grading, "running", lambda request: reruns.append(request) or running(request))
+    reruns, running = [], evaluator.running
+
+    def spy(request, extra_bytes):
+        reruns.extend([request] * ("once quantized" not in request.name))
+        return running(request, extra_bytes)
+
+    monkeypatch.setattr(evaluator, "running", spy)
     kept = best(effort="quick")
     assert not reruns
     monkeypatch.setattr(grading, "MAX_OUTPUT_BYTES", 1)
