@@ -99,16 +99,12 @@ class Calibrator:
 
     def save_calibration_result(self, file_path: PathLike, extra_metadata: Mapping[str, Any] | None = None) -> None:
         statistics = replace(self._statistics, model_id=self._job.source.fingerprint, inputs=tuple(self._inputs))
-        metadata = {**self._metadata, "model_id": statistics.model_id, **(extra_metadata or {})}
+        current = {"num_samples_calibrated": statistics.sample_count, "model_id": statistics.model_id}
+        metadata = {**statistics.metadata, **current, **(extra_metadata or {})}
         statistics.save(file_path, metadata, overwrite=True)  # as litert-quantizer does
 
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
         return {s.key: {"inputs": sorted(s.inputs), "outputs": sorted(s.outputs)} for s in self._signatures}
-
-    @property
-    def _metadata(self) -> dict[str, Any]:
-        """What a saved file says of the statistics, beside them."""
-        return {**self._statistics.metadata, "num_samples_calibrated": self._statistics.sample_count}
 
     def _use_recipe(self, recipe: Recipe) -> None:
         if recipe is not self._recipe:

@@ -45,40 +45,22 @@ class SingleSignatureComparisonResult:
 
 @dataclass(init=False)
 class ComparisonResult:
-    """The errors of each signature, and the sizes of both models.
-
-    `ComparisonResult(reference_model, target_model)` starts an empty one. It also takes its four fields.
-    """
+    """The errors of each signature, and the sizes of both models. It starts empty."""
 
     signatures: dict[str, SingleSignatureComparisonResult]
     reference_bytes: int
     target_bytes: int
     inputs: tuple[Path, ...]  # the files that were read, which `save` does not replace
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        self._parts: dict[str, dict[str, str]] = {}  # by signature and tensor, the field that its errors go to
-        if isinstance(arguments[0] if arguments else keywords.get("signatures"), Mapping):
-            self._set_fields(*arguments, **keywords)
-        else:
-            self._start(*arguments, **keywords)
-
-    def _set_fields(
-        self,
-        signatures: dict[str, SingleSignatureComparisonResult],
-        reference_bytes: int,
-        target_bytes: int,
-        inputs: tuple[Path, ...] = (),
-    ) -> None:
-        self.signatures = signatures
-        self.reference_bytes = reference_bytes
-        self.target_bytes = target_bytes
-        self.inputs = inputs
-
     @guarding_inputs()
-    def _start(self, reference_model: ModelLike | ModelSource, target_model: ModelLike | ModelSource) -> None:
+    def __init__(self, reference_model: ModelLike | ModelSource, target_model: ModelLike | ModelSource) -> None:
         reference = ModelSource.open(reference_model)
-        self._set_fields({}, reference.size, ModelSource.open(target_model).size, recorded_inputs())
+        self.signatures = {}
+        self.reference_bytes = reference.size
+        self.target_bytes = ModelSource.open(target_model).size
+        self.inputs = recorded_inputs()
         graph = read_model(reference)
+        # By signature and tensor, the field that its errors go to.
         self._parts = {s.key or DEFAULT_SIGNATURE_KEY: _parts_of(graph, s) for s in graph.entry_points}
 
     def add_new_signature_results(

@@ -53,7 +53,7 @@ def recipe_schema() -> Schema:
             "custom_ops": _custom_ops(),
             "io": _io(),
             "qdq": _qdq(),
-            "recovery": {"anyOf": [_enum((settings.BEST, "none")), _one_or_list(_enum(settings.ALL_STEPS))]},
+            "recovery": {"anyOf": [_enum((settings.BEST, "none")), _one_or_list(_enum(settings.RECOVERY_STEPS))]},
             "target": _target(),
             "op_name": _enum(OP_NAMES.values()),
         },

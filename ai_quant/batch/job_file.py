@@ -14,11 +14,12 @@ from ai_quant.base.jsonc import read_json
 from ai_quant.data.sources.base import SYNTHETIC
 from ai_quant.errors import RecipeError
 from ai_quant.recipes.library import builtin_names
+from ai_quant.recipes.migration import RETIRED_KEYS
 from ai_quant.recipes.settings import DECLARATIONS, Settings
 from ai_quant.recipes.settings import FORMAT_VERSION as RECIPE_VERSION
 
 FORMAT_VERSION = 1
-_OPTION_KEYS = ("recipe", "recipes", "data", "stats", "strict", *DECLARATIONS)
+_OPTION_KEYS = ("recipe", "recipes", "data", "stats", "strict", *DECLARATIONS, *RETIRED_KEYS)
 _JOB_KEYS = ("model", "models", "name", "description", *_OPTION_KEYS)
 _TOP_KEYS = ("version", "jobs", "output", "$schema", *_JOB_KEYS)
 _PATH_KEYS = ("path", "classes", "tokenizer")

@@ -25,6 +25,7 @@ from ai_quant.recipes.declaration import (
     one_of,
     setting,
 )
+from ai_quant.recipes.migration import migrated
 from ai_quant.recipes.overrides import Override, parse_overrides
 from ai_quant.recipes.qdq import QdqOptions, parse_qdq
 from ai_quant.targets.files import parse_target
@@ -39,8 +40,6 @@ IO_TYPES = ("float", "int8", "uint8", "int16")
 EQUALIZATION_STEPS = ("restructure", "equalize", "ranges")  # quick: they read statistics alone
 RECONSTRUCTION_STEPS = ("rounding", "bias")  # slow: they run the model, layer by layer
 RECOVERY_STEPS = (*EQUALIZATION_STEPS, *RECONSTRUCTION_STEPS)  # in the order in which they run
-GRADIENT = "gradient"  # the last and slowest step. It needs PyTorch, so it runs only where a recipe lists it.
-ALL_STEPS = (*RECOVERY_STEPS, GRADIENT)
 BEST = "best"
 EFFORTS = ("quick", "normal", "thorough")
 MIN_MEMORY = 10**6  # less is a size that lacks its unit
@@ -68,12 +67,12 @@ def _read_factor(fields: Fields, key: str, _: Path | None) -> float:
 
 
 def _read_recovery(fields: Fields, key: str, _: Path | None) -> tuple[str, ...] | str:
-    names = {pick(name, (*ALL_STEPS, BEST, "none"), fields.where(key)) for name in fields.texts(key)}
-    if len(names) > 1 and not names <= set(ALL_STEPS):
+    names = {pick(name, (*RECOVERY_STEPS, BEST, "none"), fields.where(key)) for name in fields.texts(key)}
+    if len(names) > 1 and not names <= set(RECOVERY_STEPS):
         raise RecipeError(f'{fields.where(key)}: "{BEST}" and "none" stand alone; give one of them, or list steps')
     if BEST in names:
         return BEST
-    return tuple(step for step in ALL_STEPS if step in names)
+    return tuple(step for step in RECOVERY_STEPS if step in names)
 
 
 def _read_io(fields: Fields, key: str, _: Path | None) -> tuple[str, ...]:
@@ -231,13 +230,8 @@ class Settings:
     recovery: tuple[str, ...] | str | None = setting(
         None,
         Kind(_read_recovery, defined_in_schema("recovery"), "STEP,...", "comma_list"),
-        f"win back accuracy: {BEST}, none, or some of {', '.join(ALL_STEPS)}",
+        f"win back accuracy: {BEST}, none, or some of {', '.join(RECOVERY_STEPS)}",
         QUANTIZE_AND_TUNE,
-    )
-    gradient_steps: int = setting(
-        200,
-        _count_from(1),
-        "how many steps the recovery step gradient takes on each block, and then end to end",
     )
     time_budget: float | None = setting(
         None,
@@ -248,7 +242,7 @@ class Settings:
     fit_rounds: int | None = setting(
         None,
         _count_from(0),
-        "how many layers and blocks recovery fits; a result that a time budget has cut short records it",
+        "how many layers recovery fits; a result that a time budget has cut short records it",
     )
     task: Mapping[str, OutputKind] = setting(
         dict,
@@ -348,7 +342,7 @@ class Settings:
     def with_recipe(self, fields: Fields, folder: Path | None) -> "Settings":
         """Return these settings, with those of a recipe's object form in their place. Paths start at `folder`."""
         fields.check_version(FORMAT_VERSION)
-        return self._merged(fields, folder, *_OTHER_KEYS)
+        return self._merged(Fields(migrated(fields.values), fields.place), folder, *_OTHER_KEYS)
 
     def _merged(self, fields: Fields, folder: Path | None, *other_keys: str) -> "Settings":
         fields.allow_only([*other_keys, *DECLARATIONS])

@@ -7,7 +7,7 @@ from ai_quant.recipes.rules import Recipe
 
 
 class Allowance:
-    """Counts the rounds of a fit, which are its layers and then its blocks, until a deadline or a given number."""
+    """Counts the rounds of a fit, which are its layers, until a deadline or a given number."""
 
     def __init__(self, deadline: Deadline, most_rounds: int | None = None) -> None:
         self._deadline = deadline

@@ -66,7 +66,7 @@ class LeastSquaresSolver:
                 solutions[op_id] = solution
         return solutions
 
-    def apply(self, plan: Plan, solutions: Mapping[int, LayerSolution], how: str = "fitted to the samples") -> Plan:
+    def apply(self, plan: Plan, solutions: Mapping[int, LayerSolution]) -> Plan:
         """Return `plan` with these solutions. Its float constants change too, since the QDQ form may keep those."""
         tensors = dict(plan.graph.tensors)
         ops = dict(plan.ops)
@@ -90,14 +90,14 @@ class LeastSquaresSolver:
                     quantized_bias = Encoded(bias, old_bias.dtype, old_bias.qparams)
                     encodings[_bias_slot(layer)] = replace(old_bias, data=quantized_bias)
                 done.append("bias")
-            reason = f"{' and '.join(done)} {how}"
+            reason = f"{' and '.join(done)} fitted to the samples"
             ops[op_id] = replace(ops[op_id], encodings=encodings).because(reason)
         return replace(plan, graph=replace(plan.graph, tensors=tensors), ops=ops)
 
     def _rows(self, layer: Layer, floats: ActivationCache, quantized: ActivationCache) -> Rows | None:
         # Segments hand floats to each other, so the layer's own rounding of its input is still to come.
         encoding = self._plan.ops[layer.op.id].encodings.get(Slot(layer.op.id, False, 0))
-        seen = (fake_quantize(value, encoding) for value in quantized.values(layer.source))
+        seen = (_fake_quantize(value, encoding) for value in quantized.values(layer.source))
         pairs = zip(floats.values(layer.source), seen, strict=True)
         return gather_rows(layer, pairs, floats.sample_count(layer.source))
 
@@ -108,7 +108,7 @@ class LeastSquaresSolver:
         scale = _per_output(layer, encoding.qparams.scale)
         zero_point = _per_output(layer, encoding.qparams.zero_point)
         weights = matrix_of(layer, layer.weights.values())
-        corrects_bias = "bias" in self._steps and self.can_change_bias(layer)
+        corrects_bias = "bias" in self._steps and self._can_change_bias(layer)
 
         # `levels` are the quantized values less their zero points.
         if "rounding" in self._steps and weights.shape[2] <= MAX_COLUMNS:
@@ -129,7 +129,7 @@ class LeastSquaresSolver:
         shift = bias_shift(weights, (levels * scale).astype(np.float32), rows, rectified_bias)
         return LayerSolution(quantized, self._shifted_bias(layer, shift))
 
-    def can_change_bias(self, layer: Layer) -> bool:
+    def _can_change_bias(self, layer: Layer) -> bool:
         """Tell whether the layer has a constant bias of its own, for which no override gives a spec."""
         graph = self._plan.graph
         is_own = graph.constant(layer.bias) is not None and len(graph.consumers(layer.bias)) == 1
@@ -168,7 +168,7 @@ def reconstructable_layers(plan: Plan) -> list[Layer]:
     return layers
 
 
-def fake_quantize(values: np.ndarray, encoding: Encoding | None) -> np.ndarray:
+def _fake_quantize(values: np.ndarray, encoding: Encoding | None) -> np.ndarray:
     """Return the values as an op sees them under `encoding`, if that has one scale, and else as they are."""
     if encoding is None or encoding.qparams is None or encoding.qparams.per_channel:
         return values

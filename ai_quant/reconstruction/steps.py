@@ -11,7 +11,7 @@ from ai_quant.data.augmentation import MOST_PICTURES, WANTED_PICTURES, augmented
 from ai_quant.data.samples import Samples
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.params.plan import Plan
-from ai_quant.recipes.settings import GRADIENT, RECONSTRUCTION_STEPS, Settings
+from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, Settings
 from ai_quant.reconstruction.allowance import Allowance
 from ai_quant.reconstruction.driver import solve_by_segment
 from ai_quant.reconstruction.layerwise import reconstruct_layer_by_layer
@@ -32,31 +32,11 @@ def reconstruct(
 ) -> Plan:
     """Encode the weights whose algorithm runs the model, then apply the recovery steps that fit to samples."""
     plan = reconstruct_layer_by_layer(plan, samples, state, settings, text, allowance)
-    if samples is not None and settings.steps:
-        plan = _recover(plan, samples.subset, state, settings, allowance)
+    if samples is not None and any(step in RECONSTRUCTION_STEPS for step in settings.steps):
+        plan = _solve_least_squares(plan, samples.subset, state, settings, allowance)
     if allowance.is_cut_short and settings.fit_rounds is None:
         warning = f"the time budget ended recovery after {allowance.taken} of its rounds; allow more time for the rest"
         plan = replace(plan, warnings=(*plan.warnings, warning))
-    return plan
-
-
-def _recover(
-    plan: Plan, samples: Sequence[Sample], state: StatePairs, settings: Settings, allowance: Allowance
-) -> Plan:
-    exact = plan.graph
-    fitted = samples
-    if GRADIENT in settings.steps:
-        from ai_quant.reconstruction.gradient.program import VALIDATED_ONE_IN
-
-        # A layer's fit flatters it on its own samples, so nothing learned later could seem to beat it there.
-        fitted = samples[: len(samples) - len(samples) // VALIDATED_ONE_IN]
-    if any(step in RECONSTRUCTION_STEPS for step in settings.steps):
-        plan = _solve_least_squares(plan, fitted, state, settings, allowance)
-    if GRADIENT in settings.steps:
-        from ai_quant.reconstruction.gradient.step import learn_by_gradient
-
-        pictures = augmented(samples, MOST_PICTURES, seed=1)
-        plan = learn_by_gradient(exact, plan, pictures, settings.gradient_steps, settings.memory, allowance)
     return plan
 
 

@@ -19,11 +19,7 @@ def test_every_module_imports():
     for name in NAMES:
         if name.endswith("._kernels"):  # it is optional, and may have been built for another Python
             continue
-        try:
-            importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            if error.name != "torch":  # an extra, which only the modules of the gradient solver's child import
-                raise
+        importlib.import_module(name)
 
 
 @pytest.mark.parametrize("pins", ["oldest", "peer"])

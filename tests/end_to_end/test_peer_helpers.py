@@ -56,7 +56,6 @@ def test_compare_model_takes_its_arguments_with_and_without_compare_fns(rest):
     assert (
         len(model_validator.compare_model(MODEL, MODEL, DATA, "mse", False, num_threads=1).get_all_tensor_results()) > 1
     )
-    assert model_validator.ComparisonResult(result.signatures, len(MODEL), len(MODEL)) == result
 
 
 @pytest.mark.parametrize(("op", "types"), [("INPUT", ["uint8", "float32"]), ("OUTPUT", ["float32", "uint8"])])

@@ -39,7 +39,6 @@ EVERY_SETTING = {
     "bias_scale_factor": 2,
     "recovery": ["equalize", "bias"],
     "memory": "2GB",
-    "gradient_steps": 50,
     "fit_rounds": 2,
     "time_budget": 60,
     "task": {"out": "mask"},

@@ -1,1 +1,0 @@
-"""The recovery step `gradient`: learn rounding, activation scales and biases with PyTorch, in a child process."""
