@@ -11,12 +11,12 @@ from ai_quant.api.language import TextComparison
 from ai_quant.api.torch_input import converted_with
 from ai_quant.base.input_files import record_inputs, recorded_inputs
 from ai_quant.base.progress import track
+from ai_quant.data.given_labels import name_of_labels, paired_labels
 from ai_quant.data.language_model import open_main_model
 from ai_quant.data.samples import DataLike, Samples, synthetic_samples
 from ai_quant.errors import DataError, ModelError
 from ai_quant.evaluation.accuracy import MetricFunction, task_metric
 from ai_quant.evaluation.evaluator import Evaluator, Original
-from ai_quant.evaluation.file_labels import paired_labels
 from ai_quant.evaluation.layers import measure_layers
 from ai_quant.evaluation.outputs import OutputComparison, OutputMeters, lost_channels_by_tensor, with_top1_for_classes
 from ai_quant.evaluation.pairing import Pairing
@@ -92,8 +92,9 @@ def compare(
     if on_text:
         data = on_text.first_calls()
     samples = None if data is None else Samples(original, data, pairs)
+    labels_name = name_of_labels(labels)
     if samples:
-        labels = paired_labels(samples, labels)
+        labels = paired_labels(samples, labels, are_classes=metric is None)
 
     def stream() -> Iterable[Sample]:
         return track(samples or synthetic_samples(original, _SYNTHETIC_SAMPLES), "comparing", "sample")
@@ -102,7 +103,7 @@ def compare(
     metrics = (
         partial(TaskMeters, original, kinds),
         partial(OutputMeters, original, [logits] if isinstance(logits, str) else logits),
-        partial(task_metric, original, labels, metric, lambda: samples.labels if samples else None),
+        partial(task_metric, original, labels, metric, lambda: samples.labels if samples else None, labels_name),
         partial(_FirstSamples, _layer_samples(layers, sources[0].size)),
     )
     with running(float_request) as float_process, running(quantized_request, sources[0].size) as quantized_process:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from ai_quant.api.explaining import explain_recipe
-from ai_quant.api.inputs import read_recipe
+from ai_quant.api.inputs import read_recipe, recipe_and_data
 from ai_quant.api.torch_input import converted_with
 from ai_quant.calibration.statistics import StatisticsLike
 from ai_quant.data.samples import DataLike
@@ -25,6 +25,7 @@ def explain(
     **settings: Any,
 ) -> Explanation:
     """Return what `quantize` would do to each op, and why. Without data, a static recipe shows its rules alone."""
+    recipe, data = recipe_and_data(recipe, data)
     model, data = converted_with(model, data)
     source = ModelSource.open_whole(model)
     if source.is_container:

@@ -7,7 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from ai_quant.base.input_files import InputFiles, record_inputs
-from ai_quant.recipes.library import AUTO, RecipeLike, load_recipe
+from ai_quant.data.sources.base import DataSource
+from ai_quant.errors import RecipeError
+from ai_quant.recipes.library import AUTO, RecipeLike, builtin_names, load_recipe
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import BEST
 from ai_quant.runtime.kernels import DELEGATES, REGISTERERS
@@ -31,6 +33,29 @@ def kernel_libraries() -> list[str]:
     registerers = os.environ.get(REGISTERERS, "").split(os.pathsep)
     paths = [*delegates, *(entry.rpartition("=")[0] for entry in registerers)]
     return [path for path in paths if path]
+
+
+def recipe_and_data(recipe: Any, data: Any) -> tuple[Any, Any]:
+    """Return the two in their order, also where the samples were passed first, as in `quantize(model, samples)`."""
+    if not _is_data(recipe):
+        return recipe, data
+    if _is_data(data):
+        raise RecipeError("the recipe: it is samples or a folder; name a recipe, and pass labels as in data=(X, y)")
+    return data, recipe
+
+
+def _is_data(value: Any) -> bool:
+    """Return whether a value can only be samples: no name, path or JSON value of a recipe looks like it."""
+    if isinstance(value, DataSource) or hasattr(value, "shape") or callable(value):
+        return True
+    if isinstance(value, str | os.PathLike):
+        is_folder = os.path.isdir(value) and os.fspath(value) not in builtin_names()
+        return is_folder or os.fspath(value).lower().endswith((".npz", ".npy", ".csv", ".tsv"))
+    if isinstance(value, Mapping):
+        return "rules" not in value and _is_data(next(iter(value.values()), None))
+    if isinstance(value, list | tuple):
+        return bool(value) and _is_data(value[0])
+    return hasattr(value, "__iter__") or hasattr(value, "__getitem__")
 
 
 def read_recipe(recipe: RecipeLike | None, settings: Mapping[str, Any]) -> Recipe:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ai_quant.api.delivery import Write, deliver
-from ai_quant.api.inputs import guarding_inputs, read_recipe
+from ai_quant.api.inputs import guarding_inputs, read_recipe, recipe_and_data
 from ai_quant.api.torch_input import converted_with
 from ai_quant.api.writing import write_checked
 from ai_quant.base.files import PathLike, check_destinations, write_json
@@ -48,6 +48,7 @@ def quantize(
     that loads as `overrides`. `settings` are the keys of a recipe's object form, such as `target="ethos-u"` or
     `io="uint8,float"`.
     """
+    recipe, data = recipe_and_data(recipe, data)
     with guarding_inputs(data, stats):
         model, data = converted_with(model, data)
         source = ModelSource.open_whole(model)

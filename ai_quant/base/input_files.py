@@ -18,6 +18,11 @@ Identity = tuple[int, int]  # a file's device and inode, which all its names and
 # Outputs may be kept in a folder of samples. No reader of a folder opens a file whose name ends so.
 _OUTPUT_ENDINGS = (".tflite", ".litertlm", ".json", ".html", "results.csv")
 _MAX_NESTING = 3  # data may be keyed by model type, then by signature, and then be a list of paths
+# Archivers, Windows and network drives keep thumbnails, old versions and deleted files in these.
+_HIDDEN_FOLDERS = (
+    *(".", "__macosx", "__pycache__", "$recycle.bin", "system volume information"),
+    *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb"),
+)
 
 _open_records: ContextVar[tuple["InputFiles", ...]] = ContextVar("open_records", default=())
 
@@ -102,7 +107,7 @@ def files_under(folder: PathLike, on_unreadable: Callable[[OSError], None] | Non
             folders.clear()
             continue
         entered.add(place)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        folders[:] = sorted(name for name in folders if not name.lower().startswith(_HIDDEN_FOLDERS))
         yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 

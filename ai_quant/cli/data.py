@@ -36,6 +36,9 @@ def add_data(parser: argparse.ArgumentParser, required: bool = False, repeated: 
         ),
         others.add_argument("--label-column", metavar="COLUMN", help="default: one named label, y, class or target"),
         others.add_argument("--decimal", metavar=".|,", help="the decimal mark, where the file leaves it in doubt"),
+        others.add_argument(
+            "--header", action=argparse.BooleanOptionalAction, help="whether the first row of numbers names the columns"
+        ),
         others.add_argument("--raw-dtype", metavar="TYPE", help="the type in .bin files (default: the input's)"),
         others.add_argument("--tokenizer", metavar="FILE", help="reads text for a language model that has none"),
         others.add_argument("--classes", metavar="FILE", help="the names of the model's classes, one on each line"),

@@ -1,5 +1,6 @@
 """Bring one user's array to the type and shape of one model input, or say why it does not fit."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,37 @@ def coerced_shape(shape: Shape, tensor: Tensor) -> Shape | None:
     # Without a stored shape the rank is unknown, not zero.
     takes_any_rank = not accepted and not tensor.has_rank and tensor.shape_signature is None
     return shape if takes_any_rank else None
+
+
+def row_shape(tensor: Tensor) -> Shape:
+    """Return the shape of a sample without the batch axis. At most one axis is -1, for any size."""
+    accepted = accepted_shape(tensor)
+    shape = accepted[1:] if len(accepted) > 1 or accepted == (-1,) else accepted
+    return tuple(1 if size == -1 and -1 in shape[i + 1 :] else size for i, size in enumerate(shape))
+
+
+def rows_per_feed(shape: Shape, tensor: Tensor) -> int | None:
+    """Return how many rows of an array are stacked into one feed: 0 if each is a feed as it is, None if none fit."""
+    accepted = accepted_shape(tensor)
+    if coerced_shape(shape[1:], tensor) is not None:
+        return 0
+    if accepted and accepted[0] > 1 and matches(shape[1:], accepted[1:]):
+        return accepted[0]
+    return shape[0] if coerced_shape(shape, tensor) is not None else None
+
+
+def differs_by_flattening(shape: Shape, tensor: Tensor) -> bool:
+    """Return whether an array's rows are the input's samples, but that one of the two has them in a single axis."""
+    wanted = row_shape(tensor)
+    if len(shape) < 2 or -1 in wanted or rows_per_feed(shape, tensor) is not None:
+        return False
+    size = math.prod(wanted)
+    return math.prod(shape[1:]) == size and size in (*shape[1:], *wanted)
+
+
+def holds_samples(shape: Shape, tensor: Tensor) -> bool:
+    """Return whether an array of this shape can feed the input, as one sample or as several."""
+    return rows_per_feed(shape or (1,), tensor) is not None or differs_by_flattening(shape, tensor)
 
 
 def shape_error(shape: Shape, tensor: Tensor, where: str) -> DataError:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ai_quant.base.scratch import scratch_file
 from ai_quant.data.feeding import Example
+from ai_quant.data.labels import Labels
 
 
 class SampleCache:
@@ -17,7 +18,7 @@ class SampleCache:
         self._stream = stream
         self._failure: Exception | None = None
         self._file = scratch_file()
-        self._index: list[tuple[int, str, tuple[str, ...], tuple[int, ...] | None]] = []
+        self._index: list[tuple[int, str, tuple[str, ...], Labels | None]] = []
 
     def __iter__(self) -> Iterator[Example]:
         for number in itertools.count():

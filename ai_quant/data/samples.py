@@ -1,11 +1,11 @@
 """Turn every form that a user's data can take into one stream of samples for the model."""
 
-import array
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from ai_quant.runtime.ports import signature_specs
 
 DataLike = PathLike | np.ndarray | Mapping[Any, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
 
-# The first samples stay in memory, for the check of the output. More would make that check slower.
+# The first samples of each signature stay in memory, for the check of the output. More would make that check slower.
 HEAD_SAMPLES = 32
 HEAD_BYTES = 64 << 20
 
@@ -50,7 +50,7 @@ class Samples:
 
     def __iter__(self) -> Iterator[Sample]:
         head = _Head()
-        labels = array.array("q")
+        labels: list[Any] = []
         is_labelled = True
         for example in self._cache or self._feeder.examples(self._data):
             head.offer(example)
@@ -59,7 +59,7 @@ class Samples:
             is_labelled &= example.labels is not None
             yield example.key, example.feed
         self._keep(head)
-        self.labels = np.array(labels, np.int64) if is_labelled else None
+        self.labels = self.class_numbers(labels) if is_labelled else None
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -85,17 +85,25 @@ class Samples:
         """Return samples from all over the data, or the first ones and the last if it cannot be read again."""
         return self.subset if self._is_steady or self._cache else [*self.head(), *self._last]
 
-    def file_places(self) -> list[int] | None:
-        """Return the place of each sample's file among the sorted paths, if the stream has another order."""
+    def files(self) -> Sequence[Path]:
+        """Return the file of each sample, if the data is one folder."""
         if not isinstance(self._data, str | os.PathLike):
-            return None
+            return ()
         self.head()  # which opens the source
-        return self.notes.file_places
+        return self.notes.files
+
+    def class_numbers(self, labels: Sequence[Any]) -> np.ndarray | None:
+        """Return labels as the numbers of classes, or None if they are names that cannot be numbered."""
+        if not any(isinstance(label, str) for label in labels):
+            return np.array(labels, np.int64)
+        from ai_quant.data.sources.classes import numbered
+
+        return numbered(list(map(str, labels)), self.notes.classes, self._feeder.wanted())
 
     @cached_property
     def subset(self) -> list[Sample]:
         """The bounded subset of the samples that equalization, reconstruction and the searches use."""
-        return spread_subset(self, is_stream=self.has_state)
+        return spread_subset(self, self.has_state, len(self._feeder.graph.entry_points))
 
     @property
     def has_state(self) -> bool:
@@ -148,14 +156,14 @@ class _Head:
     def __init__(self) -> None:
         self.samples: list[Sample] = []
         self._counts: Counter[str] = Counter()
-        self._bytes = 0
+        self._bytes: Counter[str] = Counter()
 
     def offer(self, example: Example) -> None:
         count = self._counts[example.key]
-        if not count or (count < HEAD_SAMPLES and self._bytes < HEAD_BYTES):
+        if count < HEAD_SAMPLES and self._bytes[example.key] < HEAD_BYTES:
             self.samples.append((example.key, example.feed))
             self._counts[example.key] += 1
-            self._bytes += sum(value.nbytes for value in example.feed.values())
+            self._bytes[example.key] += sum(value.nbytes for value in example.feed.values())
 
 
 def _is_steady(data: Any) -> bool:

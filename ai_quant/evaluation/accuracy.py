@@ -1,19 +1,14 @@
 """How well each model does its task: by class labels, or by a function of the user's."""
 
-import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ai_quant.base import text
-from ai_quant.base.files import read_text
-from ai_quant.data.arrays import open_arrays
-from ai_quant.data.labels import split_labels
-from ai_quant.errors import DataError, listing
+from ai_quant.data.given_labels import as_labels
+from ai_quant.errors import DataError
 from ai_quant.evaluation.metrics import output_title
 from ai_quant.model.calls import Feed, Sample
 from ai_quant.model.graph import Graph
@@ -23,7 +18,6 @@ MetricFunction = Callable[[Any, Any], float]  # the user's, of all outputs and a
 DataLabels = Callable[[], np.ndarray | None]
 ACCURACY = "accuracy"
 MAX_KEPT_BYTES = 1 << 30  # of one model's outputs, for a metric function
-MAX_TEXT_BYTES = 64 << 20
 _MAX_UNASKED_ROWS = 4096  # labels that come with the data are one a row, never one a pixel
 # A float model that is right little more often than chance, on enough labels, suggests labels in the wrong order.
 _NEAR_CHANCE = 1.2
@@ -44,61 +38,26 @@ class Score:
         return f"{value:.1%}" if self.output is not None else f"{value:.4g}"
 
 
-def read_labels(labels: Any) -> np.ndarray:
-    """Read labels from an array, a .npy or .npz file, or a text file of numbers."""
-    if not isinstance(labels, str | os.PathLike):
-        try:
-            return np.atleast_1d(labels if hasattr(labels, "__len__") else list(labels))
-        except (TypeError, ValueError):
-            raise DataError("the labels: not an array of one shape; give one label per sample") from None
-    path = Path(labels)
-    if path.suffix.lower() not in (".npy", ".npz"):
-        return _parse(read_text(path, DataError, MAX_TEXT_BYTES), path)
-    arrays = open_arrays(path)
-    found = next(iter(arrays.values())) if len(arrays) == 1 else split_labels(arrays, ())[1]
-    if found is None:
-        raise DataError(f'{path}: none of its arrays is called "labels" (it has {listing(arrays)}); rename one')
-    return np.atleast_1d(np.array(list(found)))
-
-
-def _parse(content: str, path: Path) -> np.ndarray:
-    """Parse one class a line, perhaps under a header, or all on one line."""
-    lines = [(number, line.strip().strip(",;")) for number, line in enumerate(content.splitlines(), 1)]
-    lines = [(number, line) for number, line in lines if line.strip("[] ") and not line.startswith("#")]
-    if len(lines) == 1:
-        lines = [(lines[0][0], word) for word in re.split(r"[\s,;]+", lines[0][1].strip("[] "))]
-    elif lines and re.fullmatch(r"[\"']?[^\W\d][\w ]*[\"']?", lines[0][1]):
-        del lines[0]  # a header
-    classes = []
-    for number, word in lines:
-        try:
-            classes.append(float(word.strip("\"'")))
-        except ValueError:
-            shown = text.shortened(word, 40)
-            raise DataError(f'{path}, line {number}: "{shown}" is no class number; give one number a line') from None
-    return np.array(classes)
-
-
 def task_metric(
-    graph: Graph, labels: Any, function: MetricFunction | None, data_labels: DataLabels
+    graph: Graph, labels: Any, function: MetricFunction | None, data_labels: DataLabels, name: str = "the labels"
 ) -> "Accuracy | FunctionScore":
     """Return the metric of the model's task. Its result is a `Score` or None, with warnings.
 
     Given `labels` must fit the model. Those of the data are used in their absence, and may well not.
     """
     if function is None:
-        return Accuracy(graph, labels, data_labels)
+        return Accuracy(graph, labels, data_labels, name)
     return FunctionScore(graph, labels, data_labels, function)
 
 
 class Accuracy:
     """The metric that gives top-1 accuracy. It keeps the class that each model gives each row of each output."""
 
-    def __init__(self, graph: Graph, labels: Any, data_labels: DataLabels) -> None:
+    def __init__(self, graph: Graph, labels: Any, data_labels: DataLabels, name: str) -> None:
         self._graph = graph
-        self._labels = None if labels is None else read_labels(labels)
+        self._name = name
+        self._labels = None if labels is None else as_labels(labels)
         self._data_labels = data_labels
-        self._name = os.fspath(labels) if isinstance(labels, str | os.PathLike) else "the labels"
         self._samples = 0
         self._guesses: dict[str, list[np.ndarray]] = {}
         self._places: dict[str, list[int]] = {}  # in the stream, which may serve several signatures
@@ -183,7 +142,7 @@ class FunctionScore:
             raise DataError(f"the metric is a {type(function).__name__}; pass a function of (outputs, labels)")
         self._graph = graph
         # The function may want labels of any form, such as a list of boxes per image.
-        self._labels = read_labels(labels) if isinstance(labels, str | os.PathLike) else labels
+        self._labels = labels
         self._data_labels = data_labels
         self._function = function
         self._name = getattr(function, "__name__", "metric").replace("<lambda>", "metric")

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -11,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ai_quant.base import text
+from ai_quant.data.given_labels import paired_labels
 from ai_quant.data.held_out import ONE_IN, SamplesWithHeldOut
 from ai_quant.errors import CheckError, CrashError, DataError, InterpreterError, RefusedFormError
-from ai_quant.evaluation.accuracy import MetricFunction, Score, read_labels, task_metric
+from ai_quant.evaluation.accuracy import MetricFunction, Score, task_metric
 from ai_quant.evaluation.evaluator import Evaluator, Metric, Model, Original
-from ai_quant.evaluation.file_labels import paired_labels
 from ai_quant.evaluation.grade import Grade
 from ai_quant.evaluation.metrics import Output, OutputSnrs, output_title
 from ai_quant.evaluation.tasks import TaskFigures, TaskMeters
@@ -154,11 +153,9 @@ def graders(
             f"to check its result; give at least {ONE_IN}, and better some dozens"
         )
     is_asked = is_score_needed or labels is not None
-    labels = paired_labels(samples, labels)
+    labels = paired_labels(samples, labels, are_classes=metric is None)
     if labels is None:
         labels = samples.labels
-    elif metric is None or isinstance(labels, str | os.PathLike):
-        labels = read_labels(labels)
 
     def make_grader(held_out: bool) -> Grader:
         def stream() -> Iterator[Sample]:

@@ -128,7 +128,8 @@ def test_accuracy_from_labels_in_any_form(digits, tmp_path):
         (lambda y: y[:-1], "19 labels for the 20 rows"),
         (lambda y: y * 0 + 10, "there is a label 10, but"),
         (lambda y: y + 0.5, "not whole numbers"),
-        (lambda y: y.astype(str), "not numbers"),
+        (lambda y: np.where(y > 4, "high", "low"), "are not the model's"),
+        (lambda y: y * np.nan, "not numbers"),
     ],
 )
 def test_labels_that_do_not_fit_are_refused(digits, change, message):
@@ -213,7 +214,7 @@ def test_a_worker_survives_what_its_child_does_not(monkeypatch, can_fork):
         ("--layers -1", "0 or more"),
         ("--labels taken.txt", "pass data"),
         ("-d data.npz --labels missing.txt", "missing.txt: cannot be read"),
-        ("-d data.npz --labels taken.txt", 'taken.txt, line 2: "dog" is no class number'),
+        ("-d data.npz --labels taken.txt", 'taken.txt: the classes "cat", "dog" are not the model'),
     ],
 )
 def test_bad_options_change_no_file(cli, folder, words, message):

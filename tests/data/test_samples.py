@@ -53,7 +53,7 @@ def test_labels_come_with_each_form(form):
     assert samples.labels.tolist() == Y.tolist() and not samples.warnings
 
 
-@pytest.mark.parametrize("target", [Y + 0.5, -Y, X, Y.astype(str), [{"boxes": []}] * 40], ids=range(5))
+@pytest.mark.parametrize("target", [Y + 0.5, -Y, X, [{"boxes": []}] * 40], ids=range(4))
 def test_other_targets_are_no_labels(target):
     for data in ({"x": X, "y": target}, zip(X, target, strict=True)):
         samples = Samples(GRAPH, data)

@@ -12,10 +12,10 @@ import numpy as np
 
 from ai_quant.data import coercion
 from ai_quant.data.arrays import Column, open_arrays, readable
+from ai_quant.data.keys import names_an_input
 from ai_quant.data.labels import LABEL, LABEL_NAMES
 from ai_quant.data.sources import folders
-from ai_quant.data.sources.base import DataSource, Part, Wanted
-from ai_quant.data.sources.classes import ClassesLike
+from ai_quant.data.sources.base import ClassesLike, DataSource, Part, Wanted
 from ai_quant.errors import DataError
 from ai_quant.model.graph import Tensor
 from ai_quant.numerics import dtypes
@@ -35,7 +35,7 @@ class ArrayFolder(DataSource):
         whole = _one_file_for_each_input(root, files, wanted)
         if whole:
             return lambda: [whole]
-        labels = [file for file in files if file.stem in LABEL_NAMES]
+        labels = [file for file in files if file.stem.lower() in LABEL_NAMES]
         if labels and len(files) > 1:
             wanted.warn(f"{labels[0].name} is left out; give labels as class subfolders, or inside each .npz")
             files = [file for file in files if file not in labels] or files
@@ -56,7 +56,8 @@ class ArrayFolder(DataSource):
                     arrays = {name: self._raw(file, folders.tensors_of(layout, file, wanted)[name])}
                 else:
                     arrays = dict(open_arrays(file))
-                is_lone = len(arrays) == 1 and (name or file.suffix.lower() != ".npz")
+                is_keyed = file.suffix.lower() == ".npz" or any(names_an_input(key, wanted.graph) for key in arrays)
+                is_lone = len(arrays) == 1 and (name or not is_keyed)
                 values |= {name: next(iter(arrays.values()))} if is_lone else arrays
             if layout.labels is not None:
                 values[LABEL] = layout.labels[number]
@@ -137,12 +138,14 @@ def _one_file_for_each_input(root: Path, files: Sequence[Path], wanted: Wanted) 
     if not all(file.suffix.lower() == ".npy" and file.parent == root for file in files):
         return None
     by_stem = {file.stem: file for file in files}
-    labels = {stem: stem for stem in by_stem if stem in LABEL_NAMES}
-    for signature in wanted.graph.entry_points:
+    labels = [stem for stem in by_stem if stem.lower() in LABEL_NAMES]
+    for signature in wanted.signatures:
         stems = {name: folders.file_name_of(name) for name in wanted.inputs(signature)}
         others = by_stem.keys() - labels
         if len(stems) == 1 and len(others) == 1:
-            stems = dict.fromkeys(stems, others.pop())
-        if stems and by_stem.keys() >= set(stems.values()) and (len(stems) > 1 or len(files) <= 1 + len(labels)):
-            return Part(str(root), {name: open_arrays(by_stem[s])[s] for name, s in (labels | stems).items()})
+            (stem,) = others  # whose name, if it is no input's, leaves it to any signature
+            return Part(str(root), {s: open_arrays(by_stem[s])[s] for s in (*labels, stem)})
+        if stems and by_stem.keys() >= set(stems.values()) and len(stems) > 1:
+            inputs = {stem: stem for stem in by_stem} | stems  # the other files may be for another signature
+            return Part(str(root), {name: open_arrays(by_stem[s])[s] for name, s in inputs.items()})
     return None

@@ -2,8 +2,9 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from ai_quant.base.files import PathLike
@@ -11,6 +12,9 @@ from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph, Signature, Tensor
 
 SYNTHETIC = "synthetic"  # as a path, unless a file or a folder has that name
+SPLITS = frozenset("train training val valid validation test testing dev eval evaluation calib calibration".split())  # noqa: SIM905
+
+ClassesLike = PathLike | Sequence[str]
 
 
 class Part(NamedTuple):
@@ -24,8 +28,8 @@ class Part(NamedTuple):
 class Notes:
     """What a source tells of its samples when it is opened."""
 
-    # Where subfolders take turns: the place of each sample's file among all files, sorted by their paths.
-    file_places: list[int] | None = None
+    files: Sequence[Path] = ()  # of a folder, in the order of the samples, in which subfolders take turns
+    classes: ClassesLike | None = None  # the names of the model's classes, if the user gave them
     synthesized: list[str] = field(default_factory=list)  # what each synthetic input holds, in words
     are_lifelike: bool = False  # synthetic samples give about the ranges that real ones would
 
@@ -38,6 +42,7 @@ class Wanted:
     state: Mapping[str, Mapping[str, str]]
     warn: Callable[[str], None]
     notes: Notes
+    signatures: Sequence[Signature]  # those that the data is for
 
     def inputs(self, signature: Signature) -> dict[str, Tensor]:
         """Return the inputs that the user must give. The others are fed from outputs."""

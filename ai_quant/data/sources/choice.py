@@ -15,7 +15,7 @@ from ai_quant.data.sources.images import ImageFolder
 from ai_quant.data.sources.synthetic.source import SyntheticData
 from ai_quant.data.sources.table import TABLE_SUFFIXES, CsvFile
 from ai_quant.data.sources.text import TextFile
-from ai_quant.errors import DataError
+from ai_quant.errors import DataError, listing
 
 _KINDS: dict[type[DataSource], str] = {
     ImageFolder: "images",
@@ -37,6 +37,8 @@ def source_of(path: PathLike, options: Mapping[str, Any] | None = None) -> DataS
     kind: type[DataSource] | None = TextFile
     if "tokenizer" not in given:
         kind = SyntheticData if names_synthetic(path) else _kind_of(Path(path))
+    if kind is None and given.keys() == {"classes"}:
+        kind = ArrayFolder  # for which a file stands for a folder of one
     known = {field.name for field in dataclasses.fields(kind)} if kind else set()
     strays = [key for key in given if key not in known]
     if strays and (kind is SyntheticData or os.path.exists(path)):
@@ -52,7 +54,10 @@ def _kind_of(path: Path) -> type[DataSource] | None:
         if suffix in TABLE_SUFFIXES:
             return CsvFile
         return None if suffix in ARRAY_SUFFIXES else _BY_SUFFIX.get(suffix)
-    counts = Counter(_BY_SUFFIX.get(file.suffix.lower()) for file in files_under(path))
+    suffixes = Counter(file.suffix.lower() for file in files_under(path))
+    counts = Counter(map(_BY_SUFFIX.get, suffixes.elements()))
     if not counts[ImageFolder] and not counts[ArrayFolder]:
-        raise DataError(f"{path}: it holds no image, and no .npy, .npz or .bin file; check the path")
+        others = listing(sorted(suffix or "suffixless" for suffix in suffixes))
+        fix = f"convert its {others} files, or check the path" if others else "check the path"
+        raise DataError(f"{path}: it holds no image that can be read, and no .npy, .npz or .bin file; {fix}")
     return ImageFolder if counts[ImageFolder] > counts[ArrayFolder] else ArrayFolder

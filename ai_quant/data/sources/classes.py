@@ -5,19 +5,25 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from ai_quant.base.files import PathLike, read_text
+import numpy as np
+
+from ai_quant.base.files import read_text
 from ai_quant.base.text import shortened
 from ai_quant.data.metadata import class_names
-from ai_quant.data.sources.base import Wanted
+from ai_quant.data.sources.base import ClassesLike, Wanted
 from ai_quant.errors import DataError, listing, suggest
-
-ClassesLike = PathLike | Sequence[str]
 
 MAX_CLASS_FILE_BYTES = 16 << 20
 _FIX = "to set their order, pass --classes (classes=)"
 
 
-def number_classes(names: Collection[str], given: ClassesLike | None, wanted: Wanted) -> dict[str, int] | None:
+def numbered(names: Sequence[str], given: ClassesLike | None, wanted: Wanted) -> np.ndarray | None:
+    """Return the number of each name's class, or None if the names cannot serve as labels."""
+    numbers = _number_classes(names, given, wanted)
+    return np.array([numbers[name] for name in names]) if numbers else None
+
+
+def _number_classes(names: Collection[str], given: ClassesLike | None, wanted: Wanted) -> dict[str, int] | None:
     """Number the classes by the given list, the model's label file, their digits, or else sorted, as Keras does.
 
     A name may be repeated. Where there are too many, names that differ only in spelling are one class.
@@ -37,7 +43,7 @@ def number_classes(names: Collection[str], given: ClassesLike | None, wanted: Wa
         known = _positions(class_names(wanted.graph))
     if all(name in known or _plain(name) in known for name in names):
         return {name: known[name if name in known else _plain(name)] for name in names}
-    widths = _class_counts(wanted)
+    widths = class_counts(wanted)
     in_order = {name: number for number, name in enumerate(sorted(names))}
     if all(name.isdecimal() and len(name) < 10 and int(name) < max(widths, default=0) for name in names):
         as_numbers = {name: int(name) for name in names}
@@ -58,7 +64,7 @@ def number_classes(names: Collection[str], given: ClassesLike | None, wanted: Wa
     return None
 
 
-def _class_counts(wanted: Wanted) -> set[int]:
+def class_counts(wanted: Wanted) -> set[int]:
     """Return how many classes each output that is one vector could stand for. A lone score stands for two."""
     outputs = (wanted.graph.tensors[i] for signature in wanted.graph.entry_points for i in signature.outputs.values())
     return {max(t.shape[-1], 2) for t in outputs if t.shape and all(size == 1 for size in t.shape[1:-1])}

@@ -11,17 +11,23 @@ import numpy as np
 
 from ai_quant.base import text
 from ai_quant.base.files import files_under
-from ai_quant.data.sources.base import Wanted
-from ai_quant.data.sources.classes import ClassesLike, number_classes
+from ai_quant.data.sources.annotations import without_annotations
+from ai_quant.data.sources.base import SPLITS, ClassesLike, Wanted
+from ai_quant.data.sources.classes import numbered
 from ai_quant.errors import DataError, listing
 from ai_quant.model.graph import Tensor
 
-IMAGE_SUFFIXES = frozenset(".jpg .jpeg .jfif .png .bmp .gif .webp .tif .tiff .ppm .pgm .pbm .avif".split())  # noqa: SIM905
+IMAGE_SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .png .apng .bmp .dib .gif .webp .tif .tiff .ppm .pgm .pbm .pnm .avif".split()  # noqa: SIM905
+)
 ARRAY_SUFFIXES = frozenset((".npy", ".npz"))
 RAW_SUFFIXES = frozenset((".bin", ".raw"))
-# Files that may well be samples, so that leaving them out deserves a word. Notes and annotations do not.
-_SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | RAW_SUFFIXES | {".heic", ".heif", ".dng", ".wav", ".pt", ".pkl"}
-_SPLITS = frozenset("train training val valid validation test testing dev eval evaluation calib calibration".split())  # noqa: SIM905
+# Notes, annotations, models and what systems leave behind. Any other file may be a sample that is left out.
+_NOTE_SUFFIXES = frozenset(
+    ".txt .md .rst .pdf .html .csv .tsv .json .jsonl .xml .yaml .yml .toml .names .log .cache .db .ini .xmp .aae "  # noqa: SIM905
+    ".py .ipynb .sh .tflite .litertlm".split()
+)
+_NOTE_NAMES = re.compile(r"readme|licen[cs]e|copying|notice|makefile|icon\r", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -41,23 +47,21 @@ def sample_files(root: Path, suffixes: Collection[str], wanted: Wanted) -> list[
     def skip(cause: OSError) -> None:
         wanted.warn(f"the folder {cause.filename} is left out, as it cannot be read ({cause.strerror})")
 
-    files = sorted(files_under(root, skip), key=lambda file: _natural(file.relative_to(root).as_posix()))
-    counts = Counter(file.suffix.lower() for file in files)
-    others = {
-        suffix: count for suffix, count in counts.items() if suffix in _SAMPLE_SUFFIXES and suffix not in suffixes
-    }
+    files = sorted(files_under(root, skip), key=natural_order)
+    others = Counter(file.suffix.lower() for file in files if not _is_note(file))
     found = [file for file in files if file.suffix.lower() in suffixes]
     if not found:
         raise DataError(f"{root}: it holds no {listing(sorted(suffixes), 20)} file; check the path and the options")
-    for suffix, count in others.items():
-        wanted.warn(f"{text.counted(count, f'{suffix} file')} left out, as the samples are of another kind")
+    for suffix in sorted(others.keys() - suffixes):
+        left_out = text.counted(others[suffix], f"{suffix or 'suffixless'} file")
+        wanted.warn(f"{left_out} left out, as the samples are of another kind; convert them if they are samples too")
     return found
 
 
 def lay_out(root: Path, files: Sequence[Path], wanted: Wanted, classes: ClassesLike | None) -> Layout:
     """Sort files by subfolder. Those named after all the inputs of a signature feed them, and others are classes."""
     groups = _by_subfolder(root, files, 0)
-    signatures = [wanted.inputs(signature) for signature in wanted.graph.entry_points]
+    signatures = [wanted.inputs(signature) for signature in wanted.signatures]
     for inputs in signatures:
         folders = {name: name if name in groups else file_name_of(name) for name in inputs}
         if len(inputs) > 1 and all(folder in groups for folder in folders.values()):
@@ -66,7 +70,9 @@ def lay_out(root: Path, files: Sequence[Path], wanted: Wanted, classes: ClassesL
             return Layout(by_input, inputs)
     lone = [tensor for inputs in signatures if len(inputs) == 1 for tensor in inputs.values()]
     tensors = {"": max(lone, key=lambda tensor: len(tensor.shape) == 4)} if lone else {}
-    splits = [name for name in groups if name.lower() in _SPLITS]
+    files = without_annotations(root, files, wanted)
+    groups = _by_subfolder(root, files, 0)
+    splits = [name for name in groups if name.lower() in SPLITS]
     if len(splits) > 1 or len(splits) == len(groups):
         groups = _by_subfolder(root, files, 1)
         if len(splits) > 1:
@@ -76,13 +82,10 @@ def lay_out(root: Path, files: Sequence[Path], wanted: Wanted, classes: ClassesL
     turns = itertools.zip_longest(*([(name, file) for file in group] for name, group in groups.items()))
     in_turn = [pair for turn in turns for pair in turn if pair is not None]
     mixed = [file for _, file in in_turn]
-    if mixed != list(files):
-        places = {file: place for place, file in enumerate(files)}
-        wanted.notes.file_places = [places[file] for file in mixed]
+    wanted.notes.files = mixed
     if "" in groups and len(groups) > 2:
         wanted.warn(f"{groups[''][0].name} is in no subfolder, so the subfolders are not used as labels")
-    numbers = None if "" in groups else number_classes(list(groups), classes, wanted)
-    labels = np.array([numbers[name] for name, _ in in_turn]) if numbers else None
+    labels = None if "" in groups else numbered([name for name, _ in in_turn], classes, wanted)
     return Layout({"": mixed}, tensors, labels)
 
 
@@ -98,7 +101,7 @@ def _by_subfolder(root: Path, files: Sequence[Path], depth: int) -> dict[str, li
 def tensors_of(layout: Layout, root: Path, wanted: Wanted) -> Mapping[str, Tensor]:
     """Return the inputs that the files feed, or raise if the model has several and no subfolder names them."""
     if not layout.tensors:
-        names = [f'"{file_name_of(name)}"' for name in wanted.inputs(wanted.graph.entry_points[0])]
+        names = [f'"{file_name_of(name)}"' for name in wanted.inputs(wanted.signatures[0])]
         raise DataError(
             f"{root}: the model has {len(names)} inputs; give a subfolder for each ({listing(names, 8)}), or a .npz"
         )
@@ -116,6 +119,11 @@ def _refuse_unless_paired(root: Path, by_input: Mapping[str, Sequence[Path]]) ->
         raise DataError(f"{root}: the numbers of files differ ({counts}); give each input one file for each sample")
 
 
-def _natural(name: str) -> tuple[list[str | int], str]:
+def _is_note(file: Path) -> bool:
+    return file.suffix.lower() in _NOTE_SUFFIXES or bool(_NOTE_NAMES.fullmatch(file.name))
+
+
+def natural_order(file: Path) -> tuple[list[str | int], str]:
     """Return a sort key under which "2" comes before "10"."""
+    name = file.as_posix()
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))], name

@@ -14,8 +14,7 @@ from ai_quant.data.labels import LABEL
 from ai_quant.data.metadata import input_metadata
 from ai_quant.data.normalization import RAW, UNIT, Normalization
 from ai_quant.data.sources import folders
-from ai_quant.data.sources.base import Part, Wanted
-from ai_quant.data.sources.classes import ClassesLike
+from ai_quant.data.sources.base import ClassesLike, Part, Wanted
 from ai_quant.data.sources.picture_source import PictureSource
 from ai_quant.data.sources.pictures import MAX_PIXELS, RESIZE_MODES, read_pixels
 from ai_quant.errors import DataError, suggest

@@ -37,9 +37,15 @@ def parse_number(cell: str, mark: str) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
+def number_or_nan(cell: str) -> float:
+    """Return a cell's value with a decimal point, or else with a decimal comma, or else NaN."""
+    values = (parse_number(cell, mark) for mark in (POINT, COMMA))
+    return next((value for value in values if value is not None), math.nan)
+
+
 def is_number(cell: str) -> bool:
     """Return whether a cell is a number under either decimal mark."""
-    return parse_number(cell, POINT) is not None or parse_number(cell, COMMA) is not None
+    return not math.isnan(number_or_nan(cell))
 
 
 def _parse_formatted(cell: str, mark: str) -> float | None:

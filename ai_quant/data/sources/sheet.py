@@ -11,18 +11,19 @@ from typing import TypeVar
 
 from ai_quant.base.files import read_text
 from ai_quant.data.arrays import readable
+from ai_quant.data.labels import LABEL_COLUMNS
 from ai_quant.data.sources.numbers import COMMA, POINT, is_number, parse_number
-from ai_quant.errors import DataError, one_line
+from ai_quant.data.sources.numeric_header import could_be_names
+from ai_quant.errors import DataError, listing, one_line
 
 MAX_FILE_BYTES = 2 << 30
 MAX_LINE_CHARACTERS = 32 << 20
-LABEL_COLUMNS = ("label", "labels", "y", "class", "target")
 _SEPARATORS = ",\t;| "  # of those that fit equally well, the first wins
 # The separator and the header are told from the first rows. More would make wide tables slow to open.
 _LOOKED_AT_ROWS = 40
 _LOOKED_AT_CELLS = 20_000
 _LEAST_LOOKED_AT_ROWS = 9
-_INVISIBLE = " \t\r\n\ufeff\u200b\u00a0\u202f\x1a"
+INVISIBLE = " \t\r\n\ufeff\u200b\u00a0\u202f\x1a"
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "?")
 _SPREADSHEET_ERROR = re.compile(r"##+|#[A-Z/0]+[!?]")  # such as #DIV/0!, or #### from a column that is too narrow
 _COMMENT = re.compile(r"#+\s|#$|#[a-z]")
@@ -46,9 +47,9 @@ class Sheet:
     skipped_lines: tuple[int, ...] = ()  # above the data, and yet they look like samples
 
     @classmethod
-    def open(cls, path: Path, decimal: str | None) -> "Sheet":
-        """Find the separator, the header and the first row of data."""
-        content = _text_of(path)
+    def open(cls, path: Path, decimal: str | None, has_header: bool | None = None) -> "Sheet":
+        """Find the separator, the header and the first row of data. `has_header` is about the first row of numbers."""
+        content = table_text(path, MAX_FILE_BYTES)
         # A separator that is also the decimal mark is tried last.
         separators = sorted(_SEPARATORS, key=lambda separator: separator == decimal)
         candidates = [cls(path, content, separator) for separator in separators]
@@ -60,9 +61,10 @@ class Sheet:
             raise DataError(f"{path}: it has no row of numbers; give one sample on each row")
         usual = _commonest([count for count in counts if count])
         width = _commonest([len(cells) for (_, cells), count in zip(rows, counts, strict=True) if count == usual])
-        start = next(i for i, (_, cells) in enumerate(rows) if _is_data(cells, usual) and not _is_header(rows, i))
+        start = _first_sample(path, rows, usual, has_header)
         header = _header_among(rows[:start], max(usual, min(width, 2)))
-        skipped = [line for line, cells in rows[:start] if _looks_like_a_sample(cells, cells is header)]
+        above = rows[: start - 1] if has_header else rows[:start]
+        skipped = [line for line, cells in above if _looks_like_a_sample(cells, cells is header)]
         return replace(
             sheet,
             header=tuple(header),
@@ -110,7 +112,7 @@ class Sheet:
         reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
         try:
             for row in reader:
-                cells = [cell.strip(_INVISIBLE) for cell in row]
+                cells = [cell.strip(INVISIBLE) for cell in row]
                 while cells and not cells[-1]:
                     cells.pop()
                 if cells and not cells[0].lower().startswith("sep="):
@@ -135,11 +137,12 @@ def is_comment(cells: Sequence[str]) -> bool:
     return bool(_COMMENT.match(first)) and first not in _MISSING
 
 
-def _text_of(path: Path) -> str:
+def table_text(path: Path, max_bytes: int) -> str:
+    """Return the text of a file that should be a table."""
     with readable(str(path)), path.open("rb") as file:
         if file.read(4).startswith(_ARCHIVE_STARTS):
             raise DataError(f"{path}: a workbook or an archive, not text; save the sheet as CSV")
-    return read_text(path, DataError, MAX_FILE_BYTES)
+    return read_text(path, DataError, max_bytes)
 
 
 def _separator_score(rows: Sequence[Row]) -> tuple[bool, float, int]:
@@ -168,6 +171,26 @@ def _is_data(cells: Sequence[str], usual_numbers: int) -> bool:
     missing = sum(cell.lower() in _MISSING for cell in cells)
     errors = sum(bool(_SPREADSHEET_ERROR.fullmatch(cell)) for cell in cells) if len(cells) > 1 else 0
     return numbers + missing + errors == len(cells)
+
+
+def _first_sample(path: Path, rows: Sequence[Row], usual_numbers: int, has_header: bool | None) -> int:
+    """Return the index of the first row of data, or raise if that row could as well name the columns."""
+    places = [i for i, (_, cells) in enumerate(rows) if _is_data(cells, usual_numbers)]
+    if has_header is False:
+        return places[0]
+    start = next(i for i in places if not _is_header(rows, i))
+    later = [i for i in places if i > start]
+    if start != places[0] or not later:
+        return start
+    if has_header:
+        return later[0]
+    line, cells = rows[start]
+    if could_be_names(cells, [rows[i][1] for i in later]):
+        raise DataError(
+            f"{path}, line {line}: it could be a sample or the names of the columns ({listing(filter(None, cells))}); "
+            "say which with --no-header or --header (header=)"
+        )
+    return start
 
 
 def _is_header(rows: Sequence[Row], index: int) -> bool:

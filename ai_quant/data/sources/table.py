@@ -15,16 +15,16 @@ from ai_quant.base import text
 from ai_quant.base.scratch import scratch_file
 from ai_quant.data import coercion
 from ai_quant.data.arrays import Column
-from ai_quant.data.labels import LABEL
-from ai_quant.data.sources.base import DataSource, Part, Wanted
-from ai_quant.data.sources.classes import ClassesLike, number_classes
+from ai_quant.data.labels import LABEL, LABEL_COLUMNS
+from ai_quant.data.row_numbers import is_row_name, numbers_the_rows
+from ai_quant.data.sources.base import ClassesLike, DataSource, Part, Wanted
+from ai_quant.data.sources.classes import numbered
 from ai_quant.data.sources.numbers import COMMA, POINT, is_number, parse_number
-from ai_quant.data.sources.sheet import LABEL_COLUMNS, Sheet, is_comment
+from ai_quant.data.sources.sheet import Sheet, is_comment
 from ai_quant.errors import DataError, listing, suggest
 from ai_quant.model.graph import Tensor
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")  # workbooks, to be refused by name
-_ROW_NAMES = re.compile(r"|id|index|row|#|unnamed: ?0")
 _TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum|summe):?", re.IGNORECASE)
 _AVERAGE = re.compile(r"(grand )?(average|mean):?", re.IGNORECASE)
 _PROBED_ROWS = 20  # enough to tell a column of text from one of numbers
@@ -36,26 +36,28 @@ class CsvFile(DataSource):
     """The columns fill the model's input in order, or feed the inputs that they are named after.
 
     `columns` and `label_column` are names from the header, or numbers from 1. In `columns`, "a:b" is a range.
-    `decimal` is "." or ",", for a file that leaves it in doubt.
+    `decimal` is "." or ",", for a file that leaves it in doubt. `header` says whether the first row of numbers
+    names the columns, as wavelengths do.
     """
 
     _: KW_ONLY
     columns: Sequence[str | int] | None = None
     label_column: str | int | None = None
     decimal: str | None = None
+    header: bool | None = None
     classes: ClassesLike | None = None
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, POINT, COMMA):
             raise DataError(f'{self.path}, decimal: "{self.decimal}" is unknown; use "." or ","')
+        if self.header is not None and not isinstance(self.header, bool):
+            raise DataError(f"{self.path}, header: {self.header} is not valid; give true or false")
         if self.columns is not None and not isinstance(self.columns, list | tuple | range):
             raise DataError(f"{self.path}, columns: {self.columns} is no list; give a list of names or numbers")
 
     def open(self, wanted: Wanted) -> Callable[[], Iterable[Part]]:
-        sheet = Sheet.open(Path(self.path), self.decimal)
-        inputs = wanted.inputs(wanted.graph.entry_points[0])
-        label = self._label(sheet, inputs)
-        by_input = self._assign(sheet, inputs, label, wanted)
+        sheet = Sheet.open(Path(self.path), self.decimal, self.header)
+        inputs, label, by_input = self._first_fit(sheet, wanted)
         columns = list(itertools.chain.from_iterable(by_input.values()))
         mark = self.decimal or sheet.decimal_mark(columns)
         matrix = _Matrix(len(columns))
@@ -68,14 +70,26 @@ class CsvFile(DataSource):
         start = 0
         for name, own in by_input.items():
             stop = start + len(own)
-            shape = np.empty(len(own)).reshape(_row_shape(inputs[name])).shape  # with a size in place of -1
+            shape = np.empty(len(own)).reshape(coercion.row_shape(inputs[name])).shape  # with a size in place of -1
             rows = partial(matrix.rows, slice(start, stop), shape)
-            values[name] = Column((matrix.count, *shape), np.dtype(float), rows)
+            values[name if len(by_input) > 1 else ""] = Column((matrix.count, *shape), np.dtype(float), rows)
             start = stop
         labels = self._labels(class_names, mark, wanted) if class_names else None
         if labels is not None:
             values[LABEL] = labels
         return lambda: [Part(str(self.path), values)]
+
+    def _first_fit(self, sheet: Sheet, wanted: Wanted) -> tuple[dict[str, Tensor], int | None, dict[str, list[int]]]:
+        """Return the inputs of the first signature that the columns fit, the label's column, and each input's."""
+        errors = []
+        for signature in wanted.signatures:
+            inputs = wanted.inputs(signature)
+            try:
+                label = self._label(sheet, inputs)
+                return inputs, label, self._assign(sheet, inputs, label, wanted)
+            except DataError as error:
+                errors.append(error)
+        raise errors[0]
 
     def _label(self, sheet: Sheet, inputs: Mapping[str, Tensor]) -> int | None:
         """Return the column of the labels: the one that is given, or one with a usual name that is no feature."""
@@ -84,7 +98,7 @@ class CsvFile(DataSource):
         names = [_plain(name) for name in sheet.header]
         taken = set(map(_plain, inputs))
         taken |= {names[i] for i in self._chosen(sheet) if i < len(names)}
-        if sheet.width == sum(math.prod(_row_shape(tensor)) for tensor in inputs.values()) or "x" in names:
+        if sheet.width == sum(math.prod(coercion.row_shape(tensor)) for tensor in inputs.values()) or "x" in names:
             taken.add("y")  # then it is a coordinate
         return next((names.index(name) for name in LABEL_COLUMNS if name in names and name not in taken), None)
 
@@ -107,7 +121,7 @@ class CsvFile(DataSource):
         if len(inputs) != 1:
             return {name: _named_after(sheet, name, tensor) for name, tensor in inputs.items()}
         ((name, tensor),) = inputs.items()
-        size = math.prod(_row_shape(tensor))
+        size = math.prod(coercion.row_shape(tensor))
         columns = self._chosen(sheet) or [i for i in range(sheet.width) if i != label]
         if not self.columns and len(columns) != size:
             columns = _without_extras(sheet, columns, size, wanted)
@@ -119,6 +133,8 @@ class CsvFile(DataSource):
                 f"{self.path}: it has {text.counted(len(columns), 'column')} of features ({titles}), but the model "
                 f"takes {abs(size):,}; {fix if len(columns) > size else 'give one sample on each row'}"
             )
+        if not self.columns and size > 1:
+            _refuse_stand_ins(sheet, columns, label)
         if not self.columns and _is_shuffled([_plain(title) for i, title in enumerate(sheet.header) if i in chosen]):
             wanted.warn(f"its columns are numbered out of order, and {_order(sheet, columns)}")
         return {name: columns}
@@ -131,8 +147,7 @@ class CsvFile(DataSource):
         numbers = [parse_number(name, mark) for name in names]
         if self.classes is None and None not in numbers:
             return np.array(numbers)
-        classes = number_classes(names, self.classes, wanted)
-        return np.array([classes[name] for name in names]) if classes else None
+        return numbered(names, self.classes, wanted)
 
 
 class _Matrix:
@@ -229,7 +244,7 @@ def _without_extras(sheet: Sheet, columns: list[int], size: int, wanted: Wanted)
     seen = {i: [cells[i] for cells in rows if _cell(cells, i)] for i in columns}
     names = dict(enumerate(map(_plain, sheet.header)))
     columns = [i for i in columns if seen[i] or names.get(i)]
-    counters = [i for i in columns if _ROW_NAMES.fullmatch(names.get(i, "none")) and (names[i] or i == columns[0])]
+    counters = [i for i in columns if i in names and (is_row_name(names[i]) or (not names[i] and i == columns[0]))]
     if len(columns) != size and counters:
         is_first = counters[0] == columns[0]
         columns.remove(counters[0])
@@ -240,6 +255,28 @@ def _without_extras(sheet: Sheet, columns: list[int], size: int, wanted: Wanted)
         wanted.warn(f"columns without numbers are left out: {listing(_title(sheet, i) for i in words)}")
         return [i for i in columns if i not in words]
     return columns
+
+
+def _refuse_stand_ins(sheet: Sheet, columns: Sequence[int], label: int | None) -> None:
+    """Raise if the columns fill the input only with one that numbers the rows, or that seems to hold labels."""
+    names = dict(enumerate(map(_plain, sheet.header)))
+
+    def cells(column: int) -> Iterator[str]:
+        return (_cell(row, column) for _, row in sheet.data_rows())
+
+    for column in columns:
+        name = names.get(column)
+        is_first = column == columns[0]
+        if (is_first and name == "") or numbers_the_rows(name or "", cells(column), is_first):
+            role = "number the rows"
+        elif name == "y" and label is None and "x" not in names.values() and all(map(str.isdecimal, cells(column))):
+            role = "hold labels"
+        else:
+            continue
+        raise DataError(
+            f"{sheet.path}: its column {_title(sheet, column)} seems to {role}, and without it a feature is missing; "
+            "add that feature, or if the model does take this one, name the features with --columns (columns=)"
+        )
 
 
 def _is_shuffled(titles: Sequence[str]) -> bool:
@@ -258,7 +295,7 @@ def _order(sheet: Sheet, columns: Sequence[int]) -> str:
 def _named_after(sheet: Sheet, name: str, tensor: Tensor) -> list[int]:
     """Return the column NAME, or for a wider input the columns NAME_0, NAME_1 and so on."""
     pattern = re.compile(rf"{re.escape(_plain(name))}(?:[_.\[ ]?([0-9]{{1,9}})\]?)?")
-    size = math.prod(_row_shape(tensor))
+    size = math.prod(coercion.row_shape(tensor))
     matches = ((pattern.fullmatch(_plain(title)), i) for i, title in enumerate(sheet.header))
     found = sorted((int(match[1] or -1), i) for match, i in matches if match)
     if size == 1 and [number for number, _ in found].count(-1) == 1:
@@ -267,13 +304,6 @@ def _named_after(sheet: Sheet, name: str, tensor: Tensor) -> list[int]:
         titles = f'"{name}"' if size == 1 else f'"{name}_0" to "{name}_{abs(size) - 1}"'
         raise DataError(f'{sheet.path}: it has {len(found)} columns for the input "{name}"; name them {titles}')
     return [i for _, i in found]
-
-
-def _row_shape(tensor: Tensor) -> tuple[int, ...]:
-    """Return the shape of a sample without the batch axis. At most one axis is -1, for any size."""
-    accepted = coercion.accepted_shape(tensor)
-    shape = accepted[1:] if len(accepted) > 1 or accepted == (-1,) else accepted
-    return tuple(1 if size == -1 and -1 in shape[i + 1 :] else size for i, size in enumerate(shape))
 
 
 def _find(sheet: Sheet, column: str | int) -> int:

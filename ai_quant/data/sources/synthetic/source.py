@@ -56,7 +56,7 @@ class SyntheticData(PictureSource):
         if any(wanted.state.values()) and any(graph.ops("DYNAMIC_UPDATE_SLICE")):
             wanted.notes.synthesized.append(Kind.TOKENS.value)
             return lambda: [Part(SYNTHETIC, self._decoder_calls(wanted))]
-        makers = {signature.key: self._makers(signature, wanted) for signature in graph.entry_points}
+        makers = {signature.key: self._makers(signature, wanted) for signature in wanted.signatures}
         every = [maker for own in makers.values() for maker in own.values()]
         self._refuse_idle_options(every)
         wanted.notes.are_lifelike = all(maker.kind is Kind.PICTURE and not maker.guess for maker in every)
@@ -108,7 +108,7 @@ def usual_count(graph: Graph, most: int = COUNT) -> int:
 def _samples(wanted: Wanted, makers: Mapping[str, Mapping[str, Maker]], count: int) -> Iterator[Sample]:
     random = np.random.default_rng(0)
     for number in range(count):
-        for signature in wanted.graph.entry_points:
+        for signature in wanted.signatures:
             filled = random.uniform(_LEAST_FILLED, 1) if number % 2 else 1
             turn = Turn(random, number, filled)
             tensors = wanted.inputs(signature)
