@@ -1,6 +1,7 @@
 """Calibrate a few samples at a time, as in litert-quantizer. Ranges are true minima and maxima."""
 
 import enum
+import os
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,7 +14,8 @@ from ai_quant.api.inputs import guarding_inputs
 from ai_quant.base.files import PathLike
 from ai_quant.base.input_files import InputFiles
 from ai_quant.calibration.observe import Observer
-from ai_quant.calibration.statistics import Statistics, StatisticsLike
+from ai_quant.calibration.provenance import weights_id
+from ai_quant.calibration.statistics import Provenance, Statistics, StatisticsLike
 from ai_quant.data.samples import DataLike, Samples
 from ai_quant.errors import DataError, QuantizationWarning
 from ai_quant.job import Job
@@ -60,6 +62,9 @@ class Calibrator:
         self._outputs: list[Feed] = []
         self._observer: Observer | None = None
         self._warned: set[str] = set()
+        self._loaded = Provenance()
+        self._is_synthetic = False
+        self._doubts: tuple[str, ...] | None = None
 
     def calibrate(
         self,
@@ -72,8 +77,15 @@ class Calibrator:
             self._use_recipe(model_recipe_manager.recipe)
             self._inputs.add(model_recipe_manager.inputs)
         with self._inputs.recording(), guarding_inputs(calibration_dataset):
-            samples = Samples(self._job.original, calibration_dataset, self._job.state)
+            samples = Samples(self._job.original, calibration_dataset, self._job.state, self._job.settings.trust_data)
+            if isinstance(calibration_dataset, str | os.PathLike):  # scripts for litert-quantizer pass arrays
+                samples.refuse_if_guessed()
+                samples.refuse_if_wrong()
             self._observe(samples, cache_output)
+            samples.refuse_if_guessed()
+        self._is_synthetic |= bool(samples.notes.synthesized)
+        # One call may well hold only silence, so a doubt stays on record if no call is free of them.
+        self._doubts = tuple(samples.doubts) if self._doubts != () else ()
         # A script may call this once for each sample, and hear the same with other numbers each time.
         kinds = {message: _NUMBER.sub("", message) for message in samples.warnings}
         for message, kind in kinds.items():
@@ -91,14 +103,25 @@ class Calibrator:
         self._outputs = []
 
     def reset_model_qsvs(self) -> None:
-        self._statistics = Statistics()
+        self.load_model_qsvs({})
 
     def load_model_qsvs(self, model_qsvs: StatisticsLike) -> None:
         """Go on from saved statistics. They may be saved to the same file again, as all of them are kept."""
         self._statistics = Statistics.load(model_qsvs)
+        self._loaded = self._statistics.provenance
+        self._is_synthetic = False
+        self._doubts = None
 
     def save_calibration_result(self, file_path: PathLike, extra_metadata: Mapping[str, Any] | None = None) -> None:
-        statistics = replace(self._statistics, model_id=self._job.source.fingerprint, inputs=tuple(self._inputs))
+        # Loaded statistics keep their ids, so that those of another model do not pass for this one's.
+        model_id = self._statistics.model_id or self._job.source.fingerprint
+        own_id = weights_id(self._job.original) if model_id == self._job.source.fingerprint else None
+        provenance = Provenance(
+            self._loaded.weights_id or own_id,
+            self._loaded.is_synthetic or self._is_synthetic,
+            self._loaded.doubts + (self._doubts or ()),
+        )
+        statistics = replace(self._statistics, model_id=model_id, inputs=tuple(self._inputs), provenance=provenance)
         current = {"num_samples_calibrated": statistics.sample_count, "model_id": statistics.model_id}
         metadata = {**statistics.metadata, **current, **(extra_metadata or {})}
         statistics.save(file_path, metadata, overwrite=True)  # as litert-quantizer does

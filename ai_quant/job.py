@@ -1,5 +1,6 @@
 """One model with its samples, and the work that all builds of it share."""
 
+import os
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from ai_quant.calibration.histograms import HistogramObserver
 from ai_quant.calibration.layer_inputs import collect_hessians, wanted_hessians
 from ai_quant.calibration.needs import Needs
 from ai_quant.calibration.observe import Observer, TensorObserver, observe_all
+from ai_quant.calibration.provenance import refuse_unfit
 from ai_quant.calibration.statistics import Statistics, StatisticsLike
 from ai_quant.data.held_out import SamplesWithHeldOut, split_anew
 from ai_quant.data.samples import DataLike, Samples
@@ -108,7 +110,7 @@ class Job:
             return None
         kind = SamplesWithHeldOut if self.settings.hold_out else Samples
         data = self.text.samples if self.text and self.text.path else self.data
-        samples = kind(self.original, data, self.state)
+        samples = kind(self.original, data, self.state, self.settings.trust_data)
         return samples.replayable() if self.rereads_samples else samples
 
     def with_hold_out(self, hold_out: bool) -> "Job":
@@ -143,7 +145,14 @@ class Job:
             statistics = replace(statistics, channels=self._channel_statistics)
         if needs.hessians and self.given_statistics is None:  # saved statistics hold their own
             statistics = statistics.with_extras(self._collect_hessians(needs))
+        if self.samples and (needs.ranges or needs.hessians or needs.recipe.settings.recovery):
+            self.samples.refuse_if_wrong()
         return statistics
+
+    def refuse_guessed_ranges(self) -> None:
+        """Raise if the scaling of the samples is a guess. Call it for work whose result has calibrated ranges."""
+        if self.samples:
+            self.samples.refuse_if_guessed()
 
     def rewritten_statistics(self, graph: Graph, needs: Needs) -> Statistics:
         """Return the statistics of the tensors that recovery has put into `graph`. Each is observed once."""
@@ -198,15 +207,25 @@ class Job:
 
     def _load_or_calibrate(self, needs: Needs) -> Statistics:
         if self.given_statistics is not None:
-            return Statistics.load(self.given_statistics)
+            return self._saved_statistics
         if self.samples is not None:
             return self._calibrate(needs, track(self.samples, "calibrating", "sample"))
         if self.has_ranges:
             return Statistics(given_ranges(self.expanded, self.settings.overrides))
         raise PlanError(
             f"{needs.recipe.name}: it needs calibration; pass samples (-d, data=) or statistics "
-            "(--stats), try -d synthetic, or use a recipe such as dynamic_wi8_afp32"
+            "(--stats), or use a recipe such as dynamic_wi8_afp32"
         )
+
+    @cached_property
+    def _saved_statistics(self) -> Statistics:
+        given = self.given_statistics
+        assert given is not None
+        statistics = Statistics.load(given)
+        if not self.settings.trust_data:
+            where = os.fspath(given) if isinstance(given, str | os.PathLike) else "the statistics"
+            refuse_unfit(statistics, where, self.source, self.original, self.state, self.samples)
+        return statistics
 
     def _calibrate(self, needs: Needs, samples: Iterable[Sample]) -> Statistics:
         def calibrate(stream: Iterator[Sample]) -> Statistics:

@@ -167,6 +167,8 @@ def compare_model(
                 scores[key].setdefault(tensor.label, []).append([measure(actual, expected) for measure in measures])
 
     samples = synthetic_samples(graph, 4) if test_data is None else Samples(graph, test_data, state)
+    if isinstance(samples, Samples):
+        samples.refuse_if_guessed()
     for key, feed in samples:
         if key not in scores:
             scores[key] = {}

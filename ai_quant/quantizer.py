@@ -1,6 +1,7 @@
 """The `Quantizer` of litert-quantizer's API, on top of `ai_quant.quantize`."""
 
 import functools
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -128,9 +129,11 @@ class Quantizer:
         self._inputs.add(calibration_data, previous_calibration_result)
         if not (self.need_calibration or recipe.reads_hessians or recipe.is_auto):
             return {}
+        # Scripts for litert-quantizer often calibrate on noise, and never on a file.
+        only_warns = not isinstance(calibration_data, str | os.PathLike)
         with self._inputs.recording():
             earlier = Statistics.load(previous_calibration_result or {})
-            statistics, data_warnings = statistics_and_warnings(self._model, calibration_data, recipe, {})
+            statistics, data_warnings = statistics_and_warnings(self._model, calibration_data, recipe, {}, only_warns)
         for message in data_warnings:
             warnings.warn(message, QuantizationWarning, stacklevel=2)
         return dict(earlier.merge(statistics))

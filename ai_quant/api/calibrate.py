@@ -8,6 +8,7 @@ from typing import Any
 from ai_quant.api.inputs import guarding_inputs, read_recipe
 from ai_quant.api.torch_input import converted_with
 from ai_quant.base.input_files import recorded_inputs
+from ai_quant.calibration.provenance import provenance_of
 from ai_quant.calibration.statistics import Statistics
 from ai_quant.data.language_model import open_main_model
 from ai_quant.data.samples import DataLike
@@ -22,7 +23,8 @@ def calibrate(model: ModelLike, data: DataLike, recipe: RecipeLike | None = None
     """Return the true range of every activation. Of `recipe`, only its settings and registered functions matter.
 
     For a recipe with GPTQ, OSCAR or the algorithm of llm_wi4, it gives the Hessians that they read. It then has only
-    the ranges of those tensors, unless a rule is static. What deserves a look in the data is a `QuantizationWarning`.
+    the ranges of those tensors, unless a rule is static. What deserves a look in the data is a `QuantizationWarning`,
+    and stays on record in the statistics. Samples that are surely wrong are refused, unless `trust_data` is set.
     """
     statistics, data_warnings = statistics_and_warnings(model, data, recipe, settings)
     for message in data_warnings:
@@ -31,9 +33,12 @@ def calibrate(model: ModelLike, data: DataLike, recipe: RecipeLike | None = None
 
 
 def statistics_and_warnings(
-    model: ModelLike, data: DataLike, recipe: RecipeLike | None, settings: Mapping[str, Any]
+    model: ModelLike, data: DataLike, recipe: RecipeLike | None, settings: Mapping[str, Any], only_warns: bool = False
 ) -> tuple[Statistics, tuple[str, ...]]:
-    """Calibrate, and return the warnings about the data beside the statistics."""
+    """Calibrate, and return the warnings about the data beside the statistics.
+
+    With `only_warns`, samples that are surely wrong are not refused.
+    """
     if data is None:
         raise DataError("calibration needs samples; pass data")
     with guarding_inputs(data):
@@ -42,6 +47,11 @@ def statistics_and_warnings(
         loaded = read_recipe(recipe, settings)
         job = Job.for_recipe(source, loaded, data)
         with blaming_damage(source):
+            job.refuse_guessed_ranges()
             statistics = job.statistics_to_save(loaded)
         assert job.samples
-        return replace(statistics, inputs=recorded_inputs()), job.samples.warnings
+        job.refuse_guessed_ranges()  # of a stream, which is opened only now
+        if not only_warns:
+            job.samples.refuse_if_wrong()
+        provenance = provenance_of(job.original, job.samples)
+        return replace(statistics, inputs=recorded_inputs(), provenance=provenance), job.samples.warnings

@@ -64,13 +64,15 @@ def compare(
     state: dict[str, str] | None = None,
     xnnpack: bool = True,
     task: Mapping[str, OutputKind] | None = None,
+    trust_data: bool = False,
 ) -> Comparison:
     """Run both models on the same samples. The quantized one may come from any tool, or be a `QuantizationResult`.
 
-    `labels` are class numbers, as an array or a file, unless the data has its own. `metric(outputs, labels)` scores
+    `labels` are classes, as an array or a file, unless the data has its own. `metric(outputs, labels)` scores
     all of one model's outputs. `logits` names outputs that hold logits. `layers` is the number of samples on which to
     compare layers: True for the usual number, False for none, and None for none only if the model is large.
-    `task` says what outputs are, such as `{"out": "mask"}`, where that is not recognized.
+    `task` says what outputs are, such as `{"out": "mask"}`, where that is not recognized. `trust_data` takes
+    samples that look wrongly scaled.
     """
     record_inputs(data, labels, getattr(quantized_model, "inputs", ()))
     recipe = getattr(quantized_model, "recipe", None)
@@ -91,9 +93,13 @@ def compare(
     on_text = TextComparison.of(sources[0], original, pairs, data)
     if on_text:
         data = on_text.first_calls()
-    samples = None if data is None else Samples(original, data, pairs)
+    samples = None if data is None else Samples(original, data, pairs, trust_data)
     labels_name = name_of_labels(labels)
     if samples:
+        # Ranges and labels hold for one scaling. Synthetic samples get no verdict in any case.
+        is_static = any(tensor.is_quantized and not tensor.is_constant for tensor in quantized.tensors.values())
+        if not samples.are_synthetic and (is_static or labels is not None or metric is not None):
+            samples.refuse_if_guessed()
         labels = paired_labels(samples, labels, are_classes=metric is None)
 
     def stream() -> Iterable[Sample]:
@@ -109,6 +115,8 @@ def compare(
     with running(float_request) as float_process, running(quantized_request, sources[0].size) as quantized_process:
         tasks, outputs, scored, head = Evaluator(float_process, stream, metrics).measure(quantized_process)
         seconds = best_seconds([float_process, quantized_process])
+    if samples:
+        samples.refuse_if_wrong()
     if on_text:
         outputs, head.seen = on_text.outputs(sources[1], outputs)
     if not outputs:

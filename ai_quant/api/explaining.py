@@ -33,11 +33,10 @@ def explain_recipe(job: Job, recipe: Recipe) -> Explanation:
 
 
 def explain_build(job: Job, built: Build) -> Explanation:
-    """Explain a build's plan, with the warnings about its rules, its statistics and its data."""
+    """Explain a build's plan, with the warnings about its rules and its data."""
     warnings = (
         *built.warnings,
         *advice.on_rules(job.original, built.recipe, built.rules),
-        *_stale_statistics(job, built.statistics),
         *(job.samples.warnings if job.samples else ()),
         *built.plan.warnings,
     )
@@ -52,8 +51,3 @@ def _violations(built: Build) -> Iterator[str]:
     lowered = lower(built.plan, settings)
     for op, why in violations(built.plan, lowered, settings.target):
         yield f"{settings.target.name} cannot take {lowered.describe(op)}: {why}"
-
-
-def _stale_statistics(job: Job, statistics: Statistics) -> Iterator[str]:
-    if job.given_statistics is not None and statistics.model_id not in (None, job.source.fingerprint):
-        yield "the statistics were made from another file; calibrate again if the weights have changed"

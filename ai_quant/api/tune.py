@@ -69,6 +69,7 @@ def tune(
         check_model_name(output, source.suffix)
         recipe = replace(read_recipe(None, {**settings, "hold_out": True}), name=TITLE)
         job = Job.for_recipe(source, recipe, data)
+        job.refuse_guessed_ranges()
         tuning, write = _search(job, recipe, budget, labels, metric)
         return deliver(write, output, overwrite, source.suffix, partial(TuningResult, tuning))
 

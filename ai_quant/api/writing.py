@@ -54,7 +54,11 @@ def write_checked(job: Job, built: Build, path: Path, as_searched: bool = False)
         ranges = built.statistics.ranges
         if job.text and is_large(job.source.size):
             samples = []  # the check on text runs it, and leaves out its large caches
-        verdict = check(job.source, job.original, path, built.graph, samples, ranges, job.state, settings.task)
+        verdicts = (
+            check(job.source, job.original, path, built.graph, own, ranges, job.state, settings.task)
+            for own in (data and data.in_each_scaling()) or [samples]
+        )
+        verdict = min(verdicts, key=lambda own: min(own.output_snr_db.values(), default=0))
     if data and not as_searched:
         verdict = replace(verdict, variants=data.describe_variants())
     verdict = assessed(job, built, data, verdict)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import field, replace
+from dataclasses import asdict, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,19 @@ from ai_quant.errors import DataError
 from ai_quant.numerics.affine import FLOAT_MAX
 
 FORMAT, FORMAT_VERSION = "ai_quant.statistics", 1
+_PROVENANCE = "ai_quant.provenance"  # a key of the metadata, whose other keys may be a user's
 MAX_FILE_BYTES = 1 << 30
 Range = tuple[float, float]
 StatisticsLike = Mapping[str, Any] | PathLike
+
+
+@frozen
+class Provenance:
+    """What statistics were made from. Files of the first release, and of litert-quantizer, do not say."""
+
+    weights_id: str | None = None
+    is_synthetic: bool = False
+    doubts: tuple[str, ...] = ()  # of the samples
 
 
 @frozen(eq=False)
@@ -31,11 +41,12 @@ class Statistics(Mapping[str, dict[str, Any]]):
 
     ranges: Mapping[str, Range] = field(default_factory=dict)  # by tensor label
     sample_count: int = 0
-    model_id: str | None = None  # tells apart the statistics of two models whose tensors have the same names
+    model_id: str | None = None  # of the whole file, which decides where the weights are not on record
     extras: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)  # other keys, by label
     channels: ChannelStatisticsByTensor = field(default_factory=dict, repr=False)  # for equalization; never saved
     inputs: tuple[Path, ...] = field(default=(), repr=False)  # files that `save` must not replace
     metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)  # as in the file that they came from
+    provenance: Provenance = field(default_factory=Provenance, repr=False)
 
     def __getitem__(self, label: str) -> dict[str, Any]:
         if label not in self.ranges:
@@ -60,7 +71,9 @@ class Statistics(Mapping[str, dict[str, Any]]):
     def merge(self, other: StatisticsLike) -> "Statistics":
         """Return the statistics that one run over both sets of samples would give."""
         other = Statistics.load(other)
-        if self.model_id and other.model_id and self.model_id != other.model_id:
+        weights_ids = {side.provenance.weights_id for side in (self, other) if side}
+        model_ids = {self.model_id, other.model_id} - {None}
+        if len(model_ids if None in weights_ids else weights_ids) > 1:
             raise DataError("the statistics to merge come from two different models; calibrate both on one model")
         ranges = dict(self.ranges)
         for label, (low, high) in other.ranges.items():
@@ -72,7 +85,13 @@ class Statistics(Mapping[str, dict[str, Any]]):
             extras[label] = {**extras[label], **merged_entries(self.extras[label], other.extras[label])}
         inputs = (*self.inputs, *other.inputs)
         metadata = {**other.metadata, **self.metadata}
-        return Statistics(ranges, count, self.model_id or other.model_id, extras, inputs=inputs, metadata=metadata)
+        provenance = Provenance(
+            weights_ids.pop() if len(weights_ids) == 1 else None,
+            self.provenance.is_synthetic or other.provenance.is_synthetic,
+            tuple(dict.fromkeys(self.provenance.doubts + other.provenance.doubts)),
+        )
+        model_id = self.model_id or other.model_id
+        return Statistics(ranges, count, model_id, extras, inputs=inputs, metadata=metadata, provenance=provenance)
 
     def with_ranges(self, ranges: Mapping[str, Range]) -> "Statistics":
         """Return a copy in which these ranges replace the known ones."""
@@ -93,6 +112,7 @@ class Statistics(Mapping[str, dict[str, Any]]):
         entries = replace(self, extras=hessians.moved_beside(self.extras, path, overwrite)).items()
         tensors = {label: {key: np.asarray(v).tolist() for key, v in entry.items()} for label, entry in entries}
         details = {"num_samples_calibrated": self.sample_count, "model_id": self.model_id, **(metadata or {})}
+        details[_PROVENANCE] = asdict(self.provenance)
         write_json(
             path, {"format": FORMAT, "version": FORMAT_VERSION, "model_qsvs": tensors, "metadata": details}, overwrite
         )
@@ -138,6 +158,18 @@ def _parse(content: Any, where: str) -> Statistics:
         model_id=str(model_id) if model_id else None,
         extras=hessians.checked(extras, where),
         metadata=metadata,
+        provenance=_parse_provenance(metadata.get(_PROVENANCE)),
+    )
+
+
+def _parse_provenance(record: Any) -> Provenance:
+    if not isinstance(record, Mapping):
+        return Provenance()
+    weights_id, doubts = record.get("weights_id"), record.get("doubts")
+    return Provenance(
+        str(weights_id) if weights_id else None,
+        bool(record.get("is_synthetic")),
+        tuple(map(str, doubts)) if isinstance(doubts, list) else (),
     )
 
 

@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser, "float")
     add_model(parser, "quantized")
     add_data(parser)
-    parser.add_argument("--labels", metavar="FILE", help="each sample's class: .npy, .npz, or text with one a line")
+    parser.add_argument("--labels", metavar="FILE", help="each sample's class: .npy, .npz, text or a table")
     parser.add_argument("--logits", action="append", metavar="OUTPUT", help="an output to take the KL divergence of")
     parser.add_argument(
         "--task", action="append", type=pair, metavar="OUTPUT=KIND", help="what an output is, as for quantize"
@@ -28,6 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--node-data", metavar="FILE.json", help="write each layer's own SNR for Model Explorer")
     parser.add_argument("--force", action="store_true", help="replace an existing report or node data")
     parser.add_argument("--min-snr", type=_decibels, metavar="DB", help="exit with 1 if an output's SNR is lower")
+    parser.add_argument("--trust-data", action="store_true", help="the samples are right, though they look wrong")
     parser.add_argument("--no-xnnpack", action="store_true", help="run on the plain kernels")
 
 
@@ -46,6 +47,7 @@ def run(arguments: Namespace) -> Answer:
         task=dict(arguments.task or ()),
         logits=arguments.logits or (),
         layers=True if written and arguments.layers is None else arguments.layers,
+        trust_data=arguments.trust_data,
         xnnpack=not arguments.no_xnnpack,
     )
     if arguments.report:

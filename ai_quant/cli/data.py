@@ -14,7 +14,8 @@ def add_data(parser: argparse.ArgumentParser, required: bool = False, repeated: 
     summary = f"{_HELP}; may be repeated" if repeated else _HELP
     parser.add_argument("-d", "--data", required=required, action="append" if repeated else "store", help=summary)
     images = parser.add_argument_group(
-        "images", "A pixel from 0 to 255 becomes (pixel - mean) * scale. By default the model's metadata decides."
+        "images",
+        "A pixel from 0 to 255 becomes (pixel - mean) * scale. By default the model must state how.",
     )
     others = parser.add_argument_group("tables, raw files, text and labels")
     synthetic = parser.add_argument_group(

@@ -8,7 +8,7 @@ import ai_quant
 from ai_quant.base import text
 from ai_quant.cli.answer import Answer
 from ai_quant.cli.data import data_of
-from ai_quant.errors import InterpreterError, ModelError
+from ai_quant.errors import DataError, InterpreterError, ModelError
 
 if TYPE_CHECKING:
     from ai_quant.report.result import QuantizationResult
@@ -24,8 +24,10 @@ def with_report(answer: Answer, arguments: Namespace, result: "QuantizationResul
         return answer
     state = dict(arguments.state or ())
     try:
-        found = ai_quant.compare(arguments.model, result, data_of(arguments, arguments.data), layers=True, state=state)
-    except (InterpreterError, ModelError) as cause:
+        data = data_of(arguments, arguments.data)
+        trusts = bool(arguments.trust_data)
+        found = ai_quant.compare(arguments.model, result, data, layers=True, state=state, trust_data=trusts)
+    except (DataError, InterpreterError, ModelError) as cause:
         return replace(answer, failure=f"the model is written, but not the report: {cause}")
     warnings = [*result.warnings, *found.warnings]
     if arguments.data:

@@ -36,10 +36,15 @@ class FirstLayer:
         """By how much the spread widens from the input itself to the layer's outputs."""
         return self.gain * float(np.sqrt(np.mean(self.scale**2)))
 
+    @property
+    def standardizes_each_feature(self) -> bool:
+        """Whether the model holds the mean and the spread of each feature, and so states their ranges."""
+        return self.scale.size > 1 and self.offset.size > 1
+
 
 def first_layer(graph: Graph, tensor: Tensor) -> FirstLayer | None:
     """Return the layer that reads an input, if only simple ops lie before it."""
-    scale, offset, current = _standardization(graph, tensor)
+    scale, offset, current = standardization(graph, tensor)
     gain = 1.0
     for _ in range(_MAX_OPS_BEFORE_LAYER):
         op = _only_reader(graph, current)
@@ -64,12 +69,19 @@ def first_layer(graph: Graph, tensor: Tensor) -> FirstLayer | None:
     return None
 
 
+def typical_bias(graph: Graph) -> float:
+    """Return the size of a middling layer's biases. Folded batch norms leave them near 1, and training far less."""
+    biases = (_real_rows(graph, op.input(2)) for op in graph.ops(*_LAYERS))
+    sizes = [np.sqrt(np.mean(bias**2)) for bias in biases if bias is not None and bias.any()]
+    return float(np.median(sizes)) if sizes else 0.0
+
+
 def _only_reader(graph: Graph, tensor: int) -> Op | None:
     readers = [op for op in graph.consumers(tensor) if op.kind != "SHAPE"]
     return readers[0] if len(readers) == 1 and readers[0].outputs else None
 
 
-def _standardization(graph: Graph, tensor: Tensor) -> tuple[np.ndarray, np.ndarray, int]:
+def standardization(graph: Graph, tensor: Tensor) -> tuple[np.ndarray, np.ndarray, int]:
     """Return the scale and the offset that arithmetic with constants gives an input, and the tensor that results."""
     scale = np.ones(())
     offset = np.zeros(())

@@ -25,9 +25,16 @@ class Normalization:
         ends = self(np.array([[low], [high]], np.float32))
         return float(ends.min()), float(ends.max())
 
+    def __str__(self) -> str:
+        return "from {:.3g} to {:.3g}".format(*self.bounds())
+
 
 RAW = Normalization((0,), (1,))
 UNIT = Normalization((0,), (255,))
 SIGNED = Normalization((127.5,), (127.5,))
 IMAGENET = Normalization((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))  # torchvision's, times 255
 PRESETS = {"imagenet": IMAGENET}
+HOW_TO_STATE = (
+    'say how training scaled them: --normalize imagenet for PyTorch\'s usual way (normalize="imagenet"), '
+    "--scale 1/255 for 0 to 1, --mean 127.5 --std 127.5 for -1 to 1, or --scale 1 for 0 to 255"
+)

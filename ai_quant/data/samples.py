@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from ai_quant.base import text
 from ai_quant.base.files import PathLike
+from ai_quant.data.doubts import IF_RIGHT, Doubt
 from ai_quant.data.feeding import Example, Feeder
+from ai_quant.data.misscaling import scale_doubts, suspicions
 from ai_quant.data.sample_cache import SampleCache
-from ai_quant.data.scaling import scale_warnings
 from ai_quant.data.sources.base import Notes, names_synthetic
 from ai_quant.data.subset import spread_subset
-from ai_quant.data.variety import variety_warnings
+from ai_quant.data.variety import variety_doubts
 from ai_quant.errors import DataError
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph
@@ -33,16 +35,19 @@ class Samples:
     """A stream of the samples of every signature that the data fits, which remembers the first few of each.
 
     After one whole pass, `labels` holds the class of each sample in the order of the stream, or None unless all
-    have one. Where a feed is a batch, it holds one for each row.
+    have one. Where a feed is a batch, it holds one for each row. `is_trusted` is the user's word that the samples are
+    right, whatever they look like.
     """
 
-    def __init__(self, graph: Graph, data: DataLike, state: StatePairs | None = None) -> None:
+    def __init__(self, graph: Graph, data: DataLike, state: StatePairs | None = None, is_trusted: bool = False) -> None:
         self.name = os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
         self.labels: np.ndarray | None = None
         self.are_synthetic = names_synthetic(data)
         self._feeder = Feeder(graph, state or {}, self.name)
         self._data = data
         self._state = state or {}
+        self._is_trusted = is_trusted
+        self._doubts: list[Doubt] | None = None
         self._is_steady = _is_steady(data)
         self._cache: SampleCache | None = None
         self._head: list[Sample] | None = None
@@ -64,17 +69,42 @@ class Samples:
     @property
     def warnings(self) -> tuple[str, ...]:
         """What deserves a look in the data. It is complete after one pass."""
-        return (*self._feeder.warnings, *(f"{self.name}: {doubt}" for doubt in self.doubts))
+        return (*self._feeder.warnings, *(f"{self.name}: {doubt}, {IF_RIGHT}" for doubt in self.doubts))
 
     @property
     def doubts(self) -> list[str]:
         """The signs that the samples are not what the model expects. It is complete after one pass."""
-        if self.are_synthetic or not self._head:
+        return [doubt.message for doubt in self._found_doubts()]
+
+    @property
+    def guess(self) -> str | None:
+        """That nothing states how the values are scaled, if that is so. They then take each plausible scaling."""
+        if self._is_steady and self._head is None:
+            next(self._feeder.examples(self._data, 1), None)  # which opens the source
+        return self.notes.guess
+
+    def refuse_if_guessed(self) -> None:
+        """Raise if the scaling of the samples is a guess. Such samples may judge weights, but set no range."""
+        if self.guess:
+            raise DataError(f"{self.name}: {self.guess}")
+
+    def refuse_if_wrong(self) -> None:
+        """Raise if the samples are surely not what the model expects."""
+        self.head()
+        for doubt in self._found_doubts():
+            if doubt.is_sure:
+                raise DataError(f"{self.name}: {doubt.message}, {IF_RIGHT}")
+
+    def _found_doubts(self) -> list[Doubt]:
+        if self._is_trusted or self.notes.synthesized or self.notes.guess or not self._head:
             return []
-        doubts = list(scale_warnings(self._feeder.graph, self._head))
-        if any(variety_warnings(self._head)):  # a recording may well start with silence
-            doubts += variety_warnings(self.spread())
-        return doubts
+        if self._doubts is None:
+            # A recording may well start with silence or darkness, so the rest has to bear out the first samples.
+            graph = self._feeder.graph
+            is_suspect = any(variety_doubts(self._head)) or any(suspicions(graph, self._head))
+            spread = self.spread() if is_suspect else []
+            self._doubts = [*scale_doubts(graph, self._state, spread), *variety_doubts(spread)]
+        return self._doubts
 
     @property
     def notes(self) -> Notes:
@@ -126,9 +156,14 @@ class Samples:
         """Return the samples on which a written model is checked, and its printed figures are measured."""
         return self.head()
 
+    def in_each_scaling(self) -> list[list[Sample]]:
+        """Return the first pictures once for each plausible scaling, or nothing unless their scaling is a guess."""
+        return [Samples(self._feeder.graph, source, self._state).head() for source in self.notes.scalings]
+
     def describe_variants(self) -> str:
         """Say what `for_check` gives if it adds variants to the user's samples, and else nothing."""
-        return ""
+        count = len(self.notes.scalings)
+        return f"{text.counted(len(self.head()), 'sample')} in the worst of {count} scalings" if count > 1 else ""
 
     def head(self) -> list[Sample]:
         """Return the first samples of each signature: the same ones before a pass and after it."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ai_quant.data.doubts import Doubt
 from ai_quant.model.calls import Sample
 
 # Real measurements vary by more, even on a large offset: air pressure by 0.5% of its value.
@@ -12,8 +13,8 @@ LEAST_SAMPLES = 8  # fewer are a trial, and may be alike by chance
 _MOST_VALUES = 1 << 14  # of one sample, that are looked at
 
 
-def variety_warnings(samples: Sequence[Sample]) -> Iterator[str]:
-    """Yield a warning for each signature whose samples are all zero or all alike, in every input."""
+def variety_doubts(samples: Sequence[Sample]) -> Iterator[Doubt]:
+    """Yield a doubt for each signature whose samples are all zero or all alike, in every input."""
     keys = dict.fromkeys(key for key, _ in samples)
     for key in keys:
         feeds = [feed for own, feed in samples if own == key]
@@ -22,9 +23,9 @@ def variety_warnings(samples: Sequence[Sample]) -> Iterator[str]:
             continue
         subject = f'the samples of "{key}"' if len(keys) > 1 else "the samples"
         if not any(value.any() for column in columns for value in column):
-            yield f"{subject} are all zero, so they tell nothing of the model; pass real inputs, or -d synthetic"
+            yield Doubt(f"{subject} are all zero, so they tell nothing of the model; pass real inputs", is_sure=True)
         elif len(feeds) >= LEAST_SAMPLES and all(variation(column) < _LEAST_VARIATION for column in columns):
-            yield f"{subject} hardly differ, so they tell little of the model; check how they were made and saved"
+            yield Doubt(f"{subject} hardly differ, so they tell little of the model; check how they were saved")
 
 
 @np.errstate(invalid="ignore", over="ignore")

@@ -178,6 +178,13 @@ class Settings:
         "the kind of CPU whose latency counts (default: this one's)",
         QUANTIZE_AND_TUNE,
     )
+    trust_data: bool = setting(
+        False,
+        SWITCH,
+        "the samples or statistics are right, though they look wrongly scaled or made for other weights",
+        ALL_COMMANDS,
+        Calibration.CHANGES_RANGES,  # or rather whether there are any, and what is on record about them
+    )
     # None leaves the choice to the searches, which hold samples out if they fit to them.
     hold_out: bool | None = setting(
         None,

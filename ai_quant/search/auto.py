@@ -40,8 +40,9 @@ def choose_rules(job: Job, recipe: Recipe, boldest: Precision = STATIC_8) -> Rec
     if not job.is_calibrated:
         return writer.all_int8 if settings.target.integer_only else _with_float_activations(job, writer)
     is_for_cpu = settings.cost is not None and not settings.has_integer_io
-    if is_for_cpu and job.samples and job.samples.are_synthetic and not settings.recovery:
+    if is_for_cpu and job.samples and (job.samples.are_synthetic or job.samples.guess) and not settings.recovery:
         return _with_float_activations(job, writer)
+    job.refuse_guessed_ranges()
     from ai_quant.search.mixed_precision import MixedPrecisionSearch
 
     if job.samples is None:

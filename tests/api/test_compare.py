@@ -85,7 +85,7 @@ def test_memory_does_not_grow_with_the_samples():
     peaks = []
     for count in (2, 2, 30):
         tracemalloc.start()
-        compare(model, model, np.zeros((count, 32), np.int32))
+        compare(model, model, np.ones((count, 32), np.int32))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < 2 * (4096 * 32 * 4)

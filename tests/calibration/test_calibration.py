@@ -44,7 +44,8 @@ def test_statistics_of_two_models_are_told_apart():
     other = ai_quant.calibrate(two_layers(seed=1)[0], X)
     with pytest.raises(DataError, match="two different models"):
         ai_quant.calibrate(MODEL, X).merge(other)
-    assert "another file" in ai_quant.quantize(MODEL, "static_wi8_ai8", stats=other).warnings[0]
+    with pytest.raises(DataError, match="other weights"):
+        ai_quant.quantize(MODEL, "static_wi8_ai8", stats=other)
 
 
 def test_saved_statistics_give_the_bytes_that_the_data_gives(tmp_path):
@@ -148,7 +149,7 @@ def changed(index, value):
     ("data", "message"),
     [
         (X[:, :, :60], r"shape \[1, 60\], but the model takes \[1, 64\]"),
-        (X.reshape(-1, 8, 8), r"shape \[8, 8\]"),
+        (X.reshape(-1, 4, 8), r"shape \[4, 8\]"),
         ([X[0], X[1, :, :3]], "sample 1: a sample has shape"),
         (changed(3, np.nan), "sample 3: it holds NaN"),
         (changed(3, np.inf), "sample 3: it holds NaN or infinity"),
@@ -157,7 +158,7 @@ def changed(index, value):
         (X.astype(str), "convert them"),
         (X[:0], "no sample"),
         ([], "no sample"),
-        ({"a": X, "b": X}, 'no array for the input "x"'),
+        ({"a": X, "b": X}, 'several arrays could feed the input "x"'),
         ({"serving": [{"x": X[0]}]}, 'did you mean "serving_default"'),
         (3, "holds no samples"),
         ("missing.npz", "cannot be read"),

@@ -120,11 +120,16 @@ def test_damaged_metadata_never_raises():
     assert means >= {(), (1, 2, 3)}
 
 
-@pytest.mark.parametrize(("gain", "top"), [(1, 1), (1 / 255, 255)])
-def test_without_metadata_the_first_layer_decides_and_a_warning_says_so(tmp_path, gain, top):
-    values, samples = read(classifier(gain=gain), save(tmp_path / "a.png").parent)
-    assert values[0] == pytest.approx(PIXELS / 255 * top, abs=1e-6)
-    assert [f"fed from 0 to {top};" in warning for warning in samples.warnings] == [True]
+@pytest.mark.parametrize(("gain", "blacks", "white"), [(1, [0, -1], 1), (1 / 255, [0], 255)])
+def test_without_metadata_each_plausible_scaling_takes_its_turn(tmp_path, gain, blacks, white):
+    for number in range(8):
+        save(tmp_path / f"{number}.png")
+    values, samples = read(classifier(gain=gain), tmp_path)
+    for some in (values, values[::2]):  # as a subset takes them
+        for black in blacks:
+            matches = [np.allclose(value, black + PIXELS / 255 * (white - black), atol=1e-4) for value in some]
+            assert sum(matches) == len(some) / len(blacks)
+    assert [f"tried from 0 to {white}" in warning for warning in samples.warnings] == [True]
 
 
 @pytest.mark.parametrize(("dtype", "offset"), [("uint8", 0), ("int8", 128)])

@@ -272,8 +272,9 @@ def given(tmp_path, content, samples=None):
         lines(np.eye(2, dtype=int)[Y]),
         "score,class\n" + lines(zip(1 - Y, Y, strict=True)),
         "\n".join(NAMES),
+        "id,label\n" + lines([*enumerate(Y), ("Total", Y.sum())]),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_each_way_to_write_labels(tmp_path, content):
     assert given(tmp_path, content) == Y.tolist()
@@ -286,9 +287,11 @@ def test_each_way_to_write_labels(tmp_path, content):
         (lines(zip(range(11, -1, -1), Y, strict=True)), "numbered out of order"),
         ("0\n1\n?\n1\n", 'line 3: "[?]" is no class number'),
         ("id,label\n1,0\n2,\n3,1\n", "line 3"),
+        ("label\nn/a\n1\n0\n", "line 2"),
         ("label\n", "no label"),
+        ("id,label\n1,\n2,\n3,\n", "no label"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_ambiguous_labels_are_refused(tmp_path, content, message):
     with pytest.raises(DataError, match=message):

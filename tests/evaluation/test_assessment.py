@@ -30,8 +30,8 @@ def test_each_kind_of_evidence_has_its_verdict():
     assert guessed["snr_db"] is None and guessed["synthetic_snr_db"] == {"y0": guessed["worst_snr_db"]}
 
 
-def test_static_ranges_from_a_guess_prove_nothing():
-    assert verdict(picture_model(), STATIC, "synthetic")["verdict"] == "runs, accuracy unknown"
+def test_static_ranges_from_synthetic_samples_prove_something_only_for_pictures():
+    assert verdict(two_layers()[0], STATIC, SyntheticData(range=(-1, 1)))["verdict"] == "runs, accuracy unknown"
     assert verdict(picture_model(), STATIC, SyntheticData(range=(0, 1)))["verdict"] == "accurate on synthetic samples"
 
 
@@ -64,7 +64,7 @@ def test_a_dead_channel_withholds_the_word_accurate():
 
 def test_samples_that_cannot_be_right_prove_nothing():
     model, data = two_layers()
-    for samples, cause in ((0 * data["x"], "all zero"), (1e-5 * data["x"], "one answer")):
+    for samples, cause in ((data["x"][[0] * 16], "hardly differ"), (1e-5 * data["x"], "one answer")):
         found = verdict(model, STATIC, samples)
         assert found["worst_snr_db"] > 20 and found["verdict"] == "runs, accuracy unknown"
         assert any(cause in warning for warning in found["warnings"])

@@ -45,6 +45,7 @@ EVERY_SETTING = {
     "channels_last": True,
     "int8_share": 0.1,
     "int16_share": 0.2,
+    "trust_data": True,
 }
 
 

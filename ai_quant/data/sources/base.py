@@ -30,6 +30,8 @@ class Notes:
 
     files: Sequence[Path] = ()  # of a folder, in the order of the samples, in which subfolders take turns
     classes: ClassesLike | None = None  # the names of the model's classes, if the user gave them
+    guess: str | None = None  # that nothing states how the values are scaled, and how to state it
+    scalings: Sequence["DataSource"] = ()  # under a guess: the same pictures, in each plausible scaling
     synthesized: list[str] = field(default_factory=list)  # what each synthetic input holds, in words
     are_lifelike: bool = False  # synthetic samples give about the ranges that real ones would
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,15 @@ from ai_quant.data import coercion, scaling
 from ai_quant.data.arrays import Column
 from ai_quant.data.labels import LABEL
 from ai_quant.data.metadata import input_metadata
-from ai_quant.data.normalization import RAW, UNIT, Normalization
+from ai_quant.data.normalization import HOW_TO_STATE, RAW
 from ai_quant.data.sources import folders
 from ai_quant.data.sources.base import ClassesLike, Part, Wanted
 from ai_quant.data.sources.picture_source import PictureSource
 from ai_quant.data.sources.pictures import MAX_PIXELS, RESIZE_MODES, read_pixels
 from ai_quant.errors import DataError, suggest
 from ai_quant.model.graph import Tensor
+
+Normalizer = Callable[[np.ndarray], np.ndarray]
 
 CHANNEL_ORDERS = ("rgb", "bgr")
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -33,9 +35,9 @@ class ImageFolder(PictureSource):
     """Images, with class subfolders as labels. A pixel from 0 to 255 becomes `(pixel - mean) * scale`.
 
     `std` stands for a scale of `1 / std`. Each is one number, or one for each of the model's channels.
-    `normalize="imagenet"` stands for torchvision's. Without any of them, the model's metadata decides. `resize` is
-    "stretch", "crop" or "pad", and `crop` is the central fraction of each side that is kept. `size` is the height and
-    width for a model that takes any.
+    `normalize="imagenet"` stands for torchvision's. Without any of them the model decides, and if it states nothing,
+    the images set no range. `resize` is "stretch", "crop" or "pad", and `crop` is the central fraction of each side
+    that is kept. `size` is the height and width for a model that takes any.
     """
 
     _: KW_ONLY
@@ -57,14 +59,16 @@ class ImageFolder(PictureSource):
         root = Path(self.path)
         files = folders.sample_files(root, folders.IMAGE_SUFFIXES, wanted)
         layout = folders.lay_out(root, files, wanted, self.classes)
-        values: dict[Any, Any] = {} if layout.labels is None else {LABEL: layout.labels}
+        values: dict[Any, Any] = {}
         for name, tensor in folders.tensors_of(layout, root, wanted).items():
             values[name] = self._column(layout.files[name], tensor, wanted)
+        if layout.labels is not None and not wanted.notes.guess:  # a wrong scaling would lower the accuracy
+            values[LABEL] = layout.labels
         return lambda: [Part(str(root), values)]
 
     def _column(self, files: Sequence[Path], tensor: Tensor, wanted: Wanted) -> Column:
         size, channels, is_planar, shape = self._geometry(tensor, wanted)
-        normalize = self._normalizer(tensor, channels, wanted)
+        normalizers = self._normalizers(tensor, channels, wanted)
         usual_resize = "stretch" if self.crop is None else "crop"
         resize = (self.resize or usual_resize).lower()
         order = [2, 1, 0, 3][:channels] if channels > 1 and str(self.channels).lower() == "bgr" else slice(None)
@@ -72,13 +76,13 @@ class ImageFolder(PictureSource):
         wants_16_bits = given is not None and max(map(abs, (*given.mean, *given.std))) > _MOST_FOR_8_BITS
 
         def rows() -> Iterator[np.ndarray]:
-            for file in files:
+            for number, file in enumerate(files):
                 pixels, has_16_bits = read_pixels(file, size, channels, resize, self.crop or 1, wants_16_bits)
                 if wants_16_bits and not has_16_bits:
                     wanted.warn(_TOO_DARK)
                 elif has_16_bits and not wants_16_bits and pixels.max() <= _MOST_OF_12_BITS:
                     wanted.warn(_REDUCED)
-                values = normalize(pixels[..., order])
+                values = normalizers[_turn(number, len(normalizers))](pixels[..., order])
                 yield (np.moveaxis(values, -1, 0) if is_planar else values).reshape(shape)
 
         return Column((len(files), *shape), np.dtype("float32"), rows)
@@ -110,23 +114,31 @@ class ImageFolder(PictureSource):
         has_channel_axis = accepted[-1] == axes[-1]
         return (height, width), channels, is_planar, shape if has_channel_axis else shape[:2]
 
-    def _normalizer(self, tensor: Tensor, channels: int, wanted: Wanted) -> Callable[[np.ndarray], np.ndarray]:
-        """Return the function from pixels to the input's values: by the options, the metadata, or else a guess."""
+    def _normalizers(self, tensor: Tensor, channels: int, wanted: Wanted) -> Sequence[Normalizer]:
+        """Return the function from pixels to the input's values that is stated, or else each plausible one."""
         given = self.given_normalization(channels)
         if given:
-            return given
-        described = input_metadata(wanted.graph, tensor)
-        stated = Normalization(described.mean, described.std)
-        if described.mean and stated.fits(channels) and _is_real(tensor):
-            return stated
+            return [given]
+        stated = scaling.stated_normalization(wanted.graph, tensor, channels)
+        if stated and _is_real(tensor):
+            return [stated]
         if "int" in tensor.dtype:
-            return lambda pixels: pixels.astype(np.int16) - (128 if tensor.dtype == "int8" else 0)
-        guessed = RAW if scaling.takes_raw_pixels(wanted.graph, tensor) else UNIT
+            return [lambda pixels: pixels.astype(np.int16) - (128 if tensor.dtype == "int8" else 0)]
+        plausible = scaling.plausible_normalizations(wanted.graph, tensor, channels)
+        problem = "the model does not say how it wants pixels"
+        hint = " (its weights suggest 0 to 255)" if plausible == (RAW,) else ""
+        wanted.notes.guess = f"{problem}{hint}, and no range or score may come from a guess; {HOW_TO_STATE}"
+        wanted.notes.scalings = [replace(self, mean=own.mean, std=own.std) for own in plausible]
         wanted.warn(
-            f"the model does not say how it wants pixels, so they are fed from 0 to {guessed.bounds()[1]:.0f}; "
-            "pass --mean and --scale (mean=, scale=) as in its training"
+            f"{problem}, so they are tried {' and '.join(map(str, plausible))}, and serve only to judge weights; "
+            f"for int8 activations or an accuracy, {HOW_TO_STATE}"
         )
-        return guessed
+        return plausible
+
+
+def _turn(number: int, count: int) -> int:
+    """Return which of `count` scalings a picture gets. Each comes as often, even among every second picture."""
+    return sum(map(int, np.base_repr(number, count))) % count if count > 1 else 0
 
 
 def _is_real(tensor: Tensor) -> bool:

@@ -10,8 +10,9 @@ import numpy as np
 
 from ai_quant.base import text
 from ai_quant.data.labels import LABEL_COLUMNS, is_one_hot
+from ai_quant.data.row_numbers import is_row_name
 from ai_quant.data.sources.numbers import number_or_nan
-from ai_quant.data.sources.sheet import INVISIBLE, Row, table_text
+from ai_quant.data.sources.sheet import INVISIBLE, TOTAL, Row, table_text
 from ai_quant.errors import DataError, one_line
 
 MAX_FILE_BYTES = 64 << 20
@@ -36,11 +37,12 @@ def read_label_text(path: Path) -> tuple[np.ndarray, Sequence[str] | None]:
         raise DataError(f'{path}: any of {len(candidates)} columns could hold the labels; put "label" above theirs')
     (place,) = candidates
     is_text = np.isnan(numbers[place])
-    if 0 < 2 * is_text.sum() < len(rows) or "" in columns[place]:
-        line, cells = next(row for row, is_bad in zip(rows, is_text, strict=True) if is_bad)
-        shown = text.shortened(cells[place], 40)
-        raise DataError(f'{path}, line {line}: "{shown}" is no class number; give one label on each line')
-    labels = np.array(columns[place]) if is_text.any() else numbers[place]
+    are_names = 2 * is_text.sum() >= len(rows)
+    for (line, cells), is_name in zip(rows, is_text, strict=True):
+        if not cells[place] or (is_name and not are_names):
+            problem = f'"{text.shortened(cells[place], 40)}" is no class number' if cells[place] else "it has no label"
+            raise DataError(f"{path}, line {line}: {problem}; give one label on each line")
+    labels = np.array(columns[place]) if are_names else numbers[place]
     return labels, None if keys is None else columns[keys]
 
 
@@ -71,24 +73,26 @@ def _rows(path: Path) -> list[Row]:
 
 
 def _table(rows: Sequence[Row], path: Path) -> tuple[list[str], list[Row]]:
-    """Return the header, if there is one, and the rows below it. Titles above it and empty columns are left out."""
+    """Return the header, if there is one, and the rows below it. Titles, totals and empty columns are left out."""
     filled = Counter(place for _, cells in rows for place, cell in enumerate(cells) if cell)
     places = sorted(place for place, count in filled.items() if 2 * count >= len(rows))
-    if not places:
-        raise DataError(f"{path}: it holds no label; give one on each line")
     rows = [(line, [cells[place] if place < len(cells) else "" for place in places]) for line, cells in rows]
-    usual = Counter(_form(cells) for _, cells in rows).most_common(1)[0][0]
-
-    def is_above_the_data(cells: Sequence[str]) -> bool:
+    forms = [_form(cells) for _, cells in rows]
+    usual = max(Counter(forms).items(), key=lambda pair: pair[1], default=((), 0))[0]
+    start = 0
+    for (_, cells), form in zip(rows, forms, strict=True):
         is_titled = any(cell.lower() in _LABEL_TITLES and cell.lower() != "y" for cell in cells)  # "y" may be "yes"
-        lacks_key = not cells[0]  # as pandas writes a header
-        return is_titled or lacks_key or (_form(cells) != usual and not {"number", "file"} & set(_form(cells)))
-
-    start = next((place for place, (_, cells) in enumerate(rows) if not is_above_the_data(cells)), None)
-    if start is None:
-        raise DataError(f"{path}: it holds no label; give one on each line")
+        has_words_only = form != usual and not {"number", "file"} & set(form)
+        if not (is_titled or has_words_only or form[:1] == ("",)):  # pandas leaves the first name empty
+            break
+        start += 1
+        if is_titled and all(cells[1:]):
+            break
     header = rows[start - 1][1] if start else []
-    return header, [row for row in rows[start:] if row[1] != header]
+    below = [row for row in rows[start:] if row[1] != header and not (len(places) > 1 and TOTAL.fullmatch(row[1][0]))]
+    if not places or not below or (len(header) == 1 and is_row_name(header[0].lower())):
+        raise DataError(f"{path}: it holds no label; give one on each line")
+    return header, below
 
 
 def _key_column(columns: Sequence[Sequence[str]], numbers: np.ndarray, titled: Sequence[int]) -> int | None:

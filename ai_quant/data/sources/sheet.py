@@ -18,6 +18,7 @@ from ai_quant.errors import DataError, listing, one_line
 
 MAX_FILE_BYTES = 2 << 30
 MAX_LINE_CHARACTERS = 32 << 20
+TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum|summe):?", re.IGNORECASE)
 _SEPARATORS = ",\t;| "  # of those that fit equally well, the first wins
 # The separator and the header are told from the first rows. More would make wide tables slow to open.
 _LOOKED_AT_ROWS = 40

@@ -20,12 +20,11 @@ from ai_quant.data.row_numbers import is_row_name, numbers_the_rows
 from ai_quant.data.sources.base import ClassesLike, DataSource, Part, Wanted
 from ai_quant.data.sources.classes import numbered
 from ai_quant.data.sources.numbers import COMMA, POINT, is_number, parse_number
-from ai_quant.data.sources.sheet import Sheet, is_comment
+from ai_quant.data.sources.sheet import TOTAL, Sheet, is_comment
 from ai_quant.errors import DataError, listing, suggest
 from ai_quant.model.graph import Tensor
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")  # workbooks, to be refused by name
-_TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum|summe):?", re.IGNORECASE)
 _AVERAGE = re.compile(r"(grand )?(average|mean):?", re.IGNORECASE)
 _PROBED_ROWS = 20  # enough to tell a column of text from one of numbers
 _NUMBERED = re.compile(r"(\D*)([0-9]{1,9})\]?")
@@ -195,7 +194,7 @@ def _samples(
 def _is_aside(cells: Sequence[str], is_faulty: bool, lacks_label: bool) -> bool:
     """Return whether a row is a summary of the others, or a sample that was commented out."""
     first = _first(cells)
-    if _TOTAL.fullmatch(first):  # as a sample, a total would stretch every range
+    if TOTAL.fullmatch(first):  # as a sample, a total would stretch every range
         return True
     if _AVERAGE.fullmatch(first):  # this may well be a class, and a true average lies within the ranges
         return is_faulty or lacks_label
@@ -240,7 +239,7 @@ def _fault(
 def _without_extras(sheet: Sheet, columns: list[int], size: int, wanted: Wanted) -> list[int]:
     """Leave out empty columns, one that numbers the rows, and then those of text, until the rest fit."""
     first_rows = [cells for _, cells in itertools.islice(sheet.data_rows(), _PROBED_ROWS)]
-    rows = [cells for cells in first_rows if not is_comment(cells) and not _TOTAL.fullmatch(_first(cells))]
+    rows = [cells for cells in first_rows if not is_comment(cells) and not TOTAL.fullmatch(_first(cells))]
     seen = {i: [cells[i] for cells in rows if _cell(cells, i)] for i in columns}
     names = dict(enumerate(map(_plain, sheet.header)))
     columns = [i for i in columns if seen[i] or names.get(i)]

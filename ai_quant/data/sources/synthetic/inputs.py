@@ -1,7 +1,7 @@
 """Make the values of one input: a signal of its kind, in the range that is stated or else in each plausible one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from ai_quant.data.coercion import accepted_shape
 from ai_quant.data.first_layer import FirstLayer, first_layer
 from ai_quant.data.kinds import Kind, channel_axis, kind_of, vocabulary_of
 from ai_quant.data.metadata import input_metadata
-from ai_quant.data.normalization import IMAGENET, RAW, SIGNED, UNIT, Normalization
+from ai_quant.data.normalization import RAW, Normalization
 from ai_quant.data.sources.picture_source import PictureSource
 from ai_quant.data.sources.synthetic import signals
 from ai_quant.data.sources.synthetic.signals import Shape
@@ -98,37 +98,26 @@ def _pictures(graph: Graph, tensor: Tensor, options: PictureSource, bounds: Boun
     height, width = (shape[side_axis] for side_axis in side_axes)
     channels = shape[axis]
     stated = options.given_normalization(channels) or _stated_normalization(graph, tensor, channels, bounds)
-    normalizations = [stated] if stated else _plausible_normalizations(graph, tensor, channels)
+    normalizations = [stated] if stated else scaling.plausible_normalizations(graph, tensor, channels)
 
     def make(turn: Turn) -> np.ndarray:
         frames = [signals.dead_leaves(turn.random, height, width, channels) for _ in range(math.prod(shape[:-3]))]
         values = normalizations[turn.number % len(normalizations)](np.stack(frames))
         return np.moveaxis(values, -1, axis).reshape(shape)
 
-    spans = ("from {:.2g} to {:.3g}".format(*normalization.bounds()) for normalization in normalizations)
-    return Maker(Kind.PICTURE, tuple(shape), make, None if stated else " and ".join(spans))
+    return Maker(Kind.PICTURE, tuple(shape), make, None if stated else " and ".join(map(str, normalizations)))
 
 
 def _stated_normalization(graph: Graph, tensor: Tensor, channels: int, bounds: Bounds | None) -> Normalization | None:
     if "int" in tensor.dtype and not tensor.is_quantized:
         return Normalization((128,), (1,)) if tensor.dtype == "int8" else RAW
-    described = input_metadata(graph, tensor)
-    in_metadata = Normalization(described.mean, described.std)
-    if bounds is None and described.mean and in_metadata.fits(channels):
-        return in_metadata
+    if bounds is None and (stated := scaling.stated_normalization(graph, tensor, channels)):
+        return stated
     bounds = bounds or scaling.quantized_range(tensor)
     if bounds is None:
         return None
     std = 255 / (bounds[1] - bounds[0])
     return Normalization((-bounds[0] * std,), (std,))
-
-
-def _plausible_normalizations(graph: Graph, tensor: Tensor, channels: int) -> Sequence[Normalization]:
-    """Return the usual normalizations that the first layer does not rule out. It tells apart only a factor of 255."""
-    if scaling.takes_raw_pixels(graph, tensor):
-        return (RAW,)
-    is_from_pytorch = channels == 3 and channel_axis(accepted_shape(tensor)) == -3
-    return (IMAGENET, UNIT, SIGNED) if is_from_pytorch else (UNIT, SIGNED)
 
 
 def _waveforms(graph: Graph, tensor: Tensor, shape: Shape, bounds: Bounds | None) -> Maker:
@@ -158,7 +147,8 @@ def _features(kind: Kind, layer: FirstLayer | None, shape: Shape, bounds: Bounds
     def make(turn: Turn) -> np.ndarray:
         return (layer.mean + spread * signal(turn.random, shape) - layer.offset) / layer.scale
 
-    return Maker(kind, shape, make, "in a range that suits the first layer")
+    guess = None if layer.standardizes_each_feature else "in a range that suits the first layer"
+    return Maker(kind, shape, make, guess)
 
 
 def _unpadded(shape: Shape, turn: Turn) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ai_quant.base.files import PathLike
 from ai_quant.data.kinds import Kind
+from ai_quant.data.normalization import HOW_TO_STATE
 from ai_quant.data.sources.base import SYNTHETIC, Part, Wanted
 from ai_quant.data.sources.picture_source import PictureSource
 from ai_quant.data.sources.synthetic.inputs import Bounds, Maker, Turn, maker_of
@@ -80,11 +81,10 @@ class SyntheticData(PictureSource):
             maker = makers[name] = maker_of(wanted.graph, name, tensor, self, bounds)
             wanted.notes.synthesized.append(f"{maker.kind.value} {maker.guess or ''}".strip())
             if maker.guess:
-                flags = "--mean and --std, or --normalize" if maker.kind is Kind.PICTURE else "--range"
-                wanted.warn(
-                    f'the model does not state the range of "{name}", so it gets {maker.kind.value} {maker.guess}; '
-                    f"pass {flags}, or better real samples"
-                )
+                fix = HOW_TO_STATE if maker.kind is Kind.PICTURE else "state it with --range=LOW,HIGH (range=)"
+                problem = f'the model does not state the range of "{name}"'
+                wanted.notes.guess = f"{problem}, and none may come from a guess; pass real samples, or {fix}"
+                wanted.warn(f"{problem}, so it gets {maker.kind.value} {maker.guess}; pass real samples, or {fix}")
         return makers
 
     def _refuse_idle_options(self, makers: Sequence[Maker]) -> None:
