@@ -49,8 +49,6 @@ def build(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
     rules = recipe.match(job.original)
     needs = needed_statistics(recipe, rules)
     observed = job.statistics(needs)
-    if needs.ranges:
-        job.refuse_guessed_ranges()
     simplified, stats = simplify(job.expanded, rules, observed, settings)
     graph = rewrite_transformers(simplified, rules, stats, settings)
     if graph is not simplified:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ai_quant.base.frozen import frozen
 from ai_quant.base.scratch import blaming_scratch, scratch_folder
 from ai_quant.data.first_layer import typical_bias
 from ai_quant.model.calls import Sample, StatePairs
@@ -27,9 +28,8 @@ _LEAST_CHANGED = 0.2  # of the samples, whose class changes
 _FOLDED_BIAS = 0.25  # folded batch norms leave at least this, and training without them a tenth of it
 _FOLLOWING = 20  # an output whose variation changes by this factor follows the scale of the input
 _LARGE_OUTPUT = 50
-# Leads of the best class over the worst, in logits.
 _SATURATED_LEAD = 80  # near this, a softmax rounds to 0
-_DECIDED_LEAD = 3
+_DECIDED_LEAD = 3  # a model for raw pixels has up to half of this on pixels from 0 to 1
 
 
 class Rescaling(enum.Enum):
@@ -48,6 +48,44 @@ class Finding(enum.Enum):
     RIGHT = enum.auto()
 
 
+@frozen(eq=False)
+class _Answers:
+    """One output, with a row for each sample. A vector is read as the scores of classes, which it may not be."""
+
+    rows: np.ndarray
+    is_classifier: bool  # it is a vector of probabilities
+    classes: np.ndarray
+    lead: float  # of the best class over the worst, in logits; 0 unless it is a vector
+
+    @classmethod
+    def of(cls, graph: Graph, tensor: int, rows: np.ndarray) -> "_Answers":
+        maker = graph.producers.get(tensor)
+        is_vector = all(size == 1 for size in graph.tensors[tensor].shape[:-1])
+        is_classifier = is_vector and maker is not None and maker.kind in ("SOFTMAX", "LOGISTIC")
+        logits = rows
+        if is_classifier:
+            probabilities = np.hstack([rows, 1 - rows]) if rows.shape[1] == 1 else rows
+            logits = np.log(np.maximum(probabilities, 1e-45))
+        return cls(rows, is_classifier, logits.argmax(1), float(np.median(np.ptp(logits, 1))) if is_vector else 0)
+
+    @property
+    def variation(self) -> float:
+        """By how much the output differs from sample to sample."""
+        return float(np.sqrt(self.rows.var(0).mean()))
+
+    @property
+    def class_count(self) -> int:
+        return len(set(self.classes.tolist()))
+
+    @property
+    def is_saturated(self) -> bool:
+        return self.lead > _SATURATED_LEAD
+
+    @property
+    def is_decided(self) -> bool:
+        return _DECIDED_LEAD < self.lead <= _SATURATED_LEAD
+
+
 def try_rescaled(
     graph: Graph, state: StatePairs, samples: Sequence[Sample], name: str, rescaling: Rescaling, is_strong: bool
 ) -> Finding:
@@ -64,41 +102,44 @@ def try_rescaled(
     if not outputs:
         return Finding.UNCLEAR
     tensor = max(outputs, key=lambda tensor: outputs[tensor].size)
-    before, after = np.split(outputs[tensor], 2)
-    if _is_wrong(graph, tensor, before, after, rescaling, is_strong):
+    before, after = (_Answers.of(graph, tensor, rows) for rows in np.split(outputs[tensor], 2))
+    if rescaling is Rescaling.TO_PIXELS:
+        return _judge_small(before, after)
+    if rescaling is Rescaling.STANDARDIZED:
+        # Training on raw features may well saturate a classifier, but not with one answer.
+        is_wrong = before.is_classifier and before.is_saturated and after.is_decided
+        is_wrong = is_wrong and before.class_count == 1 < after.class_count
+    else:
+        has_batch_norms = is_strong and typical_bias(graph) > _FOLDED_BIAS
+        is_wrong = before.is_saturated and after.is_decided
+        is_wrong = is_wrong or (_differ(before, after) and (has_batch_norms or _is_awake(before, after)))
+    if is_wrong:
         return Finding.WRONG
-    if rescaling is Rescaling.TO_PIXELS:
-        is_unclear = _variation(after) > _FOLLOWING * _variation(before)
-    else:
-        is_unclear = _variation(before) > _FOLLOWING * _variation(after) and np.abs(before).max() > _LARGE_OUTPUT
-    return Finding.UNCLEAR if is_unclear else Finding.RIGHT
+    follows_input = before.variation > _FOLLOWING * after.variation and np.abs(before.rows).max() > _LARGE_OUTPUT
+    return Finding.UNCLEAR if follows_input or before.is_saturated else Finding.RIGHT
 
 
-def _is_wrong(
-    graph: Graph, tensor: int, before: np.ndarray, after: np.ndarray, rescaling: Rescaling, is_strong: bool
-) -> bool:
-    """Judge by one output, with a row for each sample as it was given, and as it was rescaled."""
-    if rescaling is Rescaling.TO_PIXELS:
-        is_deaf = _variation(before) < 0.1 * np.sqrt(np.mean(before**2))
-        return is_deaf and _variation(after) > 5 * _variation(before)
-    maker = graph.producers.get(tensor)
-    are_probabilities = maker is not None and maker.kind in ("SOFTMAX", "LOGISTIC")
-    is_vector = all(size == 1 for size in graph.tensors[tensor].shape[:-1])
-    logits = [_logits(own) if are_probabilities else own for own in (before, after)]
-    lead_before, lead_after = (np.median(np.ptp(own, 1)) for own in logits)
-    is_saturated = is_vector and lead_before > _SATURATED_LEAD and _DECIDED_LEAD < lead_after < _SATURATED_LEAD
-    answers_before, answers_after = (len(set(own.argmax(1))) for own in logits)
-    if rescaling is Rescaling.STANDARDIZED:  # training on raw features may well saturate, but not with one answer
-        return bool(are_probabilities and is_saturated and answers_before == 1 < answers_after)
-    if are_probabilities and is_vector:
-        # Samples of one class leave too little variation for a correlation, so the answers themselves must change.
-        is_awake = lead_after > _DECIDED_LEAD and answers_after > 1
-        differs = np.mean(logits[0].argmax(1) != logits[1].argmax(1)) > _LEAST_CHANGED
-    else:
-        is_awake = _variation(after) > 0.5 * _variation(before)
-        differs = _correlation(before, after) < _MOST_CORRELATION
-    has_batch_norms = is_strong and typical_bias(graph) > _FOLDED_BIAS
-    return bool(is_saturated or (differs and (is_awake or has_batch_norms)))
+def _judge_small(before: _Answers, after: _Answers) -> Finding:
+    """Judge values that the first layer hardly notices, so that all samples should get nearly the same answer."""
+    is_deaf = before.variation < 0.1 * np.sqrt(np.mean(before.rows**2))
+    if is_deaf and after.variation > 5 * before.variation:
+        return Finding.WRONG
+    return Finding.UNCLEAR if after.variation > _FOLLOWING * before.variation else Finding.RIGHT
+
+
+def _is_awake(before: _Answers, after: _Answers) -> bool:
+    """Return whether the model tells the rescaled samples apart."""
+    if after.is_classifier:
+        return after.is_decided and after.class_count > 1
+    return after.variation > 0.5 * before.variation
+
+
+def _differ(before: _Answers, after: _Answers) -> bool:
+    """Return whether two sets of answers differ by more than a factor."""
+    if before.is_classifier:  # samples of one class leave too little variation for a correlation
+        return bool(np.mean(before.classes != after.classes) > _LEAST_CHANGED)
+    covariance = np.mean((before.rows - before.rows.mean(0)) * (after.rows - after.rows.mean(0)))
+    return bool(covariance < _MOST_CORRELATION * before.variation * after.variation)
 
 
 def _rescaled(values: np.ndarray, rescaling: Rescaling) -> np.ndarray:
@@ -129,21 +170,3 @@ def _outputs(graph: Graph, state: StatePairs, samples: Sequence[Sample]) -> dict
                 rows.setdefault(tensor, []).append(value.ravel()[:: 1 + 2 * (value.size // _MOST_VALUES)])
     whole = {tensor: own for tensor, own in rows.items() if [len(row) for row in own] == [len(own[0])] * len(samples)}
     return {tensor: np.nan_to_num(np.stack(own)).astype(np.float64) for tensor, own in whole.items()}
-
-
-def _logits(probabilities: np.ndarray) -> np.ndarray:
-    if probabilities.shape[1] == 1:  # the other class has the rest, which float32 rounds to 0 much sooner
-        probabilities = np.hstack([probabilities, 1 - probabilities])
-    return np.asarray(np.log(np.maximum(probabilities, 1e-45)))
-
-
-def _variation(rows: np.ndarray) -> float:
-    """Return by how much an output differs from sample to sample."""
-    return float(np.sqrt(rows.var(0).mean()))
-
-
-def _correlation(rows: np.ndarray, others: np.ndarray) -> float:
-    """Return how alike two sets of answers are, whatever their size. Answers that never vary count as alike."""
-    product = float(np.mean((rows - rows.mean(0)) * (others - others.mean(0))))
-    sizes = _variation(rows) * _variation(others)
-    return product / sizes if sizes else float(_variation(others) == 0)

@@ -5,9 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from ai_quant.calibration.needs import needed_statistics
 from ai_quant.errors import RefusedFormError
 from ai_quant.job import Job
 from ai_quant.pipeline import Build, build
+from ai_quant.recipes.config import Mode
 from ai_quant.recipes.library import load_recipe
 from ai_quant.recipes.precisions import STATIC_8, Precision
 from ai_quant.recipes.rules import Recipe
@@ -21,8 +23,18 @@ _FOR_CHAT_MODELS = "llm_wi8"
 def resolve(job: Job, recipe: Recipe, plan_only: bool = False, boldest: Precision = STATIC_8) -> Build:
     """Build `recipe`. Under `auto` and `"recovery": "best"`, a search writes the explicit recipe first.
 
-    A search that measures builds its candidates whole, even with `plan_only`.
+    A search that measures builds its candidates whole, even with `plan_only`. It may probe with ranges from a guess,
+    but no result has any.
     """
+    if any(rule.mode is Mode.STATIC for rule in recipe.ordered):
+        job.refuse_guessed_ranges()  # before the work
+    built = _search_and_build(job, recipe, plan_only, boldest)
+    if needed_statistics(built.recipe, built.rules).ranges:
+        job.refuse_guessed_ranges()
+    return built
+
+
+def _search_and_build(job: Job, recipe: Recipe, plan_only: bool, boldest: Precision) -> Build:
     if recipe.is_auto and _is_chat_model(job, recipe):
         built = build(job, replace(recipe, rules=load_recipe(_FOR_CHAT_MODELS).rules, is_auto=False), plan_only)
         remark = f"it is a language model, so auto chose {_FOR_CHAT_MODELS}; llm_wi4 and `tune` give smaller files"

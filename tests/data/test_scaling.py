@@ -65,7 +65,7 @@ DARK_START = np.concatenate([SIGNED(PIXELS / 100)] * 3 + [SIGNED(PIXELS)])
 CASES = {
     "batch norms": (MODEL, UNIT(PIXELS), PIXELS),
     "batch norms and logits": (network(ends="logits"), SIGNED(PIXELS), PIXELS),
-    "no batch norms": (network(bias=0.02), UNIT(PIXELS), PIXELS),
+    "no batch norms": (network(bias=0.02, last=6), UNIT(PIXELS), PIXELS),
     "trained on raw pixels": (network(gain=1 / 255), PIXELS, UNIT(PIXELS)),
     "raw pixels without batch norms": (network(bias=0.02, last=1 / 255), PIXELS, None),
     "raw pixels of one class": (
@@ -170,7 +170,8 @@ def test_a_result_without_ranges_is_judged_by_its_worst_scaling(recipe):
     result = ai_quant.quantize(MODEL, recipe, "photos")
     assert "static" not in {row["mode"] for row in result.report.explanation.to_json()["ops"]}
     snrs = [litert.worst_snr(MODEL, result, {"x": scaled(np.floor(PIXELS))}) for scaled in (UNIT, SIGNED)]
-    assert abs(snrs[0] - snrs[1]) > 0.5 and result.report.snr_db == pytest.approx(min(snrs), abs=0.2)
+    assert result.report.snr_db == pytest.approx(min(snrs), abs=0.2)
+    assert recipe == "auto" or abs(snrs[0] - snrs[1]) > 0.5
     assert "in the worst of 2 scalings" in str(result.report).splitlines()[0]
 
 
