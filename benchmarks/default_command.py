@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 import ai_quant
-from ai_quant.errors import NothingToQuantizeError
+from ai_quant.errors import DataError, NothingToQuantizeError
 from ai_quant.model.reader import read_model
 from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import size_of
@@ -111,7 +111,9 @@ def verdicts(models: list[tuple[str, Path, Path]], recipes: list[str]) -> Goals:
             for data in (samples / "calibration.npz", "synthetic"):
                 try:
                     result = ai_quant.quantize(model, recipe, data)
-                except NothingToQuantizeError:  # a refusal has no verdict
+                except (DataError, NothingToQuantizeError) as refusal:  # which has no verdict
+                    if isinstance(refusal, DataError) and data != "synthetic":  # only a guessed range is no fault
+                        raise
                     counts["refused"] += 1
                     continue
                 assert result.report and result.path

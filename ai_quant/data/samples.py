@@ -104,7 +104,7 @@ class Samples:
             is_suspect = any(variety_doubts(self._head)) or any(suspicions(graph, self._head))
             spread = self.spread() if is_suspect else []
             self._doubts = [*scale_doubts(graph, self._state, spread), *variety_doubts(spread)]
-        return self._doubts
+        return [*itertools.starmap(Doubt, self.notes.doubts.items()), *self._doubts]
 
     @property
     def notes(self) -> Notes:

@@ -67,7 +67,13 @@ def test_16_bit_images_keep_their_values_under_a_16_bit_scale(tmp_path, channels
     values, samples = columns(model, ImageFolder(tmp_path, scale=1 / 255))
     assert np.allclose(values["x"][0, 0], stored[..., None] / 65535, atol=0.003) and not samples.warnings
     Image.fromarray(stored >> 4).save(tmp_path / "depth.png")
-    assert "divided by 257" in warnings_of(model, ImageFolder(tmp_path, scale=1 / 255))
+    with pytest.raises(DataError, match="divided by 257"):
+        ai_quant.calibrate(model, ImageFolder(tmp_path, scale=1 / 255))
+    Image.fromarray((stored >> 8).astype(np.uint8)).save(tmp_path / "bright.png")
+    with pytest.warns(ai_quant.QuantizationWarning, match="divided by 257"):
+        ai_quant.calibrate(model, ImageFolder(tmp_path, scale=1 / 255))
+    with pytest.raises(DataError, match="some images have 8 bits"):
+        ai_quant.calibrate(model, ImageFolder(tmp_path, scale=1 / 65535))
 
 
 def test_the_preset_normalizes_a_folder(tmp_path):

@@ -32,6 +32,7 @@ class Notes:
     classes: ClassesLike | None = None  # the names of the model's classes, if the user gave them
     guess: str | None = None  # that nothing states how the values are scaled, and how to state it
     scalings: Sequence["DataSource"] = ()  # under a guess: the same pictures, in each plausible scaling
+    doubts: dict[str, bool] = field(default_factory=dict)  # what looks wrong, and whether that is sure
     synthesized: list[str] = field(default_factory=list)  # what each synthetic input holds, in words
     are_lifelike: bool = False  # synthetic samples give about the ranges that real ones would
 

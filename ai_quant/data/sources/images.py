@@ -74,14 +74,17 @@ class ImageFolder(PictureSource):
         order = [2, 1, 0, 3][:channels] if channels > 1 and str(self.channels).lower() == "bgr" else slice(None)
         given = self.given_normalization(channels)
         wants_16_bits = given is not None and max(map(abs, (*given.mean, *given.std))) > _MOST_FOR_8_BITS
+        are_dark: set[bool] = set()
 
         def rows() -> Iterator[np.ndarray]:
             for number, file in enumerate(files):
                 pixels, has_16_bits = read_pixels(file, size, channels, resize, self.crop or 1, wants_16_bits)
                 if wants_16_bits and not has_16_bits:
-                    wanted.warn(_TOO_DARK)
-                elif has_16_bits and not wants_16_bits and pixels.max() <= _MOST_OF_12_BITS:
-                    wanted.warn(_REDUCED)
+                    wanted.notes.doubts[_TOO_DARK] = True
+                is_dark = has_16_bits and not wants_16_bits and pixels.max() <= _MOST_OF_12_BITS
+                are_dark.add(bool(is_dark))
+                if True in are_dark:  # among bright images, a dark one may just be dark
+                    wanted.notes.doubts[_REDUCED] = False not in are_dark
                 values = normalizers[_turn(number, len(normalizers))](pixels[..., order])
                 yield (np.moveaxis(values, -1, 0) if is_planar else values).reshape(shape)
 
@@ -130,7 +133,7 @@ class ImageFolder(PictureSource):
         wanted.notes.guess = f"{problem}{hint}, and no range or score may come from a guess; {HOW_TO_STATE}"
         wanted.notes.scalings = [replace(self, mean=own.mean, std=own.std) for own in plausible]
         wanted.warn(
-            f"{problem}, so they are tried {' and '.join(map(str, plausible))}, and serve only to judge weights; "
+            f"{problem}, so they are tried {', '.join(map(str, plausible))}, and serve only to judge weights; "
             f"for int8 activations or an accuracy, {HOW_TO_STATE}"
         )
         return plausible
