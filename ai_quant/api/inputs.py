@@ -52,7 +52,8 @@ def _is_data(value: Any) -> bool:
         is_folder = os.path.isdir(value) and os.fspath(value) not in builtin_names()
         return is_folder or os.fspath(value).lower().endswith((".npz", ".npy", ".csv", ".tsv"))
     if isinstance(value, Mapping):
-        return "rules" not in value and _is_data(next(iter(value.values()), None))
+        first = next(iter(value.values()), None)
+        return "rules" not in value and not isinstance(first, str) and _is_data(first)  # a regex may be "."
     if isinstance(value, list | tuple):
         return bool(value) and _is_data(value[0])
     return hasattr(value, "__iter__") or hasattr(value, "__getitem__")

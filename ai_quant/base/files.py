@@ -19,10 +19,19 @@ from ai_quant.base.scratch import NO_ROOM
 from ai_quant.errors import AiQuantError, OutputError
 
 _RESERVE_FROM_BYTES = 1 << 22  # a smaller file is written before a full disk could waste any time
+_NO_TEXT = "not UTF-8, nor UTF-16 with a byte-order mark; check the file, and save it as UTF-8"
 
 
 def read_text(path: PathLike, error: type[AiQuantError], max_bytes: int) -> str:
     """Return the text of a user's file, in whichever encoding it was saved, and record the file as an input."""
+    text = decoded(read_bytes(path, error, max_bytes))
+    if text is None:
+        raise error(f"{path}: {_NO_TEXT}")
+    return text
+
+
+def read_bytes(path: PathLike, error: type[AiQuantError], max_bytes: int) -> bytes:
+    """Return the content of a user's file, and record the file as an input."""
     record_inputs(path)
     try:
         with open(path, "rb") as file:
@@ -32,13 +41,10 @@ def read_text(path: PathLike, error: type[AiQuantError], max_bytes: int) -> str:
         raise error(f"{path}: cannot be read ({cause.strerror}); check the path") from None
     if len(content) > max_bytes:
         raise error(f"{path}: larger than the limit of {max_bytes >> 20} MiB; check that it is the right file")
-    text = decoded(content)
-    if text is None:
-        raise error(f"{path}: not UTF-8, nor UTF-16 with a byte-order mark; check the file, and save it as UTF-8")
-    return text
+    return content
 
 
-def parse_json(text: str, where: PathLike, error: type[AiQuantError]) -> Any:
+def parse_json(text: str | bytes, where: PathLike, error: type[AiQuantError]) -> Any:
     """Parse JSON, and refuse a key given twice with two values, of which `json` would keep the last."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -55,6 +61,8 @@ def parse_json(text: str, where: PathLike, error: type[AiQuantError]) -> Any:
     except json.JSONDecodeError as cause:
         place = f"line {cause.lineno}, column {cause.colno}"
         raise error(f"{where}, {place}: not valid JSON ({cause.msg}); correct it there") from None
+    except UnicodeDecodeError:
+        raise error(f"{where}: {_NO_TEXT}") from None
     except (RecursionError, ValueError):
         raise error(f"{where}: nested too deeply, or holds a huge number; check that it is the right file") from None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ai_quant.base.files import PathLike, check_destination, parse_json, read_text, write_json
+from ai_quant.base.files import PathLike, check_destination, parse_json, read_bytes, write_json
 from ai_quant.base.frozen import frozen
 from ai_quant.calibration import hessians
 from ai_quant.calibration.channel_statistics import ChannelStatisticsByTensor
@@ -124,8 +124,8 @@ class Statistics(Mapping[str, dict[str, Any]]):
             return source
         if not isinstance(source, str | os.PathLike):
             return _parse(source, "the statistics")
-        text = read_text(source, DataError, MAX_FILE_BYTES)
-        return _parse(parse_json(text, source, DataError), str(source))
+        content = read_bytes(source, DataError, MAX_FILE_BYTES)  # a program wrote it, so `json` can decode it
+        return _parse(parse_json(content, source, DataError), str(source))
 
 
 def _parse(content: Any, where: str) -> Statistics:

@@ -135,7 +135,7 @@ def _load(found: Found, policy: Policy | None, options: Mapping[str, Any]) -> Re
     for fields, folder in reversed(layers):
         settings = settings.with_recipe(fields, folder)
     settings = settings.updated(options)
-    if content == AUTO:
+    if isinstance(content, str) and content == AUTO:
         return Recipe(name=AUTO, settings=settings, is_auto=True)
     recipe = parse_rules([content] if isinstance(content, Mapping) else content, name, policy, settings)
     # A file that takes its rules from a built-in recipe keeps its own name.

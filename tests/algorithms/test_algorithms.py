@@ -119,7 +119,8 @@ def test_zero_tiny_and_constant_weights_and_silent_inputs_run(algorithm, granula
     recipe = [under(algorithm, rules.dynamic(4, granularity))]
     data["x"][..., ::3] = 0
     assert snr(model, recipe, data) > 12
-    assert litert.worst_snr(model, ai_quant.quantize(model, recipe, {"x": 0 * data["x"]}), data) > 12
+    silent = ai_quant.quantize(model, recipe, {"x": 0 * data["x"]}, trust_data=True)
+    assert litert.worst_snr(model, silent, data) > 12
 
 
 @pytest.mark.parametrize(

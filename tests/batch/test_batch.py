@@ -119,11 +119,11 @@ def test_a_container_and_one_of_its_models(folder):
     def rerun():
         return run_batch({"version": 1, "jobs": jobs}, "static_wi8_ai8", workers=1)
 
-    ai_quant.calibrate("model.tflite", two_layers(1)[1]).save("decoder.json")
     whole = {"data": {"encoder": {"serving_default": "data.npz"}}, "stats": {"decoder": "decoder.json"}}
     jobs = [{"model": "both.litertlm", **whole}, {"model": "both.litertlm#decoder", "data": "data.npz"}]
     for seed in (0, 1):
         pack(seed)
+        ai_quant.calibrate(two_layers(seed)[0], two_layers(1)[1]).save("decoder.json", overwrite=True)
         result = rerun()
         assert [job.output.name for job in result.jobs] == [
             "both_static_wi8_ai8.litertlm",

@@ -143,6 +143,8 @@ def test_samples_may_stand_in_the_place_of_the_recipe(folder):
     assert str(ai_quant.explain(model, data["x"])) == str(ai_quant.explain(model, data=data))
     with pytest.raises(RecipeError, match=r"data=\(X, y\)"):
         ai_quant.quantize(model, data["x"], np.arange(16))
+    with pytest.raises(RecipeError):
+        ai_quant.Quantizer(model, data["x"])
 
 
 def lines(rows):

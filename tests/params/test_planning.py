@@ -220,7 +220,7 @@ def test_an_output_far_smaller_than_its_inputs_breaks_no_kernel(bits, residue, k
 def test_constant_activations_get_valid_scales(value, bits):
     net = Net()
     model = net.model(net.dense(net.feed("x", values=np.full((2, 1, 16), value, np.float32))))
-    result = ai_quant.quantize(model, STATIC[bits], net.data)
+    result = ai_quant.quantize(model, STATIC[bits], net.data, trust_data=True)
     assert litert.worst_snr(model, result, net.data) > 35
 
 

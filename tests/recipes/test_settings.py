@@ -39,7 +39,7 @@ def test_a_command_has_the_flags_that_are_declared_for_it(line):
 
 def test_calibration_keeps_only_the_settings_that_it_reads():
     settings = Settings().updated(EVERY_SETTING)
-    ranges = {"masks", "mask_floor", "state", "hold_out"}
+    ranges = {"masks", "mask_floor", "state", "hold_out", "trust_data"}
     assert settings.for_observed_ranges().to_json().keys() == ranges
     assert settings.for_calibration().to_json() == {
         key: value for key, value in settings.to_json().items() if key in {*ranges, "memory", "overrides"}

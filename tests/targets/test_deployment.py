@@ -136,7 +136,8 @@ def test_the_stride_of_a_pointwise_convolution_is_taken_out_where_that_is_free()
 )
 def test_a_uint8_input_takes_its_scale_from_the_metadata(mean, std, is_held):
     net = Net()
-    net.end(net.conv(net.feed("x", (1, 8, 8, 3), -0.5 if mean[0] else 0, 0.5)), signature="serving_default")
+    low, high = ((pixel - mean[0]) / std[0] for pixel in (64, 192))
+    net.end(net.conv(net.feed("x", (1, 8, 8, 3), low, high)), signature="serving_default")
     model = with_metadata(net.graph(), metadata_bytes(mean, std))
     result = ai_quant.quantize(model, STATIC, net.data, io="uint8")
     assert any("MediaPipe feeds" in warning for warning in result.warnings) != is_held
