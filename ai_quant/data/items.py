@@ -35,6 +35,19 @@ def names_its_signature(item: Any) -> bool:
     return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) and isinstance(item[1], Mapping)
 
 
+def keys_of(graph: Graph, signature: Signature, name: str) -> tuple[str, ...]:
+    """Return the keys that stand for one input, the most exact first."""
+    return f"{signature.key}/{name}", name, graph.tensors[signature.inputs[name]].label
+
+
+def names_an_input(key: Any, graph: Graph) -> bool:
+    """Return whether a key stands for an input of any signature, or for a signature as a whole."""
+    return bool(key) and any(
+        key == signature.key or any(key in keys_of(graph, signature, name) for name in signature.inputs)
+        for signature in graph.entry_points
+    )
+
+
 def input_order(graph: Graph, signature: Signature) -> list[str]:
     """Return the inputs in the graph's order, by which TensorFlow's converter feeds a list."""
     places = {tensor: place for place, tensor in enumerate(graph.subgraphs[signature.subgraph].inputs)}

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ai_quant.data import coercion, items
+from ai_quant.data.items import keys_of, names_an_input
 from ai_quant.data.labels import split_labels
 from ai_quant.data.sources.base import SPLITS, Wanted
 from ai_quant.errors import DataError, listing, suggest
-from ai_quant.model.graph import Graph, Signature, Tensor
+from ai_quant.model.graph import Signature, Tensor
 
 Arrays = Mapping[Any, Any]
 
@@ -75,7 +76,7 @@ class Keys:
         needed = self._wanted.inputs(signature)
         found = {}
         for name in signature.inputs:
-            present = [key for key in _keys_of(self._graph, signature, name) if key in arrays]
+            present = [key for key in keys_of(self._graph, signature, name) if key in arrays]
             if present:
                 found[name] = arrays[present[0]]
         if len(needed) == 1 and not found and signature.key and signature.key in arrays:
@@ -136,22 +137,10 @@ class Keys:
         return key, next(value for other, value in arrays.items() if other != key) if is_pair else None
 
 
-def names_an_input(key: Any, graph: Graph) -> bool:
-    """Return whether a key stands for an input of any signature, or for a signature as a whole."""
-    return bool(key) and any(
-        key == signature.key or any(key in _keys_of(graph, signature, name) for name in signature.inputs)
-        for signature in graph.entry_points
-    )
-
-
 def is_addressed_to(arrays: Any, signature: Signature) -> bool:
     """Return whether some array is for this signature alone."""
     own = {signature.key, *(f"{signature.key}/{name}" for name in signature.inputs)}
     return isinstance(arrays, Mapping) and bool(signature.key) and not own.isdisjoint(arrays)
-
-
-def _keys_of(graph: Graph, signature: Signature, name: str) -> tuple[str, ...]:
-    return f"{signature.key}/{name}", name, graph.tensors[signature.inputs[name]].label
 
 
 def _is_positional(arrays: Arrays) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ai_quant.data import coercion
 from ai_quant.data.arrays import Column, open_arrays, readable
-from ai_quant.data.keys import names_an_input
+from ai_quant.data.items import names_an_input
 from ai_quant.data.labels import LABEL, LABEL_NAMES
 from ai_quant.data.sources import folders
 from ai_quant.data.sources.base import ClassesLike, DataSource, Part, Wanted

@@ -12,7 +12,7 @@ from ai_quant.base import text
 from ai_quant.data.labels import LABEL_COLUMNS, is_one_hot
 from ai_quant.data.row_numbers import is_row_name
 from ai_quant.data.sources.numbers import number_or_nan
-from ai_quant.data.sources.sheet import INVISIBLE, TOTAL, Row, table_text
+from ai_quant.data.sources.sheet import INVISIBLE, TOTAL, Row, is_comment, table_text
 from ai_quant.errors import DataError, one_line
 
 MAX_FILE_BYTES = 64 << 20
@@ -50,7 +50,8 @@ def _rows(path: Path) -> list[Row]:
     """Return the lines that hold something, split at the first separator that most of them have."""
     numbered = enumerate(table_text(path, MAX_FILE_BYTES).splitlines(), 1)
     lines = [(number, line.strip(INVISIBLE + "[]")) for number, line in numbered]
-    lines = [(number, line) for number, line in lines if line.strip(',;|" ') and not line.startswith(("#", "sep="))]
+    lines = [(number, line) for number, line in lines if line.strip(',;|" ') and not is_comment([line])]
+    lines = [(number, line) for number, line in lines if not line.startswith("sep=")]
     if len(lines) == 1 and not _FILE_NAME.search(lines[0][1]):
         return [(lines[0][0], [word.strip("\"'")]) for word in re.split(r"[\s,;]+", lines[0][1]) if word]
 
