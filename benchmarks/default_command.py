@@ -40,6 +40,7 @@ LEAST_DB, MOST_SIZE, MOST_TIME, MOST_SECONDS = 20, 0.40, 1.1, 15
 JUNK_DB, GOOD_DB = 10, 30
 PARTS = ("default", "verdicts", "cases")
 _PHOTOGRAPHS = 64
+_CASE_FOLDERS = ("cases", "more-cases")
 _RECIPES = (*BUILTINS, "dynamic_wi4_afp32", "static_wi8_ai8_best", "llm_wi4")  # one of each kind
 Goals = dict[str, bool]
 
@@ -160,7 +161,7 @@ def failures_of(case: Path) -> list[str]:
 
 
 def cases() -> Goals:
-    found = sorted(path.parent for path in SHARED.glob("field/cases/*/case.json"))
+    found = sorted(path.parent for path in SHARED.glob("field/*cases/*/case.json") if path.parts[-3] in _CASE_FOLDERS)
     failed = [case.name for case in found if failures_of(case)]
     return {f"all {len(found)} cases ({', '.join(failed) or 'none'} failed)": bool(found) and not failed}
 

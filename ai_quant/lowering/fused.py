@@ -80,13 +80,15 @@ class SubgraphLowering:
             return tensor
         if encoding.data is None:
             return self._converter.convert(plan.op, tensor, encoding.dtype, encoding.qparams)
-        stored = self._constant(tensor, encoding)
+        # XNNPACK gives the weights of a static FULLY_CONNECTED a type of their own, which its other ops refuse.
+        is_apart = plan.op.kind == "FULLY_CONNECTED" and slot in plan.formats and plan.mode is Mode.STATIC
+        stored = self._constant(tensor, encoding, is_apart)
         return self._converter.to_float(plan.op, stored) if slot in plan.dequantized else stored
 
-    def _constant(self, tensor: int, encoding: Encoding) -> int:
-        """Return the tensor that stores a constant in this encoding. Equal encodings share one."""
+    def _constant(self, tensor: int, encoding: Encoding, is_apart: bool = False) -> int:
+        """Return the tensor that stores a constant in this encoding. Equal encodings share one, or its buffer."""
         assert encoding.data
-        key = (tensor, encoding.data.key, encoding.qparams)
+        key = (tensor, encoding.data.key, encoding.qparams, is_apart)
         if key not in self._constants:
             if tensor in self._taken:
                 original = self._plan.graph.tensors[tensor]

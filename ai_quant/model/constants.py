@@ -13,6 +13,7 @@ Shape = tuple[int, ...]
 
 CHUNK_ELEMENTS = 1 << 18  # 1 MiB of float32, which stays in the cache
 COPY_BYTES = 1 << 22  # copied at a time: more takes memory, and less takes system calls
+WORTH_SHARING = 1 << 10  # values; copies of a smaller constant do not count beside a model's weights
 _RELEASE_FROM_BYTES = 1 << 16  # less is not worth a system call
 _NEIGHBOURS_BYTES = 1 << 21  # one huge page, the most that a page fault maps
 
@@ -177,6 +178,15 @@ class InMemory(Constant):
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         return self._array[start:stop]
+
+
+def computed_constant(array: np.ndarray) -> Constant:
+    """Wrap what a pass computed. Large equal arrays get one key, so a shared constant stays shared through the pass."""
+    if array.size < WORTH_SHARING:
+        return InMemory(array)
+    import hashlib
+
+    return InMemory(array, key=(array.dtype.name, hashlib.sha256(array.tobytes()).digest()))
 
 
 class Mapped(Constant):

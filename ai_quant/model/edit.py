@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ai_quant.model.constants import Constant, InMemory, Shape
+from ai_quant.model.constants import Constant, Shape, computed_constant
 from ai_quant.model.graph import ABSENT, Graph, Note, Op, Signature, Subgraph, Tensor
 
 Operand = int | np.ndarray  # the id of a tensor, or the values of a new constant
@@ -33,7 +33,7 @@ class Edit:
         return self.copy_tensor(Tensor(ABSENT, "", "", dtype, shape, has_rank=True), name, **fields)
 
     def add_constant(self, name: str, value: np.ndarray | Constant) -> int:
-        data = value if isinstance(value, Constant) else InMemory(value)
+        data = value if isinstance(value, Constant) else computed_constant(value)
         return self.add_tensor(name, data.dtype, data.shape, data=data)
 
     def copy_tensor(self, tensor: Tensor, name: str, **changes: Any) -> int:

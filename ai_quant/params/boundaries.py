@@ -3,13 +3,13 @@
 The two sides of a link hold the same bytes, so either all of its operands are integer or none is.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 
 from ai_quant.calibration.statistics import Range
-from ai_quant.model.graph import INPUT, Graph, Subgraph
+from ai_quant.model.graph import INPUT, Graph, Op, Subgraph
 from ai_quant.ops.composites import COMPOSITE, composite_name, has_float_kernel
-from ai_quant.ops.indices import index_floats, index_ops
+from ai_quant.ops.indices import find_indices
 from ai_quant.ops.links import CALLS, Link, loop_deciders
 from ai_quant.ops.roles import Slot
 from ai_quant.params.modes import (
@@ -23,13 +23,17 @@ from ai_quant.params.plan import OpPlan
 from ai_quant.recipes.config import Mode
 
 _LINKED = (*CALLS, "READ_VARIABLE", "ASSIGN_VARIABLE")
-_BECOMES_INDEX = "its floats become indices or sizes, which rounding would change"
+_FEEDS_FRAGILE = "a fragile op needs its values as they are"
+_BECOMES_INDEX = "its floats become indices, sizes or counts, which rounding would change"
 
 
 def settle_boundaries(
-    graph: Graph, plans: Mapping[int, OpPlan], links: list[Link], ranges: Mapping[str, Range]
+    graph: Graph, plans: Mapping[int, OpPlan], links: list[Link], ranges: Mapping[str, Range], exact: Set[int]
 ) -> tuple[dict[int, OpPlan], set[Slot]]:
-    """Return the plans with called subgraphs following their callers, and the operands that stay float."""
+    """Return the plans with called subgraphs following their callers, and the operands that stay float.
+
+    No input or link that carries a tensor of `exact` is quantized, nor one that carries indices or counts.
+    """
     plans = dict(plans)
     _follow_callers(graph, plans)
     deciders = loop_deciders(graph, links)
@@ -38,12 +42,13 @@ def settle_boundaries(
         if op and plans[op.id].mode is Mode.STATIC and not op.is_boundary and op.kind not in _LINKED:
             fallback = without_activations(plans[op.id], "a loop's end depends on it, and rounding could move that")
             plans[op.id] = with_weight_formats(graph, fallback)
-    indices = index_floats(graph, links)
-    _keep_exact(graph, plans, indices)
+    indices, index_ops = find_indices(graph, links, ranges)
+    _keep_exact(graph, plans, index_ops)
+    why_exact = dict.fromkeys(exact, _FEEDS_FRAGILE) | dict.fromkeys(indices, _BECOMES_INDEX)
     floats: set[Slot] = set()
     for link in links:
         kernels = {plans[slot.op].kernel for slot, _ in link}
-        is_blocked = any(t in deciders or t in indices or range_problem(graph.tensors[t], ranges) for _, t in link)
+        is_blocked = any(t in deciders or t in why_exact or range_problem(graph.tensors[t], ranges) for _, t in link)
         if is_blocked or kernels not in ({"int8"}, {"int16"}):
             floats.update(slot for slot, _ in link)
     linked = {slot for link in links for slot, _ in link}
@@ -52,7 +57,7 @@ def settle_boundaries(
             operands = activation_operands(graph, plan)
             problems = {slot: range_problem(t, ranges) for slot, t, _ in operands if slot not in linked}
             if plan.op.kind == INPUT:
-                problems |= {slot: _BECOMES_INDEX for slot, t, _ in operands if t.id in indices and slot not in linked}
+                problems |= {slot: why_exact[t.id] for slot, t, _ in operands if t.id in why_exact and slot in problems}
             floats.update(slot for slot, problem in problems.items() if problem or not plan.op.is_boundary)
             if all(slot in floats for slot, _, _ in operands):
                 found = [problem for problem in problems.values() if problem]
@@ -61,9 +66,9 @@ def settle_boundaries(
     return plans, floats
 
 
-def _keep_exact(graph: Graph, plans: dict[int, OpPlan], indices: set[int]) -> None:
+def _keep_exact(graph: Graph, plans: dict[int, OpPlan], index_ops: list[Op]) -> None:
     """Leave the ops float that compute indices, whether their rules quantize activations or only a table."""
-    for op in index_ops(graph, indices):
+    for op in index_ops:
         plan = plans[op.id]
         if plan.mode is not Mode.FLOAT and plan.plugin_result is None and not (op.is_boundary or op.kind in _LINKED):
             plans[op.id] = with_weight_formats(graph, plan.because(_BECOMES_INDEX, Mode.FLOAT))

@@ -1,6 +1,6 @@
 """`ParamsGenerator`: from each op's rule and the statistics to the type and the scale of every operand."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -23,11 +23,11 @@ from ai_quant.params.op_plans import decide_ops
 from ai_quant.params.plan import OpPlan, Plan
 from ai_quant.params.preconditions import refuse_unless_pristine
 from ai_quant.params.requests import make_requests
-from ai_quant.params.sensitive_ops import SensitiveOp, find_sensitive_ops
+from ai_quant.params.sensitive_ops import SensitiveOp, find_sensitive_ops, keep_float
 from ai_quant.params.sharing import check_shared_buffers
+from ai_quant.params.tied_tables import tie_tables
 from ai_quant.params.warnings import plan_warnings
 from ai_quant.params.weights import encode_weights
-from ai_quant.recipes.config import Mode
 from ai_quant.recipes.rules import RuleMatches
 from ai_quant.recipes.settings import Settings
 
@@ -72,7 +72,8 @@ class ParamsGenerator:
         graph = self._graph
         settings = settings or Settings()
         op_plans, sensitive_ops = self.choose_modes(rules, statistics, settings)
-        op_plans, activations = self.solve_scales(op_plans, statistics, state or {}, settings)
+        exact = {tensor for sensitive in sensitive_ops for tensor in sensitive.exact}
+        op_plans, activations = self.solve_scales(op_plans, statistics, state or {}, settings, exact)
         materialized = self.materialize(op_plans, activations, statistics, settings)
         finished = check_shared_buffers(graph, materialized, self._strict)
         return Plan(graph, {plan.op.id: plan for plan in finished}, plan_warnings(graph, finished, sensitive_ops))
@@ -83,20 +84,25 @@ class ParamsGenerator:
         """Make each op static, dynamic, weight-only or float. Also return the ops that integers would harm."""
         requests = make_requests(self._graph, rules, settings)
         op_plans = decide_ops(self._graph, requests, statistics)
-        sensitive_ops = find_sensitive_ops(self._graph, op_plans, statistics.ranges)
-        for sensitive in sensitive_ops:
-            if sensitive.is_fatal:
-                _keep_float(op_plans, sensitive)
-        return op_plans, sensitive_ops
+        sensitive_ops = find_sensitive_ops(self._graph, op_plans, statistics.ranges, settings.target.integer_only)
+        return tie_tables(self._graph, keep_float(self._graph, op_plans, sensitive_ops)), sensitive_ops
 
     def solve_scales(
-        self, op_plans: OpPlans, statistics: Statistics, state: StatePairs, settings: Settings
+        self,
+        op_plans: OpPlans,
+        statistics: Statistics,
+        state: StatePairs,
+        settings: Settings,
+        exact: Set[int] = frozenset(),
     ) -> tuple[OpPlans, Mapping[Slot, Encoding]]:
-        """Choose the scales of all activations at once. An op whose kernel is wrong at its scale becomes float."""
+        """Choose the scales of all activations at once. An op whose kernel is wrong at its scale becomes float.
+
+        The tensors in `exact` stay float where they enter the model or a subgraph.
+        """
         graph = self._graph
         ranges = statistics.ranges
         links = find_links(graph)
-        op_plans, floats = settle_boundaries(graph, op_plans, links, ranges)
+        op_plans, floats = settle_boundaries(graph, op_plans, links, ranges, exact)
         links += state_links(graph, state)
         while True:
             activations = scales.solve_scales(
@@ -156,12 +162,3 @@ class ParamsGenerator:
         from ai_quant.params.schema_tables import buffer_to_tensors
 
         return buffer_to_tensors(self.flatbuffer_model)
-
-
-def _keep_float(op_plans: OpPlans, sensitive: SensitiveOp) -> None:
-    """Take the integer activations from an op that they would ruin, and from the ops that protect it."""
-    for op in sensitive.protected:
-        plan = op_plans[op.id]
-        if plan.mode is Mode.STATIC and not plan.formats:
-            why = sensitive.why if op is sensitive.op else "it feeds a DIV that stays float"
-            op_plans[op.id] = without_activations(plan, why, warn=op is sensitive.op)

@@ -97,6 +97,20 @@ class Groups:
             group.readers += joined.readers
             group.finest = min(group.finest, joined.finest)
 
+    def join_alike(self, nodes: Sequence[Hashable]) -> None:
+        """Join those of the nodes that are free to have one scale, and lose little by it."""
+        free = [node for node in nodes if not (self[node].pin or self[node].override)]
+        free.sort(key=lambda node: self[node].width)
+        narrowest: dict[Kind, Hashable] = {}
+        for node in free:
+            group = self[node]
+            group.finest = min(group.finest, group.width)
+            first = narrowest.setdefault(group.kind, node)
+            if _loses_little(self[first], group):
+                self.join(first, node)
+            else:
+                narrowest[group.kind] = node
+
     def gather(self, target: Hashable, sources: Sequence[Hashable], always: bool) -> list[bool]:
         """Join to `target` the sources that lose little by it, and say which. The others are requantized.
 

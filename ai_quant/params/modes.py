@@ -51,6 +51,15 @@ def without_activations(plan: OpPlan, reason: str, warn: bool = False) -> OpPlan
     return plan.because(reason, Mode.DYNAMIC if is_dynamic else Mode.WEIGHT_ONLY, warn)
 
 
+def as_weight_only(plan: OpPlan, reason: str) -> OpPlan:
+    """Return a layer's fallback in which no activation is rounded, not even within its kernel."""
+    assert plan.rule
+    algorithm = AlgorithmName.MIN_MAX_UNIFORM_QUANT if algorithm_of(plan).transforms else plan.rule.algorithm_key
+    rule = replace(plan.rule, op_config=plan.config.as_weight_only(), algorithm_key=algorithm)
+    is_coarser = bool(plan.config.weights.block) or algorithm != plan.rule.algorithm_key
+    return replace(plan, rule=rule).because(reason, Mode.WEIGHT_ONLY, warn=is_coarser)
+
+
 def weight_operands(graph: Graph, plan: OpPlan) -> list[tuple[Slot, Tensor, Weight]]:
     """Return the operands that the op takes as weights in its mode, constant or not."""
     if plan.spec is None:
@@ -157,6 +166,8 @@ def with_weight_formats(graph: Graph, plan: OpPlan) -> OpPlan:
     constant = [(slot, tensor, role) for slot, tensor, role in operands if tensor.dense]
     if plan.mode is not Mode.STATIC and len(constant) < len(operands):
         return plan.because("its weights are computed", Mode.FLOAT)
+    if plan.mode is Mode.DYNAMIC and plan.op.kind == "FULLY_CONNECTED" and not graph.tensors[plan.op.inputs[0]].shape:
+        plan = as_weight_only(plan, "the file states no rank for its input, so XNNPACK would refuse a dynamic op")
     formats = {}
     for slot, tensor, role in constant:
         plan, formats[slot] = _weight_format(graph, plan, tensor, role)

@@ -8,6 +8,7 @@ from ai_quant.algorithms.base import Encoding
 from ai_quant.algorithms.min_max import min_max_qparams
 from ai_quant.calibration.pixel_inputs import pixel_qparams
 from ai_quant.calibration.statistics import Range
+from ai_quant.model.constants import WORTH_SHARING
 from ai_quant.model.graph import INPUT, Graph, Tensor
 from ai_quant.model.qparams import QParams
 from ai_quant.numerics import quantized_types
@@ -19,6 +20,7 @@ from ai_quant.params.groups import Group, Groups, Kind
 from ai_quant.params.modes import activation_operands, weight_operands
 from ai_quant.params.plan import OpPlan
 from ai_quant.params.quant_specs import as_signed, encode_operand, encoded
+from ai_quant.params.tied_tables import tied_table_scales
 from ai_quant.passes.trained_ranges import ScalarQParams, qparams_in_model
 from ai_quant.recipes.config import Mode
 
@@ -38,9 +40,11 @@ def solve_scales(
     must_run_fused: bool = True,
 ) -> dict[Slot, Encoding]:
     """Return the encoding of each activation operand of each static op, except those in `floats`."""
+    plans = list(plans)
     static = [plan for plan in plans if plan.mode is Mode.STATIC and plan.plugin_result is None]
     solver = _Solver(graph, ranges, {p.op.id: p for p in static}, floats)
     solver.share_within_ops(links)
+    solver.share_constants(tied_table_scales(graph, plans))
     solver.lift_idle_groups()
     solver.respect_kernel_limits(must_run_fused)
     return solver.encodings()
@@ -172,6 +176,23 @@ class _Solver:
         for slot in sources:
             if quantized_types.signed(self._types[slot]) != self._group(slot).kind.dtype:
                 self._types[slot] = self._types[first]
+
+    def share_constants(self, weight_scales: Mapping[Hashable, float]) -> None:
+        """Give the uses of a large constant one scale where they can have it, as each other scale is another copy.
+
+        `weight_scales` has, by buffer, the scale with which a layer stores it anyway.
+        """
+        uses: dict[Hashable, list[Hashable]] = {}
+        for slot, tensor in self._tensors.items():
+            if tensor.dense and tensor.size >= WORTH_SHARING:
+                uses.setdefault(tensor.dense.key, []).append(self._nodes[slot])
+                group, scale = self._group(slot), weight_scales.get(tensor.dense.key)
+                if scale and group.kind.dtype == "int8" and not (group.pin or group.override):
+                    tied = Group(group.kind, pin=ScalarQParams(scale, 0))
+                    group.pin = tied.pin if tied.holds(group) else None
+        for nodes in uses.values():
+            if len(nodes) > 1:
+                self._groups.join_alike(nodes)
 
     def lift_idle_groups(self) -> None:
         """Give each tensor that was always zero, and so has no scale of its own, the finest of its neighbours'."""

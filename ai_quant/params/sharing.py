@@ -40,7 +40,8 @@ def check_shared_buffers(graph: Graph, plans: Iterable[OpPlan], strict: bool) ->
                     plan = _split(graph, plan, tensor, earlier[0].tensor, strict)
                 earlier.append(_Use(tensor, encoding))
             elif encoding and match.encoding and _data_key(match.encoding) != _data_key(encoding):
-                plan = replace(plan, encodings={**plan.encodings, slot: match.encoding})
+                shared = replace(match.encoding, symmetric=encoding.symmetric)
+                plan = replace(plan, encodings={**plan.encodings, slot: shared})
         checked.append(plan)
     return checked
 

@@ -9,7 +9,7 @@ from ai_quant.params.sensitive_ops import SensitiveOp
 from ai_quant.recipes.config import Mode
 
 
-def plan_warnings(graph: Graph, plans: list[OpPlan], sensitive_ops: Iterable[SensitiveOp]) -> tuple[str, ...]:
+def plan_warnings(graph: Graph, plans: list[OpPlan], sensitive_ops: list[SensitiveOp]) -> tuple[str, ...]:
     return (*_departures(graph, plans), *_idle_overrides(plans), *_sensitive_op_warnings(graph, sensitive_ops))
 
 
@@ -35,10 +35,11 @@ def _idle_overrides(plans: list[OpPlan]) -> Iterator[str]:
         yield f"{listing(idle, 2)}: no effect, as no op quantizes that operand; see `ai-quant explain`"
 
 
-def _sensitive_op_warnings(graph: Graph, sensitive_ops: Iterable[SensitiveOp], most: int = 5) -> Iterator[str]:
-    fragile = [sensitive for sensitive in sensitive_ops if not sensitive.is_fatal]
-    fix = "use the auto recipe, 16-bit activations or a no_quantize rule"
-    for sensitive in fragile[:most]:
-        yield f"{graph.describe(sensitive.op)} is fragile, as {sensitive.why}; {fix}"
-    if len(fragile) > most:
-        yield f"{listing((graph.describe(sensitive.op) for sensitive in fragile[most:]), 2)} are fragile too; {fix}"
+def _sensitive_op_warnings(graph: Graph, sensitive_ops: list[SensitiveOp], most: int = 5) -> Iterator[str]:
+    advice = "use the auto recipe, 16-bit activations or a no_quantize rule"
+    for is_kept, end in ((True, "the result is float there"), (False, advice)):
+        fragile = [sensitive for sensitive in sensitive_ops if bool(sensitive.kept) == is_kept]
+        for sensitive in fragile[:most]:
+            yield f"{graph.describe(sensitive.op)} is fragile, as {sensitive.why}; {end}"
+        if len(fragile) > most:
+            yield f"{listing((graph.describe(sensitive.op) for sensitive in fragile[most:]), 2)} are fragile too; {end}"

@@ -1,12 +1,13 @@
 """Replace ops that read only constants with their results, which LiteRT itself computes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from ai_quant.base.disjoint import DisjointSets
 from ai_quant.errors import CrashError, InterpreterError
-from ai_quant.model.constants import InMemory, Reshaped
+from ai_quant.model.constants import WORTH_SHARING, Reshaped, computed_constant
 from ai_quant.model.edit import Edit
 from ai_quant.model.extract import extract
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
@@ -14,6 +15,8 @@ from ai_quant.model.writer import model_bytes
 from ai_quant.numerics import dtypes
 from ai_quant.ops.decoder import magic_sizes
 from ai_quant.ops.effects import is_pure
+from ai_quant.ops.roles import Weight
+from ai_quant.ops.table import OPS
 from ai_quant.runtime.ports import signature_specs
 from ai_quant.runtime.session import Session
 from ai_quant.runtime.worker import in_child
@@ -40,7 +43,38 @@ def fold_constants(graph: Graph) -> Graph:
         results = in_child(lambda _: _evaluate_all(graph))
     except CrashError:
         return only_reshapes  # the ops stay, and the check reports that they cannot run
-    return _fold(graph, lambda op, _: results.get(op.id))
+    folded = _fold(graph, lambda op, _: results.get(op.id))
+    copying = set(_copying_ops(graph, folded))
+    return _fold(graph, lambda op, _: None if op in copying else results.get(op.id)) if copying else folded
+
+
+def _copying_ops(graph: Graph, folded: Graph) -> Iterator[Op]:
+    """Yield the folded ops whose results would store a shared constant several times over, each time changed.
+
+    Those that make a layer's weights are not among them, as only constant weights can be quantized.
+    """
+    staying = {op.id for op in folded.ops()}
+    large = {tensor.id for tensor in graph.tensors.values() if tensor.size >= WORTH_SHARING}
+    related: DisjointSets[Hashable] = DisjointSets()
+    for op in graph.ops():
+        if op.id not in staying and (operands := large.intersection(op.operands)):
+            related.union(*operands)
+    for tensor in large:
+        if data := graph.constant(tensor):
+            related.union(tensor, ("buffer", data.key))
+    roles = (role for op in graph.ops() if op.kind in OPS for role in OPS[op.kind].roles(op))
+    weights = [tensor for _, tensor, role in roles if isinstance(role, Weight)]
+    needed = set(graph.upstream(weights, through=lambda op: op.id not in staying))
+    for members in related.sets():
+        tensors = [member for member in members if isinstance(member, int)]
+        if _stored_values(folded, tensors) > _stored_values(graph, tensors) + MAX_GROWTH:
+            makers = (graph.producers.get(tensor) for tensor in tensors)
+            yield from (op for op in makers if op and op not in needed)
+
+
+def _stored_values(graph: Graph, tensors: Iterable[int]) -> int:
+    constants = (graph.constant(tensor) for tensor in tensors if tensor in graph.tensors)
+    return sum({data.key: data.size for data in constants if data}.values())
 
 
 def _fold(graph: Graph, evaluate: Evaluate) -> Graph:
@@ -64,7 +98,7 @@ def _fold(graph: Graph, evaluate: Evaluate) -> Graph:
                 continue
             room -= size
             for tensor, value in zip(outputs, results, strict=True):
-                edit.make_constant(tensor.id, InMemory(value))
+                edit.make_constant(tensor.id, computed_constant(value))
         edit.remove_op(op, "folded: its inputs are constant")
     return edit.finish_if_changed()
 

@@ -6,7 +6,7 @@ kernels saturate, which does the rest.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -18,11 +18,13 @@ from ai_quant.model.edit import Edit
 from ai_quant.model.graph import ABSENT, INPUT, Graph, Op
 from ai_quant.numerics.affine import FLOAT_MAX
 from ai_quant.numerics.mask_values import MASK_MAGNITUDE
+from ai_quant.ops.activations import FLAT_OUTSIDE
 from ai_quant.ops.links import find_links
 from ai_quant.ops.table import OPS
 
 DEFAULT_FLOOR = -255.0
 _HOLDERS = ("ADD", "SUB", "MUL", "DIV", "SELECT", "SELECT_V2")
+_WIDEST_GATE = 256.0  # beyond this span of its input, one int8 step is much of the slope of a LOGISTIC or a TANH
 _MAX_PATH = 64  # the most ops between a mask and its softmax; it bounds the recursion
 
 
@@ -100,15 +102,20 @@ def _apply(
     edit = Edit(graph)
     ranges: dict[str, Range] = {}
     changed: dict[int, Op] = {}
+    lowest: dict[Hashable, float] = {}  # by buffer and sign, so that masks on one buffer stay on one
     for tensor, (masked, bottom) in bottoms.items():
-        ends = (masked.sign * bottom, masked.sign * masked.clean[1])
         if data := graph.constant(tensor):
-            floored = edit.add_constant("mask", _replaced(data, -masked.sign, -DEFAULT_FLOOR, ends[0]))
+            lowest[data.key, masked.sign] = min(bottom, lowest.get((data.key, masked.sign), bottom))
+    for tensor, (masked, bottom) in bottoms.items():
+        if data := graph.constant(tensor):
+            value = masked.sign * lowest[data.key, masked.sign]
+            floored = edit.add_constant("mask", _replaced(data, -masked.sign, -DEFAULT_FLOOR, value))
             for op in readers[tensor].values():
                 op = changed.get(op.id, op)
                 changed[op.id] = replace(op, inputs=tuple(floored if i == tensor else i for i in op.inputs))
-                edit.replace_op(op, [changed[op.id]], f"its mask value is now {ends[0]:.4g}")
+                edit.replace_op(op, [changed[op.id]], f"its mask value is now {value:.4g}")
         else:
+            ends = (masked.sign * bottom, masked.sign * masked.clean[1])
             ranges[graph.tensors[tensor].label] = (min(ends), max(ends))
     return edit.finish_if_changed(), statistics.with_ranges(ranges)
 
@@ -234,4 +241,25 @@ def bound_padding(graph: Graph, statistics: Statistics) -> Statistics:
         is_pooled = all(reader.kind in ("MAX_POOL_2D", "REDUCE_MAX") for reader in graph.consumers(op.outputs[0]))
         if value and span and is_pooled and value.bounds()[1] <= span[0]:
             ranges[padded] = span
+    return statistics.with_ranges(ranges) if ranges else statistics
+
+
+def bound_gates(graph: Graph, statistics: Statistics, is_int8: Callable[[Op], bool]) -> Statistics:
+    """End a very wide range where the LOGISTIC or the TANH that alone reads it has become flat."""
+    ranges = {}
+    for op in filter(is_int8, graph.ops("LOGISTIC", "TANH")):
+        tensor = op.inputs[0]
+        while len(graph.consumers(tensor)) == 1:
+            label = graph.tensors[tensor].label
+            span = statistics.ranges.get(label)
+            if span is None or not span[1] - span[0] > _WIDEST_GATE:
+                break
+            low, high = np.clip(span, *FLAT_OUTSIDE[op.kind]).tolist()
+            ranges[label] = low, high
+            # An op that only moves values shares its input's scale, so that range must end there too.
+            maker = graph.producers.get(tensor)
+            spec = OPS.get(maker.kind) if maker else None
+            if not (maker and spec and spec.keeps_values and len(maker.outputs) == len(spec.shared_inputs(maker)) == 1):
+                break
+            (tensor,) = spec.shared_inputs(maker)
     return statistics.with_ranges(ranges) if ranges else statistics

@@ -15,9 +15,10 @@ from ai_quant.recipes.settings import Settings
 
 
 def simplify(graph: Graph, rules: RuleMatches, statistics: Statistics, settings: Settings) -> tuple[Graph, Statistics]:
-    """Fold and fuse ops, bound the ranges of huge negative padding, and clear away what converters leave behind."""
+    """Fold and fuse ops, bound the ranges of padding and of gates, and clear away what converters leave behind."""
     graph = fold_and_fuse(graph, rules, settings.overrides)
     statistics = masks.bound_padding(graph, statistics)
+    statistics = masks.bound_gates(graph, statistics, lambda op: rules[op.origin].activation_type == "int8")
 
     def is_builtin(op: Op) -> bool:
         return not rules[op.origin].plugin_for(op)
