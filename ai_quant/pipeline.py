@@ -7,6 +7,7 @@ from ai_quant.calibration.statistics import Statistics
 from ai_quant.data.samples import Samples
 from ai_quant.equalization.steps import equalize, rewrite_transformers
 from ai_quant.job import Job
+from ai_quant.lowering.centred_operands import with_centred_operands
 from ai_quant.lowering.steps import legalize, lower
 from ai_quant.model.graph import Graph
 from ai_quant.params.generator import ParamsGenerator
@@ -58,9 +59,12 @@ def build(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
     graph, stats = bound_masks(graph, rules, stats, settings)
     stats = apply_range_methods(graph, rules, observed, stats)
     graph, stats = equalize(graph, rules, stats, settings)
-    if settings.wants_xnnpack:
+    may_use_xnnpack = settings.target.meets_xnnpack and settings.format == "fused"
+    if may_use_xnnpack:
         stats = with_symmetric_products(graph, rules, stats)
     plan = ParamsGenerator(graph, job.strict).plan(rules, stats, job.state, settings)
+    if may_use_xnnpack:
+        plan = with_centred_operands(plan, stats.ranges)
     plan = legalize(plan, settings)
     if plan_only:
         return Build(recipe, rules, observed, plan)

@@ -56,6 +56,13 @@ class Figures(NamedTuple):
     top_1: float | None  # in percent, by the labels
 
 
+def converted(name: str, zoo: Path) -> Path:
+    """Return the folder in `zoo` of a model from PyTorch and its samples. One that is not there is converted first."""
+    if not (zoo / name / "model.tflite").exists():
+        run_tool(python_of("torch"), "zoo", name, zoo / name)
+    return zoo / name
+
+
 class Subject:
     """A float model with 128 samples to calibrate on, and others to judge by. `folder` takes what is written."""
 
@@ -88,10 +95,7 @@ class Subject:
 
     @classmethod
     def from_pytorch(cls, name: str, zoo: Path, folder: Path, evaluated: int = EVALUATED) -> "Subject":
-        """`zoo` keeps the converted models. One that is not there is downloaded and converted."""
-        own = zoo / name
-        if not (own / "model.tflite").exists():
-            run_tool(python_of("torch"), "zoo", name, own)
+        own = converted(name, zoo)
         calibration, evaluation = (dict(np.load(own / file)) for file in ("calibration.npz", "evaluation.npz"))
         labels = np.load(own / "labels.npy") if (own / "labels.npy").exists() else None
         return cls(name, own / "model.tflite", calibration, evaluation, labels, folder, evaluated)

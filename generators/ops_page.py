@@ -25,7 +25,8 @@ TRANSPOSE_CONV `CONV_2D_TRANSPOSE`.
 
 CONV_3D and CONV_3D_TRANSPOSE have no such kernel, so every rule gives them weight-only or float16 filters. So it is
 with a table of at least 1,024 values that GATHER or GATHER_ND reads, unless the rule is static. It has a scale for each
-row, or for each column if its rows are shorter than 64. Such weights are float again once the model is loaded.
+row, or for each column if its rows are shorter than 64. Filters are float again once the model is loaded.
+So is a table, but for its [safe form](targets.md#without-a-target), which dequantizes only the rows that are read.
 """
 _ACTIVATIONS = """
 ## Integer activations

@@ -212,6 +212,7 @@ def _target_rule() -> Schema:
         "when": {**_map({"anyOf": [values, comparisons]}), "propertyNames": names},
         "effect": _enum(rules.EFFECTS),
         "why": TEXT,
+        "even_on_cpu": FLAG,
     }
     return _object(_exactly(rules.RULE_KEYS, keys), "ops", "when", "why")
 

@@ -7,6 +7,7 @@ from ai_quant.calibration.statistics import Statistics
 from ai_quant.job import Job
 from ai_quant.lowering.conformance import violations
 from ai_quant.lowering.steps import lower
+from ai_quant.lowering.workarounds import safe_form_notes
 from ai_quant.pipeline import Build
 from ai_quant.recipes.rules import Recipe
 from ai_quant.report import advice
@@ -28,6 +29,7 @@ def explain_recipe(job: Job, recipe: Recipe) -> Explanation:
             "without data, ops that their ranges would keep float or make fragile are not shown; pass samples"
         )
     built = first_accepted(job, recipe, lambda own: own, plan_only=True)
+    built = replace(built, lowered=built.lowered or lower(built.plan, built.recipe.settings))
     explanation = explain_build(job, built)
     return replace(explanation, warnings=(*explanation.warnings, *_violations(built), *caveats))
 
@@ -40,14 +42,12 @@ def explain_build(job: Job, built: Build) -> Explanation:
         *(job.samples.warnings if job.samples else ()),
         *built.plan.warnings,
     )
-    explanation = explain_plan(job.original, built.rules, built.plan, built.recipe.name, warnings)
+    safe_forms = safe_form_notes(built.lowered) if built.lowered else ()
+    explanation = explain_plan(job.original, built.rules, built.plan, built.recipe.name, warnings, safe_forms)
     return replace(explanation, remarks=(*large_constants(built.plan), *built.remarks))
 
 
 def _violations(built: Build) -> Iterator[str]:
     settings = built.recipe.settings
-    if settings.target.is_open:
-        return
-    lowered = lower(built.plan, settings)
-    for op, why in violations(built.plan, lowered, settings.target):
-        yield f"{settings.target.name} cannot take {lowered.describe(op)}: {why}"
+    for op, why in violations(built.plan, built.graph, settings.target):
+        yield f"{settings.target.name} cannot take {built.graph.describe(op)}: {why}"

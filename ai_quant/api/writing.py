@@ -66,7 +66,7 @@ def write_checked(job: Job, built: Build, path: Path, as_searched: bool = False)
         left = text.tally(verdict.outside_xnnpack, _MOST_NAMED)
         raise _not_conforming(job, built, f"{left} (the delegate left them)")
     compiled = {} if unrunnable else compile_for(settings.target, path, job.source.name)
-    deployment = deployment_of(built.graph, PHONE_DEVICES, settings.target.devices, compiled)
+    deployment = deployment_of(built.graph, PHONE_DEVICES, settings.target.all_devices, compiled)
     sizes = job.source.size, path.stat().st_size
     warnings = (
         *explanation.warnings,

@@ -70,7 +70,9 @@ class Pairing:
         ops = self.layers[tensor]
         stored = self.stored_weights(tensor)
         own = [weights for op in ops if (weights := weights_of(self.graph, op))]
-        if len(own) != 1 or not (stored and stored.dense and own[0].dense) or own[0].shape != stored.shape:
+        if len(own) != 1 or not (stored and stored.dense and own[0].dense):
+            return None
+        if (own[0].shape[:1], own[0].size) != (stored.shape[:1], stored.size):  # a safe form may add axes of size 1
             return None
         ends = (i for op in ops for i in op.operands if i in self.matches)
         if any(op.kind in ("MUL", "SUB") for op in ops) or any(map(self.is_equalized, ends)):

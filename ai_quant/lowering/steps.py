@@ -5,7 +5,7 @@ from ai_quant.lowering.conv_sizes import adjust_convolutions
 from ai_quant.lowering.fused import lower_fused
 from ai_quant.lowering.qdq import lower_qdq
 from ai_quant.lowering.rewrites import mark_rewrites
-from ai_quant.lowering.workarounds import with_free_workarounds, work_around
+from ai_quant.lowering.workarounds import with_safe_forms, work_around
 from ai_quant.model.graph import Graph
 from ai_quant.params.apply_transforms import apply_transforms
 from ai_quant.params.plan import Plan
@@ -28,7 +28,7 @@ def legalize(plan: Plan, settings: Settings) -> Plan:
 def lower(plan: Plan, settings: Settings) -> Graph:
     """Return the quantized graph, with fused integer ops or in the QDQ form."""
     graph = lower_fused(plan) if settings.format == "fused" else lower_qdq(plan, settings.qdq)
-    graph = with_free_workarounds(work_around(graph, settings.target), settings)
+    graph = with_safe_forms(work_around(graph, settings.target), settings.hazards, settings.target)
     graph = tidy.with_min_runtime_version(graph, always=settings.runtime is not None)
     if settings.channels_last:
         from ai_quant.lowering.channels_last import with_channels_last

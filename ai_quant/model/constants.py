@@ -225,19 +225,19 @@ class Reshaped(Constant):
 
     def __init__(self, source: Constant, shape: Shape) -> None:
         super().__init__(source.dtype, shape, source.key)
-        self._source = source
+        self.source = source
         self.is_thread_safe = source.is_thread_safe
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         width = math.prod(self.shape[1:])
-        source_width = math.prod(self._source.shape[1:])
+        source_width = math.prod(self.source.shape[1:])
         first, skipped = divmod(start * width, source_width)
-        flat = self._source.rows(first, -(-stop * width // source_width)).reshape(-1)
+        flat = self.source.rows(first, -(-stop * width // source_width)).reshape(-1)
         return flat[skipped : skipped + (stop - start) * width].reshape(stop - start, *self.shape[1:])
 
     def release(self, start: int, stop: int) -> None:
-        source_rows = self._source.row_count
-        self._source.release(source_rows * start // self.row_count, source_rows * stop // self.row_count)
+        source_rows = self.source.row_count
+        self.source.release(source_rows * start // self.row_count, source_rows * stop // self.row_count)
 
 
 def along_axis(per_slice: np.ndarray, axis: int | None, rows: np.ndarray, first_row: int) -> np.ndarray:

@@ -73,7 +73,7 @@ class Encoded(Mapped):
         layout = source.shape if qparams.per_channel else None
         super().__init__(source, dtype, (qparams, layout, narrow), encode, is_pure=True)
         self._qparams = qparams
-        self._narrow = narrow
+        self.is_narrow = narrow
 
     def stored_rows(self, start: int, stop: int) -> np.ndarray:
         qparams = self._qparams
@@ -85,7 +85,7 @@ class Encoded(Mapped):
             return super().stored_rows(start, stop)
         scale = qparams.scale[own]
         groups = self.source.rows(start, stop).reshape(len(scale), -1)
-        return kernels.encode_with_qparams(groups, scale, qparams.zero_point[own], self.dtype, self._narrow)
+        return kernels.encode_with_qparams(groups, scale, qparams.zero_point[own], self.dtype, self.is_narrow)
 
 
 class Decoded(Mapped):

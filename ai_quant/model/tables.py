@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ai_quant.base.frozen import frozen
-from ai_quant.model.constants import Constant
+from ai_quant.model.constants import Constant, Reshaped
 from ai_quant.model.flat.builder import FlatBuilder
 from ai_quant.model.graph import ABSENT, Graph, Op, Signature, Subgraph, Tensor
 from ai_quant.model.schema import DTYPE_CODES, FILE_IDENTIFIER, op_code, schema, table_name
@@ -197,6 +197,8 @@ class _Tables:
         """Return the index of the buffer for `data`. Constants with equal keys share one."""
         if data is None:
             return 0
+        while isinstance(data, Reshaped):  # its source has the same bytes, and may have a faster way to give them
+            data = data.source
         index = self._buffer_indices.setdefault((data.key, inline), len(self._buffers))
         if index < len(self._buffers):
             return index

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from ai_quant.model.edit import Edit
 from ai_quant.model.graph import ABSENT, Graph, Op
@@ -15,7 +16,12 @@ _TAKE_INTEGERS = ("odml.npu_call", RMS_NORM, "odml.l2_norm")
 
 def composite_name(op: Op) -> str:
     """Return the name of a composite, or "" for any other op."""
-    name = op.option("name", None) if op.kind == COMPOSITE else None
+    return name_in(op.options) if op.kind == COMPOSITE else ""
+
+
+def name_in(options: Any) -> str:
+    """Return the name that the options of a composite give."""
+    name = getattr(options, "name", None)
     return name.decode(errors="replace") if isinstance(name, bytes) else name or ""
 
 

@@ -95,6 +95,8 @@ class OpSpec:
     obstacle: Callable[[Graph, Op], str | None] | None = None
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # to set, per kernel
     keeps_values: bool = False  # each output value is one of the input values, or zero
+    broadcasts: bool = False  # it works value by value, on inputs that broadcast as in NumPy
+    folds_at_load: bool = False  # LiteRT computes it while it sizes tensors, if its inputs are known by then
     intermediates: int = 0  # how many the static kernel expects; the last has the output's scale
     is_layer: bool = False  # it sums the products of an activation and its second input
     weight_rank: int | None = None  # of a convolution or a fully connected op, whose last input is a bias

@@ -34,7 +34,7 @@ def _unary(name: str, output: Role = ACT, **fields: Any) -> OpSpec:
 
 
 def _binary(name: str, **fields: Any) -> OpSpec:
-    return _row(name, (ACT, ACT), (ACT,), **fields)
+    return _row(name, (ACT, ACT), (ACT,), broadcasts=True, **fields)
 
 
 def _moves(name: str, *inputs: Role, **fields: Any) -> OpSpec:
@@ -48,7 +48,7 @@ def _splits(name: str, *inputs: Role, **fields: Any) -> OpSpec:
 
 
 def _compares(name: str, **fields: Any) -> OpSpec:
-    return _row(name, (SHARED, SHARED), (), **fields)
+    return _row(name, (SHARED, SHARED), (), broadcasts=True, **fields)
 
 
 def _calls(name: str) -> OpSpec:
@@ -133,7 +133,7 @@ _WEIGHTED = (
 _ARITHMETIC = (
     _binary("ADD", int8=2, int16=3, min_output_scale=limits.addition, options=_ANY_SCALE),
     _binary("SUB", int8=2, int16=5, min_output_scale=limits.addition, options=_ANY_SCALE),
-    _binary("MUL", int8=3, int16=4, min_output_scale=limits.product),
+    _binary("MUL", int8=3, int16=4, min_output_scale=limits.product, folds_at_load=True),
     _binary("DIV", int8=1, int16=1),
     _binary("SQUARED_DIFFERENCE", int8=2, min_output_scale=limits.squared_difference),
     _row("PRELU", (ACT, Act(dtype="int8")), (ACT,), int8=1, int16=1),
@@ -159,23 +159,23 @@ _ARITHMETIC = (
     _unary("LOG_SOFTMAX", LOG_PROBABILITY, int8=2),
     _unary("MEAN", int8=2, int16=3, min_output_scale=limits.rescale),
     _unary("SUM", int8=2, int16=2, min_output_scale=limits.rescale),
-    _unary("REDUCE_PROD", int8=2, int16=2),
+    _unary("REDUCE_PROD", int8=2, int16=2, folds_at_load=True),
     _moves("AVERAGE_POOL_2D", int8=2, int16=3, keeps_values=False),
     _moves("RESIZE_BILINEAR", int8=2, int16=4, keeps_values=False),
     _moves("SCATTER_ND", None, CENTRED, int8=1, keeps_values=False),
 )
 
 _MOVEMENT = (
-    _moves("RESHAPE", int8=1, int16=1),
+    _moves("RESHAPE", int8=1, int16=1, folds_at_load=True),
     _moves("SQUEEZE", int8=1, int16=1),
     _moves("EXPAND_DIMS", int8=1, int16=1),
     _moves("TRANSPOSE", int8=2, int16=5),
     _moves("SLICE", int8=2, int16=4),
-    _moves("STRIDED_SLICE", int8=2, int16=2),
-    _moves("GATHER", int8=2, int16=4),
+    _moves("STRIDED_SLICE", int8=2, int16=2, folds_at_load=True),
+    _moves("GATHER", int8=2, int16=4, folds_at_load=True),
     _moves("GATHER_ND", int8=1, int16=3),
     _moves("HASHTABLE_LOOKUP", None, None, CENTRED, int8=1, int16=1),
-    _moves("TILE", int8=3, int16=3),
+    _moves("TILE", int8=3, int16=3, folds_at_load=True),
     _moves("BROADCAST_TO", int8=3, int16=3),
     _moves("FILL", None, SHARED, int8=3, int16=3),
     _moves("REVERSE_V2", int8=3, int16=1),
@@ -193,10 +193,10 @@ _MOVEMENT = (
     _moves("REDUCE_MAX", int8=2, int16=3),
     _moves("REDUCE_MIN", int8=2, int16=3),
     _moves("TOPK_V2", int8=2, int16=3),
-    _moves("MAXIMUM", SHARED, SHARED, int8=2, int16=4),
-    _moves("MINIMUM", SHARED, SHARED, int8=2, int16=4),
+    _moves("MAXIMUM", SHARED, SHARED, int8=2, int16=4, broadcasts=True),
+    _moves("MINIMUM", SHARED, SHARED, int8=2, int16=4, broadcasts=True),
     _moves("SELECT", None, SHARED, SHARED, int8=2, int16=2),
-    _moves("SELECT_V2", None, SHARED, SHARED, int8=1, int16=1),
+    _moves("SELECT_V2", None, SHARED, SHARED, int8=1, int16=1, broadcasts=True),
     _moves("DYNAMIC_UPDATE_SLICE", SHARED, SHARED, int8=1, int16=4),
     _moves("ONE_HOT", None, None, SHARED, SHARED, int8=1),
     _moves("SPARSE_TO_DENSE", None, None, SHARED, SHARED, int8=3),
@@ -206,7 +206,7 @@ _MOVEMENT = (
     _moves("STABLEHLO_GATHER", int8=1, int16=1),
     _moves("STABLEHLO_MAXIMUM", SHARED, SHARED, int8=1, int16=1),
     _moves("STABLEHLO_MINIMUM", SHARED, SHARED, int8=1, int16=1),
-    _splits("CONCATENATION", int8=2, int16=3),
+    _splits("CONCATENATION", int8=2, int16=3, folds_at_load=True),
     _splits("PACK", int8=2, int16=3),
     _splits("UNPACK", int8=2, int16=4),
     _splits("SPLIT", None, SHARED, int8=2, int16=4),

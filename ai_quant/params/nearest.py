@@ -1,6 +1,6 @@
-"""Give an op the nearest config that its target runs correctly."""
+"""Give an op the nearest config that its target runs correctly, and tell a search which configs are safe."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,13 +12,16 @@ from ai_quant.model.graph import Graph, Op, Subgraph, Tensor
 from ai_quant.model.qparams import QParams
 from ai_quant.ops.rewrites import can_rewrite
 from ai_quant.ops.roles import Bias, Weight
+from ai_quant.ops.table import OPS
 from ai_quant.ops.versions import conversion_version, kernel_version
-from ai_quant.params.modes import activation_operands, weight_operands
+from ai_quant.params.modes import activation_operands, decide, weight_operands
 from ai_quant.params.plan import OpPlan
 from ai_quant.params.requests import Request
 from ai_quant.recipes.config import Mode, OpQuantizationConfig, QuantGranularity, TensorQuantizationConfig
-from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16
+from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, Precision
+from ai_quant.recipes.rules import ALL_OPS, RuleMatch
 from ai_quant.recipes.support import operation_name, why_unsupported
+from ai_quant.targets.hazards import COSTLY_FORMS, Hazards
 from ai_quant.targets.kernel import Kernel
 from ai_quant.targets.legalizer import Legalizer, Replacement, severity
 from ai_quant.targets.rules import Refusal
@@ -28,18 +31,18 @@ from ai_quant.targets.workarounds import WORKAROUNDS
 _ANY_SCALE = QParams.single(1)
 
 
-def nearest_plan(graph: Graph, request: Request, target: Target, decide: Callable[[Request], OpPlan]) -> OpPlan:
+def nearest_plan(graph: Graph, request: Request, target: Target, plan_of: Callable[[Request], OpPlan]) -> OpPlan:
     """Return the plan of the first config against which the target has least. What remains is reported later."""
-    best = decide(request)
+    best = plan_of(request)
     if best.mode is Mode.FLOAT:
         return best
     asked = outcome = _outcome(graph, best, target)
     for other in _other_requests(request, best.op, target, asked.refusals):
         if not outcome.refusals:
             break
-        plan = decide(other)
+        plan = plan_of(other)
         candidate = _outcome(graph, plan, target)
-        if _rank(candidate) < _rank(outcome):
+        if severity(candidate.refusals) < severity(outcome.refusals):
             best = plan
             outcome = candidate
     for name in outcome.workarounds:
@@ -47,9 +50,30 @@ def nearest_plan(graph: Graph, request: Request, target: Target, decide: Callabl
     return best
 
 
-def _rank(outcome: Replacement) -> tuple[int, int]:
-    """Order outcomes by their worst effect. Among fatal ones fewer reasons are better, so errors name the true one."""
-    return severity(outcome.refusals), sum(refusal.effect.is_fatal for refusal in outcome.refusals)
+class SafePrecisions:
+    """Keeps a search from a layer's forms that are wrong somewhere, or whose safe form would slow the CPU down."""
+
+    def __init__(self, hazards: Hazards) -> None:
+        self._hazards = hazards
+        self._free_forms = [name for name in hazards.safe_forms if name not in COSTLY_FORMS]
+        self._known: dict[Hashable, Precision] = {}
+
+    def nearest(self, graph: Graph, op: Op, wished: Precision) -> Precision:
+        """Return `wished`, which has float activations, or else float16 weights if those are safer."""
+        if not (self._free_forms and op.kind in OPS and OPS[op.kind].is_layer):
+            return wished
+        operands = (graph.tensors[i] for i in op.operands)
+        shapes = tuple((t.dtype, t.shape, t.shape_signature, t.is_constant) for t in operands)
+        key = wished, op.kind, op.options and str(vars(op.options)), shapes
+        if key not in self._known:
+            self._known[key] = min(wished, FLOAT16, key=lambda precision: self._severity(graph, op, precision))
+        return self._known[key]
+
+    def _severity(self, graph: Graph, op: Op, precision: Precision) -> tuple[int, int]:
+        request = Request(RuleMatch(precision.rule(".*", ALL_OPS, "")), OPS[op.kind])
+        sketch = _sketch(graph, decide(graph, op, request, {}))
+        legalizer = Legalizer(sketch, self._hazards.refusals)
+        return severity(legalizer.best(sketch.subgraphs[0].ops[-1], self._free_forms).refusals)
 
 
 def _other_requests(request: Request, op: Op, target: Target, refusals: list[Refusal]) -> Iterator[Request]:
@@ -117,7 +141,7 @@ def _outcome(graph: Graph, plan: OpPlan, target: Target) -> Replacement:
     sketch = _sketch(graph, plan)
     # Making the op weight-only is the planner's own choice, and is no workaround here.
     workarounds = [name for name in target.workarounds if name != "dequantize_weights"]
-    return Legalizer(sketch, target).best(sketch.subgraphs[0].ops[-1], workarounds)
+    return Legalizer(sketch, target.refusals).best(sketch.subgraphs[0].ops[-1], workarounds)
 
 
 def _sketch(graph: Graph, plan: OpPlan) -> Graph:

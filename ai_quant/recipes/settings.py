@@ -28,7 +28,8 @@ from ai_quant.recipes.declaration import (
 from ai_quant.recipes.migration import migrated
 from ai_quant.recipes.overrides import Override, parse_overrides
 from ai_quant.recipes.qdq import QdqOptions, parse_qdq
-from ai_quant.targets.files import parse_target
+from ai_quant.targets.files import parse_target, with_runtime
+from ai_quant.targets.hazards import Hazards
 from ai_quant.targets.latency import CPUS, CostModel, host_cpu
 from ai_quant.targets.runtimes import Release, parse_release
 from ai_quant.targets.target import REWRITE_MODES, Target
@@ -315,11 +316,9 @@ class Settings:
         return self.target.cost(self.cpu) if self.format == "fused" else None
 
     @property
-    def wants_xnnpack(self) -> bool:
-        """Whether an op may give up a little precision, so that XNNPACK takes it."""
-        rewrites = self.rewrites or self.target.rewrites
-        is_asked = rewrites == "all" or (rewrites != "off" and "restructure" in self.steps)
-        return is_asked and self.cost is not None
+    def hazards(self) -> Hazards:
+        """What a result must steer clear of, though no setting asks for it."""
+        return Hazards.beside(self.target, self.takes_any_type)
 
     @property
     def cpu_kind(self) -> str:
@@ -359,7 +358,7 @@ class Settings:
                 changes[key] = declaration.kind.read(fields, key, folder)
         merged = dataclasses.replace(self, **changes)
         # The target carries the runtime, so that every step has one thing to ask.
-        return dataclasses.replace(merged, target=dataclasses.replace(merged.target, runtime=merged.runtime))
+        return dataclasses.replace(merged, target=with_runtime(merged.target, merged.runtime))
 
     def _only(self, *uses: Calibration) -> "Settings":
         return Settings(**{key: value for key, value in vars(self).items() if DECLARATIONS[key].calibration in uses})

@@ -10,7 +10,7 @@ from ai_quant.model.graph import Graph, Op
 from ai_quant.report.page import Table
 from ai_quant.targets.compilers import COMPILERS, Compilation
 from ai_quant.targets.files import builtin_device
-from ai_quant.targets.placement import Kernels, runtime_need
+from ai_quant.targets.placement import CUT_OFF, Kernels, placement, runtime_need
 from ai_quant.targets.rules import Effect
 from ai_quant.targets.runtimes import OLDEST_TRIED
 from ai_quant.targets.target import Device
@@ -19,6 +19,7 @@ PHONE_DEVICES = ("gpu", "qualcomm")
 ALL_DEVICES = (*PHONE_DEVICES, "ethos-u", "ethos-u85", "tflite-micro", "cmsis-nn")
 RULES = "rules"
 _MOST_FINDINGS = 2  # in a line of text
+_MEANINGS = {"gpu": " [LiteRT 2's accelerator]"}  # older runtimes have another delegate, the target tflite-gpu
 _PHRASES = {
     Effect.COARSE.key: "less precise",
     Effect.CPU.key: "on the CPU",
@@ -65,24 +66,25 @@ class DeviceFit:
             parts.append(f"checked by {self.checked_by}")
         elif self.is_target:
             parts.append(f"only its rules were checked{self.remark and ', as '}{self.remark}")
-        return "; ".join(parts)
+        return "; ".join(parts) + _MEANINGS.get(self.device, "")
 
 
 @frozen
 class Deployment:
     """The runtime that a model needs, and its fit for some devices."""
 
-    runtime: str  # the first release of each series that runs it
+    runtime: str  # the first release of each series from which on it is right
     runtime_needed_by: dict[str, int]  # the kinds of the ops that no older release runs
-    runtime_faults: tuple[Finding, ...]  # of some later releases
+    runtime_faults: tuple[Finding, ...]  # of older releases, which load the file; the latest first
     devices: tuple[DeviceFit, ...]
 
     def rows(self) -> list[tuple[str, str]]:
         need = f"needs {self.runtime}"
         if self.runtime_needed_by:
             need += f", for {_tally(self.runtime_needed_by)}"
-        runtime = "; ".join([need, *map(str, self.runtime_faults)])
-        return [("runtime", runtime), *((fit.device, fit.summary) for fit in self.devices)]
+        if self.runtime_faults:
+            need += f"; older ones may load it, and be WRONG ({self.runtime_faults[0].why})"
+        return [("runtime", need), *((fit.device, fit.summary) for fit in self.devices)]
 
     def lines(self) -> list[str]:
         """Return the lines for a summary. A device that is no target, and has trouble, comes with its flag."""
@@ -107,10 +109,7 @@ def deployment_of(
     need = runtime_need(kernels)
     release = max(need.release or OLDEST_TRIED, OLDEST_TRIED)
     causes = _kinds(need.causes) if release > OLDEST_TRIED else {}
-    faults = tuple(
-        Finding((fault.rule.effect or Effect.FAILS).key, f"{fault.rule.why}, {fault.releases}", _kinds(ops))
-        for fault, ops in need.exceptions
-    )
+    faults = tuple(Finding(fault.effect.key, fault.why, _kinds(ops)) for fault, ops in need.silent_faults)
     chosen = [device for device in targets if device.compiler or not device.is_open]
     others = [builtin_device(name) for name in names if all(device.name != name for device in chosen)]
     fits = [_target_fit(kernels, device, (compiled or {}).get(device.name, "")) for device in chosen]
@@ -128,9 +127,9 @@ def warnings_on(deployment: Deployment) -> Iterator[str]:
 
 def _findings(kernels: Kernels, device: Device) -> list[Finding]:
     groups: dict[tuple[Effect, str], list[Op]] = {}
-    for op, refusal in kernels.refusals(device.refusals).items():
+    for op, refusal in placement(kernels, device).items():
         groups.setdefault((refusal.effect, refusal.why.replace("the target", "it")), []).append(op)
-    ranked = sorted(groups, key=lambda key: (-key[0], -len(groups[key])))
+    ranked = sorted(groups, key=lambda key: (-key[0], key[1] == CUT_OFF, -len(groups[key])))
     return [Finding(effect.key, why, _kinds(groups[effect, why])) for effect, why in ranked]
 
 
@@ -155,7 +154,11 @@ def _fit(
 
 
 def _needs_flag(fit: DeviceFit) -> bool:
-    return not fit.is_target and not fit.runs
+    """Tell whether naming the device may help. It does not where the model fails whichever ops the device takes."""
+    if fit.is_target or fit.runs:
+        return False
+    beyond_help = {rule.why for rule in builtin_device(fit.device).rules if rule.even_on_cpu}
+    return not any(found.why in beyond_help for found in fit.findings)
 
 
 def _kinds(ops: Iterable[Op]) -> dict[str, int]:

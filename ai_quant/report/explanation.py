@@ -7,7 +7,7 @@ from typing import Any
 from ai_quant.algorithms.base import Encoding
 from ai_quant.base import text
 from ai_quant.base.frozen import frozen
-from ai_quant.model.graph import Graph
+from ai_quant.model.graph import Graph, Note
 from ai_quant.ops.composites import COMPOSITE
 from ai_quant.params.plan import OpPlan, Plan
 from ai_quant.recipes.config import Mode
@@ -115,11 +115,19 @@ class Explanation:
 
 
 def explain_plan(
-    original: Graph, rules: RuleMatches, plan: Plan, recipe: str, warnings: tuple[str, ...]
+    original: Graph,
+    rules: RuleMatches,
+    plan: Plan,
+    recipe: str,
+    warnings: tuple[str, ...],
+    later: tuple[Note, ...] = (),
 ) -> Explanation:
-    """Explain each op of `original`, the model as it is in the file. `recipe` is the recipe's name."""
+    """Explain each op of `original`, the model as it is in the file.
+
+    `recipe` is the recipe's name, and `later` has the notes of the steps after planning.
+    """
     notes: dict[int, list[str]] = {}
-    for note in plan.graph.notes:
+    for note in plan.graph.notes + later:
         notes.setdefault(note.op.origin, []).append(note.why)
     rows = []
     roles = roles_if_layered(original)

@@ -77,8 +77,9 @@ def _int8_weights(job: Job, writer: RecipeWriter, may_be_dynamic: bool) -> Recip
     """Return the recipe with int8 weights throughout, in dynamic ops where those are faster and safe."""
     graph = fold_and_fuse(job.expanded, writer.of_rules().match(job.original))
     cpu = writer.settings.cpu_kind
-    dynamic = {}
-    for op in graph.ops() if may_be_dynamic else ():
-        if has_weights(op) and writer.precision_of(graph, op, without_data(graph, op, cpu)) is DYNAMIC_8:
-            dynamic[op.origin] = DYNAMIC_8, ""
-    return writer.of_weights(dynamic)
+    wanted = {}
+    for op in filter(has_weights, graph.ops()):
+        precision = writer.precision_of(graph, op, without_data(graph, op, cpu) if may_be_dynamic else WEIGHTS_8)
+        if precision in (DYNAMIC_8, FLOAT16):
+            wanted[op.origin] = precision, "" if precision is DYNAMIC_8 else "int8 weights would be wrong on a GPU"
+    return writer.of_weights(wanted)

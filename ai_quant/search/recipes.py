@@ -9,6 +9,7 @@ from ai_quant.job import Job
 from ai_quant.model.graph import INPUT, OUTPUT, Graph, Op
 from ai_quant.ops.dynamic_range import wide_range_layers
 from ai_quant.params.given_ranges import pinned_ops
+from ai_quant.params.nearest import SafePrecisions
 from ai_quant.params.op_plans import decide_ops
 from ai_quant.params.requests import make_requests
 from ai_quant.params.sensitive_ops import find_sensitive_ops
@@ -41,6 +42,7 @@ class RecipeWriter:
         # The planner would otherwise leave small slow ops alone, which the latency of a choice must not depend on.
         is_free = settings.rewrites is None and settings.target.rewrites != "off" and job.is_calibrated
         self.settings = replace(settings, rewrites="all") if is_free else settings
+        self._safe = SafePrecisions(settings.hazards)
 
     def for_job(self, job: Job) -> "RecipeWriter":
         """Return a writer with the same settings, for the same model with other samples."""
@@ -98,6 +100,8 @@ class RecipeWriter:
             wished = WEIGHTS_8
         if wished is DYNAMIC_8 and not self.settings.target.accepts(Kernel(op.kind, *_DYNAMIC_KERNEL)):
             wished = WEIGHTS_8
+        if wished in (DYNAMIC_8, WEIGHTS_8):
+            wished = self._safe.nearest(graph, op, wished)
         return wished.for_kind(op.kind)
 
     @cached_property

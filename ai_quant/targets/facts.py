@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from ai_quant.model.constants import Shape
+from ai_quant.model.graph import Tensor
+from ai_quant.model.one_pass import OnePass
+from ai_quant.model.qparams import Encoded
 from ai_quant.model.schema import schema
+from ai_quant.ops.composites import COMPOSITE, name_in
 from ai_quant.ops.table import OPS
-from ai_quant.targets.kernel import Kernel, granularity_of
+from ai_quant.targets.kernel import LANES, Kernel, granularity_of, has_known_rank
 
 Fact = Callable[[Kernel], Any]  # a tuple stands for several values, of which any may meet a condition
 OPTION_PREFIX = "options."
@@ -167,6 +171,11 @@ def _pads_last_axis(kernel: Kernel) -> bool | None:
     return any(amounts[-2:]) if amounts else None
 
 
+def _pads_first_axis(kernel: Kernel) -> bool | None:
+    amounts = kernel.integers(1)
+    return any(amounts[:2]) if amounts else None
+
+
 def _strides_one_axis_of_an_image(kernel: Kernel) -> bool | None:
     """Tell whether the strides differ, although the input or the window has some extent along the unstrided axis."""
     sizes = window(kernel)
@@ -193,9 +202,100 @@ def _gathers_after_batch_axes(kernel: Kernel) -> bool | None:
     return kernel.option("axis") % rank == kernel.option("batchDims") if rank else None
 
 
+def _flattens(kernel: Kernel) -> bool | None:
+    """Tell whether a FULLY_CONNECTED may join axes between its input's first and last to the first."""
+    source = kernel.source
+    if kernel.kind != "FULLY_CONNECTED" or not source:
+        return None
+    inner = (source.shape_signature or source.shape)[1:-1]
+    return not kernel.option("keepNumDims") and (any(size != 1 for size in inner) or not has_known_rank(source))
+
+
+def _regroups(kernel: Kernel) -> bool | None:
+    """Tell whether the rows that a FULLY_CONNECTED multiplies are other than those of its input."""
+    if not (kernel.kind == "FULLY_CONNECTED" and kernel.source and kernel.second and kernel.source.shape):
+        return None
+    shape = kernel.source.shape_signature or kernel.source.shape
+    return len(shape) < 2 or shape[-1:] not in (kernel.second.shape[-1:], (-1,))
+
+
+def _broadcasts_batches(kernel: Kernel) -> bool | None:
+    """Tell whether the operands of a BATCH_MATMUL hold different numbers of matrices."""
+    if not (kernel.kind == "BATCH_MATMUL" and kernel.source and kernel.second):
+        return None
+    return math.prod(kernel.source.shape[:-2]) != math.prod(kernel.second.shape[:-2])
+
+
+def _slopes(kernel: Kernel) -> str | None:
+    """Tell whether a PRELU has a slope for each "channel", for each "value" of an image, or some "other" number."""
+    if not (kernel.kind == "PRELU" and kernel.source and kernel.second):
+        return None
+    slopes = kernel.second
+    if (slopes.size,) == slopes.shape[-1:] == kernel.source.shape[-1:]:
+        return "channel"
+    return "value" if slopes.shape[-3:] == (1, 1, *kernel.source.shape[1:])[-3:] else "other"
+
+
+def transposed_padding(kernel: Kernel, image: Tensor) -> list[int] | None:
+    """Return the rows and the columns by which a SAME TRANSPOSE_CONV's window, striding over `image`, would pad it."""
+    sizes = window(kernel)
+    if kernel.kind != "TRANSPOSE_CONV" or _padding(kernel) != "SAME" or not sizes or len(image.shape) != 4:
+        return None
+    axes = zip(sizes, image.shape[1:3], (kernel.option("strideH"), kernel.option("strideW")), strict=True)
+    return [int(max(size - (length - 1) % max(stride, 1) - 1, 0)) for size, length, stride in axes]
+
+
+def _pads_unlike_its_input(kernel: Kernel) -> bool | None:
+    """Tell whether a TRANSPOSE_CONV's padding at the top or the left is other than its input's size would give."""
+    if not (kernel.source and kernel.outputs):
+        return None
+    given, true = (transposed_padding(kernel, image) for image in (kernel.source, kernel.outputs[0]))
+    return any(a // 2 != b // 2 for a, b in zip(given, true, strict=True)) if given and true else None
+
+
+def _short_operands(kernel: Kernel) -> tuple[str, ...]:
+    """Describe each input with fewer axes than the result, unless its first axis has size 1."""
+    rank = len(kernel.outputs[0].shape) if kernel.outputs else 0
+    found = []
+    for tensor in kernel.stored:
+        if not tensor or len(tensor.shape) >= rank or tensor.shape[:1] == (1,):
+            continue
+        if not tensor.is_constant:
+            found.append("computed" if tensor.shape else "scalar")
+        elif tensor.shape:
+            found.append("constant" if _is_real(tensor) else "integers")
+    return tuple(found)
+
+
+def _has_constant_along_first_axis(kernel: Kernel) -> bool:
+    """Tell whether a constant of real values varies along the first axis of a result of under 4 axes."""
+    ranks = [len(result.shape) for result in kernel.outputs if 0 < len(result.shape) < 4]
+    constants = (tensor for tensor in kernel.stored if tensor and tensor.is_constant and _is_real(tensor))
+    return any(len(tensor.shape) in ranks and tensor.shape[0] > 1 for tensor in constants)
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return tensor.is_quantized or "float" in tensor.dtype
+
+
+def _holds_lowest_int4(kernel: Kernel) -> bool | None:
+    data = kernel.weights and kernel.weights.dense
+    if not data or data.dtype != "int4":
+        return None
+    # These encoders never give it, which saves a pass over the weights.
+    is_ruled_out = isinstance(data, OnePass) or (isinstance(data, Encoded) and data.is_narrow)
+    return not is_ruled_out and any(rows.min() == -8 for _, rows in data.chunks())
+
+
+def _has_second_zero_point(kernel: Kernel) -> bool | None:
+    qparams = kernel.second and kernel.second.qparams
+    return bool(qparams.zero_point.any()) if qparams else None
+
+
 FACTS: dict[str, Fact] = {
     "type": lambda kernel: kernel.types,
     "input_type": lambda kernel: kernel.source and kernel.source.dtype,
+    "input_stored_as": lambda kernel: tuple(tensor.dtype for tensor in kernel.stored[:1] if tensor),
     "weights": lambda kernel: kernel.weights.dtype if kernel.weights else kernel.weight_types,
     "granularity": lambda kernel: granularity_of(kernel.weights) if kernel.weights else kernel.granularities,
     "dequantized": _is_dequantized,
@@ -206,10 +306,13 @@ FACTS: dict[str, Fact] = {
     "weight_sum": _weight_sum,
     "bias": lambda kernel: kernel.bias and kernel.bias.dtype,
     "largest_bias": _largest_bias,
+    "holds_lowest_int4": _holds_lowest_int4,
     "rank": _of_source(len, 0),
+    "first_axis": _of_source(lambda shape: shape[0]),
     "batch": _of_source(lambda shape: math.prod(shape[:-3])),
     "area": _of_source(lambda shape: math.prod(shape[-3:-1])),
     "depth": _of_source(lambda shape: shape[-1]),
+    "fills_lanes": _of_source(lambda shape: shape[-1] % LANES == 0),
     "shortest_axis": _of_source(lambda shape: min((1, 1, 1, *shape)[-3:])),
     "longest_axis": _of_source(max),
     "product_of_longest_axes": _of_source(lambda shape: math.prod(sorted(shape)[2:])),
@@ -231,7 +334,28 @@ FACTS: dict[str, Fact] = {
     "batch_or_depth_stride": _outer_slice_stride,
     "resize_factor": _resize_factor,
     "pads_depth": _pads_last_axis,
+    "pads_first_axis": _pads_first_axis,
     "gathers_first_axis": _gathers_after_batch_axes,
+    "flattens": _flattens,
+    "regroups": _regroups,
+    "broadcasts_batches": _broadcasts_batches,
+    "slopes": _slopes,
+    "second_rank": lambda kernel: kernel.second and len(kernel.second.shape),
+    "second_size": lambda kernel: kernel.second and kernel.second.size,
+    "second_zero_point": _has_second_zero_point,
+    "second_values": lambda kernel: tuple(kernel.integers(1) or ()),
+    "short_operand": _short_operands,
+    "constant_along_first_axis": _has_constant_along_first_axis,
+    "pads_unlike_its_input": _pads_unlike_its_input,
+    "has_state": lambda kernel: any(tensor and tensor.is_variable for tensor in kernel.inputs),
+    "mixed_ranks": lambda kernel: len({len(t.shape) for t in kernel.inputs if t and not t.is_constant}) > 1,
+    "unread_output": lambda kernel: bool(kernel.unread_outputs),
+    "open_result": lambda kernel: any(-1 in (tensor.shape_signature or ()) for tensor in kernel.outputs),
+    "reads_pole": lambda kernel: kernel.reads_pole,
+    "same_inputs": lambda kernel: kernel.second and kernel.second is kernel.inputs[0],
+    "constant_input": lambda kernel: tuple(at for at, t in enumerate(kernel.stored) if t and t.is_constant),
+    "late_input": lambda kernel: kernel.late_inputs,
+    "composite": lambda kernel: name_in(kernel.options) if kernel.kind == COMPOSITE else None,
     "after": lambda kernel: kernel.after,
     "starts_partition": lambda kernel: kernel.starts_partition,
 }

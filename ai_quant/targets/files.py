@@ -2,6 +2,7 @@
 
 import functools
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ from ai_quant.model.schema import OP_NAMES
 from ai_quant.targets.compilers import COMPILERS
 from ai_quant.targets.limits import LIMIT_KEYS, Limits, parse_limits
 from ai_quant.targets.rules import parse_rule
+from ai_quant.targets.runtimes import Release
 from ai_quant.targets.target import REWRITE_MODES, Device, Target
 from ai_quant.targets.workarounds import WORKAROUNDS
 
 FORMAT_VERSION = 1
-FLAGS = ("integer_only", "static_shapes", "all_delegated", "adjust_convolutions", "cpu_fallback")
+FLAGS = ("integer_only", "static_shapes", "all_delegated", "adjust_convolutions", "cpu_fallback", "one_partition")
 KEYS = (
     *("$schema", "version", "name", "description", "extends", "rewrites", "ops", "custom_ops"),
     *("rules", "workarounds", "compiler", *FLAGS, *LIMIT_KEYS),
@@ -52,6 +54,13 @@ def parse_target(settings: Fields, key: str, folder: Path | None) -> Target:
             devices.append(device)
             given.append(form)
     return Target(tuple(devices), given if len(given) > 1 else given[0])
+
+
+def with_runtime(target: Target, runtime: Release | None) -> Target:
+    """Return the target with its oldest runtime. Before LiteRT 2, the GPU is reached through another delegate."""
+    is_earlier = runtime is not None and runtime.litert < (2, 0) and builtin_device("gpu") in target.devices
+    older = [builtin_device("tflite-gpu")] if is_earlier else []
+    return replace(target, runtime=runtime, predecessors=tuple(d for d in older if d not in target.devices))
 
 
 def _split(entry: Any, folder: Path) -> list[Any]:

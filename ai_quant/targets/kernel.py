@@ -10,6 +10,7 @@ from ai_quant.ops.roles import Weight
 from ai_quant.ops.table import OPS
 
 DYNAMIC = "dynamic"  # the type of a kernel with float32 activations and integer weights
+LANES = 4  # a GPU holds channels in groups of so many, and fills the last group with zeros
 _WEIGHT_POSITIONS = {
     kind: [at for at, role in enumerate(spec.inputs) if isinstance(role, Weight) and not role.if_static]
     for kind, spec in OPS.items()
@@ -24,6 +25,8 @@ class Tensors(Protocol):
 
     @property
     def producers(self) -> Mapping[int, Op]: ...
+
+    def consumers(self, tensor: int) -> list[Op]: ...
 
 
 @frozen
@@ -43,6 +46,9 @@ class Kernel:
     stored: tuple[Tensor | None, ...] = ()  # the inputs, with its constant for each that a DEQUANTIZE unpacks
     after: str | None = None  # the kind of the op that makes its first input
     starts_partition: bool = False  # its input may reach the device from the CPU
+    late_inputs: tuple[int, ...] = ()  # the positions of the integer inputs that are not known when it is loaded
+    unread_outputs: tuple[int, ...] = ()  # the positions of those of several outputs that nothing reads
+    reads_pole: bool = False  # it is a layer, whose input would hold an infinity in an added channel of zeros
 
     @classmethod
     def of(cls, graph: Tensors, op: Op, starts_partition: bool = False) -> "Kernel":
@@ -71,6 +77,7 @@ class Kernel:
             tuple([tensor and _stored(graph, tensor) for tensor in inputs]),
             producer.kind if producer else None,
             starts_partition,
+            *wiring(graph, op),
         )
 
     @property
@@ -78,6 +85,11 @@ class Kernel:
         """The activation that the op works on."""
         spec = OPS.get(self.kind)
         return _at(self.inputs, spec.data_position if spec and spec.is_layer else 0)
+
+    @property
+    def second(self) -> Tensor | None:
+        """The op's second input."""
+        return _at(self.inputs, 1)
 
     @property
     def weights(self) -> Tensor | None:
@@ -121,12 +133,73 @@ def granularity_of(weights: Tensor) -> str:
     return "channel" if weights.qparams and weights.qparams.per_channel else "tensor"
 
 
+def has_known_rank(tensor: Tensor) -> bool:
+    """Tell whether the tensor's shape is stated. Without one it would pass for a scalar."""
+    return bool(tensor.shape) or tensor.has_rank or tensor.is_constant
+
+
 def unpacking_op(graph: Tensors, tensor: int) -> Op | None:
     """Return the DEQUANTIZE that makes this tensor from a constant, if there is one."""
     op = graph.producers.get(tensor)
     if op is None or op.kind != "DEQUANTIZE" or op.input(0) == ABSENT:
         return None
     return op if graph.tensors[op.inputs[0]].is_constant else None
+
+
+def wiring(graph: Tensors, op: Op) -> tuple[tuple[int, ...], tuple[int, ...], bool]:
+    """Return the fields of an op's kernel that depend on the ops further before it, or after it."""
+    unread = [at for at, tensor in enumerate(op.outputs) if len(op.outputs) > 1 and not graph.consumers(tensor)]
+    return _late_inputs(graph, op), tuple(unread), _reads_pole(graph, op)
+
+
+def _reads_pole(graph: Tensors, op: Op) -> bool:
+    """Tell whether a float layer's channels come from a DIV, a LOG or an RSQRT, by ops that keep them in place."""
+    spec = OPS.get(op.kind)
+    source = graph.tensors.get(op.input(spec.data_position)) if spec and spec.is_layer else None
+    if source is None or not source.shape or source.shape[-1] % LANES == 0:
+        return False
+
+    def keeps_channels(tensor: int) -> bool:
+        return (
+            tensor != ABSENT
+            and graph.tensors[tensor].is_float
+            and graph.tensors[tensor].shape[-1:] == source.shape[-1:]
+        )
+
+    pending = [source.id]
+    seen = set(pending)
+    while pending:
+        tensor = pending.pop()
+        maker = graph.producers.get(tensor) if keeps_channels(tensor) else None
+        if maker is None or (maker.kind in OPS and OPS[maker.kind].is_layer):
+            continue
+        if maker.kind in ("LOG", "RSQRT"):
+            return True
+        if maker.kind == "DIV" and keeps_channels(maker.input(1)) and graph.tensors[maker.inputs[1]].size > 1:
+            return True
+        pending += set(maker.inputs) - seen
+        seen.update(maker.inputs)
+    return False
+
+
+def _late_inputs(graph: Tensors, op: Op) -> tuple[int, ...]:
+    """Return the positions of an op's plain integer inputs whose values LiteRT does not know until it runs."""
+    computed = ((at, graph.tensors[i]) for at, i in enumerate(op.inputs) if i in graph.producers)
+    return tuple([at for at, t in computed if t.dtype in ("int32", "int64") and not _is_known_at_load(graph, t.id)])
+
+
+def _is_known_at_load(graph: Tensors, tensor: int) -> bool:
+    pending = [tensor]
+    seen = {ABSENT, tensor}
+    while pending:
+        op = graph.producers.get(pending.pop())
+        if op is None or op.kind in ("SHAPE", "RANK"):
+            continue
+        if not (op.kind in OPS and OPS[op.kind].folds_at_load):
+            return False
+        pending += set(op.inputs) - seen
+        seen.update(op.inputs)
+    return True
 
 
 def _stored(graph: Tensors, tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from ai_quant.model.schema import OP_NAMES
 from ai_quant.targets.facts import FACTS, OPTION_PREFIX, Fact, fact_named
 from ai_quant.targets.kernel import Kernel
 
-RULE_KEYS = ("ops", "when", "effect", "why")
+RULE_KEYS = ("ops", "when", "effect", "why", "even_on_cpu")
 COMPARISONS = ("over", "under", "not")
 
 
@@ -82,6 +82,7 @@ class Rule:
     conditions: tuple[Condition, ...]
     effect: Effect | None
     why: str
+    even_on_cpu: bool = False  # it holds for an op that the device leaves to the CPU too
 
     def matches(self, kernel: Kernel) -> bool:
         return all(condition.holds(kernel) for condition in self.conditions)
@@ -105,7 +106,7 @@ def parse_rule(fields: Fields, *other_keys: str) -> Rule:
     when = fields.child("when")
     conditions = tuple(_condition(when, name) for name in when.values)
     effect = EFFECTS.get(fields.choice("effect", EFFECTS, None))
-    return Rule(kinds, conditions, effect, fields.get("why", str))
+    return Rule(kinds, conditions, effect, fields.get("why", str), fields.get("even_on_cpu", bool, False))
 
 
 def _condition(when: Fields, key: str) -> Condition:

@@ -13,18 +13,20 @@ from ai_quant.errors import RecipeError
 from ai_quant.targets.kernel import Kernel
 from ai_quant.targets.rules import Effect, Refusal, Rule, parse_rule
 
-Version = tuple[int, int]
+Version = tuple[int, ...]  # a third number stands only where a patch release matters
 _FOLDER = Path(__file__).parent / "releases"
-_VERSION = r"\s*(?:(tflite|tf|tensorflow|litert)[ _-]?)?v?([12])\.([0-9]{1,2})(?:\.[0-9]{1,2})?\s*"
+_VERSION = r"\s*(?:(tflite|tf|tensorflow|litert)[ _-]?)?v?([12])\.([0-9]{1,2})(?:\.([0-9]{1,2}))?\s*"
 _FIRST_TFLITE = (1, 5)
-_LAST_TFLITE = (2, 21)  # LiteRT dates later op versions by TFLite numbers too
+_LAST_TFLITE = (2, 22)
+_NEXT_TFLITE = (2, 23)  # what a file's metadata says if only a later LiteRT runs it
 _BARE_TFLITE_FROM = (2, 10)  # the two series overlap, and a lower number with no name is LiteRT's
-# For each LiteRT release, the last TFLite number whose op versions it has, by its register.cc.
-_LITERT = {
+# For each LiteRT release, the last TFLite release that is older and whose op versions it has.
+_LITERT: dict[Version, Version] = {
     (1, 0): (2, 18),
     **dict.fromkeys([(1, 1), (1, 2), (1, 3), (1, 4)], (2, 19)),
     **dict.fromkeys([(2, 0), (2, 1)], (2, 20)),
-    (2, 2): (2, 23),
+    (2, 1, 3): (2, 21),
+    **dict.fromkeys([(2, 2), (2, 3), (2, 4)], (2, 22)),
 }
 
 
@@ -54,10 +56,12 @@ class Release(NamedTuple):
     def first_tflite(self) -> Version:
         """The first TFLite number that is no older than this release."""
         major, minor = self.op_versions
-        return min((major, minor + 1), max(_LITERT.values())) if self.is_litert else self.op_versions
+        return (major, minor + 1) if self.is_litert else self.op_versions
 
     def first_of_each_series(self) -> str:
         """Name the first TFLite and the first LiteRT release that are no older than this one."""
+        if self >= UNKNOWN:
+            return "a runtime newer than any known release"
         later = (Release.of(version, True) for version in _LITERT)
         litert = self if self.is_litert else next((release for release in later if release >= self), self)
         if self.first_tflite > _LAST_TFLITE:
@@ -66,6 +70,7 @@ class Release(NamedTuple):
 
 
 OLDEST_TRIED = Release.of((2, 14), False)  # faults of older releases are not known
+UNKNOWN = Release.of((*max(_LITERT), 99), True)  # after every known release, and before the next
 
 
 @frozen
@@ -77,8 +82,14 @@ class Fault:
     fixed: Release
 
     @property
-    def releases(self) -> str:
-        return f"from {self.first} until before {self.fixed}" if self.first else f"before {self.fixed}"
+    def effect(self) -> Effect:
+        return self.rule.effect or Effect.FAILS
+
+    @property
+    def why(self) -> str:
+        """What goes wrong, and on which releases."""
+        start = f"from {self.first} until " if self.first else ""
+        return f"{self.rule.why}, {start}before {self.fixed}"
 
 
 def parse_release(fields: Fields, key: str, _: Path | None = None) -> Release:
@@ -90,10 +101,11 @@ def parse_release(fields: Fields, key: str, _: Path | None = None) -> Release:
     found = re.fullmatch(_VERSION, given, re.IGNORECASE) if isinstance(given, str) else None
     if found:
         version = int(found[2]), int(found[3])
+        patched = (*version, int(found[4] or 0))
         is_litert = found[1].lower() == "litert" if found[1] else version < _BARE_TFLITE_FROM
         if is_litert and (version in _LITERT or version > max(_LITERT)):
-            return Release.of(version, True)
-        if not is_litert and _FIRST_TFLITE <= version <= max(_LITERT.values()):
+            return Release.of(max([version, *(known for known in _LITERT if known <= patched)]), True)
+        if not is_litert and _FIRST_TFLITE <= version <= _NEXT_TFLITE:
             return Release.of(version, False)
     raise RecipeError(f"{fields.where(key)}: {shown(given)} is not a known release; {fix}")
 
@@ -101,9 +113,9 @@ def parse_release(fields: Fields, key: str, _: Path | None = None) -> Release:
 def introduced_in(kind: str, version: int | None) -> Release | None:
     """Return the first release with this version of an op, or None if no list has the op."""
     releases = _op_versions().get(kind)
-    if not releases or version is None:
+    if releases is None or version is None:
         return None
-    return releases[max(min(version, len(releases)), 1) - 1]
+    return UNKNOWN if max(version, 1) > len(releases) else releases[max(version, 1) - 1]
 
 
 def faults_of(kernel: Kernel) -> list[Fault]:
@@ -118,18 +130,18 @@ def refusals_since(oldest: Release, kernel: Kernel) -> Iterator[Refusal]:
         yield Refusal(Effect.FAILS, why, str(oldest))
     for fault in faults_of(kernel):
         if oldest < fault.fixed:
-            yield Refusal(fault.rule.effect or Effect.FAILS, f"{fault.rule.why}, {fault.releases}", str(oldest))
+            yield Refusal(fault.effect, fault.why, str(oldest))
 
 
 def _named(series: str, version: Version) -> str:
-    return f"{series} {version[0]}.{version[1]}"
+    return f"{series} {'.'.join(map(str, version))}"
 
 
 @functools.cache
 def _op_versions() -> dict[str, list[Release]]:
     def release(text: str) -> Release:
-        major, minor = text.split(".")
-        return Release.of((int(major), int(minor)), False)
+        series, _, numbers = text.rpartition("-")
+        return Release.of(tuple(map(int, numbers.split("."))), series == "litert")
 
     listed = read_packaged_json(_FOLDER / "op_versions.json")["ops"]
     return {kind: [release(text) for text in releases.split()] for kind, releases in listed.items()}

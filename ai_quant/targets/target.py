@@ -14,7 +14,9 @@ from ai_quant.targets.runtimes import Release, refusals_since
 
 REWRITE_MODES = ("large", "all", "off")
 _NO_LIMITS = Limits()
-_RUNTIME_WORKAROUNDS = ("float16_bias", "split_scales", "dequantize_weights", "requantize_through_float")
+# For what some release gets wrong. These keep an op's kernel, and so are written even where no runtime is named.
+RELEASE_WORKAROUNDS = ("float16_bias", "split_scales", "separate_activation", "dense_on_rows")
+_RUNTIME_WORKAROUNDS = (*RELEASE_WORKAROUNDS, "dequantize_weights", "requantize_through_float")
 
 
 @frozen
@@ -32,6 +34,7 @@ class Device:
     all_delegated: bool = False  # the check must find no op that XNNPACK leaves
     adjust_convolutions: bool = False
     cpu_fallback: bool = False  # an op that it does not take runs on the CPU, which is no error
+    one_partition: bool = False  # it runs only the largest run of ops that it takes, and the CPU all others
     rewrites: str = "large"
     workarounds: tuple[str, ...] = ()
     compiler: str | None = None  # a key of `compilers.COMPILERS`
@@ -55,11 +58,12 @@ class Device:
         """Return every reason why the device does not run `kernel` as it is."""
         lacking = Effect.CPU if self.cpu_fallback else Effect.REFUSED
         found = [Refusal(lacking, why, self.name) for why in self._breaches(kernel)]
+        anywhere: list[Refusal] = []
         for rule in self._rules.get(kernel.kind, ()):
             if rule.matches(kernel):
-                found.append(Refusal(rule.effect or lacking, rule.why, self.name))
+                (anywhere if rule.even_on_cpu else found).append(Refusal(rule.effect or lacking, rule.why, self.name))
         # What the device would get wrong does not matter for an op that it leaves to the CPU.
-        return [refusal for refusal in found if refusal.effect is Effect.CPU] or found
+        return anywhere + ([refusal for refusal in found if refusal.effect is Effect.CPU] or found)
 
     @cached_property
     def _rules(self) -> Mapping[str, list[Rule]]:
@@ -80,13 +84,18 @@ class Target:
     """The devices that must each run one file, and the oldest runtime that must."""
 
     devices: tuple[Device, ...] = (Device(),)
-    given: Any = "cpu"  # as a recipe would name it
+    given: Any = None  # as a recipe would name it; None if the user named no target
     runtime: Release | None = field(default=None, compare=False)  # the setting of that name, which compares it
+    predecessors: tuple[Device, ...] = field(default=(), compare=False)  # what that runtime has for its devices
 
     @property
     def name(self) -> str:
         names = ",".join(device.name for device in self.devices)
         return f"{names} on {self.runtime}" if self.runtime else names
+
+    @property
+    def all_devices(self) -> tuple[Device, ...]:
+        return self.devices + self.predecessors
 
     @property
     def is_open(self) -> bool:
@@ -113,8 +122,13 @@ class Target:
     @property
     def workarounds(self) -> tuple[str, ...]:
         """The rewrites that may stand for an op that a device does not take, in the order in which they are tried."""
-        names = [name for device in self.devices for name in device.workarounds]
+        names = [name for device in self.all_devices for name in device.workarounds]
         return tuple(dict.fromkeys((*names, *(_RUNTIME_WORKAROUNDS if self.runtime else ()))))
+
+    @property
+    def meets_xnnpack(self) -> bool:
+        """Whether LiteRT's CPU kernels may run some of the model, if only what an accelerator leaves."""
+        return any(device.runs_on_xnnpack or device.cpu_fallback for device in self.devices)
 
     @property
     def has_fast_floats(self) -> bool:
@@ -123,7 +137,7 @@ class Target:
 
     def refusals(self, kernel: Kernel) -> list[Refusal]:
         """Return every reason why some device or runtime does not run `kernel` as it is, the worst first."""
-        found = [refusal for device in self.devices for refusal in device.refusals(kernel)]
+        found = [refusal for device in self.all_devices for refusal in device.refusals(kernel)]
         if self.runtime:
             found += refusals_since(self.runtime, kernel)
         return sorted(found, key=lambda refusal: -refusal.effect)
@@ -137,7 +151,7 @@ class Target:
 
     def reason(self, refusal: Refusal) -> str:
         """Return the text of a refusal, which names its device if the target has several."""
-        return refusal.why.replace("the target", refusal.device) if len(self.devices) > 1 else refusal.why
+        return refusal.why.replace("the target", refusal.device) if len(self.all_devices) > 1 else refusal.why
 
     def cost(self, cpu: str | None = None) -> CostModel | None:
         """Return the cost model of fused ops on this target, or None if it has none. `cpu` defaults to the host's.

@@ -4,69 +4,26 @@ Each takes an op of a lowered graph. It emits the replacement and returns True, 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ai_quant.model.constants import Cast, InMemory, Reshaped, Shape
-from ai_quant.model.edit import Edit, Emitter, Operand
-from ai_quant.model.graph import ABSENT, Op, Tensor
+from ai_quant.model.edit import Operand
+from ai_quant.model.graph import ABSENT
 from ai_quant.model.qparams import QParams
 from ai_quant.model.schema import schema
+from ai_quant.ops.activations import fused_clamp
 from ai_quant.ops.rewrites import is_global_pool
 from ai_quant.ops.table import OPS
-from ai_quant.ops.versions import conversion_version, kernel_version
-from ai_quant.targets.facts import FACTS, implied_padding, reduced_axes, window
-from ai_quant.targets.kernel import DYNAMIC, Kernel, granularity_of
+from ai_quant.ops.versions import conversion_version
+from ai_quant.targets import weight_workarounds as of_weights
+from ai_quant.targets.facts import FACTS, implied_padding, reduced_axes, transposed_padding, window
+from ai_quant.targets.kernel import has_known_rank
+from ai_quant.targets.rewriter import FUSED, Rewriter, open_axes
 
-_FUSED = "fusedActivationFunction"
-_FLOAT16_MAX = 65504.0
-_LARGEST_DIVIDED_BIAS = 1024.0  # far below the limit of float16, in which NPUs compute float ops
 _JOINED_AT_ONCE = 10  # kMaxInputNum, in TFLite Micro's concatenation.cc
-
-
-class Rewriter(Emitter):
-    """Collects the ops that stand for one op of a lowered graph."""
-
-    def __init__(self, edit: Edit, origin: Op, kernel: Kernel) -> None:
-        super().__init__(edit, origin)
-        self.kernel = kernel
-        self.source = kernel.source or kernel.outputs[0]
-        self.result = kernel.outputs[0]
-
-    def like(self, tensor: Tensor, shape: Shape | None = None) -> int:
-        """Add an activation like `tensor`. Under another shape, only a batch size stays unknown."""
-        if shape is None:
-            return self.edit.copy_tensor(tensor, "part")
-        has_open_batch = tensor.shape_signature and tensor.shape_signature[0] == -1
-        signature = (-1, *shape[1:]) if has_open_batch else None
-        return self.edit.copy_tensor(tensor, "part", shape=shape, shape_signature=signature, data=None)
-
-    def constant(self, values: np.ndarray, qparams: QParams | None = None) -> int:
-        return self.edit.add_tensor("part", values.dtype.name, values.shape, data=InMemory(values), qparams=qparams)
-
-    def add(self, kind: str, inputs: Sequence[Operand], output: int, options: Any = None) -> Tensor:
-        """Append an op, in the version that its type needs."""
-        version = OPS[kind].versions.get(self.edit.tensors[output].dtype, 1)
-        return self.emit(kind, inputs, output, options=options, version=version)
-
-    def keep(self, op: Op, inputs: dict[int, int], **changes: Any) -> None:
-        """Append the op itself, with other inputs at these positions."""
-        operands = tuple(inputs.get(position, tensor) for position, tensor in enumerate(op.inputs))
-        self.ops.append(replace(op, inputs=operands, **changes))
-
-    def dequantize(self, constant: int) -> int:
-        """Append the DEQUANTIZE of a constant, and return its result."""
-        stored = self.edit.tensors[constant]
-        result = self.edit.add_tensor("dequantized", "float32", stored.shape)
-        version = conversion_version(stored, self.edit.tensors[result])
-        return self.emit("DEQUANTIZE", [constant], result, version=version).id
-
-    def reshape(self, tensor: Tensor, output: int) -> Tensor:
-        result = self.edit.tensors[output]
-        return self.add("RESHAPE", [tensor.id, np.array(result.shape_signature or result.shape, np.int32)], output)
 
 
 def subsample_first(new: Rewriter) -> bool:
@@ -117,108 +74,137 @@ def stride_by_slicing(new: Rewriter) -> bool:
     return True
 
 
-def split_scales(new: Rewriter) -> bool:
-    """Keep per-channel quantized values under their largest scale alone, and give each channel its own by a MUL."""
+def dense_on_rows(new: Rewriter) -> bool:
+    """Give a FULLY_CONNECTED an input and a result of 2 axes, so that it has no others to flatten or to keep."""
     op = new.origin
-    weights = new.kernel.weights
-    is_dynamic = new.kernel.types == (DYNAMIC,)
-    if not (weights and weights.qparams and weights.dense and new.result.is_float and op.kind in OPS):
+    if op.kind != "FULLY_CONNECTED" or not (new.kernel.second and new.source.size) or open_axes(new.result) > 1:
         return False
-    spec = OPS[op.kind]
-    if granularity_of(weights) != "channel" or not (spec.is_layer or op.kind == "EMBEDDING_LOOKUP"):
+    if new.source.is_constant or len(new.kernel.second.shape) != 2:
         return False
-    if is_dynamic and op.kind.endswith("CONV_2D"):
-        return False  # under one scale, their kernels round the input more coarsely
-    qparams = weights.qparams
-    if qparams.zero_point.any() or qparams.axis != _output_axis(op, weights) or not qparams.scale.min() > 0:
-        return False
-    factors = qparams.scale / qparams.scale.max()
-    single = new.edit.copy_tensor(weights, "part", qparams=QParams.single(qparams.scale.max()))
-    inputs = {1: single if is_dynamic else new.dequantize(single)}
-    version = kernel_version(spec, DYNAMIC, [(weights.dtype, False)]) if is_dynamic else op.version
-    late_bias = None
-    if new.kernel.bias:
-        divided = _divided_bias(new.kernel.bias, factors)
-        if divided is None:
-            late_bias = op.inputs[spec.bias_position]
-        inputs[spec.bias_position] = new.constant(np.zeros_like(factors) if divided is None else divided)
-    activation = op.option(_FUSED)
-    unscaled = new.like(new.result)
-    new.keep(op.with_options(**{_FUSED: 0}) if activation else op, inputs, outputs=(unscaled,), version=version)
-    multiplier: Operand = factors
-    if op.kind == "EMBEDDING_LOOKUP":
-        tail = (1,) * (len(weights.shape) - 1)
-        multiplier = new.like(new.result, (*new.result.shape[:1], *tail))
-        new.add(op.kind, [op.inputs[0], factors.reshape(-1, *tail)], multiplier)
-    if late_bias is None:
-        new.add("MUL", [unscaled, multiplier], new.result.id, schema.MulOptionsT(activation))
-    else:
-        scaled = new.add("MUL", [unscaled, multiplier], new.like(new.result), schema.MulOptionsT())
-        new.add("ADD", [scaled.id, late_bias], new.result.id, schema.AddOptionsT(activation))
+    units, depth = new.kernel.second.shape
+    rows = new.reshape(new.source.id, new.rows(new.source, depth), free_axis=0)
+    product = new.result.id if len(new.result.shape) == 2 else new.rows(new.result, units)
+    new.keep(op, {0: rows.id}, outputs=(product,))
+    if product != new.result.id:
+        new.reshape(product, new.result.id, free_axis=0)
     return True
 
 
-def _output_axis(op: Op, weights: Tensor) -> int | None:
-    if op.kind == "BATCH_MATMUL":
-        return len(weights.shape) - (2 if op.option("adjY") else 1)
-    role = OPS[op.kind].weight
-    return role.axis if role and isinstance(role.axis, int) else None
-
-
-def _divided_bias(bias: Tensor, factors: np.ndarray) -> np.ndarray | None:
-    """Return the bias over the factors, or None if it is not a float constant or would grow too large."""
-    if not bias.dense or not bias.dtype.startswith("float"):
-        return None
-    divided = bias.dense.values().reshape(-1).astype(np.float64) / factors
-    return divided.astype(np.float32) if np.abs(divided).max() <= _LARGEST_DIVIDED_BIAS else None
-
-
-def dense_as_convolution(new: Rewriter) -> bool:
-    """Write a weight-only FULLY_CONNECTED as a 1x1 convolution between two RESHAPE ops."""
+def dense_as_product(new: Rewriter) -> bool:
+    """Write a float FULLY_CONNECTED that keeps its input's axes as a BATCH_MATMUL, and an ADD of its bias."""
     op = new.origin
-    weights = new.kernel.weights
+    if op.kind != "FULLY_CONNECTED" or new.kernel.types != ("float32",) or FACTS["regroups"](new.kernel):
+        return False
+    if len(new.source.shape) != len(new.result.shape) or (op.option(FUSED) and not fused_clamp(op)):
+        return False
+    is_all = op.input(2) == ABSENT and not op.option(FUSED)
+    product = new.result.id if is_all else new.like(new.result)
+    new.add("BATCH_MATMUL", op.inputs[:2], product, schema.BatchMatMulOptionsT(adjY=True))
+    if not is_all:
+        bias: Operand = np.zeros(1, np.float32) if op.input(2) == ABSENT else op.inputs[2]
+        new.add("ADD", [product, bias], new.result.id, schema.AddOptionsT(op.option(FUSED)))
+    return True
+
+
+def separate_activation(new: Rewriter) -> bool:
+    """Write the activation that is fused into a float FULLY_CONNECTED as an op of its own."""
+    op = new.origin
+    kind = "TANH" if op.option(FUSED) == schema.ActivationFunctionType.TANH else fused_clamp(op)
+    if op.kind != "FULLY_CONNECTED" or kind is None or not new.result.is_float:
+        return False
+    linear = new.like(new.result)
+    new.keep(op.with_options(**{FUSED: 0}), {}, outputs=(linear,))
+    new.add(kind, [linear], new.result.id)
+    return True
+
+
+def with_four_axes(new: Rewriter) -> bool:
+    """Give all operands of an op that broadcasts 4 axes, but for single values."""
+    op = new.origin
+    if not (op.kind in OPS and OPS[op.kind].broadcasts) or len(new.result.shape) > 4:
+        return False
+    if any(
+        tensor and (open_axes(tensor) > 1 or not has_known_rank(tensor)) for tensor in (*new.kernel.inputs, new.result)
+    ):
+        return False
+    inputs = {}
+    for position, (read, stored) in enumerate(zip(new.kernel.inputs, new.kernel.stored, strict=True)):
+        if not (read and stored) or len(read.shape) == 4 or (stored.dense and stored.size == 1):
+            continue
+        if stored.dense:
+            wide = new.with_unit_axes(stored, 0, 4 - len(stored.shape))
+            inputs[position] = wide if stored is read else new.dequantize(wide)
+        else:
+            inputs[position] = new.reshape(
+                read.id, new.widened(read, 4), 4 - len(read.shape) if read.shape else None
+            ).id
+    result = new.result.id if len(new.result.shape) == 4 else new.widened(new.result, 4)
+    new.keep(op, inputs, outputs=(result,))
+    if result != new.result.id:
+        new.reshape(result, new.result.id, free_axis=0)
+    return True
+
+
+def crop_valid(new: Rewriter) -> bool:
+    """Write a SAME TRANSPOSE_CONV as a VALID one, and a slice that cuts off the padding."""
+    op = new.origin
+    totals = transposed_padding(new.kernel, new.result)
+    if totals is None or new.kernel.has_dynamic_shape or new.kernel.integers(0) is None:
+        return False
+    batch, height, width, channels = new.result.shape
+    full = new.like(new.result, (batch, height + totals[0], width + totals[1], channels))
+    size = new.constant(np.array(new.edit.tensors[full].shape, np.int32))
+    new.keep(op.with_options(padding=schema.Padding.VALID), {0: size}, outputs=(full,))
+    new.cut(full, new.result.id, {1: (totals[0] // 2, height), 2: (totals[1] // 2, width)})
+    return True
+
+
+def repeat_channels(new: Rewriter) -> bool:
+    """Write a DEPTHWISE_CONV_2D with a multiplier as one without, of an input in which each channel is repeated."""
+    op = new.origin
     source = new.source
-    if op.kind != "FULLY_CONNECTED" or not (weights and weights.dense and FACTS["dequantized"](new.kernel)):
+    count = op.option("depthMultiplier")
+    if op.kind != "DEPTHWISE_CONV_2D" or count < 2 or len(source.shape) != 4 or new.kernel.has_dynamic_shape:
         return False
-    units, depth = weights.shape
-    batch = source.shape[0] if len(source.shape) > 1 else 1
-    if new.kernel.has_dynamic_shape or not source.size or source.size % (batch * depth):
-        return False
-    rows = source.size // (batch * depth)
-    image = new.reshape(source, new.like(source, (batch, 1, rows, depth)))
-    shape = (units, 1, 1, depth)
-    filters = new.dequantize(new.edit.copy_tensor(weights, "part", shape=shape, data=Reshaped(weights.dense, shape)))
-    bias = op.input(2) if op.input(2) != ABSENT else new.constant(np.zeros(units, np.float32))
-    options = schema.Conv2DOptionsT(schema.Padding.VALID, 1, 1, op.option(_FUSED))
-    product = new.add("CONV_2D", [image.id, filters, bias], new.like(source, (batch, 1, rows, units)), options)
-    new.reshape(product, new.result.id)
+    batch, height, width, depth = source.shape
+    column = new.reshape(source.id, new.like(source, (batch, height, width * depth, 1)), free_axis=0)
+    joined = new.like(source, (batch, height, width * depth, count))
+    new.add("CONCATENATION", [column.id] * count, joined, schema.ConcatenationOptionsT(3))
+    repeated = new.reshape(joined, new.like(source, (batch, height, width, depth * count)), free_axis=0)
+    new.keep(op.with_options(depthMultiplier=1), {0: repeated.id})
     return True
 
 
-def float16_bias(new: Rewriter) -> bool:
-    """Store the bias as float16, like the weights beside it."""
-    bias = new.kernel.bias
-    if not (bias and bias.dense and bias.is_float and FACTS["weights"](new.kernel) == "float16"):
+def slice_what_is_read(new: Rewriter) -> bool:
+    """Write a SPLIT, a SPLIT_V or an UNPACK as a slice for each of its results that is read."""
+    op = new.origin
+    if op.kind == "UNPACK":
+        source, axes = new.source, [op.option("axis")]
+    elif op.kind in ("SPLIT", "SPLIT_V"):
+        data, place = (1, 0) if op.kind == "SPLIT" else (0, 2)
+        source, axes = new.edit.tensors[op.inputs[data]], new.kernel.integers(place) or []
+    else:
         return False
-    if max(map(abs, bias.dense.bounds())) > _FLOAT16_MAX:
+    if not (axes and source.shape) or (source.shape_signature or source.shape)[axes[0]] < 0 or open_axes(source) > 1:
         return False
-    half = new.edit.copy_tensor(bias, "part", dtype="float16", data=Cast(bias.dense, "float16"))
-    new.keep(new.origin, {OPS[new.origin.kind].bias_position: new.dequantize(half)})
+    axis = axes[0] % len(source.shape)
+    start = 0
+    for position, result in enumerate(new.kernel.outputs):
+        size = 1 if op.kind == "UNPACK" else result.shape[axis]
+        if position not in new.kernel.unread_outputs:
+            part = new.resized(source, axis, 1) if op.kind == "UNPACK" else result.id
+            new.cut(source.id, part, {axis: (start, size)})
+            if part != result.id:
+                new.reshape(part, result.id, free_axis=0)
+        start += size
     return True
 
 
-def dequantize_weights(new: Rewriter) -> bool:
-    """Make a layer that came dynamic weight-only, with the same quantized values."""
-    weights = new.kernel.weights
-    spec = OPS.get(new.origin.kind)
-    if not (weights and spec and spec.is_layer and new.kernel.types == (DYNAMIC,)):
+def constant_shape(new: Rewriter) -> bool:
+    """Give a RESHAPE whose result has just one open axis a constant shape, in the place of one that is computed."""
+    if new.origin.kind != "RESHAPE" or open_axes(new.result) != 1 or not new.result.size:
         return False
-    if weights.dtype not in ("int8", "int4") or granularity_of(weights) == "block":
-        return False
-    version = new.origin.version
-    if new.origin.kind == "FULLY_CONNECTED":  # its later versions are all for quantized kernels
-        version = min(version, spec.versions[DYNAMIC])
-    new.keep(new.origin, {1: new.dequantize(weights.id)}, version=version)
+    new.reshape(new.source.id, new.result.id)
     return True
 
 
@@ -315,10 +301,10 @@ def reshape_mean(new: Rewriter) -> bool:
     if not axes or axes[-1] - axes[0] >= len(axes) or -1 in (new.source.shape_signature or ()):
         return False
     outer, length, inner = map(math.prod, (shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :]))
-    image = new.reshape(new.source, new.like(new.source, (1, outer, length, inner)))
+    image = new.reshape(new.source.id, new.like(new.source, (1, outer, length, inner)))
     means = new.like(new.result, (1, outer, 1, inner))
     new.add("MEAN", [image.id, np.array([2], np.int32)], means, schema.ReducerOptionsT(keepDims=True))
-    new.reshape(new.edit.tensors[means], new.result.id)
+    new.reshape(means, new.result.id)
     return True
 
 
@@ -358,10 +344,22 @@ def nested_concatenation(new: Rewriter) -> bool:
 WORKAROUNDS: dict[str, tuple[Callable[[Rewriter], bool], str]] = {
     "subsample_first": (subsample_first, "a DEPTHWISE_CONV_2D that strides and a CONV_2D that does not"),
     "stride_by_slicing": (stride_by_slicing, "a CONV_2D of every column and a STRIDED_SLICE"),
-    "split_scales": (split_scales, "an op with one scale and a MUL by the scale of each channel"),
-    "dense_as_convolution": (dense_as_convolution, "a 1x1 CONV_2D"),
-    "float16_bias": (float16_bias, "an op with a float16 bias"),
-    "dequantize_weights": (dequantize_weights, "a weight-only op"),
+    "split_scales": (of_weights.split_scales, "an op with one scale and a MUL by the scale of each channel"),
+    "dense_as_convolution": (of_weights.dense_as_convolution, "a 1x1 CONV_2D"),
+    "dense_on_rows": (dense_on_rows, "an op on the rows of a RESHAPE"),
+    "dense_as_product": (dense_as_product, "a BATCH_MATMUL"),
+    "separate_activation": (separate_activation, "an op with its activation apart"),
+    "with_four_axes": (with_four_axes, "an op on tensors of 4 axes"),
+    "crop_valid": (crop_valid, "a VALID op and a STRIDED_SLICE"),
+    "repeat_channels": (repeat_channels, "an op without a multiplier, on repeated channels"),
+    "slice_what_is_read": (slice_what_is_read, "a STRIDED_SLICE for each result that is read"),
+    "constant_shape": (constant_shape, "a RESHAPE to a constant shape"),
+    "gather_first": (of_weights.gather_first, "a lookup of integers, and a DEQUANTIZE of what it finds"),
+    "batch_weights": (of_weights.batch_weights, "an op whose weights have one more axis"),
+    "split_groups": (of_weights.split_groups, "a CONV_2D for each group"),
+    "unpack_as_image": (of_weights.unpack_as_image, "an op whose weights are dequantized with 4 axes, and reshaped"),
+    "float16_bias": (of_weights.float16_bias, "an op with a float16 bias"),
+    "dequantize_weights": (of_weights.dequantize_weights, "a weight-only op"),
     "requantize_through_float": (requantize_through_float, "a DEQUANTIZE and a QUANTIZE"),
     "pad_by_concatenation": (pad_by_concatenation, "a CONCATENATION with zeros"),
     "logistic_by_exp": (logistic_by_exp, "a quotient of two EXP ops"),

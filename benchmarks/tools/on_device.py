@@ -23,9 +23,14 @@ Answer = dict[str, Any]
 _GPU_REFUSALS = r"not supported by GPU delegate:\n(.*?)\n(?:\d+|No) operations will run on the GPU.*?(\d+)"
 
 
-def cpu(path: str, feeds: Rows, log: Path, module: str = "ai_edge_litert.interpreter") -> tuple[Rows, Answer]:
+def cpu(
+    path: str, feeds: Rows, log: Path, module: str = "ai_edge_litert.interpreter", kernels: str = "AUTO"
+) -> tuple[Rows, Answer]:
     """Run the model in the interpreter of this environment."""
-    interpreter = importlib.import_module(module).Interpreter(path, num_threads=1)
+    runtime = importlib.import_module(module)
+    interpreter = runtime.Interpreter(
+        path, num_threads=1, experimental_op_resolver_type=runtime.OpResolverType[kernels]
+    )
     interpreter.allocate_tensors()
     rows = []
     for feed in feeds:
@@ -34,6 +39,10 @@ def cpu(path: str, feeds: Rows, log: Path, module: str = "ai_edge_litert.interpr
         interpreter.invoke()
         rows.append([interpreter.get_tensor(details["index"]) for details in interpreter.get_output_details()])
     return rows, {}
+
+
+def without_xnnpack(path: str, feeds: Rows, log: Path) -> tuple[Rows, Answer]:
+    return cpu(path, feeds, log, kernels="BUILTIN_WITHOUT_DEFAULT_DELEGATES")
 
 
 def tflite(path: str, feeds: Rows, log: Path) -> tuple[Rows, Answer]:
@@ -69,7 +78,8 @@ def gpu(path: str, feeds: Rows, log: Path) -> tuple[Rows, Answer]:
         columns = zip(outputs.values(), sizes, results, strict=True)
         rows.append([buffer.read(size, np.int8).view(details["dtype"]) for buffer, size, details in columns])
     text = log.read_text(errors="replace")
-    fault = re.search(r"^E0000.*?\] (.*)", text, re.M)  # a shader that does not compile raises nothing
+    # A shader that does not compile raises nothing. The model builder logs errors for ops that it merely declines.
+    fault = re.search(r"^E0000(?!.* model_builder).*?\] (.*)", text, re.M)
     if fault:
         raise RuntimeError(fault[1])
     refused = re.search(_GPU_REFUSALS, text, re.S)
@@ -119,6 +129,7 @@ def vela_u85(path: str, feeds: Rows, log: Path) -> tuple[Rows, Answer]:
 # Each device's function, and the module that is worth importing once for all models.
 DEVICES: dict[str, tuple[Callable[[str, Rows, Path], tuple[Rows, Answer]], str]] = {
     "litert": (cpu, "ai_edge_litert.interpreter"),
+    "plain": (without_xnnpack, "ai_edge_litert.interpreter"),
     "tflite": (tflite, "tflite_runtime.interpreter"),
     "gpu": (gpu, "ai_edge_litert.compiled_model"),
     "qualcomm": (qualcomm, "benchmarks.tools.qualcomm"),

@@ -54,7 +54,7 @@ def test_while(recipe, counter, passes_weights):
     model, data = loop(counter, passes_weights)
     result = ai_quant.quantize(model, recipe, data)
     assert litert.worst_snr(model, result, data) > 25
-    inner = next(op for op in litert.ops(result, "FULLY_CONNECTED") if op.subgraph == 2)
+    inner = next(op for op in litert.ops(result, "FULLY_CONNECTED", "CONV_2D") if op.subgraph == 2)
     if recipe.startswith(("static", "auto")):
         (op,) = litert.ops(result, "WHILE")
         assert op.inputs[0].dtype == counter  # a float counter is never rounded

@@ -72,7 +72,8 @@ def test_real_model_is_as_accurate_and_as_small_as_the_peers(path, tmp_path):
     statistics = ai_quant.calibrate(path, calibration)
     assert "static_wi8_ai8" in rows
     for recipe in rows if is_float32 else ["static_wi8_ai8"]:
-        result = ai_quant.quantize(path, recipe, stats=statistics)
+        # The peer keeps biases float32, which only later runtimes compute right beside float16 weights.
+        result = ai_quant.quantize(path, recipe, stats=statistics, runtime="1.4" if recipe == "fp16" else None)
         verdict = judged(path, result, evaluation, tmp_path)
         assert verdict["snr_db"] >= float(rows[recipe]["snr_db"]) - (1 if is_float32 else 1.5), recipe
         assert verdict["bytes"] <= 1.02 * int(rows[recipe]["bytes"]), recipe

@@ -154,10 +154,12 @@ def test_keys_whose_channels_mix_with_their_tokens_are_not_centred():
     assert litert.worst_snr(model, recovered_float(model, data, "restructure"), data) > 80
 
 
-@pytest.mark.parametrize("settings", [{"recovery": "restructure"}, {"rewrites": "all"}, {"target": "xnnpack"}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"recovery": "restructure"}, {"target": "xnnpack"}], ids=str)
 def test_xnnpack_takes_the_products_of_attention(settings):
     model, data = attention(False, keys=8, key_offset=0.1, value_offset=2)
-    assert "BATCH_MATMUL" in ai_quant.quantize(model, STATIC, data).report.verdict.outside_xnnpack
+    assert (
+        "BATCH_MATMUL" in ai_quant.quantize(model, STATIC, data, target="tflite-micro").report.verdict.outside_xnnpack
+    )
     result = ai_quant.quantize(model, STATIC, data, **settings)
     assert "BATCH_MATMUL" not in result.report.verdict.outside_xnnpack
     assert litert.worst_snr(model, result, data) > 28

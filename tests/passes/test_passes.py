@@ -137,7 +137,7 @@ def test_sparse_model_is_made_dense_with_a_warning_if_it_grows(blocked):
 @pytest.mark.parametrize("first", ["dynamic_wi8_afp32", "weight_only_wi8_afp32", [rules.dynamic(8, "TENSORWISE")]])
 def test_integer_weights_become_static_with_their_codes_unchanged(first):
     model, data = two_layers()
-    partly = quantized(model, first)
+    partly = quantized(model, first, target="cpu")
     result = ai_quant.quantize(partly, "static_wi8_ai8", data)
     assert litert.kinds(result) == ["FULLY_CONNECTED"] * 2 and not litert.float_ops(result)
 

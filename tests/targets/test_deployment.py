@@ -31,8 +31,8 @@ def stated_version(model):
         (DYNAMIC, {}, b"2.17.0", "TFLite 2.17 or LiteRT 1.0"),
         (DYNAMIC, {"runtime": "2.14"}, b"2.3.0", "TFLite 2.14 or LiteRT 1.0"),
         ("weight_only_wi4_afp32", {}, b"2.18.0", "TFLite 2.18 or LiteRT 1.0"),
-        ([rules.dynamic(2)], {}, b"2.21.0", "TFLite 2.21 or LiteRT 2.2"),
-        ("llm_wi4", {}, b"2.20.0", "TFLite 2.20 or LiteRT 1.3"),  # older ones load it, and are wrong
+        ([rules.dynamic(2)], {}, b"2.22.0", "TFLite 2.22 or LiteRT 2.1.3"),
+        ("llm_wi4", {}, b"2.21.0", "TFLite 2.21 or LiteRT 2.1"),  # older ones load it, and are wrong
     ],
 )
 def test_the_file_and_the_summary_name_the_runtime_that_it_needs(recipe, settings, version, need):
@@ -42,6 +42,7 @@ def test_the_file_and_the_summary_name_the_runtime_that_it_needs(recipe, setting
     result = ai_quant.quantize(model, recipe, **settings)
     assert stated_version(result.quantized_model) == version.ljust(16, b"\0")
     assert f"runtime: needs {need}" in str(result.report)
+    assert ("older ones may load it, and be WRONG" in str(result.report)) == (recipe == "llm_wi4")
 
 
 def test_only_the_runtime_setting_adds_the_entry():
@@ -55,6 +56,7 @@ def test_only_the_runtime_setting_adds_the_entry():
     [
         *(("2.14", "tflite-2.14"), ("2.14.0", "tflite-2.14"), ("TFLite 2.3", "tflite-2.3"), ("2.20", "tflite-2.20")),
         *(("1.2", "litert-1.2"), ("2.2", "litert-2.2"), (" v2.4.1", "litert-2.4"), ("litert-2.14", "litert-2.14")),
+        *(("2.1.2", "litert-2.1"), ("2.1.6", "litert-2.1.3"), ("2.22", "tflite-2.22")),
     ],
 )
 def test_a_release_is_read_and_saved(given, read):
@@ -86,7 +88,16 @@ def test_an_old_runtime_keeps_dense_layers_dynamic_and_as_precise():
 def test_several_targets_are_met_at_once_and_saved(tmp_path):
     model, _ = two_layers()
     own = tmp_path / "a,b.json"
-    own.write_text(json.dumps({"version": 1, "name": "own", "extends": "cpu", "ops": {"CONV_2D": False}}))
+    own.write_text(
+        json.dumps(
+            {
+                "version": 1,
+                "name": "own",
+                "extends": "cpu",
+                "ops": {"CONV_2D": False, "RESHAPE": False, "BATCH_MATMUL": False},
+            }
+        )
+    )
     assert "CONV_2D" in litert.kinds(quantized(model, WEIGHTS, target="cpu, GPU"))
     result = ai_quant.quantize(model, WEIGHTS, target=["gpu", str(own)])
     assert litert.kinds(result) == ["FULLY_CONNECTED"] * 2 and "the result is dynamic" in result.warnings[0]
@@ -109,7 +120,7 @@ def test_inspect_and_the_reports_show_where_any_file_runs(cli, folder):
     model = net.model(net.op("LOG_SOFTMAX", net.conv(net.feed("x", (1, 8, 8, 4)), size=1, stride=2)))
     (folder / "model.tflite").write_bytes(model)
     np.savez("data.npz", **net.data)
-    summary = cli(f"quantize model.tflite -r {DYNAMIC} -d data.npz -o out.tflite --report page.html")[0]
+    summary = cli(f"quantize model.tflite -r {DYNAMIC} -d data.npz -o out.tflite --target cpu --report page.html")[0]
     fits = {fit["device"]: fit for fit in cli("inspect out.tflite --json")[0]["deployment"]["devices"]}
     assert [(found["effect"], found["ops"]) for found in fits["gpu"]["findings"]] == [
         ("wrong", {"CONV_2D": 1}),
@@ -121,11 +132,11 @@ def test_inspect_and_the_reports_show_where_any_file_runs(cli, folder):
     assert "pass --target gpu" in summary
 
 
-def test_the_stride_of_a_pointwise_convolution_is_taken_out_where_that_is_free():
+def test_the_stride_of_a_pointwise_convolution_is_taken_out_at_any_size():
     net = Net(samples=2)
-    model = net.model(net.conv(net.conv(net.feed("x", (1, 8, 8, 8)), 128, size=1, stride=2), 64))
+    model = net.model(net.conv(net.feed("x", (1, 8, 8, 8)), size=1, stride=2))
     safe = ai_quant.quantize(model, STATIC, net.data)
-    plain = quantized(model, STATIC, net.data, rewrites="off")
+    plain = quantized(model, STATIC, net.data, target="cpu")
     assert litert.kinds(safe) == ["DEPTHWISE_CONV_2D", *litert.kinds(plain)] and not safe.report.verdict.outside_xnnpack
     assert np.array_equal(litert.run(safe, net.data)["y0"], litert.run(plain, net.data)["y0"])
 

@@ -10,7 +10,7 @@ import pytest
 import ai_quant
 from benchmarks.judges import WITHOUT_NETWORK, is_right, snrs_db
 from benchmarks.target_rules import judge_rules
-from tests.support import litert, op_cases, outside, rules
+from tests.support import hazards, litert, op_cases, outside, rules
 from tests.support.fast import quantized
 from tests.support.nets import RELU6, SAME, Net, ints
 
@@ -57,7 +57,7 @@ def faults(judge, model, data, files):
 def test_results_are_right_where_they_were_not(judge, settings, recipes, unsafe):
     model, data = traps()
     files = {name: quantized(model, name, data, **settings) for name in recipes}
-    controls = {f"plain {name}": quantized(model, name, data) for name in unsafe}
+    controls = {f"plain {name}": quantized(model, name, data, **hazards.LITERAL) for name in unsafe}
     found = faults(judge, model, data, files | controls)
     assert list(found) == list(controls), found
 

@@ -217,7 +217,7 @@ def test_a_target_of_the_users_own(changes, outcome, tmp_path):
 
 def test_the_targets_are_listed(cli, folder):
     assert list(cli("targets --json")[0]["targets"]) == [
-        *("cmsis-nn", "cpu", "ethos-u", "ethos-u85", "gpu", "qualcomm", "tflite-micro", "tosa", "xnnpack")
+        *("cmsis-nn", "cpu", "ethos-u", "ethos-u85", "gpu", "qualcomm", "tflite-gpu", "tflite-micro", "tosa", "xnnpack")
     ]
     assert json.loads(cli("targets tosa")[0])["adjust_convolutions"] is True
     assert 'did you mean "ethos-u"' in cli("explain model.tflite --target ethos", status=2)[1]
@@ -240,7 +240,7 @@ def test_adjusted_convolutions_fit_exactly_and_give_the_same_bits(size, window, 
     y = getattr(net, kind)(x, size=kernel, stride=stride, padding=padding, dilation=dilation)
     model = net.model(y, *([net.op("ABS", x)] if is_shared else []))
     plain, adjusted = (
-        quantized(model, form[0], net.data, format=form[1], adjust_convolutions=a) for a in (False, True)
+        quantized(model, form[0], net.data, format=form[1], adjust_convolutions=a, target="cpu") for a in (False, True)
     )
     for xnnpack in (True, False):
         before, after = (litert.run(result, net.data, xnnpack) for result in (plain, adjusted))
@@ -255,6 +255,7 @@ def test_adjusted_convolutions_fit_exactly_and_give_the_same_bits(size, window, 
 def test_uneven_same_padding_and_dynamic_ops_get_no_slice():
     net = Net()
     model = net.model(net.conv(net.conv(net.feed("x", (1, 8, 8, 4)), stride=2), 8, 1, stride=2))
-    assert litert.kinds(quantized(model, STATIC, net.data, adjust_convolutions=True)) == ["CONV_2D", "SLICE", "CONV_2D"]
+    adjusted = quantized(model, STATIC, net.data, adjust_convolutions=True, target="cpu")
+    assert litert.kinds(adjusted) == ["CONV_2D", "SLICE", "CONV_2D"]
     result = ai_quant.quantize(model, "dynamic_wi8_afp32", adjust_convolutions=True)
     assert "SLICE" not in litert.kinds(result) and "dynamic" in str(result.report.explanation)

@@ -7,10 +7,11 @@ import pytest
 
 from ai_quant.model.writer import model_bytes
 from ai_quant.passes.dead_ops import drop_dead_ops
+from ai_quant.targets.kernel import Kernel
 from ai_quant.targets.legalizer import Legalizer
 from ai_quant.targets.target import Target
 from ai_quant.targets.workarounds import WORKAROUNDS
-from tests.support import litert, op_cases
+from tests.support import hazards, litert, op_cases, rules
 from tests.support.fast import built
 from tests.support.nets import RELU6, SAME, VALID, Net, ints, options
 
@@ -70,6 +71,39 @@ CASES = [
     ("copy_input", STATIC, op_cases.CASES["CONV_2D"], EXACT),
     ("reshape_mean", WIDE, lambda net: net.reduce("MEAN", fixed(net), 1, 2, keep=False), 70),
     ("reshape_mean", WIDE, lambda net: net.reduce("MEAN", fixed(net), -1), 70),
+    *(
+        ("gather_first", recipe, lambda net, a=a: hazards.table(net, *a), EXACT)
+        for recipe in (WEIGHTS, "weight_only_wi8_asymmetric_afp32", "weight_only_wi4_asymmetric_afp32")
+        for a in (("GATHER", (40, 32), (2, 5)), ("GATHER", (40, 64), (6,)), ("GATHER_ND", (40, 64), (2, 5, 1)))
+    ),
+    *(
+        ("gather_first", "weight_only_wi8_asymmetric_afp32", lambda net, a=a: hazards.table(net, "GATHER", *a), EXACT)
+        for a in (((64, 20), (2, 5), 1), ((8, 200), (2, 5), 1), ((4, 20, 16), (3,), 1), ((200, 2, 3), (2, 5), 0))
+    ),
+    ("gather_first", [rules.dynamic(granularity="TENSORWISE")], op_cases.embedding, EXACT),
+    *(
+        ("dense_on_rows", recipe, lambda net, a=a: hazards.flattening(net, *a), floor)
+        for recipe, floor in ((STATIC, EXACT), (DYNAMIC, EXACT))
+        for a in (((1, 8, 64), 64), ((2, 4, 4, 8), 128))
+    ),
+    ("dense_on_rows", WIDE, lambda net: net.dense(image(net)), EXACT),
+    ("dense_as_product", WEIGHTS, lambda net: uneven_dense(net, 5.5), EXACT),
+    ("separate_activation", "dynamic_wi4b32_afp32", hazards.rectified_dense, EXACT),
+    *(
+        ("batch_weights", WEIGHTS, lambda net, a=a: net.matmul(net.feed("x", a[0]), net.normal(*a[1])), EXACT)
+        for a in (((4, 16), (16, 8)), ((2, 4, 16), (16, 8)), ((2, 4, 16), (2, 16, 8)))
+    ),
+    ("unpack_as_image", WEIGHTS, op_cases.CASES["LSTM"], EXACT),
+    *(
+        ("split_groups", recipe, lambda net: net.conv(image(net), size=1, groups=2, activation=RELU6), floor)
+        for recipe, floor in ((WEIGHTS, EXACT), (STATIC, EXACT), (DYNAMIC, 35))
+    ),
+    ("repeat_channels", WEIGHTS, lambda net: net.depthwise(image(net), multiplier=3), EXACT),
+    ("with_four_axes", STATIC, lambda net: net.binary("SUB", net.feed("x", (3, 8)), net.normal(3, 1)), EXACT),
+    ("with_four_axes", STATIC, hazards.unequal_ranks, EXACT),
+    *(("slice_what_is_read", STATIC, lambda net, k=k: hazards.one_part(net, k), EXACT) for k in ("SPLIT", "UNPACK")),
+    ("crop_valid", STATIC, lambda net: net.transpose_conv(fixed(net)), EXACT),
+    ("constant_shape", WEIGHTS, hazards.keras_flatten, EXACT),
     ("int32_constants", STATIC, gather, EXACT),
     ("nested_concatenation", STATIC, lambda net: net.concat(fixed(net), *[net.normal(2, 9, 10, 1)] * 21), EXACT),
 ]
@@ -79,10 +113,10 @@ CASES = [
 def test_a_workaround_keeps_the_values(name, recipe, make, floor):
     net = Net(samples=4)
     settings = {"io": "int16"} if name == "requantize_through_float" else {}
-    before = built(net.model(make(net)), recipe, net.data, rewrites="off", **settings).graph
-    legalizer = Legalizer(before, Target())
+    before = built(net.model(make(net)), recipe, net.data, rewrites="off", **hazards.LITERAL, **settings).graph
+    legalizer = Legalizer(before, Target().refusals)
     op = list(before.ops())[-1]
-    ops = legalizer.rewritten(op, name)
+    ops = legalizer.rewritten(op, name, Kernel.of(before, op))
     assert ops
     legalizer.edit.replace_op(op, ops)
     after = drop_dead_ops(legalizer.edit.finish())
@@ -101,7 +135,7 @@ def test_a_bias_is_not_divided_beyond_the_range_of_float16():
     assert max(abs(t.data.values()).max() for t in graph.tensors.values() if t.data and t.is_float) <= 5.5
 
 
-@pytest.mark.parametrize("target", ["gpu", "qualcomm"])
+@pytest.mark.parametrize("target", [None, "gpu", "qualcomm"])
 def test_the_batch_size_stays_free(target):
     net = Net()
     y = net.conv(net.conv(image(net, (1, 20, 20, 3)), size=9, stride=2), size=1, stride=2)
