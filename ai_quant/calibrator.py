@@ -16,6 +16,7 @@ from ai_quant.base.input_files import InputFiles
 from ai_quant.calibration.observe import Observer
 from ai_quant.calibration.provenance import weights_id
 from ai_quant.calibration.statistics import Provenance, Statistics, StatisticsLike
+from ai_quant.collector import Collector
 from ai_quant.data.samples import DataLike, Samples
 from ai_quant.errors import DataError, QuantizationWarning
 from ai_quant.job import Job
@@ -137,11 +138,12 @@ class Calibrator:
 
     def _observe(self, samples: Samples, cache_output: bool) -> None:
         if self._observer is None:
-            self._observer = self._job.observer(self._recipe.match(self._job.original))
+            self._observer = Collector(self._job, None).observer(self._recipe.match(self._job.original))
         observer = self._observer
         observer.forget()
         if self._recipe.reads_hessians and self._mode is not CalibrationMode.INFERENCE:
-            hessians = self._job.hessians(self._recipe.match(self._job.original), samples.replayable(), layerwise=True)
+            rules = self._recipe.match(self._job.original)
+            hessians = Collector(self._job, None).hessians(rules, samples.replayable(), layerwise=True)
             self._statistics = self._statistics.with_extras(hessians)
         for key, feed in samples:
             outputs = observer.run(key, feed)

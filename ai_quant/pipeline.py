@@ -1,10 +1,13 @@
 """The pipeline: the steps from a float model and an explicit recipe to the quantized graph, in their order."""
 
+from dataclasses import replace
+
 from ai_quant.base.frozen import frozen
 from ai_quant.calibration.needs import needed_statistics
 from ai_quant.calibration.range_methods import apply_range_methods
 from ai_quant.calibration.statistics import Statistics
-from ai_quant.data.samples import Samples
+from ai_quant.collector import Collector
+from ai_quant.data.split import Split
 from ai_quant.equalization.steps import equalize, rewrite_transformers
 from ai_quant.job import Job
 from ai_quant.lowering.centred_operands import with_centred_operands
@@ -13,25 +16,50 @@ from ai_quant.model.graph import Graph
 from ai_quant.params.generator import ParamsGenerator
 from ai_quant.params.io_rules import with_io_rules
 from ai_quant.params.plan import Plan
+from ai_quant.params.sensitive_ops import SensitiveOp
 from ai_quant.passes.simplify import bound_masks, simplify
 from ai_quant.passes.symmetric_products import with_symmetric_products
 from ai_quant.recipes.rules import Recipe, RuleMatches
+from ai_quant.recipes.settings import Settings
 from ai_quant.reconstruction.allowance import Allowance
 from ai_quant.reconstruction.steps import reconstruct
+
+
+@frozen(eq=False)
+class Prepared:
+    """The float graph and its statistics, after the passes and the recovery steps that come before planning."""
+
+    recipe: Recipe  # explicit: it gives the same bytes again
+    rules: RuleMatches
+    split: Split | None
+    graph: Graph
+    statistics: Statistics
+    observed: Statistics  # before any step changed a range
+
+    def under(self, job: Job, recipe: Recipe) -> "Prepared":
+        """Return the same graph and statistics, to be planned by other rules."""
+        return replace(self, recipe=recipe, rules=recipe.match(job.original))
 
 
 @frozen(eq=False)
 class Build:
     """What one recipe makes of one model."""
 
-    recipe: Recipe  # explicit: it gives the same bytes again
-    rules: RuleMatches
-    statistics: Statistics  # as they were observed, before any step changed a range
+    prepared: Prepared
     plan: Plan
     lowered: Graph | None = None
     remarks: tuple[str, ...] = ()  # what the search that wrote the recipe says of its choice
     warnings: tuple[str, ...] = ()  # what kept that search from doing its best
-    samples: Samples | None = None  # those on which that search measured it, if they are not simply the job's
+    measured_on: Split | None = None  # the samples of that search, if they are not those of the build
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.prepared.recipe
+
+    @property
+    def split(self) -> Split | None:
+        """The samples that are to judge it."""
+        return self.measured_on or self.prepared.split
 
     @property
     def graph(self) -> Graph:
@@ -40,34 +68,57 @@ class Build:
         return self.lowered
 
 
-def build(job: Job, recipe: Recipe, plan_only: bool = False) -> Build:
-    """Quantize the job's model under `recipe`, whose rules and recovery steps are explicit.
+def build(job: Job, recipe: Recipe) -> Build:
+    """Quantize the job's model under `recipe`, whose rules and recovery steps are explicit."""
+    return finish(job, plan(job, prepare(job, recipe)))
 
-    `plan_only` stops before the slow steps, which change quantized values but no type or mode.
-    """
+
+def prepare(job: Job, recipe: Recipe, split: Split | None = None) -> Prepared:
+    """Calibrate, and ready the float graph for planning. The samples are the job's, unless `split` has others."""
     recipe = with_io_rules(recipe, job.original)
     settings = recipe.settings
+    split = split or job.split(settings.hold_out)
+    collector = Collector.of(job, split)
     rules = recipe.match(job.original)
     needs = needed_statistics(recipe, rules)
-    observed = job.statistics(needs)
+    observed = collector.statistics(needs)
     simplified, stats = simplify(job.expanded, rules, observed, settings)
     graph = rewrite_transformers(simplified, rules, stats, settings)
     if graph is not simplified:
-        rewritten = job.rewritten_statistics(graph, needs)
+        rewritten = collector.rewritten_statistics(graph, needs)
         observed = observed.updated(rewritten)
         stats = stats.updated(rewritten)
     graph, stats = bound_masks(graph, rules, stats, settings)
     stats = apply_range_methods(graph, rules, observed, stats)
     graph, stats = equalize(graph, rules, stats, settings)
-    may_use_xnnpack = settings.target.meets_xnnpack and settings.format == "fused"
-    if may_use_xnnpack:
+    if _may_meet_xnnpack(settings):
         stats = with_symmetric_products(graph, rules, stats)
-    plan = ParamsGenerator(graph, job.strict).plan(rules, stats, job.state, settings)
-    if may_use_xnnpack:
-        plan = with_centred_operands(plan, stats.ranges)
-    plan = legalize(plan, settings)
-    if plan_only:
-        return Build(recipe, rules, observed, plan)
+    return Prepared(recipe, rules, split, graph, stats, observed)
+
+
+def plan(job: Job, prepared: Prepared) -> Build:
+    """Decide each op's mode, and each operand's type and scale. The later steps change only quantized values."""
+    settings = prepared.recipe.settings
+    planned = ParamsGenerator(prepared.graph, job.strict).plan(prepared.rules, prepared.statistics, job.state, settings)
+    if _may_meet_xnnpack(settings):
+        planned = with_centred_operands(planned, prepared.statistics.ranges)
+    return Build(prepared, legalize(planned, settings))
+
+
+def sensitive_ops(prepared: Prepared) -> list[SensitiveOp]:
+    """Return the ops that integers would harm under the recipe, which is the first thing that `plan` finds out."""
+    generator = ParamsGenerator(prepared.graph, strict=False)
+    return generator.choose_modes(prepared.rules, prepared.statistics, prepared.recipe.settings)[1]
+
+
+def finish(job: Job, planned: Build) -> Build:
+    """Fit the quantized weights to the samples, and lower the plan to the quantized graph."""
+    prepared = planned.prepared
+    settings = prepared.recipe.settings
     allowance = Allowance(job.deadline, settings.fit_rounds)
-    plan = reconstruct(plan, job.samples, job.state, settings, job.text, allowance=allowance)
-    return Build(allowance.recorded_in(recipe), rules, observed, plan, lower(plan, settings))
+    fitted = reconstruct(planned.plan, prepared.split, job.state, settings, job.text, allowance=allowance)
+    return Build(replace(prepared, recipe=allowance.recorded_in(prepared.recipe)), fitted, lower(fitted, settings))
+
+
+def _may_meet_xnnpack(settings: Settings) -> bool:
+    return settings.target.meets_xnnpack and settings.format == "fused"

@@ -10,6 +10,7 @@ from ai_quant.api.torch_input import converted_with
 from ai_quant.base.input_files import recorded_inputs
 from ai_quant.calibration.provenance import provenance_of
 from ai_quant.calibration.statistics import Statistics
+from ai_quant.collector import Collector
 from ai_quant.data.language_model import open_main_model
 from ai_quant.data.samples import DataLike
 from ai_quant.errors import DataError, QuantizationWarning
@@ -48,7 +49,7 @@ def statistics_and_warnings(
         job = Job.for_recipe(source, loaded, data)
         with blaming_damage(source):
             job.refuse_guessed_ranges()
-            statistics = job.statistics_to_save(loaded)
+            statistics = Collector.of(job, job.split(loaded.settings.hold_out)).statistics_to_save(loaded)
         assert job.samples
         job.refuse_guessed_ranges()  # of a stream, which is opened only now
         if not only_warns:

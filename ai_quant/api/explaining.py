@@ -38,12 +38,12 @@ def explain_build(job: Job, built: Build) -> Explanation:
     """Explain a build's plan, with the warnings about its rules and its data."""
     warnings = (
         *built.warnings,
-        *advice.on_rules(job.original, built.recipe, built.rules),
+        *advice.on_rules(job.original, built.recipe, built.prepared.rules),
         *(job.samples.warnings if job.samples else ()),
         *built.plan.warnings,
     )
     safe_forms = safe_form_notes(built.lowered) if built.lowered else ()
-    explanation = explain_plan(job.original, built.rules, built.plan, built.recipe.name, warnings, safe_forms)
+    explanation = explain_plan(job.original, built.prepared.rules, built.plan, built.recipe.name, warnings, safe_forms)
     return replace(explanation, remarks=(*large_constants(built.plan), *built.remarks))
 
 

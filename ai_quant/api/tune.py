@@ -90,7 +90,7 @@ def _search(
     tuning = Tuning(budget, outcome.held_out, outcome.checks, tuple(candidates), tuple(_layers(search, chosen)))
 
     def write(path: Path) -> tuple[Any, Report]:
-        report = write_checked(job, chosen.built, path, as_searched=True)
+        report = write_checked(job, chosen.built, path)
         warnings = (*report.warnings, *grader.warnings, *_label_warnings(budget, outcome))
         return chosen.built.recipe.to_json(), replace(report, warnings=warnings)
 

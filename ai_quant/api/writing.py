@@ -30,14 +30,12 @@ from ai_quant.runtime.segments import is_large
 _MOST_NAMED = 20  # ops per reason in one message
 
 
-def write_checked(job: Job, built: Build, path: Path, as_searched: bool = False) -> Report:
-    """Write the quantized model to `path`, and raise unless LiteRT takes it as well as it takes the original.
-
-    With `as_searched`, its figures are from the samples by which a search has confirmed a budget.
-    """
+def write_checked(job: Job, built: Build, path: Path) -> Report:
+    """Write the quantized model to `path`, and raise unless LiteRT takes it as well as it takes the original."""
     settings = built.recipe.settings
-    data = built.samples or job.samples
-    samples = (data.for_search() if as_searched else data.for_check()) if data else []
+    split = built.split
+    data = split.samples if split else None
+    samples = (split.validation.samples if split.held_out else split.samples.head()) if split else []
     explanation = explain_build(job, built)
     _refuse_if_unchanged(job, explanation)
     unrunnable = _unrunnable_ops(job, built)
@@ -51,7 +49,7 @@ def write_checked(job: Job, built: Build, path: Path, as_searched: bool = False)
         detail = f"it is for export, as LiteRT cannot run {unrunnable}"
         verdict = Verdict(UNVERIFIED, detail, warnings=(f"the output is unverified: {detail}",))
     else:
-        ranges = built.statistics.ranges
+        ranges = built.prepared.observed.ranges
         if job.text and is_large(job.source.size):
             samples = []  # the check on text runs it, and leaves out its large caches
         verdicts = (
@@ -59,8 +57,12 @@ def write_checked(job: Job, built: Build, path: Path, as_searched: bool = False)
             for own in (data and data.in_each_scaling()) or [samples]
         )
         verdict = min(verdicts, key=lambda own: min(own.output_snr_db.values(), default=0))
-    if data and not as_searched:
-        verdict = replace(verdict, variants=data.describe_variants())
+    if split and split.held_out:
+        verdict = replace(verdict, variants=split.validation.description)
+    elif data and len(data.notes.scalings) > 1:
+        verdict = replace(
+            verdict, variants=f"{verdict.measured_on} in the worst of {len(data.notes.scalings)} scalings"
+        )
     verdict = assessed(job, built, data, verdict)
     if settings.target.all_delegated and verdict.outside_xnnpack:
         left = text.tally(verdict.outside_xnnpack, _MOST_NAMED)
@@ -70,7 +72,7 @@ def write_checked(job: Job, built: Build, path: Path, as_searched: bool = False)
     sizes = job.source.size, path.stat().st_size
     warnings = (
         *explanation.warnings,
-        *on_fitted_samples(job.samples and data, settings),
+        *on_fitted_samples(built.prepared.split, settings),
         *stale_metadata_warnings(job.original),
         *advice.on_result(built.plan, built.graph, *sizes),
         *advice.on_latency(job.original, built.graph, settings),

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from ai_quant.base import text
 from ai_quant.base.files import PathLike
 from ai_quant.data.doubts import IF_RIGHT, Doubt
 from ai_quant.data.feeding import Example, Feeder
@@ -132,8 +131,9 @@ class Samples:
 
     @cached_property
     def subset(self) -> list[Sample]:
-        """The bounded subset of the samples that equalization, reconstruction and the searches use."""
-        return spread_subset(self, self.has_state, len(self._feeder.graph.entry_points))
+        """The bounded subset of the samples from all over the data."""
+        placed = spread_subset(enumerate(self), self.has_state, len(self._feeder.graph.entry_points))
+        return [sample for _, sample in placed]
 
     @property
     def has_state(self) -> bool:
@@ -148,22 +148,9 @@ class Samples:
             self._cache = SampleCache(self._feeder.examples(self._data))
         return self
 
-    def for_search(self) -> list[Sample]:
-        """Return the samples on which a search measures its candidates."""
-        return self.subset
-
-    def for_check(self) -> list[Sample]:
-        """Return the samples on which a written model is checked, and its printed figures are measured."""
-        return self.head()
-
     def in_each_scaling(self) -> list[list[Sample]]:
         """Return the first pictures once for each plausible scaling, or nothing unless their scaling is a guess."""
         return [Samples(self._feeder.graph, source, self._state).head() for source in self.notes.scalings]
-
-    def describe_variants(self) -> str:
-        """Say what `for_check` gives if it adds variants to the user's samples, and else nothing."""
-        count = len(self.notes.scalings)
-        return f"{text.counted(len(self.head()), 'sample')} in the worst of {count} scalings" if count > 1 else ""
 
     def head(self) -> list[Sample]:
         """Return the first samples of each signature: the same ones before a pass and after it."""

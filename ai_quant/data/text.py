@@ -16,6 +16,7 @@ from ai_quant.data.language_model import LanguageModel, Tokens
 from ai_quant.data.own_text import write_passages
 from ai_quant.data.sources.base import names_synthetic
 from ai_quant.data.sources.text import TextFile
+from ai_quant.data.subset import evenly
 from ai_quant.data.tokenizer import Tokenizer, tokenizer_of_container, tokenizer_of_path
 from ai_quant.errors import DataError
 from ai_quant.model.calls import Sample
@@ -170,5 +171,4 @@ def spread(passages: list[Tokens], tokens: int) -> list[Tokens]:
     total = sum(map(len, passages))
     if total <= tokens:
         return passages
-    count = max(len(passages) * tokens // total, 1)
-    return [passages[number * len(passages) // count] for number in range(count)]
+    return evenly(passages, max(len(passages) * tokens // total, 1))

@@ -44,12 +44,6 @@ def output_kinds(graph: Graph, stated: Mapping[str, OutputKind]) -> dict[tuple[s
     return kinds | stated_kinds(graph, stated)
 
 
-def gives_probabilities(graph: Graph) -> bool:
-    """Tell whether every output is the result of a softmax or a sigmoid."""
-    outputs = (tensor for entry in graph.entry_points for tensor in entry.outputs.values())
-    return all(_maker(graph, tensor) in ("SOFTMAX", "LOGISTIC") for tensor in outputs)
-
-
 def _recognized(graph: Graph, name: str, tensor: Tensor, is_only_output: bool) -> str:
     shape = tensor.shape
     if not (shape and (tensor.is_float or tensor.is_quantized)):

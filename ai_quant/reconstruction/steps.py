@@ -8,7 +8,7 @@ import numpy as np
 
 from ai_quant.algorithms.products import reproducible
 from ai_quant.data.augmentation import MOST_PICTURES, WANTED_PICTURES, augmented
-from ai_quant.data.samples import Samples
+from ai_quant.data.split import Split
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.params.plan import Plan
 from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, Settings
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def reconstruct(
     plan: Plan,
-    samples: Samples | None,
+    split: Split | None,
     state: StatePairs,
     settings: Settings,
     text: "Text | None" = None,
@@ -31,9 +31,9 @@ def reconstruct(
     allowance: Allowance,
 ) -> Plan:
     """Encode the weights whose algorithm runs the model, then apply the recovery steps that fit to samples."""
-    plan = reconstruct_layer_by_layer(plan, samples, state, settings, text, allowance)
-    if samples is not None and any(step in RECONSTRUCTION_STEPS for step in settings.steps):
-        plan = _solve_least_squares(plan, samples.subset, state, settings, allowance)
+    plan = reconstruct_layer_by_layer(plan, split.fit() if split else None, state, settings, text, allowance)
+    if split and any(step in RECONSTRUCTION_STEPS for step in settings.steps):
+        plan = _solve_least_squares(plan, split.fit_subset, state, settings, allowance)
     if allowance.is_cut_short and settings.fit_rounds is None:
         warning = f"the time budget ended recovery after {allowance.taken} of its rounds; allow more time for the rest"
         plan = replace(plan, warnings=(*plan.warnings, warning))

@@ -3,10 +3,9 @@
 from dataclasses import replace
 from itertools import islice
 
-from ai_quant.data.held_out import FEW_UNSEEN, ONE_IN
+from ai_quant.data.split import FEW_HELD_OUT, ONE_IN
 from ai_quant.job import Job
-from ai_quant.passes.simplify import fold_and_fuse
-from ai_quant.pipeline import Build
+from ai_quant.pipeline import Build, prepare
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, WEIGHTS_8, Precision, without_data
 from ai_quant.recipes.rules import ALL_OPS, Recipe
 from ai_quant.search.effort import steps_of
@@ -14,7 +13,7 @@ from ai_quant.search.op_groups import has_weights
 from ai_quant.search.recipes import RecipeWriter
 
 TITLE = "auto"
-_FEWEST_TO_HOLD_OUT = FEW_UNSEEN * ONE_IN  # samples; a quarter of fewer would tell too little to choose by
+_FEWEST_TO_HOLD_OUT = FEW_HELD_OUT * ONE_IN  # samples; a quarter of fewer would tell too little to choose by
 _BOLDEST_FIRST = (STATIC_8, DYNAMIC_8, WEIGHTS_8, FLOAT16)
 
 
@@ -58,10 +57,9 @@ def _measured(job: Job, recipe: Recipe) -> Build:
     count = sum(1 for _ in islice(job.samples, _FEWEST_TO_HOLD_OUT))
     can_spare = count == _FEWEST_TO_HOLD_OUT and not job.samples.has_state
     if recipe.settings.hold_out is None and can_spare and job.given_statistics is None and job.text is None:
-        job = job.with_hold_out(True)
         recipe = replace(recipe, settings=replace(recipe.settings, hold_out=True))
     search = MixedPrecisionSearch(job, RecipeWriter(job, recipe, TITLE), steps_of(recipe.settings))
-    return replace(search.measured(), samples=job.samples)
+    return search.measured()
 
 
 def _with_float_activations(job: Job, writer: RecipeWriter, may_be_dynamic: bool = True) -> Recipe | Build:
@@ -75,7 +73,7 @@ def _with_float_activations(job: Job, writer: RecipeWriter, may_be_dynamic: bool
 
 def _int8_weights(job: Job, writer: RecipeWriter, may_be_dynamic: bool) -> Recipe:
     """Return the recipe with int8 weights throughout, in dynamic ops where those are faster and safe."""
-    graph = fold_and_fuse(job.expanded, writer.of_rules().match(job.original))
+    graph = prepare(job, Recipe(settings=replace(writer.settings, recovery=None, io=()))).graph
     cpu = writer.settings.cpu_kind
     wanted = {}
     for op in filter(has_weights, graph.ops()):

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from ai_quant.base.progress import track
-from ai_quant.data.held_out import SamplesWithHeldOut
 from ai_quant.errors import RefusedFormError
 from ai_quant.evaluation.metrics import SNR_LIMIT_DB
 from ai_quant.job import Job
@@ -30,12 +29,9 @@ class RecoverySearch:
 
     def __init__(self, job: Job, recipe: Recipe, is_allowed: Callable[[Build], bool] | None = None) -> None:
         self._is_allowed = is_allowed
-        samples = job.require_samples(recipe)
-        judged: Iterable[Sample] = samples
-        self._judged_on = "the samples"
-        if isinstance(samples, SamplesWithHeldOut) and samples.unseen:
-            judged = samples.for_search()
-            self._judged_on = samples.describe_unseen()
+        split = job.require_samples(recipe)
+        self._judged_on = split.validation.description if split.held_out else "the samples"
+        judged: Iterable[Sample] = split.validation.samples if split.held_out else split.samples
         self._job = job
         self._recipe = recipe
         self._grader = Grader(job, lambda: judged, needs_all=True, task=recipe.settings.task)
@@ -80,7 +76,7 @@ class RecoverySearch:
     def _plain(self) -> Candidate:
         """Return what the user would get without recovery: min-max ranges from all the samples."""
         settings = replace(self._recipe.settings, recovery=(), hold_out=None)
-        return Candidate(build(self._job.with_hold_out(False), replace(self._recipe, settings=settings)), self._grader)
+        return Candidate(build(self._job, replace(self._recipe, settings=settings)), self._grader)
 
     def _try(self, steps: Steps) -> float:
         """Return the merit of these steps, or the lowest possible if LiteRT cannot run the result, or time is up."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from ai_quant.base import text
 from ai_quant.data.given_labels import paired_labels
-from ai_quant.data.held_out import ONE_IN, SamplesWithHeldOut
+from ai_quant.data.split import ONE_IN
 from ai_quant.errors import CheckError, CrashError, DataError, InterpreterError, RefusedFormError
 from ai_quant.evaluation.accuracy import MetricFunction, Score, task_metric
 from ai_quant.evaluation.evaluator import Evaluator, Metric, Model, Original
@@ -144,9 +144,10 @@ def graders(
     task: Mapping[str, OutputKind] | None = None,
 ) -> tuple[Grader, Grader]:
     """Return the grader for the samples of the search, and the one for those that the job holds out."""
-    samples = job.samples
-    assert isinstance(samples, SamplesWithHeldOut)
-    marks = np.array([is_held_out for _, is_held_out in samples.marked()])
+    split = job.split(hold_out=True)
+    assert split
+    samples = split.samples
+    marks = np.array([is_held_out for _, is_held_out in split.marked()])
     if not marks.any():
         raise DataError(
             f"{samples.name}: it has {text.counted(len(marks), 'sample')}, and tune holds one in {ONE_IN} out "
@@ -159,7 +160,7 @@ def graders(
 
     def make_grader(held_out: bool) -> Grader:
         def stream() -> Iterator[Sample]:
-            return (sample for sample, is_held_out in samples.marked() if is_held_out == held_out)
+            return (sample for sample, is_held_out in split.marked() if is_held_out == held_out)
 
         grader = Grader(job, stream, task=task)
         if not grader.outputs:

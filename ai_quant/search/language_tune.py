@@ -18,8 +18,7 @@ from ai_quant.model.container import SECTION_ALIGNMENT
 from ai_quant.model.graph import Op
 from ai_quant.model.source import ModelSource
 from ai_quant.model.writer import size_of
-from ai_quant.passes.simplify import fold_and_fuse
-from ai_quant.pipeline import build
+from ai_quant.pipeline import plan, prepare
 from ai_quant.recipes.config import BLOCK_SIZES, dynamic_config
 from ai_quant.recipes.precisions import Precision, exact_rules
 from ai_quant.recipes.rules import Recipe
@@ -121,7 +120,7 @@ class LanguageSearch:
 
     def _estimate(self) -> None:
         text = self._text
-        graph = fold_and_fuse(self._decoder.expanded, Recipe().match(self._decoder.original))
+        graph = prepare(self._decoder, Recipe()).graph
         batched = text.batched and text.batched.on(graph)
         if batched is None:
             raise ModelError(
@@ -144,8 +143,8 @@ class LanguageSearch:
         """Return the size of the file that these formats give. No weight is fitted for that."""
         sizes = {}
         for job in self.jobs:
-            plan = build(job, self.recipe_for(job, choices), plan_only=True).plan
-            sizes[job.source.selector] = size_of(lower(with_stand_in_bases(plan), self._recipe.settings))
+            planned = plan(job, prepare(job, self.recipe_for(job, choices))).plan
+            sizes[job.source.selector] = size_of(lower(with_stand_in_bases(planned), self._recipe.settings))
         if not self._source.is_container:
             return sizes[self._source.selector]
         container = self._source.container
@@ -196,7 +195,7 @@ def _estimated_size(choices: Choices) -> int:
 
 
 def _matrices(job: Job) -> list[Matrix]:
-    graph = fold_and_fuse(job.expanded, Recipe().match(job.original))
+    graph = prepare(job, Recipe()).graph
     found: dict[Hashable, Matrix] = {}
     for op in graph.ops("FULLY_CONNECTED", "EMBEDDING_LOOKUP"):
         weights = graph.constant(op.input(1))

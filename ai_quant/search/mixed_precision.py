@@ -72,14 +72,14 @@ class MixedPrecisionSearch:
         has_floats = settings.target.has_fast_floats or settings.format == "qdq"
         precisions = (STATIC_8, WEIGHTS_8, DYNAMIC_8, FLOAT16) if has_floats else (STATIC_8, STATIC_16)
         self._space = Space(job, writer, precisions, steps)
-        self._grader = Grader(job, lambda: job.require_samples(self._asked).for_search(), task=settings.task)
+        self._grader = Grader(job, lambda: job.require_samples(self._asked).validation.samples, task=settings.task)
         self._candidates = Candidates(job, self._grader)
         problem = self._space.problem
         self._all_int8 = problem.uniform(0)
         self._int8_bytes = max(problem.cost(self._all_int8)[BYTES], 1)
         self._most_growth = MOST_GROWTH
         self._why_slower = _SLOWER[self._space.cpu]
-        self._timer = LocalTimer.for_target(job, settings)
+        self._timer = LocalTimer.for_target(job, settings, writer.split)
         self._start_from(problem)
 
     def _start_from(self, problem: Problem) -> None:
@@ -126,7 +126,7 @@ class MixedPrecisionSearch:
         return self._search()
 
     def _search(self) -> Candidate:
-        samples = self._job.require_samples(self._asked).subset
+        samples = self._job.require_samples(self._asked).fit_subset
         problem = with_noise(self._space, self._problem, self._grader.outputs, samples, self._space.effort.auto_probing)
         self._most_growth = MOST_GROWTH
         best = self._search_within(problem)

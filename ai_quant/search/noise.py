@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from absl import logging
 
+from ai_quant.data.subset import evenly
 from ai_quant.errors import CrashError, InterpreterError
 from ai_quant.evaluation.metrics import Output
 from ai_quant.model.calls import Sample
@@ -123,9 +124,7 @@ def _spread(space: Space, samples: Sequence[Sample], affordable: float) -> list[
     chosen = []
     for key in dict.fromkeys(key for key, _ in samples):
         own = [sample for sample in samples if sample[0] == key]
-        if len(own) > count:
-            own = [own[place * len(own) // count] for place in range(count)]
-        chosen += own
+        chosen += evenly(own, count)
     return chosen
 
 

@@ -4,16 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
-from ai_quant.calibration.needs import Needs
+from ai_quant.data.split import Split
 from ai_quant.job import Job
 from ai_quant.model.graph import INPUT, OUTPUT, Graph, Op
 from ai_quant.ops.dynamic_range import wide_range_layers
 from ai_quant.params.given_ranges import pinned_ops
 from ai_quant.params.nearest import SafePrecisions
-from ai_quant.params.op_plans import decide_ops
-from ai_quant.params.requests import make_requests
-from ai_quant.params.sensitive_ops import find_sensitive_ops
-from ai_quant.passes.simplify import bound_masks, simplify
+from ai_quant.pipeline import prepare, sensitive_ops
 from ai_quant.recipes.precisions import (
     DYNAMIC_8,
     FLOAT32,
@@ -34,7 +31,8 @@ Wishes = Mapping[Op, tuple[Precision, str]]  # each with its reason, if that is 
 class RecipeWriter:
     """Writes explicit recipes with the settings of `asked`. `title` names their rules in explanations."""
 
-    def __init__(self, job: Job, asked: Recipe, title: str) -> None:
+    def __init__(self, job: Job, asked: Recipe, title: str, split: Split | None = None) -> None:
+        self.split = split or job.split(asked.settings.hold_out)  # on which ranges are observed
         self._job = job
         self.asked = asked
         self._title = title
@@ -43,13 +41,6 @@ class RecipeWriter:
         is_free = settings.rewrites is None and settings.target.rewrites != "off" and job.is_calibrated
         self.settings = replace(settings, rewrites="all") if is_free else settings
         self._safe = SafePrecisions(settings.hazards)
-
-    def for_job(self, job: Job) -> "RecipeWriter":
-        """Return a writer with the same settings, for the same model with other samples."""
-        writer = RecipeWriter(job, self.asked, self._title)
-        writer.settings = self.settings
-        writer.pinned = self.pinned
-        return writer
 
     def of_rules(self, *rules: Rule) -> Recipe:
         return replace(self.asked, rules=rules, settings=self.settings, is_auto=False)
@@ -124,15 +115,13 @@ class RecipeWriter:
     def _protection(self) -> tuple[Graph, dict[int, str]]:
         """The simplified graph, and why ops of the file, by id, need float activations because of a sensitive op."""
         job = self._job
-        if not job.is_calibrated or self.settings.target.integer_only:
+        if not (job.is_calibrated or self.split) or self.settings.target.integer_only:
             return job.original, {}
-        rules = self._unprotected.match(job.original)
-        observed = job.statistics(Needs(self.asked, rules, ranges=True))
-        graph, statistics = simplify(job.expanded, rules, observed, self.settings)
-        graph, statistics = bound_masks(graph, rules, statistics, self.settings)
-        plans = decide_ops(graph, make_requests(graph, rules, self.settings), statistics)
+        settings = replace(self.settings, recovery=None, io=())
+        prepared = prepare(job, replace(self._unprotected, settings=settings), self.split)
+        graph = prepared.graph
         reasons: dict[int, str] = {}
-        for sensitive in find_sensitive_ops(graph, plans, statistics.ranges):
+        for sensitive in sensitive_ops(prepared):
             for op in sensitive.protected:
                 reasons.setdefault(
                     op.origin, f"{self._title} protects {graph.describe(sensitive.op)}, as {sensitive.why}"

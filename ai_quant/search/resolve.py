@@ -8,7 +8,7 @@ from typing import TypeVar
 from ai_quant.calibration.needs import needed_statistics
 from ai_quant.errors import RefusedFormError
 from ai_quant.job import Job
-from ai_quant.pipeline import Build, build
+from ai_quant.pipeline import Build, build, plan, prepare
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.library import load_recipe
 from ai_quant.recipes.precisions import STATIC_8, Precision
@@ -29,14 +29,14 @@ def resolve(job: Job, recipe: Recipe, plan_only: bool = False, boldest: Precisio
     if any(rule.mode is Mode.STATIC for rule in recipe.ordered):
         job.refuse_guessed_ranges()  # before the work
     built = _search_and_build(job, recipe, plan_only, boldest)
-    if needed_statistics(built.recipe, built.rules).ranges:
+    if needed_statistics(built.recipe, built.prepared.rules).ranges:
         job.refuse_guessed_ranges()
     return built
 
 
 def _search_and_build(job: Job, recipe: Recipe, plan_only: bool, boldest: Precision) -> Build:
     if recipe.is_auto and _is_chat_model(job, recipe):
-        built = build(job, replace(recipe, rules=load_recipe(_FOR_CHAT_MODELS).rules, is_auto=False), plan_only)
+        built = _build(job, replace(recipe, rules=load_recipe(_FOR_CHAT_MODELS).rules, is_auto=False), plan_only)
         remark = f"it is a language model, so auto chose {_FOR_CHAT_MODELS}; llm_wi4 and `tune` give smaller files"
         return replace(built, remarks=(remark,))
     if recipe.is_auto:
@@ -56,8 +56,12 @@ def _search_and_build(job: Job, recipe: Recipe, plan_only: bool, boldest: Precis
 
         built = RecoverySearch(job, recipe, is_allowed).run()
     else:
-        built = build(job, recipe, plan_only)
+        built = _build(job, recipe, plan_only)
     return replace(built, remarks=(*remarks, *built.remarks))
+
+
+def _build(job: Job, recipe: Recipe, plan_only: bool) -> Build:
+    return plan(job, prepare(job, recipe)) if plan_only else build(job, recipe)
 
 
 def first_accepted(job: Job, recipe: Recipe, accept: Callable[[Build], Result], plan_only: bool = False) -> Result:

@@ -6,17 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
+from ai_quant import pipeline
 from ai_quant.calibration.statistics import Range, Statistics
 from ai_quant.errors import PlanError, RecipeError
 from ai_quant.job import Job
 from ai_quant.lowering.conformance import violations
 from ai_quant.lowering.fused import lower_fused
-from ai_quant.lowering.rewrites import mark_rewrites
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
 from ai_quant.ops.table import LAYERS
-from ai_quant.params.generator import ParamsGenerator
 from ai_quant.params.plan import Plan
-from ai_quant.pipeline import build
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16, WEIGHTS_8, Precision
 from ai_quant.recipes.rules import Recipe
@@ -57,7 +55,9 @@ class Space:
         # Restructuring gives ops that exist only in int8, so other precisions could not be costed on its graph.
         steps = tuple(step for step in recovery if step in ("equalize", "ranges"))
         self._settings = replace(writer.settings, format="fused", recovery=steps)
-        self.reference = build(job, replace(writer.all_int8, settings=self._settings), plan_only=True)
+        self.reference = pipeline.plan(
+            job, pipeline.prepare(job, replace(writer.all_int8, settings=self._settings), writer.split)
+        )
         self.graph = self.reference.plan.graph
         self.groups = cut_into_op_groups(self.graph)
         self._group_of = {op.id: index for index, group in enumerate(self.groups) for op in group.members}
@@ -131,7 +131,7 @@ class Space:
 
     def _uniform(self, precision: Precision, settings: Settings) -> Plan:
         recipe = self._writer.write(self.graph, dict.fromkeys(self.graph.ops(), (precision, "")))
-        settings = replace(settings, overrides={})  # their groups have no choice
+        settings = replace(settings, overrides={}, adjust_convolutions=False, io=())  # the reference has seen to those
         # An integer target's inputs and outputs would come between the probes and the float model.
         rules = (rule for rule in recipe.rules if precision.is_static or rule.mode is not Mode.STATIC)
         if (
@@ -141,9 +141,8 @@ class Space:
                 replace(rule, algorithm_key=WEIGHTS_8.algorithm) if rule.algorithm_key == precision.algorithm else rule
                 for rule in rules
             )
-        matches = replace(recipe, rules=tuple(rules)).match(self.job.original)
-        plan = ParamsGenerator(self.graph, strict=False).plan(matches, self._statistics, self.job.state, settings)
-        return mark_rewrites(plan, settings)
+        prepared = self.reference.prepared.under(self.job, replace(recipe, rules=tuple(rules), settings=settings))
+        return pipeline.plan(self.job, replace(prepared, graph=self.graph, statistics=self._statistics)).plan
 
     @cached_property
     def _statistics(self) -> Statistics:
@@ -156,7 +155,7 @@ class Space:
                     tensor = self.graph.tensors[(plan.op.outputs if slot.is_output else plan.op.inputs)[slot.position]]
                     low, high = (float(qparams.scale[0] * (end - qparams.zero_point[0])) for end in (-128, 127))
                     ranges[tensor.label] = low, high
-        return self.reference.statistics.with_ranges(ranges)
+        return self.reference.prepared.observed.with_ranges(ranges)
 
     def _costs(self, precision: Precision) -> tuple[np.ndarray, np.ndarray]:
         """Return what each group costs in a model that has this precision throughout, and whether it can have it."""

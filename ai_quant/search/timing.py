@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from absl import logging
 
+from ai_quant.data.split import Split
 from ai_quant.evaluation.evaluator import Original
 from ai_quant.job import Job
 from ai_quant.model.graph import Graph
@@ -28,18 +29,19 @@ _STEPS_AN_OCTAVE = 4  # factors are rounded, so that the noise of a clock seldom
 class LocalTimer:
     """Times quantized forms of a job's model beside the float one, on the job's first samples."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, split: Split | None) -> None:
+        self._split = split
         self._job = job
         self._original = Original(job.source, job.original, job.state)
         self._ratios: dict[Graph, float] = {}
 
     @classmethod
-    def for_target(cls, job: Job, settings: Settings) -> "LocalTimer | None":
+    def for_target(cls, job: Job, settings: Settings, split: Split | None) -> "LocalTimer | None":
         """Return a timer if the model is for this CPU, as it is unless another is named, and is slow enough to time."""
         cost = settings.cost
         if cost is None or settings.cpu is not None or cost.model_seconds(job.original) < _LEAST_SECONDS:
             return None
-        return None if is_large(job.source.size) else cls(job)  # timing would hold both models whole
+        return None if is_large(job.source.size) else cls(job, split)  # timing would hold both models whole
 
     def ratio(self, quantized: Graph) -> float:
         """Return the time of a quantized form over that of the float model. One that seems slow is timed again."""
@@ -79,8 +81,8 @@ class LocalTimer:
         return replace(problem, costs=costs)
 
     def _measure(self, quantized: Graph) -> float:
-        assert self._job.samples
-        firsts = {sample[0]: sample for sample in reversed(self._job.samples.head())}
+        assert self._split
+        firsts = {sample[0]: sample for sample in reversed(self._split.samples.head())}
         with (
             self._original.written_form(quantized) as request,
             running(self._original.request()) as before,

@@ -79,7 +79,6 @@ class Search:
         self._checker = checker
         self._deadline = job.deadline
         writer = RecipeWriter(job, recipe, TITLE)
-        assert job.samples
         settings = writer.settings
         effort = effort_of(settings)
         self._steps = steps_of(settings)
@@ -90,7 +89,7 @@ class Search:
         sample_count = grader.expected.sample_count + checker.expected.sample_count
         one_pass = sample_count * latency.model_seconds(job.original)
         seconds = max(effort.tune_probing * one_pass, _LEAST_PROBING_SECONDS)
-        self.problem = with_noise(space, space.problem, grader.outputs, job.samples.subset, seconds)
+        self.problem = with_noise(space, space.problem, grader.outputs, job.require_samples(recipe).fit_subset, seconds)
         self._size_price = 1 / max(self.problem.cost(self.problem.uniform(0))[BYTES], 1)
         self._time_price = 1 / (space.float_seconds or 1)
         self.trials: list[Trial] = []  # those that were measured, from small to large

@@ -9,7 +9,9 @@ from dataclasses import replace
 import numpy as np
 from absl import logging
 
+from ai_quant.data.samples import Samples
 from ai_quant.data.sources.synthetic.source import SyntheticData, usual_count
+from ai_quant.data.split import Split
 from ai_quant.errors import CrashError, DataError, InterpreterError, PlanError
 from ai_quant.evaluation.metrics import SNR_LIMIT_DB
 from ai_quant.job import Job
@@ -39,7 +41,7 @@ _TOO_NOISY = "auto finds that it needs more precision"
 
 def measure_weights(job: Job, writer: RecipeWriter, plain: Recipe, may_be_dynamic: bool) -> Recipe | Build:
     """Return the best build on the job's samples or on synthetic ones, or else `plain`, with all weights int8."""
-    measuring = job if job.samples else _with_synthetic_samples(job, writer)
+    measuring = writer.split or _synthetic_split(job, writer)
     if measuring is None:
         return plain
     try:
@@ -54,27 +56,28 @@ def measure_weights(job: Job, writer: RecipeWriter, plain: Recipe, may_be_dynami
         return plain
 
 
-def _with_synthetic_samples(job: Job, writer: RecipeWriter) -> Job | None:
-    """Return the job with as many synthetic samples as the effort allows, unless those are too few."""
+def _synthetic_split(job: Job, writer: RecipeWriter) -> Split | None:
+    """Return as many synthetic samples as the effort allows, unless those are too few."""
     effort = effort_of(writer.settings)
     affordable = effort.synthetic_seconds / (latency.CALL_SECONDS + latency.model_seconds(job.original))
     if affordable < _LEAST_SAMPLES:
         return None
     count = int(min(affordable, usual_count(job.original, effort.synthetic_samples)))
-    return replace(job, data=SyntheticData(count=count), settings=replace(job.settings, hold_out=False))
+    return Split(Samples(job.original, SyntheticData(count=count), job.state))
 
 
 class _WeightSearch:
     """Chooses among weight-only int8, dynamic int8 and float16 for each op group."""
 
-    def __init__(self, job: Job, measuring: Job, writer: RecipeWriter) -> None:
-        assert measuring.samples
-        self._job = measuring
-        self._samples = samples = measuring.samples
-        self._writer = writer.for_job(measuring)
-        self._grader = Grader(measuring, lambda: samples.subset)
+    def __init__(self, job: Job, split: Split, writer: RecipeWriter) -> None:
+        self._job = job
+        self._split = split
+        self._samples = split.samples
+        self._writer = RecipeWriter(job, writer.asked, "auto", split)
+        self._writer.pinned = writer.pinned
+        self._grader = Grader(job, lambda: split.fit_subset)
         self._candidates = Candidates(job, self._grader)  # no range may come from samples that the user did not give
-        self._timer = LocalTimer.for_target(measuring, writer.settings)
+        self._timer = LocalTimer.for_target(job, writer.settings, split)
 
     def run(self, plain: Recipe, may_be_dynamic: bool) -> Build | None:
         """Return the build of `plain` if it will do, and else the best that a search finds."""
@@ -91,7 +94,7 @@ class _WeightSearch:
         remarks = [remark] if self._samples.are_synthetic else []
         if self._timer:
             remarks += self._timer.remarks(chosen.built.graph)
-        return replace(chosen.built, remarks=tuple(remarks), samples=self._samples)
+        return replace(chosen.built, remarks=tuple(remarks), measured_on=self._split)
 
     def _is_slow(self, candidate: Candidate) -> bool:
         return self._timer is not None and self._timer.is_slow(candidate.built.graph)
@@ -107,7 +110,7 @@ class _WeightSearch:
         problem = replace(space.problem, is_allowed=is_allowed)
         if is_slow:
             problem = problem.without(space.marks(DYNAMIC_8))
-        problem = with_noise(space, problem, self._grader.outputs, self._samples.subset, space.effort.auto_probing)
+        problem = with_noise(space, problem, self._grader.outputs, self._split.fit_subset, space.effort.auto_probing)
         problem.costs[:, space.precisions.index(FLOAT16), NOISE] = 0  # it is nothing beside that of any int8 layer
         int8_bytes = max(problem.cost(problem.uniform(0))[BYTES], 1)
         aim = problem.prices(size=1 / int8_bytes, seconds=_TIME_PRICE / (space.float_seconds or 1))

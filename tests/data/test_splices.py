@@ -65,12 +65,12 @@ def test_the_figure_of_a_sure_classifier_is_near_that_of_new_samples(seed):
     assert any("4 held-out samples and their splices" in warning for warning in result.warnings)
 
 
-@pytest.mark.parametrize("has_softmax", [True, False])
-def test_only_probabilities_need_splices_of_dozens_of_held_out_samples(has_softmax):
-    model, seen, unseen = classifier(0, 64, has_softmax)
-    result = ai_quant.quantize(model, [rules.static(bits=4)], seen, recovery="ranges", hold_out=True)
-    assert result.report.snr_db == pytest.approx(litert.worst_snr(model, result, unseen), abs=6)
-    assert str(result.report).count("on 16 held-out samples and their splices") == (2 if has_softmax else 0)
+def test_the_search_and_the_report_give_one_figure():
+    model, seen, _ = classifier(0)
+    result = ai_quant.quantize(model, [rules.static(bits=4)], seen, recovery="best")
+    assert (
+        f"{result.report.snr_db:.1f} dB on 4 held-out samples and their splices" in result.report.explanation.remarks[0]
+    )
 
 
 def test_tune_prints_the_figure_that_confirms_its_floor():

@@ -12,7 +12,7 @@ from ai_quant.model.reader import read_model
 from ai_quant.model.writer import model_bytes
 from ai_quant.ops.layer import Layer
 from ai_quant.ops.pooling import pooled_tensors
-from ai_quant.pipeline import build
+from ai_quant.pipeline import prepare
 from ai_quant.recipes.settings import RECOVERY_STEPS
 from ai_quant.reconstruction.layer_solver import Rows, bias_shift, gather_rows, matrix_of
 from benchmarks.coverage import OWN_SAMPLES, few_samples
@@ -76,7 +76,7 @@ def gain(model, data, steps, recipe=STATIC, **more):
 
 def recovered_float(model, data, steps, **settings):
     job, recipe = open_job(model, STATIC, data, recovery=steps, **settings)
-    return model_bytes(build(job, recipe, plan_only=True).plan.graph)
+    return model_bytes(prepare(job, recipe).graph)
 
 
 @pytest.mark.parametrize("between", BETWEEN)
@@ -435,7 +435,9 @@ def test_a_sketch_keeps_rare_rows_at_their_true_weight():
 
 def test_the_subset_spans_sorted_data_unless_the_model_has_state():
     samples = [("", {"x": np.array(i)}) for i in range(1000)]
-    spread, run = ([int(feed["x"]) for _, feed in spread_subset(samples, is_stream)] for is_stream in (False, True))
+    spread, run = (
+        [int(feed["x"]) for _, (_, feed) in spread_subset(enumerate(samples), is_stream)] for is_stream in (False, True)
+    )
     assert spread == list(range(0, 1000, 8)) and run == list(range(128))
 
 
@@ -461,5 +463,5 @@ def test_few_held_out_pictures_are_judged_with_their_crops_and_the_report_says_s
     net = Net()
     model = net.model(evening(net, uneven(net, net.feed("x", (1, 16, 16, 3)))))
     result = ai_quant.quantize(model, BEST, net.data, effort="quick")
-    assert result.report.verdict.sample_count == 64
+    assert result.report.verdict.sample_count == 32
     assert any("4 held-out samples and their crops" in warning for warning in result.warnings)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import ai_quant
-from ai_quant.data.held_out import SamplesWithHeldOut
+from ai_quant.data.samples import Samples
+from ai_quant.data.split import Split
 from ai_quant.model.reader import read_model
 from ai_quant.model.writer import model_bytes
 from ai_quant.pipeline import build
@@ -118,7 +119,7 @@ def test_rules_single_out_each_op_whatever_the_names(names):
     _, space = space_of(model, list(data["x"]))
     for assignment in random_assignments(space.problem, 3):
         recipe = space.recipe(assignment, ())
-        explanation = ai_quant.explain(model, recipe.to_json(), stats=space.reference.statistics)
+        explanation = ai_quant.explain(model, recipe.to_json(), stats=space.reference.prepared.observed)
         assert not explanation.warnings
         assert explanation.counts()["removed"] == 1  # the RELU is merged in every mix
         for group, choice in zip(space.groups, assignment, strict=True):
@@ -130,11 +131,11 @@ def test_a_quarter_of_the_samples_is_held_out_of_every_class():
     model, _ = two_layers()
     numbers = np.arange(64, dtype=np.float32)
     data = {"x": np.tile(numbers[:, None, None], 64)}
-    samples = SamplesWithHeldOut(read_model(model), data)
-    held_out = [int(feed["x"][0, 0]) for (_, feed), is_held_out in samples.marked() if is_held_out]
-    kept = [int(feed["x"][0, 0]) for _, feed in samples]
+    split = Split(Samples(read_model(model), data), holds_out=True)
+    held_out = [int(feed["x"][0, 0]) for (_, feed), is_held_out in split.marked() if is_held_out]
+    kept = [int(feed["x"][0, 0]) for _, feed in split.fit()]
     assert (len(held_out), sorted(held_out + kept)) == (16, numbers.tolist())
     assert {number % 4 for number in held_out} == {0, 1, 2, 3}
-    assert [int(feed["x"][0, 0]) for _, feed in samples.head()] == kept[:24]
+    assert [int(feed["x"][0, 0]) for _, feed in split.validation.samples] == held_out
     data["x"][held_out] = 1e6
     assert ai_quant.calibrate(model, data, hold_out=True).ranges["x"] == (0, max(kept))

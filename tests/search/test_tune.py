@@ -7,7 +7,8 @@ import pytest
 
 import ai_quant
 from ai_quant import example
-from ai_quant.data.held_out import SamplesWithHeldOut
+from ai_quant.data.samples import Samples
+from ai_quant.data.split import Split
 from ai_quant.errors import BudgetError, DataError, OutputError, RecipeError
 from ai_quant.model.reader import read_model
 from ai_quant.recipes.library import builtin_json
@@ -37,7 +38,7 @@ def fresh(data):
 
 
 def held_out_of(model, data):
-    return np.array([is_held_out for _, is_held_out in SamplesWithHeldOut(read_model(model), data).marked()])
+    return np.array([is_held_out for _, is_held_out in Split(Samples(read_model(model), data), True).marked()])
 
 
 def test_a_size_limit_spends_its_bits_on_the_sensitive_layer(uneven, halfway):

@@ -100,7 +100,7 @@ def _norm_origins(plain: Build, restructured: Graph) -> dict[int, tuple[int, ...
     """
     staged = {op.origin for op in restructured.ops("MUL") if gain_ops(restructured, op)}
     origins: dict[int, tuple[int, ...]] = {}
-    for norm in find_norms(CalibratedGraph(plain.plan.graph, plain.rules, plain.statistics.ranges, {})):
+    for norm in find_norms(CalibratedGraph(plain.plan.graph, plain.prepared.rules, plain.prepared.observed.ranges, {})):
         if norm.root.origin not in staged:
             own = tuple(op.origin for op in norm.ops)
             origins |= dict.fromkeys(own, own)

@@ -7,10 +7,11 @@ from itertools import islice
 
 import numpy as np
 
+from ai_quant import pipeline
 from ai_quant.job import Job
 from ai_quant.model.calls import Sample
 from ai_quant.params.plan import Plan
-from ai_quant.pipeline import Build, build
+from ai_quant.pipeline import Build
 from ai_quant.recipes.precisions import Precision, exact_rules
 from ai_quant.recipes.rules import Recipe, Rule
 from ai_quant.runtime.isolation import run_isolated
@@ -37,7 +38,7 @@ ANY_NAME = "^(?:.*)$"
 def planned(job: Job, recipe: Recipe, steps: tuple[str, ...]) -> Build:
     """Return the recipe's plan in the fused form, after these steps of recovery."""
     settings = replace(recipe.settings, recovery=steps, format="fused")
-    return build(job, replace(recipe, settings=settings), plan_only=True)
+    return pipeline.plan(job, pipeline.prepare(job, replace(recipe, settings=settings)))
 
 
 def probe_groups(
@@ -46,7 +47,7 @@ def probe_groups(
     """Return the noise of each probe at each output. One that is not measured counts as the median one."""
     graph = plan.graph
     outputs = [(signature.key, name) for signature in graph.entry_points for name in signature.outputs]
-    samples = job.require_samples(recipe).subset
+    samples = job.require_samples(recipe).fit_subset
     one_sample = len(probes) * latency.model_seconds(graph) + 1e-3
     effort = effort_of(recipe.settings)
     count = min(math.ceil(_PROBING_SECONDS * effort.auto_probing / one_sample), effort.probed_samples)
@@ -99,7 +100,7 @@ def widening_rules(
     precisions: dict[Rule, Precision] = {}
     wanted = {}
     for op in job.original.ops():
-        rule = reference.rules[op.id].rule
+        rule = reference.prepared.rules[op.id].rule
         if op.id in chosen and rule:
             precision = precisions.setdefault(rule, widened(rule))
             wanted[op.id] = precision.for_kind(op.kind), why

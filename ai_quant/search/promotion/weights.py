@@ -68,7 +68,7 @@ def _narrow_weights(plan: Plan, op: Op) -> int:
 def _with_weights_alone(reference: Build) -> Graph:
     """Return the reference's graph with float activations, and each layer's weights at their rule's width."""
     rules = {}
-    for op_id, match in reference.rules.items():
+    for op_id, match in reference.prepared.rules.items():
         weights = match.rule.op_config.weight_tensor_config if match.rule and match.mode is not Mode.FLOAT else None
         rules[op_id] = RuleMatch()
         if weights and weights.num_bits < 8:
