@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import ai_quant
+from ai_quant import pipeline
 from ai_quant.params_generator import ParamsGenerator
-from ai_quant.pipeline import build
 from tests.support.nets import two_layers
 
 MODEL, DATA = two_layers()
@@ -14,12 +14,12 @@ MODEL, DATA = two_layers()
 
 @pytest.fixture
 def plans(monkeypatch):
-    """The Plans that `build` got from `ParamsGenerator.plan`."""
+    """The Plans that the pipeline got from `ParamsGenerator.plan`."""
     made, plan = [], ParamsGenerator.plan
 
     def spy(*arguments):
         result = plan(*arguments)
-        if sys._getframe(1).f_code is build.__code__:
+        if sys._getframe(1).f_code is pipeline.plan.__code__:
             made.append(result)
         return result
 

@@ -17,7 +17,6 @@ class Grade:
     margins_db: tuple[float, ...]  # by output: how much lower its SNR could be on other samples
     score: Score | None
     task_db: dict[str, float] = field(default_factory=dict)  # the quality of the outputs whose task is stated
-    skews_db: tuple[float, ...] = ()  # by output: how much higher its SNR is on a typical sample
 
     @property
     def qualities(self) -> np.ndarray:
@@ -28,15 +27,6 @@ class Grade:
     def cautious_qualities(self) -> np.ndarray:
         """The lowest quality that each output is likely to have on other samples."""
         return self.qualities - np.array(self.margins_db)
-
-    @property
-    def steady_qualities(self) -> np.ndarray:
-        """The quality of each output, with its SNR taken halfway to that of a typical sample.
-
-        One hard sample can decide an SNR, and with it a comparison of two models. A stated task keeps its own figure.
-        """
-        has_task = [title in self.task_db for title in self.output_snr_db]
-        return self.qualities + np.where(has_task, 0, self.skews_db) / 2
 
     @property
     def snr_db(self) -> float:

@@ -10,7 +10,6 @@ from ai_quant.model.calls import Feed, Sample
 from ai_quant.model.graph import Graph
 
 Output = tuple[str, str]  # the key of a signature, and the name of one of its outputs
-_LEAST_NOISE_SHARE = 0.01  # of the mean; a sample with next to no error must not outweigh the others
 SNR_LIMIT_DB = 100.0
 _CHUNK = 1 << 15  # values widened at a time, which then stay in the cache
 
@@ -131,7 +130,6 @@ class OutputSnr(NamedTuple):
 
     snr_db: float
     margin_db: float  # how much lower it could be on other samples
-    skew_db: float  # how much higher it is on a typical sample, as a few hard ones hold most of the noise
 
 
 class OutputSnrs:
@@ -153,16 +151,8 @@ class OutputSnrs:
         for output, stats in self._errors.result().items():
             sums = np.nan_to_num(self._running_sums[output], posinf=0)
             signal_power, noise_power = np.diff(sums, axis=0).T
-            results[output] = OutputSnr(stats.snr_db, snr_margin_db(signal_power, noise_power), _skew_db(noise_power))
+            results[output] = OutputSnr(stats.snr_db, snr_margin_db(signal_power, noise_power))
         return results
-
-
-def _skew_db(noise_power: np.ndarray) -> float:
-    """Return the mean of the samples' noises over their geometric mean, in decibels."""
-    mean = noise_power.mean()
-    if not 0 < mean < np.inf:
-        return 0.0
-    return float(-10 * np.log10(np.maximum(noise_power / mean, _LEAST_NOISE_SHARE)).mean())
 
 
 def snr_margin_db(signal_power: np.ndarray, noise_power: np.ndarray) -> float:

@@ -62,9 +62,7 @@ class RecoverySearch:
         for steps in list(dict.fromkeys(slow_sets))[: effort_of(self._recipe.settings).best_reconstructions]:
             self._try(steps)
 
-        # The merit steadies the choice, but the figure that the user is shown must rise too.
         winners = [steps for steps, merit in self._merits.items() if steps and merit > baseline]
-        winners = [steps for steps in winners if _mean_quality(self._candidate(steps)) > _mean_quality(plain)]
         if not winners:
             figure = f"{_mean_quality(plain):.1f} dB on {self._judged_on}"
             return _remarked(plain, f"no step of recovery beats plain min-max, at {figure}")
@@ -92,8 +90,7 @@ class RecoverySearch:
         """Return the decibels by which candidates are compared."""
         if self._is_allowed and not self._is_allowed(candidate.built):
             return -SNR_LIMIT_DB
-        grade = candidate.grade
-        return float(grade.steady_qualities.mean()) if grade.output_snr_db else SNR_LIMIT_DB
+        return _mean_quality(candidate)
 
     def _candidate(self, steps: Steps) -> Candidate:
         settings = replace(self._recipe.settings, recovery=steps)

@@ -119,9 +119,8 @@ class Grader:
         graded = {output: figures for output, figures in results[0].items() if self._is_graded(output)}
         snrs = {output_title(self._original.graph, *output): own.snr_db for output, own in graded.items()}
         margins = tuple(own.margin_db for own in graded.values())
-        skews = tuple(own.skew_db for own in graded.values())
         task_db = {title: task.quality_db for title, task in tasks.items()}
-        return Grade(sample_count, snrs, margins, score, task_db, skews)
+        return Grade(sample_count, snrs, margins, score, task_db)
 
     def _is_graded(self, output: Output) -> bool:
         key, name = output

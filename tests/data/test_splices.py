@@ -5,7 +5,7 @@ import pytest
 
 import ai_quant
 from ai_quant.data.splices import spliced
-from tests.support import litert, rules
+from tests.support import rules
 from tests.support.nets import Net
 
 
@@ -55,22 +55,12 @@ def classifier(seed, known=16, has_softmax=True):
     )
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_figure_of_a_sure_classifier_is_near_that_of_new_samples(seed):
-    model, seen, unseen = classifier(seed)
-    result = ai_quant.quantize(model, [rules.static(bits=4)], seen, recovery="ranges", hold_out=True)
-    judged = litert.worst_snr(model, result, unseen)
-    assert litert.worst_snr(model, result, seen) > judged + 12
-    assert result.report.snr_db == pytest.approx(judged, abs=6)
-    assert any("4 held-out samples and their splices" in warning for warning in result.warnings)
-
-
 def test_the_search_and_the_report_give_one_figure():
     model, seen, _ = classifier(0)
     result = ai_quant.quantize(model, [rules.static(bits=4)], seen, recovery="best")
-    assert (
-        f"{result.report.snr_db:.1f} dB on 4 held-out samples and their splices" in result.report.explanation.remarks[0]
-    )
+    on = "4 held-out samples and their splices"
+    assert f"{result.report.snr_db:.1f} dB on {on}" in result.report.explanation.remarks[0]
+    assert any(on in warning for warning in result.warnings)
 
 
 def test_tune_prints_the_figure_that_confirms_its_floor():

@@ -106,4 +106,4 @@ def test_the_clock_overrules_the_cost_model_on_this_cpu(monkeypatch, has_data, s
 def test_a_real_clock_gives_a_ratio():
     model, data = convolutions()
     job = Job(ModelSource.open(model), data=data)
-    assert 0 < timing.LocalTimer.for_target(job, job.settings).ratio(job.original) < np.inf
+    assert 0 < timing.LocalTimer.for_target(job, job.settings, job.split(False)).ratio(job.original) < np.inf
