@@ -4,7 +4,7 @@
 
 cases         each model of field/device-cases must meet its floor on its devices.
 published     `auto`, with samples and without, must be right on the GPU and on LiteRT 1.2 and 2.1, for each published
-              model whose original is right there.
+              model whose original runs there.
 transformers  so must dynamic DistilBERT and DINOv2 on the GPU. `--zoo` keeps the converted models.
 
 Right is within 3 dB of the same file on this LiteRT's CPU, or over 30 dB. Exits with 1 unless all are.
@@ -33,7 +33,6 @@ from benchmarks.trials import converted
 PARTS = ("cases", "published", "transformers")
 JUDGES = ("gpu", "1.2", "2.1")
 SAMPLES = 8
-_ORIGINAL_DB = 40.0  # an original with less is itself wrong on the judge
 
 
 class Trial(NamedTuple):
@@ -100,9 +99,8 @@ def outcomes(trial: Trial) -> Iterator[bool]:
     expected, *on_cpu = run_on("cpu", files)
     for judge in trial.judges:
         original, *there = run_on(judge, files)
-        if trial.floor_db is None and (original.error or min(snrs_db(expected, original)) < _ORIGINAL_DB):
-            fate = "does not run" if original.error else "is wrong"
-            print(f"{trial.name:34}{judge:5}left out, as the original {fate} there", flush=True)
+        if trial.floor_db is None and original.error:
+            print(f"{trial.name:34}{judge:5}left out, as the original does not run there", flush=True)
             continue
         for title, own, cpu in zip(trial.results, there, on_cpu, strict=True):
             if own.error:

@@ -226,6 +226,14 @@ def _broadcasts_batches(kernel: Kernel) -> bool | None:
     return math.prod(kernel.source.shape[:-2]) != math.prod(kernel.second.shape[:-2])
 
 
+def _batch_axes(kernel: Kernel) -> int | None:
+    """Return how many axes before the last two of the result may be longer than 1."""
+    if not kernel.outputs:
+        return None
+    result = kernel.outputs[0]
+    return sum(size != 1 for size in (result.shape_signature or result.shape)[:-2])
+
+
 def _slopes(kernel: Kernel) -> str | None:
     """Tell whether a PRELU has a slope for each "channel", for each "value" of an image, or some "other" number."""
     if not (kernel.kind == "PRELU" and kernel.source and kernel.second):
@@ -339,6 +347,7 @@ FACTS: dict[str, Fact] = {
     "flattens": _flattens,
     "regroups": _regroups,
     "broadcasts_batches": _broadcasts_batches,
+    "batch_axes": _batch_axes,
     "slopes": _slopes,
     "second_rank": lambda kernel: kernel.second and len(kernel.second.shape),
     "second_size": lambda kernel: kernel.second and kernel.second.size,

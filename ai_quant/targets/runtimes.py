@@ -89,7 +89,9 @@ class Fault:
     def why(self) -> str:
         """What goes wrong, and on which releases."""
         start = f"from {self.first} until " if self.first else ""
-        return f"{self.rule.why}, {start}before {self.fixed}"
+        return f"{self.rule.why}, {start}" + (
+            "in every known release" if self.fixed == UNKNOWN else f"before {self.fixed}"
+        )
 
 
 def parse_release(fields: Fields, key: str, _: Path | None = None) -> Release:
@@ -153,7 +155,8 @@ def _faults() -> dict[str, list[Fault]]:
     for entry in read_packaged_json(_FOLDER / "faults.json")["faults"]:
         fields = Fields(entry, "faults.json")
         first = parse_release(fields, "first") if "first" in entry else None
-        fault = Fault(parse_rule(fields, "first", "fixed"), first, parse_release(fields, "fixed"))
+        fixed = parse_release(fields, "fixed") if "fixed" in entry else UNKNOWN
+        fault = Fault(parse_rule(fields, "first", "fixed"), first, fixed)
         for kind in fault.rule.kinds:
             faults.setdefault(kind, []).append(fault)
     return faults

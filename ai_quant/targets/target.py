@@ -15,7 +15,7 @@ from ai_quant.targets.runtimes import Release, refusals_since
 REWRITE_MODES = ("large", "all", "off")
 _NO_LIMITS = Limits()
 # For what some release gets wrong. These keep an op's kernel, and so are written even where no runtime is named.
-RELEASE_WORKAROUNDS = ("float16_bias", "split_scales", "separate_activation", "dense_on_rows")
+RELEASE_WORKAROUNDS = ("float16_bias", "split_scales", "separate_activation", "dense_on_rows", "join_batches")
 _RUNTIME_WORKAROUNDS = (*RELEASE_WORKAROUNDS, "dequantize_weights", "requantize_through_float")
 
 

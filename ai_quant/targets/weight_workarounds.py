@@ -1,11 +1,12 @@
 """The workarounds that store an op's weights in another form. The quantized values stay as they are."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ai_quant.model.constants import Cast, InMemory, Shape
+from ai_quant.model.constants import Cast, InMemory, Reshaped, Shape
 from ai_quant.model.edit import Operand
 from ai_quant.model.graph import ABSENT, Op, Tensor
 from ai_quant.model.qparams import QParams
@@ -247,6 +248,31 @@ def batch_weights(new: Rewriter) -> bool:
     new.keep(new.origin, inputs, outputs=(product,))
     new.reshape(product, new.result.id, free_axis=-2)
     return open_axes(new.result) < 2
+
+
+def join_batches(new: Rewriter) -> bool:
+    """Give a dynamic BATCH_MATMUL one batch axis, if its weights are one matrix or one for each of its input's."""
+    weights = new.kernel.weights
+    source = new.source
+    if new.origin.kind != "BATCH_MATMUL" or new.kernel.types != (DYNAMIC,) or not (weights and weights.dense):
+        return False
+    count = math.prod(weights.shape[:-2])
+    is_matched = count in (1, math.prod(new.result.shape[:-2])) and not (
+        count > 1 and FACTS["broadcasts_batches"](new.kernel)
+    )
+    if not (is_matched and weights.qparams) or open_axes(new.result) > 1 or -1 in (source.shape_signature or ())[-2:]:
+        return False
+    shape = (count, *weights.shape[-2:])
+    qparams = weights.qparams
+    if qparams.per_channel:
+        qparams = QParams(qparams.scale, qparams.zero_point, qparams.axis + 3 - len(weights.shape))
+    data = Reshaped(weights.dense, shape)
+    joined = new.variant(weights, "joined", shape=shape, shape_signature=None, data=data, qparams=qparams)
+    matrices = new.reshape(source.id, new.rows(source, *source.shape[-2:]), free_axis=0)
+    product = new.rows(new.result, *new.result.shape[-2:])
+    new.keep(new.origin, {0: matrices.id, 1: joined}, outputs=(product,))
+    new.reshape(product, new.result.id, free_axis=0)
+    return True
 
 
 def unpack_as_image(new: Rewriter) -> bool:

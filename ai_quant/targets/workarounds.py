@@ -356,6 +356,7 @@ WORKAROUNDS: dict[str, tuple[Callable[[Rewriter], bool], str]] = {
     "constant_shape": (constant_shape, "a RESHAPE to a constant shape"),
     "gather_first": (of_weights.gather_first, "a lookup of integers, and a DEQUANTIZE of what it finds"),
     "batch_weights": (of_weights.batch_weights, "an op whose weights have one more axis"),
+    "join_batches": (of_weights.join_batches, "an op with one batch axis"),
     "split_groups": (of_weights.split_groups, "a CONV_2D for each group"),
     "unpack_as_image": (of_weights.unpack_as_image, "an op whose weights are dequantized with 4 axes, and reshaped"),
     "float16_bias": (of_weights.float16_bias, "an op with a float16 bias"),

@@ -85,6 +85,16 @@ def test_each_safe_form_is_right_where_the_plain_one_is_not(judge):
     assert agrees == [False, True] * len(HAZARDS[judge])
 
 
+@pytest.mark.parametrize("weights", [(8, 4), (2, 3, 8, 4), (3, 8, 4)])
+def test_a_dynamic_product_with_several_batch_axes_is_right_without_xnnpack_or_said_not_to_be(weights):
+    model, data = made(lambda net: net.matmul(net.feed("x", (2, 3, 4, 8), 0, 2), net.normal(*weights)))
+    result = ai_quant.quantize(model, DYNAMIC)
+    is_right = litert.worst_snr(model, result, data) > 35
+    assert is_right == (weights != (3, 8, 4)) == (not result.report.deployment.runtime_faults)
+    for other in (quantized(model, "auto"), quantized(model, DYNAMIC, runtime="2.4")):
+        assert litert.worst_snr(model, other, data) > 35
+
+
 def test_what_the_summary_says_of_random_graphs_holds_on_the_gpu():
     outside.judged("gpu", [])  # it skips without the judge
     tally = judge_claims("gpu", list(islice(phone_pairs(0), 26)))

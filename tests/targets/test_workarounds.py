@@ -93,6 +93,10 @@ CASES = [
         ("batch_weights", WEIGHTS, lambda net, a=a: net.matmul(net.feed("x", a[0]), net.normal(*a[1])), EXACT)
         for a in (((4, 16), (16, 8)), ((2, 4, 16), (16, 8)), ((2, 4, 16), (2, 16, 8)))
     ),
+    *(
+        ("join_batches", DYNAMIC, lambda net, a=a: net.matmul(net.feed("x", a[0]), net.normal(*a[1])), EXACT)
+        for a in (((1, 3, 4, 16), (16, 8)), ((1, 3, 4, 16), (1, 3, 16, 8)))
+    ),
     ("unpack_as_image", WEIGHTS, op_cases.CASES["LSTM"], EXACT),
     *(
         ("split_groups", recipe, lambda net: net.conv(image(net), size=1, groups=2, activation=RELU6), floor)
