@@ -32,7 +32,8 @@ from benchmarks.trials import converted
 
 PARTS = ("cases", "published", "transformers")
 JUDGES = ("gpu", "1.2", "2.1")
-SAMPLES = 8
+SAMPLES = 64  # on fewer, rounding alone moves the SNR of an output of one value by over 3 dB
+GPU_SAMPLES = 16  # its emulator is slow
 
 
 class Trial(NamedTuple):
@@ -95,9 +96,10 @@ def transformers(zoo: Path) -> Iterator[Trial]:
 
 def outcomes(trial: Trial) -> Iterator[bool]:
     """Print a line for each result on each judge, and yield whether it passes."""
-    files = [(content, trial.samples) for content in (trial.model.read_bytes(), *trial.results.values())]
-    expected, *on_cpu = run_on("cpu", files)
     for judge in trial.judges:
+        samples = {name: values[: GPU_SAMPLES if judge == "gpu" else None] for name, values in trial.samples.items()}
+        files = [(content, samples) for content in (trial.model.read_bytes(), *trial.results.values())]
+        expected, *on_cpu = run_on("cpu", files)
         original, *there = run_on(judge, files)
         if trial.floor_db is None and original.error:
             print(f"{trial.name:34}{judge:5}left out, as the original does not run there", flush=True)
