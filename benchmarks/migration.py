@@ -34,7 +34,7 @@ CAUSES = (
     (r"18 is not valid|explicit_dequantize must be|no_quantize_overwrite", "a config that no kernel takes"),
     (r"test_saved_legacy_recipe_lacks_block_size", "the built-in recipes"),
     (r"maximum_test.*Metric mse failed", "the scale of MAXIMUM and MINIMUM"),
-    (r"test_hadamard_rotation_accuracy_and_size.* \d+ not less than \d+$", "the size of the file"),
+    (r"(rotation_accuracy_and_size|test_embedding_lookup).* \d+ not less than \d+$", "the size of the file"),
 )
 
 
