@@ -7,7 +7,9 @@ published     `auto`, with samples and without, must be right on the GPU and on 
               model whose original runs there.
 transformers  so must dynamic DistilBERT and DINOv2 on the GPU. `--zoo` keeps the converted models.
 
-Right is within 3 dB of the same file on this LiteRT's CPU, or over 30 dB. Exits with 1 unless all are.
+Right is within 3 dB of the same file on this LiteRT's CPU, or over 30 dB. So is over 30 dB from the original on the
+same judge, if that has 20 dB itself: a GPU does not round the inputs of an original's dynamic layers.
+Exits with 1 unless all are right.
 """
 
 import argparse
@@ -110,6 +112,8 @@ def outcomes(trial: Trial) -> Iterator[bool]:
             else:
                 device_db, cpu_db = (min(snrs_db(expected, outcome)) for outcome in (own, cpu))
                 passes = is_right(device_db, cpu_db) if trial.floor_db is None else device_db >= trial.floor_db
+                if trial.floor_db is None and min(snrs_db(expected, original)) > 20:
+                    passes |= min(snrs_db(original, own)) > 30
                 shown = f"{device_db:.1f} dB, and {cpu_db:.1f} on this CPU"
                 shown += f"; {own.cpu_ops} ops on the CPU, and {original.cpu_ops} before" if own.cpu_ops else ""
             print(f"{trial.name:34}{judge:5}{title:19}{shown}{'' if passes else '  FAULT'}", flush=True)
