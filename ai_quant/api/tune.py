@@ -26,10 +26,10 @@ from ai_quant.recipes.precisions import WEIGHTS_4, WEIGHTS_8
 from ai_quant.recipes.rules import Recipe
 from ai_quant.report.report import Report
 from ai_quant.report.tuning import Candidate, LayerChoice, Tuning, TuningResult
-from ai_quant.search.grading import graders
+from ai_quant.search.measuring import evaluators
 from ai_quant.search.op_groups import has_weights
-from ai_quant.search.problem import NOISE
-from ai_quant.search.tune import TITLE, Outcome, Search, Trial
+from ai_quant.search.problem import NOISE, Assignment
+from ai_quant.search.tune import TITLE, Outcome, TuneSearch
 
 
 def tune(
@@ -80,18 +80,21 @@ def _search(
     """Search for the best model within the budget. Return the record of the search, and what writes that model."""
     with blaming_damage(job.source):
         task = recipe.settings.task if budget.min_snr_db is None else None  # a floor is always on the SNR
-        grader, checker = graders(job, labels, metric, budget.max_drop is not None, task)
-        search = Search(job, recipe, grader, checker)
-        outcome = search.run(budget)
+        evaluator, checker = evaluators(job, labels, metric, budget.max_drop is not None, task)
+        search = TuneSearch(job, recipe, budget, evaluator, checker)
+        outcome = search.run()
     if not outcome.is_met:
         raise BudgetError(_unreachable(job, budget, outcome))
-    chosen = outcome.trial
-    candidates = (Candidate(trial.bytes, trial.grade, trial.steps, trial is chosen) for trial in search.trials)
-    tuning = Tuning(budget, outcome.held_out, outcome.checks, tuple(candidates), tuple(_layers(search, chosen)))
+    chosen = outcome.trial.made
+    tried = (trial.made for trial in search.trials)
+    candidates = (Candidate(own.bytes, own.quality, own.steps, own is chosen) for own in tried)
+    tuning = Tuning(
+        budget, outcome.held_out, outcome.checks, tuple(candidates), tuple(_layers(search, outcome.trial.assignment))
+    )
 
     def write(path: Path) -> tuple[Any, Report]:
         report = write_checked(job, chosen.built, path)
-        warnings = (*report.warnings, *grader.warnings, *_label_warnings(budget, outcome))
+        warnings = (*report.warnings, *evaluator.warnings, *_label_warnings(budget, outcome))
         return chosen.built.recipe.to_json(), replace(report, warnings=warnings)
 
     return tuning, write
@@ -99,10 +102,10 @@ def _search(
 
 def _unreachable(job: Job, budget: Budget, outcome: Outcome) -> str:
     """Return the message for a budget that no candidate met."""
-    nearest = outcome.trial
+    nearest = outcome.trial.made
     return (
         f"{job.source.name}: no result has {budget}, so nothing was written; the nearest has "
-        f"{exact_size(nearest.bytes)}, with {nearest.grade} in the search "
+        f"{exact_size(nearest.bytes)}, with {nearest.quality} in the search "
         f"and {outcome.held_out} on the held-out samples, so allow that much"
     )
 
@@ -117,7 +120,7 @@ def _label_warnings(budget: Budget, outcome: Outcome) -> Iterator[str]:
         )
 
 
-def _layers(search: Search, chosen: Trial) -> Iterator[LayerChoice]:
+def _layers(search: TuneSearch, assignment: Assignment) -> Iterator[LayerChoice]:
     """Yield each layer's chosen precision, and the SNR that quantizing its weights alone would give."""
     space, problem = search.space, search.problem
     for index, group in enumerate(space.groups):
@@ -128,8 +131,8 @@ def _layers(search: Search, chosen: Trial) -> Iterator[LayerChoice]:
         for number, precision in enumerate(space.precisions):
             probed = (precision, *precision.noise_like) if precision.is_static else (precision,)
             if problem.is_allowed[index, number] and (WEIGHTS_8 in probed or WEIGHTS_4 in probed):
-                noise = problem.costs[index, number, NOISE].max()
+                noise = problem.costs[index, number, problem.columns(NOISE)].max()
                 snrs[f"int{precision.config.weights.num_bits}"] = decibels(1, noise)
         for op in layers:
-            precision = space.precision_of(op, chosen.assignment[index])
+            precision = space.precision_of(op, assignment[index])
             yield LayerChoice(op.title, space.name_of(op), precision.name, snrs)

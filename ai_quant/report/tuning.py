@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ai_quant.base import text
 from ai_quant.base.files import PathLike, check_destination, replacing, write_json
 from ai_quant.evaluation.budget import Budget
-from ai_quant.evaluation.grade import Grade
+from ai_quant.evaluation.quality import Quality
 from ai_quant.report.report import Report
 from ai_quant.report.result import QuantizationResult
 
@@ -23,7 +23,7 @@ class Candidate:
     """A model that the search built and ran."""
 
     bytes: int
-    grade: Grade  # on the samples of the search
+    grade: Quality  # on the samples of the search
     recovery: tuple[str, ...]
     is_chosen: bool
 
@@ -43,7 +43,7 @@ class Tuning:
     """The record of one search."""
 
     budget: Budget
-    held_out: Grade
+    held_out: Quality
     checks: int  # how many candidates the held-out samples saw
     candidates: tuple[Candidate, ...]
     layers: tuple[LayerChoice, ...]

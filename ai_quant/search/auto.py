@@ -1,19 +1,15 @@
 """The `auto` recipe: as much int8 as keeps the outputs close and the model no slower than float."""
 
 from dataclasses import replace
-from itertools import islice
 
-from ai_quant.data.split import FEW_HELD_OUT, ONE_IN
 from ai_quant.job import Job
 from ai_quant.pipeline import Build, prepare
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, WEIGHTS_8, Precision, without_data
 from ai_quant.recipes.rules import ALL_OPS, Recipe
-from ai_quant.search.effort import steps_of
 from ai_quant.search.op_groups import has_weights
 from ai_quant.search.recipes import RecipeWriter
 
 TITLE = "auto"
-_FEWEST_TO_HOLD_OUT = FEW_HELD_OUT * ONE_IN  # samples; a quarter of fewer would tell too little to choose by
 _BOLDEST_FIRST = (STATIC_8, DYNAMIC_8, WEIGHTS_8, FLOAT16)
 
 
@@ -42,24 +38,9 @@ def choose_rules(job: Job, recipe: Recipe, boldest: Precision = STATIC_8) -> Rec
     if is_for_cpu and job.samples and (job.samples.are_synthetic or job.samples.guess) and not settings.recovery:
         return _with_float_activations(job, writer)
     job.refuse_guessed_ranges()
-    from ai_quant.search.mixed_precision import MixedPrecisionSearch
+    from ai_quant.search.with_data import choose_with_data
 
-    if job.samples is None:
-        return MixedPrecisionSearch(job, writer, ()).unmeasured()
-    return _measured(job, recipe)
-
-
-def _measured(job: Job, recipe: Recipe) -> Build:
-    """Search, and judge the candidates on held-out samples unless the user says otherwise or those cannot be spared."""
-    from ai_quant.search.mixed_precision import MixedPrecisionSearch
-
-    assert job.samples
-    count = sum(1 for _ in islice(job.samples, _FEWEST_TO_HOLD_OUT))
-    can_spare = count == _FEWEST_TO_HOLD_OUT and not job.samples.has_state
-    if recipe.settings.hold_out is None and can_spare and job.given_statistics is None and job.text is None:
-        recipe = replace(recipe, settings=replace(recipe.settings, hold_out=True))
-    search = MixedPrecisionSearch(job, RecipeWriter(job, recipe, TITLE), steps_of(recipe.settings))
-    return search.measured()
+    return choose_with_data(job, recipe, TITLE)
 
 
 def _with_float_activations(job: Job, writer: RecipeWriter, may_be_dynamic: bool = True) -> Recipe | Build:

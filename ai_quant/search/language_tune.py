@@ -8,6 +8,7 @@ import numpy as np
 
 from ai_quant.algorithms.base import WeightFormat
 from ai_quant.algorithms.registry import AlgorithmName
+from ai_quant.base.deadline import Deadline
 from ai_quant.data.text import Text
 from ai_quant.errors import BudgetError, ModelError
 from ai_quant.evaluation.budget import exact_size
@@ -24,6 +25,9 @@ from ai_quant.recipes.precisions import Precision, exact_rules
 from ai_quant.recipes.rules import Recipe
 from ai_quant.reconstruction.decoder_fit import token_count
 from ai_quant.reconstruction.layerwise import with_stand_in_bases
+from ai_quant.search.goals import LeastNoise, is_within
+from ai_quant.search.loop import Trial, search
+from ai_quant.search.problem import BYTES, NOISE, Assignment, Problem
 from ai_quant.search.weight_sensitivity import Estimates, Sensitivity
 
 TITLE = "tune"
@@ -41,9 +45,9 @@ _PRECISIONS = {
     },
     _LARGEST: Precision("int8 per channel", dynamic_config(8), _FITTED),
 }
+_FORMATS = list(_PRECISIONS)
 _CHANNEL_BYTES = 12  # a scale and a zero point, which each tensor on the buffer repeats
-_SIZE_STEPS = 1 << 16  # into which the spare bytes are divided; each matrix may waste one
-_SIZE_CORRECTIONS = 3  # of the estimated sizes, by the real size of a plan
+_SIZE_CORRECTIONS = 5  # of the estimated sizes, by the real size of a plan
 
 
 @dataclass(eq=False)
@@ -88,23 +92,22 @@ class LanguageSearch:
 
     def run(self, max_bytes: int) -> Choices:
         """Return the formats with the least estimated KL divergence whose file has at most `max_bytes`."""
-        best: Choices = {matrix: min(matrix.formats, key=matrix.size) for matrix in self.matrices}
-        least = size = self._real_size(best)
-        if least > max_bytes:
+        smallest = {matrix: min(matrix.formats, key=matrix.size) for matrix in self.matrices}
+        first = self._try(tuple(_FORMATS.index(own) for own in smallest.values()))
+        limits = {BYTES: max_bytes}
+        if not is_within(first, limits):
             raise BudgetError(
                 f"{self._source.name}: no result has a size of at most {exact_size(max_bytes)}, "
-                f"so nothing was written; the smallest has {exact_size(least)}, so allow that much"
+                f"so nothing was written; the smallest has {exact_size(int(first.costs[BYTES]))}, so allow that much"
             )
         self._estimate()
-        choices = best
-        for _ in range(_SIZE_CORRECTIONS):
-            # Aim a little lower after a miss, since the sizes of small things are only estimated.
-            room = max_bytes - size - (SECTION_ALIGNMENT if size > max_bytes else 0)
-            choices = allocate(self.matrices, _estimated_size(choices) + room)
-            size = self._real_size(choices)
-            if size <= max_bytes and divergence(choices) <= divergence(best):
-                best = choices
-        return best
+        problem = problem_of(self.matrices).corrected(first.assignment, first.costs)
+        tried, _ = search(problem, LeastNoise(limits, fits=2), self._try, _SIZE_CORRECTIONS, Deadline())
+        return min((trial.made for trial in (*tried, first) if is_within(trial, limits)), key=divergence)
+
+    def _try(self, assignment: Assignment) -> Trial[Choices]:
+        choices = {matrix: _FORMATS[choice] for matrix, choice in zip(self.matrices, assignment, strict=True)}
+        return Trial(assignment, choices, {BYTES: self._real_size(choices)})
 
     def recipe_for(self, job: Job, choices: Choices) -> Recipe:
         """Return the explicit recipe of one section, with the time that the search has left for its fit."""
@@ -155,30 +158,14 @@ class LanguageSearch:
         return total
 
 
-def allocate(matrices: list[Matrix], room: int) -> dict[Matrix, WeightFormat]:
-    """Return the formats with the least estimated divergence within `room` bytes, by dynamic programming.
-
-    Taking the best step for its bytes each time would leave no room for the large step of a table.
-    """
-    smallest = {matrix: min(map(matrix.size, matrix.formats)) for matrix in matrices}
-    spare = max(room - sum(smallest.values()), 0)
-    unit = spare // _SIZE_STEPS + 1
-    least = np.zeros(spare // unit + 1)  # the divergence of the matrices so far, by the units that they may take
-    units = {m: [math.ceil((m.size(own) - smallest[m]) / unit) for own in m.formats] for m in matrices}
-    picks = {}
-    for matrix in matrices:
-        options = np.full((len(matrix.formats), len(least)), np.inf)
-        for row, own, count in zip(options, matrix.formats, units[matrix], strict=True):
-            row[count:] = least[: max(len(least) - count, 0)] + matrix.estimates[own]
-        picks[matrix] = options.argmin(0).astype(np.int8)
-        least = options.min(0)
-    choices = {}
-    left = len(least) - 1
-    for matrix in reversed(matrices):
-        pick = int(picks[matrix][left])
-        choices[matrix] = matrix.formats[pick]
-        left -= units[matrix][pick]
-    return {matrix: choices[matrix] for matrix in matrices}
+def problem_of(matrices: list[Matrix]) -> Problem:
+    """Return the bytes and the estimated divergence of each matrix in each format."""
+    costs = [[(matrix.size(own), matrix.estimates.get(own, 0)) for own in _FORMATS] for matrix in matrices]
+    is_allowed = [[own in matrix.formats for own in _FORMATS] for matrix in matrices]
+    shape = len(matrices), len(_FORMATS)
+    return Problem(
+        (BYTES, NOISE), np.reshape(costs, (*shape, 2)), np.reshape(is_allowed, shape), np.zeros(shape[1], bool)
+    )
 
 
 def divergence(choices: Choices) -> float:
@@ -188,10 +175,6 @@ def divergence(choices: Choices) -> float:
 
 def precision_of(weight_format: WeightFormat) -> Precision:
     return _PRECISIONS[weight_format]
-
-
-def _estimated_size(choices: Choices) -> int:
-    return sum(matrix.size(chosen) for matrix, chosen in choices.items())
 
 
 def _matrices(job: Job) -> list[Matrix]:

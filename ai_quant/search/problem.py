@@ -1,23 +1,26 @@
 """Choosing a precision for each group, as a problem of numbers alone.
 
-Bytes, time and noise add up over the groups. Neighbours depend on each other only through whether their activations
-are int8: a tensor is rounded if any op at it is int8, and converted if some are and some are not. At given prices,
-the cheapest choice is then a minimum cut.
+Each cost, such as bytes, time or noise, adds up over the groups. Neighbours depend on each other only through whether
+their activations are int8: a tensor is rounded if any op at it is int8, and converted if some are and some are not. At
+given prices, the cheapest choice is then a minimum cut.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from ai_quant.search.mincut import SINK, SOURCE, Network
 
-# A cost is a vector: bytes, seconds, and at each output the noise as a share of the signal.
-BYTES = 0
-SECONDS = 1
-NOISE = slice(2, None)
+# The names of costs. Noise has a column for each output, and is a share of its signal.
+BYTES = "bytes"
+SECONDS = "seconds"
+NOISE = "noise"
+Costs = Mapping[str, float | np.ndarray]  # by name: prices, limits or measured values
 Assignment = tuple[int, ...]  # the index of each group's precision
 _BISECTIONS = 14  # over 14 decades of price, which leaves steps of 0.2%
+_PRICE_RISES = 8  # of the limits that are still passed
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,17 +36,41 @@ class ConversionCost:
 class Problem:
     """The table of costs that the solver sees. Prices turn a vector of costs into one number."""
 
-    costs: np.ndarray  # by group and precision
-    is_allowed: np.ndarray  # likewise
+    names: tuple[str, ...]  # of the columns
+    costs: np.ndarray  # by group, precision and column
+    is_allowed: np.ndarray  # by group and precision
     is_int8: np.ndarray  # by precision
-    conversions: Sequence[ConversionCost]
+    conversions: Sequence[ConversionCost] = ()
+    fixed: np.ndarray | float = 0.0  # what every assignment costs beside its groups
 
-    def prices(self, size: float = 0, seconds: float = 0, noise: np.ndarray | float = 0) -> np.ndarray:
-        prices = np.zeros(self.costs.shape[2])
-        prices[BYTES] = size
-        prices[SECONDS] = seconds
-        prices[NOISE] = noise
-        return prices
+    def columns(self, name: str) -> np.ndarray:
+        return np.array([own == name for own in self.names], bool)
+
+    def vector(self, values: Costs, default: float = 0.0) -> np.ndarray:
+        """Return a value for each column."""
+        vector = np.full(len(self.names), float(default))
+        for name, value in values.items():
+            vector[self.columns(name)] = value
+        return vector
+
+    def total(self, assignment: Assignment, name: str) -> np.ndarray:
+        return self.cost(assignment)[self.columns(name)]
+
+    def is_within(self, assignment: Assignment, limits: Costs) -> bool:
+        return bool((self.cost(assignment) <= self.vector(limits, np.inf)).all())
+
+    def with_columns(self, name: str, costs: np.ndarray, if_any: Mapping[tuple[int, ...], np.ndarray]) -> "Problem":
+        """Return the problem with more columns. `if_any` has their costs where any of some groups is int8."""
+        count = costs.shape[2]
+        known = {conversion.groups: conversion for conversion in _merged(self.conversions)}
+        nothing = np.zeros(len(self.names))
+        conversions = []
+        for groups in {**known, **if_any}:
+            old = known.get(groups) or ConversionCost(groups, nothing, nothing)
+            extended = np.append(old.if_any, if_any.get(groups, np.zeros(count)))
+            conversions.append(ConversionCost(groups, extended, np.pad(old.if_mixed, (0, count))))
+        joined = np.concatenate([self.costs, costs], 2)
+        return replace(self, names=(*self.names, *[name] * count), costs=joined, conversions=conversions)
 
     def uniform(self, precision: int) -> Assignment:
         """Return the assignment with one precision throughout. A group that cannot have it takes its first."""
@@ -55,18 +82,28 @@ class Problem:
         return replace(self, is_allowed=np.where(left.any(1, keepdims=True), left, self.is_allowed))
 
     def with_weight_noise(self, share: float) -> "Problem":
-        return replace(self, costs=self.costs * self.prices(1, 1, share))
+        return replace(self, costs=self.costs * self.vector({NOISE: share}, 1))
 
-    def corrected(self, assignment: Assignment, noises: np.ndarray) -> "Problem":
-        """Return the problem with each output's noise scaled, so that it is as measured for this assignment."""
-        factors = np.ones(self.costs.shape[2])
-        predicted = self.cost(assignment)[NOISE]
-        factors[NOISE] = np.clip(noises / np.maximum(predicted, 1e-10), 1e-3, 1e3)
-        conversions = [replace(conversion, if_any=conversion.if_any * factors) for conversion in self.conversions]
+    def corrected(self, assignment: Assignment, measured: Costs) -> "Problem":
+        """Return the problem in which the assignment costs what was measured. Noise is scaled, and the rest shifted."""
+        predicted = self.cost(assignment)
+        actual = self.vector(measured, np.nan)
+        is_scaled = self.columns(NOISE) & ~np.isnan(actual)
+        factors = np.where(is_scaled, np.clip(actual / np.maximum(predicted, 1e-10), 1e-3, 1e6), 1)
+        fixed = self.fixed + np.where(is_scaled, 0, np.nan_to_num(actual - predicted))
+        return replace(self._times(factors), fixed=fixed)
+
+    def scaled(self, factors: Costs) -> "Problem":
+        return self._times(self.vector(factors, 1))
+
+    def _times(self, factors: np.ndarray) -> "Problem":
+        conversions = [
+            ConversionCost(own.groups, own.if_any * factors, own.if_mixed * factors) for own in self.conversions
+        ]
         return replace(self, costs=self.costs * factors, conversions=conversions)
 
     def cost(self, assignment: Assignment) -> np.ndarray:
-        total = self.costs[np.arange(len(assignment)), assignment].sum(0)
+        total = self.costs[np.arange(len(assignment)), assignment].sum(0) + self.fixed
         is_int8 = self.is_int8[list(assignment)].tolist()
         for conversion in self.conversions:
             states = [is_int8[group] for group in conversion.groups]
@@ -96,14 +133,30 @@ class Problem:
         is_wide = np.isin(nodes, list(network.sink_side()))
         return tuple(np.where(is_wide, wide.argmin(1), narrow.argmin(1)).tolist())
 
-    def best_within(self, aim: np.ndarray, limited: np.ndarray, fits: Callable[[np.ndarray], bool]) -> Assignment:
+    def minimize(self, prices: Costs, limits: Costs) -> Assignment:
+        """Return the cheapest assignment within the limits, or else one near them. Prices should make costs of about 1.
+
+        A limit gets a price only once it is passed, and a higher one for as long as it is.
+        """
+        aim = self.vector(prices)
+        bounds = self.vector(limits, np.inf)
+        shares = 1 / np.maximum(bounds, 1e-30)
+        weights = np.zeros(len(bounds))
+        found = [self.cheapest(aim + 1e-7 * shares)]
+        for _ in range(_PRICE_RISES):
+            is_passed = self.cost(found[-1]) > bounds
+            if not is_passed.any() or (weights.any() and np.array_equal(is_passed, weights > 0)):
+                break
+            weights[is_passed] = np.maximum(4 * weights[is_passed], 1)
+            priced = np.where(weights > 0, bounds, np.inf)
+            found.append(self._best_within(aim, weights * shares, partial(_fits, priced)))
+        return min(found, key=lambda assignment: np.maximum(self.cost(assignment) * shares - 1, 0).sum())
+
+    def _best_within(self, aim: np.ndarray, limited: np.ndarray, fits: Callable[[np.ndarray], bool]) -> Assignment:
         """Return the cheapest assignment at the prices `aim`, of those that fit, or else the nearest to fitting.
 
         A higher price on `limited` must bring costs nearer to fitting. Both prices should make costs of about 1.
         """
-        free = self.cheapest(aim + 1e-7 * limited)
-        if fits(self.cost(free)):
-            return free
         low, high = -7.0, 7.0  # the logarithm of the price
         best = self.cheapest(aim + 10**high * limited)
         if not fits(self.cost(best)):
@@ -175,6 +228,21 @@ class Problem:
             index = min((i for i in (final, partial) if i is not None), key=losses.__getitem__)
             assignment = _moved(assignment, *moves[index].tolist())
         return None
+
+
+def _fits(bounds: np.ndarray, cost: np.ndarray) -> bool:
+    return bool((cost <= bounds).all())
+
+
+def _merged(conversions: Sequence[ConversionCost]) -> list[ConversionCost]:
+    """Add up the costs that lie between the same groups."""
+    by_groups: dict[tuple[int, ...], ConversionCost] = {}
+    for new in conversions:
+        old = by_groups.get(new.groups)
+        by_groups[new.groups] = (
+            ConversionCost(new.groups, old.if_any + new.if_any, old.if_mixed + new.if_mixed) if old else new
+        )
+    return list(by_groups.values())
 
 
 def _moved(assignment: Assignment, group: int, precision: int) -> Assignment:

@@ -25,7 +25,7 @@ from ai_quant.recipes.rules import ALL_OPS, Recipe, Rule
 from ai_quant.targets.kernel import DYNAMIC, Kernel
 
 _DYNAMIC_KERNEL = (DYNAMIC,), ("int8",), ("channel",)  # its type, and those of its weights
-Wishes = Mapping[Op, tuple[Precision, str]]  # each with its reason, if that is worth telling
+Choices = Mapping[Op, tuple[Precision, str]]  # each with its reason, if that is worth telling
 
 
 class RecipeWriter:
@@ -41,6 +41,12 @@ class RecipeWriter:
         is_free = settings.rewrites is None and settings.target.rewrites != "off" and job.is_calibrated
         self.settings = replace(settings, rewrites="all") if is_free else settings
         self._safe = SafePrecisions(settings.hazards)
+
+    def on(self, split: Split) -> "RecipeWriter":
+        """Return the writer whose ranges come from these samples."""
+        writer = RecipeWriter(self._job, self.asked, self._title, split)
+        writer.pinned = self.pinned
+        return writer
 
     def of_rules(self, *rules: Rule) -> Recipe:
         return replace(self.asked, rules=rules, settings=self.settings, is_auto=False)
@@ -68,13 +74,13 @@ class RecipeWriter:
         }
         return self.of_rules(*self._unprotected.rules, *exact_rules(self._job.original, wanted, self._title))
 
-    def write(self, graph: Graph, wishes: Wishes) -> Recipe:
-        """Return the recipe that grants `wishes`, which has every op of `graph`, the model as the passes left it."""
-        if all(precision is STATIC_8 for precision, _ in wishes.values()):
+    def write(self, graph: Graph, choices: Choices) -> Recipe:
+        """Return the recipe that grants `choices`, which has every op of `graph`, the model as the passes left it."""
+        if all(precision is STATIC_8 for precision, _ in choices.values()):
             return self.all_int8
         wanted = {
             op.origin: (self.precision_of(graph, op, precision), self._protection[1].get(op.origin, why))
-            for op, (precision, why) in wishes.items()
+            for op, (precision, why) in choices.items()
         }
         # A float op must have no rule to be merged into a layer, and a static one must be static too.
         for op, host in _absorbed(graph):
@@ -83,17 +89,17 @@ class RecipeWriter:
                 wanted[op.origin] = precision.for_kind(op.kind), why
         return self.of_rules(*self._ends, *exact_rules(self._job.original, wanted, self._title))
 
-    def precision_of(self, graph: Graph, op: Op, wished: Precision) -> Precision:
+    def precision_of(self, graph: Graph, op: Op, chosen: Precision) -> Precision:
         """Return the nearest precision that the op takes. Around a sensitive op, that has float activations."""
-        if wished.is_static and op.origin in self._protection[1]:
-            wished = WEIGHTS_4 if wished.has_narrow_weights else without_data(graph, op, self.settings.cpu_kind)
-        if wished is DYNAMIC_8 and op.origin in self._wide_range_layers:
-            wished = WEIGHTS_8
-        if wished is DYNAMIC_8 and not self.settings.target.accepts(Kernel(op.kind, *_DYNAMIC_KERNEL)):
-            wished = WEIGHTS_8
-        if wished in (DYNAMIC_8, WEIGHTS_8):
-            wished = self._safe.nearest(graph, op, wished)
-        return wished.for_kind(op.kind)
+        if chosen.is_static and op.origin in self._protection[1]:
+            chosen = WEIGHTS_4 if chosen.has_narrow_weights else without_data(graph, op, self.settings.cpu_kind)
+        if chosen is DYNAMIC_8 and op.origin in self._wide_range_layers:
+            chosen = WEIGHTS_8
+        if chosen is DYNAMIC_8 and not self.settings.target.accepts(Kernel(op.kind, *_DYNAMIC_KERNEL)):
+            chosen = WEIGHTS_8
+        if chosen in (DYNAMIC_8, WEIGHTS_8):
+            chosen = self._safe.nearest(graph, op, chosen)
+        return chosen.for_kind(op.kind)
 
     @cached_property
     def _wide_range_layers(self) -> set[int]:

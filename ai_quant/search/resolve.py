@@ -47,12 +47,12 @@ def _search_and_build(job: Job, recipe: Recipe, plan_only: bool, boldest: Precis
     remarks: list[str] = []
     is_allowed: Callable[[Build], bool] | None = None
     if recipe.settings.promotes:
-        from ai_quant.search.promotion.steps import keeps_shares, with_promotions
+        from ai_quant.search.promotion.promote import keeps_shares, with_promotions
 
         is_allowed = partial(keeps_shares, recipe.settings)
         recipe, remarks = with_promotions(job, recipe)
     if recipe.settings.recovery == BEST:
-        from ai_quant.search.best_recovery import RecoverySearch
+        from ai_quant.search.best import RecoverySearch
 
         built = RecoverySearch(job, recipe, is_allowed).run()
     else:

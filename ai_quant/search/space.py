@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 
 from ai_quant import pipeline
-from ai_quant.calibration.statistics import Range, Statistics
 from ai_quant.errors import PlanError, RecipeError
 from ai_quant.job import Job
 from ai_quant.lowering.conformance import violations
@@ -21,12 +20,13 @@ from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import EQUALIZATION_STEPS, Settings
 from ai_quant.search.effort import effort_of
 from ai_quant.search.op_groups import OpGroup, cut_into_op_groups, has_weights, results_of
-from ai_quant.search.problem import NOISE, Assignment, ConversionCost, Problem
+from ai_quant.search.problem import BYTES, SECONDS, Assignment, ConversionCost, Problem
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.targets import latency
 from ai_quant.targets.target import Target
 
 ROUNDING_SHARE = 0.3  # of the noise of weights, about what data-aware rounding leaves
+_COLUMNS = (BYTES, SECONDS)
 _DYNAMIC_SLOWDOWN = 1.1  # past which a dynamic op has nothing to offer over a weight-only one
 # The usual sizes of these tables in a file.
 _OP_BYTES = 48
@@ -39,7 +39,7 @@ def without_reconstruction(steps: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(step for step in steps if step in EQUALIZATION_STEPS)
 
 
-class Space:
+class SearchSpace:
     """The choices of a search, and their costs in `graph`, the model after the steps of `recovery`.
 
     `precisions` start with static int8.
@@ -50,6 +50,7 @@ class Space:
     ) -> None:
         self.job = job
         self._writer = writer
+        self.split = writer.split
         self.effort = effort_of(writer.settings)
         self.precisions = precisions
         # Restructuring gives ops that exist only in int8, so other precisions could not be costed on its graph.
@@ -74,12 +75,12 @@ class Space:
         self, assignment: Assignment, steps: tuple[str, ...], reasons: Mapping[int, str] | None = None
     ) -> Recipe:
         """Return the explicit recipe of an assignment, with these steps of recovery. `reasons` are by group."""
-        wishes: dict[Op, tuple[Precision, str]] = {}
+        choices: dict[Op, tuple[Precision, str]] = {}
         for index, (group, choice) in enumerate(zip(self.groups, assignment, strict=True)):
             if not group.is_boundary:
                 reason = reasons.get(index, "") if reasons else ""
-                wishes |= dict.fromkeys(group.members, (self.precisions[choice], reason))
-        recipe = self._writer.write(self.graph, wishes)
+                choices |= dict.fromkeys(group.members, (self.precisions[choice], reason))
+        recipe = self._writer.write(self.graph, choices)
         return replace(recipe, settings=replace(recipe.settings, recovery=steps or None))
 
     def precision_of(self, op: Op, choice: int) -> Precision:
@@ -99,9 +100,10 @@ class Space:
 
     @cached_property
     def problem(self) -> Problem:
-        """The problem with the costs in bytes and time; `noise.with_noise` adds the noise."""
+        """The problem with the costs in bytes and time; `estimators.with_noise` adds the noise."""
         costs, is_allowed = zip(*map(self._costs, self.precisions), strict=True)
         problem = Problem(
+            _COLUMNS,
             np.stack(costs, 1),
             np.stack(is_allowed, 1),
             np.array([precision.is_int8 for precision in self.precisions]),
@@ -142,24 +144,11 @@ class Space:
                 for rule in rules
             )
         prepared = self.reference.prepared.under(self.job, replace(recipe, rules=tuple(rules), settings=settings))
-        return pipeline.plan(self.job, replace(prepared, graph=self.graph, statistics=self._statistics)).plan
-
-    @cached_property
-    def _statistics(self) -> Statistics:
-        """The statistics, with ranges for the tensors that passes and recovery made or changed."""
-        ranges: dict[str, Range] = {}
-        for plan in self.reference.plan.ops.values():
-            for slot, stored in plan.encodings.items():
-                qparams = stored.qparams
-                if qparams and stored.data is None and stored.dtype == "int8":
-                    tensor = self.graph.tensors[(plan.op.outputs if slot.is_output else plan.op.inputs)[slot.position]]
-                    low, high = (float(qparams.scale[0] * (end - qparams.zero_point[0])) for end in (-128, 127))
-                    ranges[tensor.label] = low, high
-        return self.reference.prepared.observed.with_ranges(ranges)
+        return pipeline.plan(self.job, replace(prepared, graph=self.graph)).plan
 
     def _costs(self, precision: Precision) -> tuple[np.ndarray, np.ndarray]:
         """Return what each group costs in a model that has this precision throughout, and whether it can have it."""
-        costs = np.zeros((len(self.groups), NOISE.start))
+        costs = np.zeros((len(self.groups), len(_COLUMNS)))
         try:
             plan = self.reference.plan if precision is STATIC_8 else self._uniform(precision, self._settings)
             lowered = lower_fused(plan)

@@ -14,9 +14,9 @@ from ai_quant.recipes.precisions import DYNAMIC_8, STATIC_8, WEIGHTS_8
 from ai_quant.recipes.settings import Settings
 from ai_quant.runtime.model_process import best_seconds, running
 from ai_quant.runtime.segments import is_large
-from ai_quant.search.grading import refusing_form
+from ai_quant.search.measuring import refusing_form
 from ai_quant.search.problem import SECONDS, Problem
-from ai_quant.search.space import Space
+from ai_quant.search.space import SearchSpace
 from ai_quant.targets import latency
 
 MOST_TIMED_RATIO = 1.1  # to the float model's time; a smaller excess is within the noise of a clock
@@ -63,21 +63,22 @@ class LocalTimer:
             return ()
         return (f"timed on this CPU, it takes {self._ratios[quantized]:.2f} of the float model's time",)
 
-    def retimed(self, space: Space, problem: Problem) -> Problem:
+    def retimed(self, space: SearchSpace, problem: Problem) -> Problem:
         """Return the problem with the times of static and of dynamic ops scaled, to match a model full of each."""
         costs = problem.costs.copy()
+        times = problem.columns(SECONDS)
         floats = np.array(problem.uniform(space.precisions.index(WEIGHTS_8)))
-        float_seconds = problem.cost(tuple(floats))[SECONDS] + latency.CALL_SECONDS
+        float_seconds = problem.total(tuple(floats), SECONDS).sum() + latency.CALL_SECONDS
         for index in np.flatnonzero(space.marks(STATIC_8, DYNAMIC_8)).tolist():
             takers = problem.is_allowed[:, index]
-            own_seconds = problem.costs[takers, index, SECONDS].sum()
+            own_seconds = problem.costs[takers, index][:, times].sum()
             if own_seconds > 0:
                 assignment = tuple(np.where(takers, index, floats).tolist())
-                estimated = problem.cost(assignment)[SECONDS] + latency.CALL_SECONDS
+                estimated = problem.total(assignment, SECONDS).sum() + latency.CALL_SECONDS
                 measured = float_seconds * self.ratio(build(self._job, space.recipe(assignment, ())).graph)
                 factor = _rounded(1 + (measured - estimated) / own_seconds)
                 logging.debug("%s takes %.2f times its estimate", space.precisions[index].name, factor)
-                costs[:, index, SECONDS] *= factor
+                costs[:, index, times] *= factor
         return replace(problem, costs=costs)
 
     def _measure(self, quantized: Graph) -> float:

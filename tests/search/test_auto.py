@@ -6,12 +6,12 @@ import pytest
 import ai_quant
 from ai_quant.model.reader import read_model
 from ai_quant.recipes.settings import CPUS
-from ai_quant.search.mixed_precision import GOAL_DB
 from ai_quant.targets import latency
 from tests.equalization.test_recovery import wide_layers
 from tests.support import litert
 from tests.support.nets import RELU, Net, options, two_layers
 
+GOAL_DB = 30  # as the manual promises
 STATIC = "static_wi8_ai8"
 
 

@@ -6,7 +6,7 @@ import ai_quant
 from ai_quant.base.children import SPAWN_VARIABLE
 from ai_quant.evaluation import evaluator
 from ai_quant.recipes.settings import EFFORTS, RECONSTRUCTION_STEPS
-from ai_quant.search import candidates, grading
+from ai_quant.search import candidates, measuring
 from tests.support import litert
 from tests.support.nets import two_layers
 
@@ -65,7 +65,7 @@ def test_best_runs_the_float_model_once_unless_its_outputs_are_too_large_to_keep
     monkeypatch.setattr(evaluator, "running", spy)
     kept = best(effort="quick")
     assert not reruns
-    monkeypatch.setattr(grading, "MAX_OUTPUT_BYTES", 1)
+    monkeypatch.setattr(measuring, "MAX_OUTPUT_BYTES", 1)
     assert best(effort="quick").report.to_json() == kept.report.to_json()
     assert reruns
 

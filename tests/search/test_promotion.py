@@ -6,9 +6,9 @@ import pytest
 import ai_quant
 from ai_quant.errors import PlanError, RecipeError
 from ai_quant.model.reader import read_model
-from ai_quant.search.problem import ConversionCost, Problem
+from ai_quant.search.goals import LeastNoise
+from ai_quant.search.problem import NOISE, ConversionCost, Problem
 from ai_quant.search.promotion.activations import int16_shares
-from ai_quant.search.promotion.allocation import least_noise_within
 from tests.equalization.test_recovery import norm, recovered_float
 from tests.equalization.test_transformers import encoder
 from tests.support import litert, rules
@@ -145,5 +145,5 @@ def test_a_large_group_that_cannot_fit_does_not_keep_the_small_ones_narrow():
     conversions = [
         ConversionCost(groups, np.array([0, 0, noise]), np.zeros(3)) for groups, noise in (((0, 1), 9), ((2, 3), 1))
     ]
-    problem = Problem(costs, np.ones((4, 2), bool), np.array([True, False]), conversions)
-    assert least_noise_within(problem, np.full(2, 0.25)) == (0, 0, 1, 1)
+    problem = Problem(("values", "tensors", NOISE), costs, np.ones((4, 2), bool), np.array([True, False]), conversions)
+    assert LeastNoise({"values": 0.25, "tensors": 0.25}).solve(problem, ()) == (0, 0, 1, 1)

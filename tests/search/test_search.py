@@ -13,12 +13,12 @@ from ai_quant.model.reader import read_model
 from ai_quant.model.writer import model_bytes
 from ai_quant.pipeline import build
 from ai_quant.recipes import precisions as menu
-from ai_quant.search.grading import Grader
-from ai_quant.search.noise import with_noise
+from ai_quant.search.estimators import with_noise
+from ai_quant.search.measuring import CandidateEvaluator
 from ai_quant.search.op_groups import MAX_GROUPS, cut_into_op_groups, has_weights
-from ai_quant.search.problem import BYTES, NOISE, ConversionCost, Problem
+from ai_quant.search.problem import BYTES, NOISE, SECONDS, ConversionCost, Problem
 from ai_quant.search.recipes import RecipeWriter
-from ai_quant.search.space import Space
+from ai_quant.search.space import SearchSpace
 from tests.support import litert
 from tests.support.fast import open_job
 from tests.support.nets import RELU, Net, two_layers
@@ -36,7 +36,13 @@ def random_problem(seed, groups=6):
         )
         for _ in range(groups)
     ]
-    problem = Problem(random.random((groups, 3, 4)), is_allowed, np.array([True, False, False]), conversions)
+    problem = Problem(
+        (BYTES, SECONDS, NOISE, NOISE),
+        random.random((groups, 3, 4)),
+        is_allowed,
+        np.array([True, False, False]),
+        conversions,
+    )
     return problem, [problem.cost(choice) for choice in itertools.product(*map(np.flatnonzero, is_allowed))]
 
 
@@ -49,17 +55,25 @@ def test_the_minimum_cut_is_the_cheapest_of_all_choices(seed):
     assert problem.cost(found) @ prices == pytest.approx(min(cost @ prices for cost in costs))
 
 
-def test_a_choice_within_a_limit_is_near_the_best_of_all():
+@pytest.mark.parametrize(("names", "quantile", "most"), [([BYTES], 0.3, 1.03), ([BYTES, SECONDS], 0.4, 1.06)])
+def test_a_choice_within_limits_is_near_the_best_of_all(names, quantile, most):
     ratios = []
     for problem, costs in map(random_problem, range(12)):
-        limit = np.quantile([cost[BYTES] for cost in costs], 0.3)
-        prices = problem.prices(noise=1), problem.prices(size=1)
-        found = problem.cost(problem.best_within(*prices, lambda cost, limit=limit: cost[BYTES] <= limit))
-        assert found[BYTES] <= limit
-        ratios.append(found[NOISE].sum() / min(cost[NOISE].sum() for cost in costs if cost[BYTES] <= limit))
-        nearest = problem.cost(problem.best_within(*prices, lambda cost: False))
-        assert nearest[BYTES] == pytest.approx(min(cost[BYTES] for cost in costs))
-    assert np.mean(ratios) < 1.03
+        limits = dict(zip(names, np.quantile(costs, quantile, axis=0), strict=False))
+        found = problem.minimize({NOISE: 1}, limits)
+        assert problem.is_within(found, limits)
+        best = min(cost[2:].sum() for cost in costs if (cost <= problem.vector(limits, np.inf)).all())
+        ratios.append(problem.total(found, NOISE).sum() / best)
+        nearest = problem.minimize({NOISE: 1}, {BYTES: 1e-3})
+        assert problem.total(nearest, BYTES) == pytest.approx(min(cost[0] for cost in costs))
+    assert np.mean(ratios) < most
+
+
+def test_a_correction_makes_the_estimate_what_was_measured():
+    problem, _ = random_problem(0)
+    assignment = problem.uniform(0)
+    corrected = problem.corrected(assignment, {BYTES: 7, NOISE: np.array([0.5, 9])})
+    assert corrected.cost(assignment) == pytest.approx([7, problem.cost(assignment)[1], 0.5, 9])
 
 
 def test_a_deep_model_has_few_groups_and_keeps_its_layers_apart():
@@ -90,7 +104,7 @@ def branched(names=None):
 
 def space_of(model, data):
     job, recipe = open_job(model, None, data)
-    return job, Space(job, RecipeWriter(job, recipe, "test"), MENU, ())
+    return job, SearchSpace(job, RecipeWriter(job, recipe, "test"), MENU, ())
 
 
 def random_assignments(problem, count):
@@ -101,15 +115,15 @@ def random_assignments(problem, count):
 def test_the_estimates_foretell_the_size_and_the_noise_of_any_mix():
     model, data = branched()
     job, space = space_of(model, data)
-    problem = with_noise(space, space.problem, Grader(job, lambda: job.samples).outputs, job.samples.subset, 10)
+    problem = with_noise(
+        space, space.problem, CandidateEvaluator(job, lambda: job.samples).outputs, job.samples.subset, 10
+    )
     offsets = []
     for assignment in [problem.uniform(0), problem.uniform(1), *random_assignments(problem, 6)]:
         content = model_bytes(build(job, space.recipe(assignment, ())).graph)
         cost = problem.cost(assignment)
-        assert -10 * np.log10(cost[NOISE][0]) == pytest.approx(
-            litert.worst_snr(model, content, data, modes=[True]), abs=2.5
-        )
-        offsets.append(len(content) - cost[BYTES])
+        assert -10 * np.log10(cost[2]) == pytest.approx(litert.worst_snr(model, content, data, modes=[True]), abs=2.5)
+        offsets.append(len(content) - cost[0])
     assert np.ptp(offsets) < 0.04 * len(content)
 
 
@@ -139,3 +153,11 @@ def test_a_quarter_of_the_samples_is_held_out_of_every_class():
     assert [int(feed["x"][0, 0]) for _, feed in split.validation.samples] == held_out
     data["x"][held_out] = 1e6
     assert ai_quant.calibrate(model, data, hold_out=True).ranges["x"] == (0, max(kept))
+
+
+def test_noise_can_be_scaled_by_a_fraction():
+    problem, _ = random_problem(0)
+    assignment = problem.uniform(0)
+    assert problem.scaled({NOISE: 0.25}).cost(assignment) == pytest.approx(
+        problem.cost(assignment) * [1, 1, 0.25, 0.25]
+    )

@@ -1,11 +1,11 @@
 """Promote the most sensitive ops from int8 activations to int16, or to float where XNNPACK must run them."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from ai_quant.base.deadline import Deadline
 from ai_quant.equalization.calibrated_graph import CalibratedGraph
 from ai_quant.equalization.norm_matching import find_norms
 from ai_quant.equalization.row_norms import gain_ops
@@ -19,15 +19,16 @@ from ai_quant.recipes.config import static_config
 from ai_quant.recipes.precisions import DYNAMIC_8, STATIC_8, STATIC_16, Precision
 from ai_quant.recipes.rules import Recipe, Rule
 from ai_quant.recipes.settings import BEST, EQUALIZATION_STEPS
+from ai_quant.search.goals import LeastNoise, is_within
+from ai_quant.search.loop import Trial, search
 from ai_quant.search.op_groups import OpGroup, cut_into_op_groups, results_of
-from ai_quant.search.problem import NOISE, ConversionCost, Problem
+from ai_quant.search.problem import NOISE, Assignment, ConversionCost, Costs, Problem
 from ai_quant.search.promotion.allocation import (
     ANY_NAME,
     MOST_GROUPS,
-    SHARES,
+    SIZE_PRICE,
     TITLE,
     WIDE,
-    least_noise_within,
     planned,
     probe_groups,
     widening_rules,
@@ -36,8 +37,10 @@ from ai_quant.search.sensitivity import Probe
 from ai_quant.search.space import without_reconstruction
 from ai_quant.targets.kernel import Kernel
 
+SHARES = VALUES, TENSORS = "int16_values", "int16_tensors"  # of all quantized activations
+_AIM = 0.98  # of the share; conversions come in steps, so aiming at all of it would mostly pass it
 _INT16_NORM = np.array([5, 13])  # its tensors that are as large as its input, and all, as `row_norms` writes it
-_SHARE_ATTEMPTS = 4
+_SHARE_ATTEMPTS = 5
 _WHY_INT16 = "its activations are among the most sensitive"
 
 
@@ -49,7 +52,7 @@ def int16_shares(graph: Graph) -> np.ndarray:
     return amounts[is_wide].sum(0) / np.maximum(amounts.sum(0), 1)
 
 
-def promote_activations(job: Job, recipe: Recipe, allowed: float) -> tuple[Recipe, np.ndarray]:
+def promote_activations(job: Job, recipe: Recipe, allowed: float) -> tuple[Recipe, Costs]:
     """Return the recipe with rules for the ops that it promotes, and their shares of the values and the tensors."""
     steps = without_reconstruction(_listed_steps(recipe))
     reference = planned(job, recipe, steps)
@@ -67,30 +70,24 @@ def promote_activations(job: Job, recipe: Recipe, allowed: float) -> tuple[Recip
         config = replace(rule.op_config, activation_tensor_config=static_config(16).activations)
         return Precision(TITLE, config, rule.algorithm_key, STATIC_8)
 
-    # The problem only estimates the conversions, so the real shares correct the next limits.
-    limits = np.full(2, allowed)
-    best = recipe, np.zeros(2)
-    least_noise = math.inf
-    for _ in range(_SHARE_ATTEMPTS):
-        assignment = least_noise_within(problem, limits)
+    def try_out(assignment: Assignment) -> Trial[Recipe]:
         ops = [op for group, choice in zip(groups, assignment, strict=True) if choice == WIDE for op in group.members]
         origins = [origin for op in ops for origin in norms.get(op.origin, (op.origin,))]
         rules = widening_rules(job, reference, origins, widened, _WHY_INT16)
         if any(op.kind == OUTPUT for op in ops):
             rules.append(STATIC_16.rule(ANY_NAME, OUTPUT, TITLE, _WHY_INT16))
         promoted = replace(recipe, rules=(*recipe.rules, *rules))
-        cost = problem.cost(assignment)
-        shares = cost[SHARES]
-        if not recipe.settings.target.all_delegated:
+        shares = problem.cost(assignment)[: len(SHARES)]
+        if not recipe.settings.target.all_delegated:  # the problem only estimates the conversions
             shares = int16_shares(lower_fused(planned(job, promoted, steps[:1]).plan))
-        if shares.max() <= allowed and cost[NOISE].sum() < least_noise:
-            best = promoted, shares
-            least_noise = cost[NOISE].sum()
-        are_limits_idle = shares.max() <= allowed and (cost[SHARES] < 0.8 * limits).all()
-        if not shares.all() or are_limits_idle or 0.9 * allowed < best[1].max():
-            break
-        limits = 0.97 * allowed * cost[SHARES] / shares
-    return best
+        return Trial(assignment, promoted, dict(zip(SHARES, shares.tolist(), strict=True)))
+
+    limits = dict.fromkeys(SHARES, allowed)
+    goal = LeastNoise(dict.fromkeys(SHARES, _AIM * allowed), {VALUES: SIZE_PRICE}, fits=2)
+    tried, _ = search(problem, goal, try_out, _SHARE_ATTEMPTS, Deadline())
+    fitting = (trial for trial in tried if is_within(trial, limits))
+    best = min(fitting, key=lambda trial: problem.total(trial.assignment, NOISE).sum(), default=None)
+    return (best.made, best.costs) if best else (recipe, dict.fromkeys(SHARES, 0.0))
 
 
 def _norm_origins(plain: Build, restructured: Graph) -> dict[int, tuple[int, ...]]:
@@ -120,23 +117,25 @@ def _activation_problem(
     group_of = {op.id: index for index, group in enumerate(groups) for op in group.members}
     total = np.maximum(sum(_amounts(graph, op) for op in graph.ops(virtual=True)), 1)
     noises = probe_groups(job, recipe, plan, groups, [Probe(index, None) for index in range(len(groups))])
-    costs = np.zeros((len(groups), 2, NOISE.start + noises.shape[1]))
+    costs = np.zeros((len(groups), 2, len(SHARES)))
     is_allowed = np.ones((len(groups), 2), bool)
     conversions = []
+    roundings: dict[tuple[int, ...], np.ndarray] = {}
     for index, group in enumerate(groups):
         plain = [op for op in group.members if op.origin not in norms]
         in_norm = [op for op in group.members if op.origin in norms]
-        costs[index, WIDE, SHARES] = sum(_amounts(graph, op) for op in plain) / total
+        costs[index, WIDE] = sum(_amounts(graph, op) for op in plain) / total
         if in_norm:
-            costs[index, WIDE, SHARES] += _amounts(graph, in_norm[-1]) * _INT16_NORM / total
+            costs[index, WIDE] += _amounts(graph, in_norm[-1]) * _INT16_NORM / total
         is_allowed[index, WIDE] = all(_can_widen(recipe, plan, op) for op in plain)
         results = list(results_of(graph, group))
         around = tuple(sorted({index, *(group_of[op.id] for i in results for op in graph.consumers(i))}))
         largest = max((graph.tensors[i].size for i in results), default=0)
-        converted = np.zeros(costs.shape[2])
-        converted[SHARES] = 0.5 * np.array([largest, 1]) / total  # one way of two gives int16
-        conversions.append(ConversionCost(around, np.pad(noises[index], (NOISE.start, 0)), converted))
-    return Problem(costs, is_allowed, np.array([True, False]), conversions)
+        converted = 0.5 * np.array([largest, 1]) / total  # one way of two gives int16
+        conversions.append(ConversionCost(around, 0 * converted, converted))
+        roundings[around] = roundings.get(around, 0) + noises[index]
+    problem = Problem(SHARES, costs, is_allowed, np.array([True, False]), conversions)
+    return problem.with_columns(NOISE, np.zeros((len(groups), 2, noises.shape[1])), roundings)
 
 
 def _amounts(graph: Graph, op: Op) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 from absl import logging
@@ -10,15 +9,17 @@ from absl import logging
 from ai_quant.data.subset import evenly
 from ai_quant.errors import CrashError, InterpreterError
 from ai_quant.evaluation.metrics import Output
+from ai_quant.job import Job
 from ai_quant.model.calls import Sample
+from ai_quant.params.plan import Plan
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.precisions import DYNAMIC_8, Precision
 from ai_quant.runtime.isolation import run_isolated
 from ai_quant.search import sensitivity
-from ai_quant.search.op_groups import has_any_weights, results_of
-from ai_quant.search.problem import NOISE, ConversionCost, Problem
+from ai_quant.search.op_groups import OpGroup, has_any_weights, results_of
+from ai_quant.search.problem import NOISE, Problem
 from ai_quant.search.sensitivity import Probe
-from ai_quant.search.space import Space
+from ai_quant.search.space import SearchSpace
 from ai_quant.targets import latency
 
 Change = tuple[int, Precision | None]  # of a group: its weights get a precision, or else its activations are rounded
@@ -31,7 +32,7 @@ _GUESSED_NOISE = 1e-4  # from rounding one tensor to 8 bits
 
 
 def with_noise(
-    space: Space, problem: Problem, outputs: Sequence[Output], samples: Sequence[Sample], seconds: float
+    space: SearchSpace, problem: Problem, outputs: Sequence[Output], samples: Sequence[Sample], seconds: float
 ) -> Problem:
     """Return the problem with the noise of each allowed choice, probed on as many samples as `seconds` allow.
 
@@ -47,22 +48,18 @@ def with_noise(
     ]
     changes = list(dict.fromkeys([*((index, None) for index in rounded), *itertools.chain(*shares.values())]))
     found = dict(zip(changes, _noises(space, changes, outputs, samples, seconds), strict=True))
-    costs = np.pad(problem.costs, ((0, 0), (0, 0), (0, len(outputs))))
+    costs = np.zeros((*problem.is_allowed.shape, len(outputs)))
     for (group, index), sources in shares.items():
-        costs[group, index, NOISE] = sum(share * found[change] for change, share in sources.items())
-    no_noise = (0, len(outputs))
-    conversions = [
-        ConversionCost(known.groups, np.pad(known.if_any, no_noise), np.pad(known.if_mixed, no_noise))
-        for known in problem.conversions
-    ]
+        costs[group, index] = sum(share * found[change] for change, share in sources.items())
+    roundings: dict[tuple[int, ...], np.ndarray] = {}
     for index in rounded:
         # No probe rounds the tensors of a subgraph that the group calls.
-        rounding = np.pad(found[index, None] + _GUESSED_NOISE * len(space.groups[index].inner), (NOISE.start, 0))
-        conversions.append(ConversionCost(around[index], rounding, 0 * rounding))
-    return replace(problem, costs=costs, conversions=_merged(conversions))
+        rounding = found[index, None] + _GUESSED_NOISE * len(space.groups[index].inner)
+        roundings[around[index]] = roundings.get(around[index], 0) + rounding
+    return problem.with_columns(NOISE, costs, roundings)
 
 
-def _sources(space: Space, problem: Problem, group: int, index: int) -> dict[Change, float]:
+def _sources(space: SearchSpace, problem: Problem, group: int, index: int) -> dict[Change, float]:
     """Return the changes whose noises add up to that of a group's weights in a precision, with their shares."""
     own = space.groups[group]
     has_weights = any(has_any_weights(space.graph, op) for op in own.members)
@@ -74,32 +71,49 @@ def _sources(space: Space, problem: Problem, group: int, index: int) -> dict[Cha
 
 
 def _noises(
-    space: Space, changes: Sequence[Change], outputs: Sequence[Output], samples: Sequence[Sample], seconds: float
+    space: SearchSpace, changes: Sequence[Change], outputs: Sequence[Output], samples: Sequence[Sample], seconds: float
 ) -> np.ndarray:
     """Return the noise of each change at each output: probed where that works, and otherwise guessed."""
     guesses = np.repeat([_guess(space, *change) for change in changes], len(outputs)).reshape(-1, len(outputs))
     if not (changes and samples):
         return guesses
     probes = [Probe(group, space.lowered(precision) if precision else None) for group, precision in changes]
-    chosen = _spread(space, samples, seconds / _probing_seconds(space, probes))
+    affordable = min(seconds / _probing_seconds(space, probes), space.effort.probed_samples)
+    noises = probe(space.job, space.reference.plan, space.groups, probes, outputs, samples, affordable)
+    return np.where(np.isnan(noises), guesses, noises)
+
+
+def probe(
+    job: Job,
+    plan: Plan,
+    groups: Sequence[OpGroup],
+    probes: Sequence[Probe],
+    outputs: Sequence[Output],
+    samples: Sequence[Sample],
+    affordable: float,
+) -> np.ndarray:
+    """Return the noise of each probe at each output, on about so many samples of each signature, or else NaN."""
+    activations = 4 * sum(tensor.size for tensor in plan.graph.tensors.values() if not tensor.is_constant)
+    count = max(int(min(affordable, _PROBING_BYTES / max(activations, 1))), _LEAST_PROBED)
+    keys = dict.fromkeys(key for key, _ in samples)
+    chosen = [sample for key in keys for sample in evenly([own for own in samples if own[0] == key], count)]
     logging.debug("probing %d changes on %d samples", len(probes), len(chosen))
 
     def work(stream: Iterator[Sample]) -> np.ndarray:
         # A stream that is not used up keeps its time limit, which ends a loop that noise has made endless.
         taken = list(itertools.islice(stream, len(chosen)))
-        return sensitivity.measure(space.job, space.reference.plan, space.groups, probes, outputs, taken)
+        return sensitivity.measure(job, plan, groups, probes, outputs, taken)
 
     try:
-        noises = run_isolated(space.job.original, work, chosen)
+        return run_isolated(job.original, work, chosen)
     except CrashError:
         raise
     except InterpreterError as cause:
         logging.debug("the ops do not run apart: %s", cause)
-        return guesses
-    return np.where(np.isnan(noises), guesses, noises)
+        return np.full((len(probes), len(outputs)), np.nan)
 
 
-def _guess(space: Space, index: int, precision: Precision | None) -> float:
+def _guess(space: SearchSpace, index: int, precision: Precision | None) -> float:
     group = space.groups[index]
     if precision is None:
         return _GUESSED_NOISE * sum(space.reference.plan.ops[op.id].mode is Mode.STATIC for op in group.ops)
@@ -107,33 +121,10 @@ def _guess(space: Space, index: int, precision: Precision | None) -> float:
     return _GUESSED_NOISE / 2 * weighted * 4.0 ** (8 - precision.config.weights.num_bits)
 
 
-def _probing_seconds(space: Space, probes: Sequence[Probe]) -> float:
+def _probing_seconds(space: SearchSpace, probes: Sequence[Probe]) -> float:
     """Estimate the time of all probes on one sample. Copying between groups about doubles their time."""
     own = [
         _STEP_SECONDS + 2 * sum(latency.op_seconds(space.graph, op) for op in group.members) for group in space.groups
     ]
     onwards = np.cumsum(own[::-1])[::-1]
     return float(sum(onwards[probe.group] for probe in probes))
-
-
-def _spread(space: Space, samples: Sequence[Sample], affordable: float) -> list[Sample]:
-    """Return evenly spaced samples of each signature."""
-    activations = 4 * sum(tensor.size for tensor in space.graph.tensors.values() if not tensor.is_constant)
-    most = min(affordable, space.effort.probed_samples, _PROBING_BYTES / max(activations, 1))
-    count = max(int(most), _LEAST_PROBED)
-    chosen = []
-    for key in dict.fromkeys(key for key, _ in samples):
-        own = [sample for sample in samples if sample[0] == key]
-        chosen += evenly(own, count)
-    return chosen
-
-
-def _merged(conversions: Sequence[ConversionCost]) -> list[ConversionCost]:
-    """Add up the costs that lie between the same groups."""
-    by_groups: dict[tuple[int, ...], ConversionCost] = {}
-    for new in conversions:
-        old = by_groups.get(new.groups)
-        by_groups[new.groups] = (
-            ConversionCost(new.groups, old.if_any + new.if_any, old.if_mixed + new.if_mixed) if old else new
-        )
-    return list(by_groups.values())

@@ -9,7 +9,7 @@ from ai_quant.evaluation.accuracy import Score
 
 
 @dataclass(frozen=True)
-class Grade:
+class Quality:
     """The SNR of each output and, with labels or a metric, the score on the task."""
 
     samples: int
@@ -38,7 +38,7 @@ class Grade:
         return min(self.output_snr_db.values())
 
     @property
-    def cautious_snr_db(self) -> float:
+    def cautious_db(self) -> float:
         """The lowest quality that any output is likely to have on other samples."""
         return float(self.cautious_qualities.min())
 

@@ -13,7 +13,7 @@ from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECONSTRUCTION_STEPS
 from ai_quant.search.candidates import Candidate, Candidates
 from ai_quant.search.effort import effort_of
-from ai_quant.search.grading import Grader
+from ai_quant.search.measuring import CandidateEvaluator
 
 Steps = tuple[str, ...]
 
@@ -34,8 +34,8 @@ class RecoverySearch:
         judged: Iterable[Sample] = split.validation.samples if split.held_out else split.samples
         self._job = job
         self._recipe = recipe
-        self._grader = Grader(job, lambda: judged, needs_all=True, task=recipe.settings.task)
-        self._candidates = Candidates(job, self._grader)
+        self._evaluator = CandidateEvaluator(job, lambda: judged, needs_all=True, task=recipe.settings.task)
+        self._candidates = Candidates(job, self._evaluator)
         self._merits: dict[Steps, float] = {}  # of the sets that ran, in the order in which they were tried
 
     def run(self) -> Build:
@@ -74,7 +74,7 @@ class RecoverySearch:
     def _plain(self) -> Candidate:
         """Return what the user would get without recovery: min-max ranges from all the samples."""
         settings = replace(self._recipe.settings, recovery=(), hold_out=None)
-        return Candidate(build(self._job, replace(self._recipe, settings=settings)), self._grader)
+        return Candidate(build(self._job, replace(self._recipe, settings=settings)), self._evaluator)
 
     def _try(self, steps: Steps) -> float:
         """Return the merit of these steps, or the lowest possible if LiteRT cannot run the result, or time is up."""
@@ -98,8 +98,8 @@ class RecoverySearch:
 
 
 def _mean_quality(candidate: Candidate) -> float:
-    grade = candidate.grade
-    return float(grade.qualities.mean()) if grade.output_snr_db else SNR_LIMIT_DB
+    quality = candidate.quality
+    return float(quality.qualities.mean()) if quality.output_snr_db else SNR_LIMIT_DB
 
 
 def _remarked(candidate: Candidate, remark: str) -> Build:

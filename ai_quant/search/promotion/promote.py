@@ -7,8 +7,7 @@ from ai_quant.lowering.fused import lower_fused
 from ai_quant.pipeline import Build
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import Settings
-from ai_quant.search.promotion.activations import int16_shares, promote_activations
-from ai_quant.search.promotion.allocation import TENSORS, VALUES
+from ai_quant.search.promotion.activations import TENSORS, VALUES, int16_shares, promote_activations
 from ai_quant.search.promotion.weights import promote_weights
 
 

@@ -1,4 +1,4 @@
-"""Grade a search's candidates against the float model, whose outputs are computed once."""
+"""Measure a search's candidates against the float model, whose outputs are computed once."""
 
 import itertools
 import math
@@ -15,8 +15,8 @@ from ai_quant.data.split import ONE_IN
 from ai_quant.errors import CheckError, CrashError, DataError, InterpreterError, RefusedFormError
 from ai_quant.evaluation.accuracy import MetricFunction, Score, task_metric
 from ai_quant.evaluation.evaluator import Evaluator, Metric, Model, Original
-from ai_quant.evaluation.grade import Grade
 from ai_quant.evaluation.metrics import Output, OutputSnrs, output_title
+from ai_quant.evaluation.quality import Quality
 from ai_quant.evaluation.tasks import TaskFigures, TaskMeters
 from ai_quant.job import Job
 from ai_quant.model.calls import Sample
@@ -45,8 +45,8 @@ def refusing_form(name: str) -> Iterator[None]:
         raise RefusedFormError(message, cause.reason) from None
 
 
-class Grader:
-    """Grades quantized forms of a job's model on one set of samples.
+class CandidateEvaluator:
+    """Measures quantized forms of a job's model on one set of samples.
 
     Samples past `MAX_OUTPUT_BYTES` of outputs go unused. With `needs_all`, the float model runs again instead.
     """
@@ -72,26 +72,26 @@ class Grader:
 
     @cached_property
     def outputs(self) -> list[Output]:
-        """The outputs that hold real numbers, which are those that are graded."""
+        """The outputs that hold real numbers, which are those that are measured."""
         found: dict[Output, None] = {}
         for key, values in self.expected.outputs():
             found |= {(key, name): None for name, value in values.items() if value.dtype.kind != "c"}
         return list(found)
 
     def score_task(self, task: Callable[[], Metric]) -> None:
-        """Add a score on the task to every grade. Labels that do not fit are refused now, before the search."""
+        """Add a score on the task to every quality. Labels that do not fit are refused now, before the search."""
         self._task = task
-        self.grade_of_original()
+        self.quality_of_original()
 
-    def grade_of_original(self) -> Grade:
+    def quality_of_original(self) -> Quality:
         return self._measure(None)
 
-    def grade(self, quantized: Graph) -> Grade:
+    def measure(self, quantized: Graph) -> Quality:
         """Run a quantized form on the samples. Raises `RefusedFormError` if LiteRT runs only the float model."""
         with refusing_form(self.expected.request.name), self._original.written_form(quantized) as request:
             return self._measure(request)
 
-    def _measure(self, request: RunRequest | None) -> Grade:
+    def _measure(self, request: RunRequest | None) -> Quality:
         metrics: list[Callable[[], Metric]] = [OutputSnrs, partial(TaskMeters, self._original.graph, self._kinds)]
         if self._task:
             metrics.append(self._task)
@@ -116,13 +116,13 @@ class Grader:
         if self._task:
             score, self.warnings = results[2]
         # A signature may have samples only past the recording, so the outputs come from the results.
-        graded = {output: figures for output, figures in results[0].items() if self._is_graded(output)}
-        snrs = {output_title(self._original.graph, *output): own.snr_db for output, own in graded.items()}
-        margins = tuple(own.margin_db for own in graded.values())
+        measured = {output: figures for output, figures in results[0].items() if self._is_measured(output)}
+        snrs = {output_title(self._original.graph, *output): own.snr_db for output, own in measured.items()}
+        margins = tuple(own.margin_db for own in measured.values())
         task_db = {title: task.quality_db for title, task in tasks.items()}
-        return Grade(sample_count, snrs, margins, score, task_db)
+        return Quality(sample_count, snrs, margins, score, task_db)
 
-    def _is_graded(self, output: Output) -> bool:
+    def _is_measured(self, output: Output) -> bool:
         key, name = output
         graph = self._original.graph
         signature = next(signature for signature in graph.entry_points if signature.key == key)
@@ -135,14 +135,14 @@ def _least_agreement(tasks: Mapping[str, TaskFigures]) -> Score | None:
     return min(scores, key=lambda score: score.after, default=None)
 
 
-def graders(
+def evaluators(
     job: Job,
     labels: Any,
     metric: MetricFunction | None,
     is_score_needed: bool,
     task: Mapping[str, OutputKind] | None = None,
-) -> tuple[Grader, Grader]:
-    """Return the grader for the samples of the search, and the one for those that the job holds out."""
+) -> tuple[CandidateEvaluator, CandidateEvaluator]:
+    """Return the evaluator for the samples of the search, and the one for those that the job holds out."""
     split = job.split(hold_out=True)
     assert split
     samples = split.samples
@@ -157,25 +157,25 @@ def graders(
     if labels is None:
         labels = samples.labels
 
-    def make_grader(held_out: bool) -> Grader:
+    def make_evaluator(held_out: bool) -> CandidateEvaluator:
         def stream() -> Iterator[Sample]:
             return (sample for sample, is_held_out in split.marked() if is_held_out == held_out)
 
-        grader = Grader(job, stream, task=task)
-        if not grader.outputs:
+        evaluator = CandidateEvaluator(job, stream, task=task)
+        if not evaluator.outputs:
             raise DataError(f"{job.source.name}: it has no output of numbers to measure; use `ai-quant quantize`")
-        places = np.flatnonzero(marks == held_out)[: grader.expected.sample_count]
+        places = np.flatnonzero(marks == held_out)[: evaluator.expected.sample_count]
         own_labels = _labels_at(labels, places, len(marks), is_asked)
         if own_labels is not None or metric is not None:
             # Labels that came with the data unasked may well not fit the model, which is then no error.
             given = own_labels if is_asked else None
-            grader.score_task(partial(task_metric, job.original, given, metric, lambda: own_labels))
-        elif is_score_needed and grader.grade_of_original().score is None:
+            evaluator.score_task(partial(task_metric, job.original, given, metric, lambda: own_labels))
+        elif is_score_needed and evaluator.quality_of_original().score is None:
             fix = 'pass --labels, or data with an array "labels", or state a --task, or use --min-snr'
             raise DataError(f"{samples.name}: a drop in accuracy needs labels; {fix}")
-        return grader
+        return evaluator
 
-    return make_grader(held_out=False), make_grader(held_out=True)
+    return make_evaluator(held_out=False), make_evaluator(held_out=True)
 
 
 def _labels_at(labels: Any, places: np.ndarray, sample_count: int, is_asked: bool) -> Any:

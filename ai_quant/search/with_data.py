@@ -1,0 +1,45 @@
+"""`auto` with samples or statistics: static int8, less the ops that need more precision or would be slower."""
+
+from dataclasses import replace
+from itertools import islice
+
+from ai_quant.data.split import FEW_HELD_OUT, ONE_IN
+from ai_quant.job import Job
+from ai_quant.pipeline import Build
+from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16, WEIGHTS_8
+from ai_quant.recipes.rules import Recipe
+from ai_quant.search.auto_search import MOST_GROWTH, AutoSearch
+from ai_quant.search.candidates import Candidates
+from ai_quant.search.effort import steps_of
+from ai_quant.search.measuring import CandidateEvaluator
+from ai_quant.search.recipes import RecipeWriter
+from ai_quant.search.space import SearchSpace
+from ai_quant.search.timing import LocalTimer
+
+_FEWEST_TO_HOLD_OUT = FEW_HELD_OUT * ONE_IN  # samples; a quarter of fewer would tell too little to choose by
+
+
+def choose_with_data(job: Job, recipe: Recipe, title: str) -> Recipe | Build:
+    """Return the best candidate's build, or if nothing can be measured, the recipe of the fastest mix."""
+    if recipe.settings.hold_out is None and _can_hold_out(job):
+        recipe = replace(recipe, settings=replace(recipe.settings, hold_out=True))
+    writer = RecipeWriter(job, recipe, title)
+    settings, split = writer.settings, writer.split
+    steps = steps_of(settings) if split or settings.recovery else ()
+    has_floats = settings.target.has_fast_floats or settings.format == "qdq"
+    precisions = (STATIC_8, WEIGHTS_8, DYNAMIC_8, FLOAT16) if has_floats else (STATIC_8, STATIC_16)
+    space = SearchSpace(job, writer, precisions, steps if split else ())
+    search = AutoSearch(space, space.problem, space.recipe, MOST_GROWTH)
+    evaluator = CandidateEvaluator(job, lambda: split.validation.samples, task=settings.task) if split else None
+    if evaluator is None or not evaluator.outputs:
+        return search.unmeasured(steps if settings.recovery else ())
+    timer = LocalTimer.for_target(job, settings, split)
+    chosen = search.measured(Candidates(job, evaluator), timer, steps)
+    remark = f"recovery by {', '.join(chosen.steps)}" if chosen.steps else "no step of recovery helps"
+    return replace(chosen.built, remarks=(remark, *(timer.remarks(chosen.built.graph) if timer else ())))
+
+
+def _can_hold_out(job: Job) -> bool:
+    if job.samples is None or job.samples.has_state or job.given_statistics is not None or job.text:
+        return False
+    return sum(1 for _ in islice(job.samples, _FEWEST_TO_HOLD_OUT)) == _FEWEST_TO_HOLD_OUT
