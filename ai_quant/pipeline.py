@@ -1,8 +1,7 @@
 """The pipeline: the steps from a float model and an explicit recipe to the quantized graph, in their order."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from ai_quant.base.frozen import frozen
 from ai_quant.calibration.needs import needed_statistics
 from ai_quant.calibration.range_methods import apply_range_methods
 from ai_quant.calibration.statistics import Statistics
@@ -25,7 +24,7 @@ from ai_quant.reconstruction.allowance import Allowance
 from ai_quant.reconstruction.steps import reconstruct
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Prepared:
     """The float graph and its statistics, after the passes and the recovery steps that come before planning."""
 
@@ -41,7 +40,7 @@ class Prepared:
         return replace(self, recipe=recipe, rules=recipe.match(job.original))
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Build:
     """What one recipe makes of one model."""
 

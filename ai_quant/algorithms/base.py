@@ -1,13 +1,12 @@
 """What an algorithm is asked, and what it answers."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ai_quant.algorithms.transforms import Transform
-from ai_quant.base.frozen import frozen
 from ai_quant.model.constants import Constant
 from ai_quant.model.qparams import QParams
 from ai_quant.numerics import dtypes
@@ -16,7 +15,7 @@ HESSIAN, MU2 = "hessian", "mu2"  # the keys of an input's Hessian and its diagon
 DEFAULT_MEMORY = 10**9  # bytes, unless the setting `memory` gives others
 
 
-@frozen
+@dataclass(frozen=True)
 class WeightFormat:
     """The type of quantized weights, and which of them share a scale."""
 
@@ -37,7 +36,7 @@ class WeightFormat:
         return low + self.narrow, high
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Hessian:
     """The second moments of a layer's input x, over all samples. Matrices come on demand, for a run of columns."""
 
@@ -50,7 +49,7 @@ class Hessian:
         return cls(np.diagonal(whole).copy(), lambda columns: whole[columns, columns].copy())
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class WeightRequest:
     """All that an algorithm is told about one weight tensor."""
 
@@ -63,7 +62,7 @@ class WeightRequest:
     skip_checks: bool = False
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Encoding:
     """How an op sees one operand. A constant's quantized values are computed when the writer asks for them."""
 
@@ -83,7 +82,7 @@ class Encoding:
         return self.data.shape[-1] // self.block_scales.shape[-1] if self.data and self.block_scales else 0
 
 
-@frozen
+@dataclass(frozen=True)
 class Algorithm:
     """A row of the registry: how to encode weights, and what that needs."""
 

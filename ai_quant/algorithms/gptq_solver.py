@@ -8,16 +8,16 @@ The first axis of every array counts independent groups, which are rounded side 
 one for each channel, and a fully connected layer has one in all.
 """
 
-import numpy as np
+from dataclasses import dataclass
 
-from ai_quant.base.frozen import frozen
+import numpy as np
 
 DAMPING = 0.01  # the GPTQ paper's
 _PANEL = 128  # columns that take the errors of all earlier ones in one matrix product
 _STRIP = 16  # the same, within a panel
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class GptqSolver:
     """The Hessian of each group, factored once for any number of rows."""
 

@@ -6,7 +6,7 @@ it reads, and calibration collects them.
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 from ai_quant.algorithms import (
@@ -22,7 +22,6 @@ from ai_quant.algorithms import (
 )
 from ai_quant.algorithms.base import HESSIAN, MU2, Algorithm, Encoding
 from ai_quant.base.enums import StrEnum
-from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph, Op
 from ai_quant.ops.roles import Slot
 
@@ -43,7 +42,7 @@ class AlgorithmName(StrEnum):
     LAYERWISE_FEEDBACK = "layerwise_feedback"
 
 
-@frozen
+@dataclass(frozen=True)
 class PluginResult:
     """What a user's function decided for one op."""
 
@@ -52,7 +51,7 @@ class PluginResult:
     raw: Any = field(default=None, repr=False)  # what the user's function returned
 
 
-@frozen
+@dataclass(frozen=True)
 class Plugin:
     """The functions that a user registered for one algorithm key and operation."""
 

@@ -5,18 +5,18 @@ A transform stores W T in place of W. A layer's input, or a lookup's result, the
 
 import functools
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from ai_quant.algorithms.products import reproducible
-from ai_quant.base.frozen import frozen
 from ai_quant.model.constants import Constant, Mapped
 
 # A larger rotation is the Kronecker product of two, which takes far less room and time than its own matrix.
 _LARGEST_MATRIX = 128
 
 
-@frozen
+@dataclass(frozen=True)
 class Rotation:
     """Sylvester's Hadamard matrix, normalized, on each run of `size` columns. It is its own inverse."""
 
@@ -43,7 +43,7 @@ class Rotation:
         return self.apply(rows)
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class ColumnScaling:
     """Each column of the weights is divided by its multiplier, and each channel of the input multiplied."""
 
@@ -56,7 +56,7 @@ class ColumnScaling:
         return np.asarray(rows * self.multiplier)
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Shrinking:
     """The weights are multiplied by a factor along each of a few orthonormal directions, and the input divided."""
 
@@ -80,7 +80,7 @@ class Shrinking:
 Step = Rotation | ColumnScaling | Shrinking  # each is a symmetric matrix, so one op serves an input and a lookup
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Chain:
     """Several changes of basis. A layer's input undoes them in this order, and a lookup's result in reverse."""
 

@@ -1,12 +1,11 @@
 """Check a written language model: on text through prefill and decode, and in LiteRT-LM if that is installed."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ai_quant.algorithms.base import DEFAULT_MEMORY
-from ai_quant.base.frozen import frozen
 from ai_quant.data.language_model import LanguageModel, Tokens
 from ai_quant.data.text import Text, spread
 from ai_quant.errors import CheckError, InterpreterError
@@ -25,7 +24,7 @@ from ai_quant.runtime import chat
 _COMPARED_TOKENS = 2048  # of the user's text, of which the end of each passage is scored
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class TextComparison:
     """The part of `compare` that reads text. It leaves out the KV caches, which would take far longer."""
 

@@ -1,12 +1,10 @@
 """A small summary of each activation: how far each channel reaches, and a weighted choice of its rows."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-
-from ai_quant.base.frozen import frozen
 
 # What the statistics of one tensor keep. More rows estimate errors better, and take memory and time.
 _MOST_VALUES = 1 << 16
@@ -21,7 +19,7 @@ _PLAIN_ROW = 0.002  # the chance that an ordinary row is kept, beside one that h
 _MASK = 1e15  # values beyond it are masks; it keeps their squares finite
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class ChannelStatistics:
     """The range of each channel of one activation, and a weighted sample of its rows."""
 

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-
-from ai_quant.base.frozen import frozen
 
 BINS = 8192  # the stored layout depends on it
 SMOOTHING = 0.95  # litert-quantizer's
@@ -15,7 +14,7 @@ _LOWEST_EXPONENT, _HIGHEST_EXPONENT = -100, 50  # larger values are masks, and a
 _CHUNK = 1 << 16  # values binned at a time, so that the temporaries stay in the cache
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Histogram:
     """The counts of a tensor's values. Its bins split the span of +-2^exponent, so that any two merge exactly."""
 

@@ -1,12 +1,13 @@
 """Which statistics a recipe's rules and steps read, so that calibration collects no others."""
 
-from ai_quant.base.frozen import frozen
+from dataclasses import dataclass
+
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.rules import Recipe, RuleMatches
 from ai_quant.recipes.settings import EQUALIZATION_STEPS
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Needs:
     """The kinds of statistics to collect for one recipe."""
 

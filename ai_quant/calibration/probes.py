@@ -6,12 +6,11 @@ Two added signatures set those variables and read them.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ai_quant.base.frozen import frozen
 from ai_quant.model.constants import Shape
 from ai_quant.model.edit import Edit, Emitter, Operand
 from ai_quant.model.graph import Graph, Signature, Subgraph
@@ -24,7 +23,7 @@ MAIN = "ai_quant/main"  # of a model without signatures; LiteRT calls a model ei
 _SIDES = {"low": ("REDUCE_MIN", "MINIMUM", np.inf), "high": ("REDUCE_MAX", "MAXIMUM", -np.inf)}
 
 
-@frozen
+@dataclass(frozen=True)
 class Probed:
     """A graph with probes, and the tensors that they watch."""
 

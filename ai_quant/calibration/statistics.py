@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ai_quant.base.files import PathLike, check_destination, parse_json, read_bytes, write_json
-from ai_quant.base.frozen import frozen
 from ai_quant.calibration import hessians
 from ai_quant.calibration.channel_statistics import ChannelStatisticsByTensor
 from ai_quant.calibration.histograms import merged_entries
@@ -23,7 +22,7 @@ Range = tuple[float, float]
 StatisticsLike = Mapping[str, Any] | PathLike
 
 
-@frozen
+@dataclass(frozen=True)
 class Provenance:
     """What statistics were made from. Files of the first release, and of litert-quantizer, do not say."""
 
@@ -32,7 +31,7 @@ class Provenance:
     doubts: tuple[str, ...] = ()  # of the samples
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Statistics(Mapping[str, dict[str, Any]]):
     """What calibration has learnt of a model's activations.
 

@@ -1,8 +1,7 @@
 """What a command gives back."""
 
+from dataclasses import dataclass
 from typing import Any, Protocol
-
-from ai_quant.base.frozen import frozen
 
 
 class Printable(Protocol):
@@ -11,7 +10,7 @@ class Printable(Protocol):
     def to_json(self) -> dict[str, Any]: ...
 
 
-@frozen
+@dataclass(frozen=True)
 class Answer:
     """The outcome of a command, as text and as the values of `--json`. Warnings are under the key "warnings"."""
 

@@ -4,8 +4,8 @@ import json
 import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from ai_quant.base.frozen import frozen
 from ai_quant.base.input_files import InputFiles
 from ai_quant.base.text import paragraph, printable
 from ai_quant.cli import console
@@ -19,7 +19,7 @@ FAILED = 1
 BAD_INPUT = 2
 
 
-@frozen
+@dataclass(frozen=True)
 class Outcome:
     """All that a command has to say."""
 

@@ -1,11 +1,10 @@
 """Feed a decoder's batched program: all tokens of one passage at once, or one token each of many passages."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ai_quant.base.frozen import frozen
 from ai_quant.data.language_model import LanguageModel, Tokens
 from ai_quant.data.tokens import attention_mask
 from ai_quant.model.constants import Shape
@@ -17,7 +16,7 @@ _TRIAL_TOKENS = 5
 _TOLERANCE = 1e-3  # of the logits' norm: far above float32's rounding, and far below any wrong kernel
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class BatchedDecoder:
     """The decode signature as a `Program`."""
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ai_quant.base.files import PathLike
-from ai_quant.base.frozen import frozen
 from ai_quant.base.input_files import record_inputs
 from ai_quant.data import coercion, items
 from ai_quant.data.arrays import Column, appended_arrays, open_arrays
@@ -37,7 +36,7 @@ class Example(NamedTuple):
     labels: Labels | None
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Feeder:
     """The reader of one user's data for one model. It gathers the warnings about that data."""
 

@@ -4,10 +4,10 @@ Training leaves a layer's outputs with a spread near 1, and often with a mean ne
 """
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
-from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
 from ai_quant.model.qparams import Decoded
 from ai_quant.ops.table import BIASED_LAYERS
@@ -21,7 +21,7 @@ _LEAST_CHANNELS = 16  # with fewer, the biases fit some mean by chance
 _LEAST_EXPLAINED = 0.5  # of the power of the biases
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class FirstLayer:
     """The model first standardizes its input as `x * scale + offset`, and its first layer reads the result."""
 

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from ai_quant.base.frozen import frozen
 from ai_quant.data.tokens import attention_mask
 from ai_quant.errors import DataError
 from ai_quant.model.calls import Feed, Sample, StatePairs
@@ -39,7 +39,7 @@ def open_main_model(model: ModelLike | ModelSource) -> ModelSource:
     return source.select(DECODER_TYPE if is_chat_model else None)
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class LanguageModel:
     """A decoder, with the container that may hold its embedder."""
 

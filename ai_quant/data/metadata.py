@@ -3,11 +3,11 @@
 import functools
 import io
 import zipfile
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
 from ai_quant.base.encoding import decoded
-from ai_quant.base.frozen import frozen
 from ai_quant.model.flat.layout import Field, Kind, Layout
 from ai_quant.model.flat.reader import Damage, FlatReader
 from ai_quant.model.graph import Graph, Tensor
@@ -39,7 +39,7 @@ _MAX_SLOTS = 1 << 15  # no table has more, so the reader takes no field for one 
 _MAX_CHANNELS = 4096
 
 
-@frozen
+@dataclass(frozen=True)
 class InputMetadata:
     """The model takes `(pixel - mean) / std`. Each is empty, one value, or one for each channel."""
 

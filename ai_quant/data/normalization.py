@@ -1,13 +1,12 @@
 """How pixels from 0 to 255 become the values of an input, and the usual ways."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ai_quant.base.frozen import frozen
 
-
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Normalization:
     """A pixel becomes `(pixel - mean) / std`. Each is one number, or one for each channel."""
 

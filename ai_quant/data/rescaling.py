@@ -6,10 +6,10 @@ such as a regression without batch norms, only scale their outputs with their in
 
 import enum
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ai_quant.base.frozen import frozen
 from ai_quant.base.scratch import blaming_scratch, scratch_folder
 from ai_quant.data.first_layer import typical_bias
 from ai_quant.model.calls import Sample, StatePairs
@@ -48,7 +48,7 @@ class Finding(enum.Enum):
     RIGHT = enum.auto()
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class _Answers:
     """One output, with a row for each sample. A vector is read as the scores of classes, which it may not be."""
 

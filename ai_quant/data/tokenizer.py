@@ -4,12 +4,11 @@ import importlib
 import os
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ai_quant.base.files import PathLike, parse_json, read_text
-from ai_quant.base.frozen import frozen
 from ai_quant.base.input_files import record_inputs
 from ai_quant.data.documents import Chat, Document
 from ai_quant.errors import DataError, one_line
@@ -26,7 +25,7 @@ _AFFIX_FIELDS = {"user": 1, "assistant": 2, "system": 3}
 _PREFIX, _SUFFIX = 1, 2
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Tokenizer:
     """Turns texts and chats into the tokens that the runtime would feed."""
 

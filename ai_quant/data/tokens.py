@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from ai_quant.base.frozen import frozen
 from ai_quant.model.calls import Sample, StatePairs
 from ai_quant.model.graph import Graph, Signature, Tensor
 from ai_quant.numerics.mask_values import SYNTHETIC_MASK_VALUE
@@ -27,7 +27,7 @@ def synthetic_text(graph: Graph, state: StatePairs) -> tuple["_Calls", list[str]
     return _Calls(graph, state), [] if has_tokens else [warning]
 
 
-@frozen
+@dataclass(frozen=True)
 class _Calls:
     """The synthetic calls of every signature. Each pass gives the same ones."""
 

@@ -1,11 +1,10 @@
 """The verdict on a quantized model's accuracy, which claims no more than was measured."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 from ai_quant.base import text
-from ai_quant.base.frozen import frozen
 from ai_quant.evaluation.slices import Slice
 
 ACCURATE = "accurate on your samples"
@@ -19,7 +18,7 @@ ACCURATE_DB = 20.0  # an error of a tenth of the values
 LOW_SNR_DB = 10.0  # an error of a third
 
 
-@frozen
+@dataclass(frozen=True)
 class Evidence:
     """What was measured of a model, and on what."""
 
@@ -31,7 +30,7 @@ class Evidence:
     variants: str = ""  # what the samples were, if ai_quant made some of them from the user's
 
 
-@frozen
+@dataclass(frozen=True)
 class Assessment:
     """One of the verdicts above, with its reason, and the figures that it rests on."""
 

@@ -1,7 +1,7 @@
 """Check a written model in LiteRT, in child processes, before anyone is told that it works."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ai_quant.base import text
-from ai_quant.base.frozen import frozen
 from ai_quant.calibration.statistics import Range
 from ai_quant.data.samples import synthetic_samples
 from ai_quant.errors import CheckError, CrashError, InterpreterError, RefusedFormError
@@ -37,7 +36,7 @@ LOADED = "loaded"
 UNVERIFIED = "unverified"
 
 
-@frozen
+@dataclass(frozen=True)
 class Verdict:
     """What the check found out about a model that did not fail it."""
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from ai_quant.base.frozen import frozen
 from ai_quant.base.scratch import scratch_folder
 from ai_quant.model.calls import Feed, Sample, StatePairs
 from ai_quant.model.graph import Graph
@@ -32,7 +32,7 @@ class Model(Protocol):
     def submit(self, number: int, sample: Sample) -> Callable[[], Feed]: ...
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Evaluator:
     """Measures any number of models against one reference. Each measurement makes its metrics anew."""
 
@@ -54,7 +54,7 @@ class Evaluator:
         return [metric.result() for metric in metrics]
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Original:
     """A float model. It and its quantized forms are all called by its signatures' keys and names."""
 

@@ -1,12 +1,12 @@
 """Measure a language model against its original, on text: prefill, then decode, in LiteRT."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ai_quant.base import text
-from ai_quant.base.frozen import frozen
 from ai_quant.data.language_model import UNSCORED, LanguageModel, Tokens
 from ai_quant.errors import CheckError
 from ai_quant.evaluation.assessment import ACCURATE, ACCURATE_ON_SYNTHETIC, INACCURATE, UNKNOWN, Assessment
@@ -17,7 +17,7 @@ DECODED = 64  # tokens at the end of each passage, which are decoded and scored
 _ACCURATE_KL, _INACCURATE_KL = 0.1, 0.2  # a tenth more perplexity, and a fifth
 
 
-@frozen
+@dataclass(frozen=True)
 class LanguageScore:
     """How close a language model's predictions stay to the original's."""
 

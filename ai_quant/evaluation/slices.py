@@ -1,9 +1,10 @@
 """Measure the slices of each output, since large values in one hide the ruin of small ones in another."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from ai_quant.base import text
-from ai_quant.base.frozen import frozen
 from ai_quant.evaluation.metrics import Output, decibels, output_title
 from ai_quant.model.calls import Feed, Sample
 from ai_quant.model.graph import Graph
@@ -15,7 +16,7 @@ _MOST_CHANNELS = 128  # a longer axis holds positions, classes or an embedding, 
 _LEAST_VALUES = 16  # of a channel, over all samples, to tell its SNR
 
 
-@frozen
+@dataclass(frozen=True)
 class Slice:
     """A slice of an output, with its SNR."""
 

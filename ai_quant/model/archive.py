@@ -6,9 +6,9 @@ import shutil
 import struct
 import zipfile
 import zlib
+from dataclasses import dataclass
 from typing import BinaryIO
 
-from ai_quant.base.frozen import frozen
 from ai_quant.errors import ModelError
 from ai_quant.model.source import ModelSource
 
@@ -19,7 +19,7 @@ _MAX_COMMENT = 0xFFFF
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, RuntimeError, OSError)
 
 
-@frozen
+@dataclass(frozen=True)
 class Archive:
     """A ZIP at the end of a model's file, with the names of the files in it."""
 

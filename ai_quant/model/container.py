@@ -6,9 +6,9 @@ A rewrite keeps the header as it is but for the places of the sections, so what 
 import itertools
 import struct
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from ai_quant.base.frozen import frozen
 from ai_quant.errors import ModelError
 from ai_quant.model.flat.layout import Field, Kind, Layout
 from ai_quant.model.flat.reader import Damage, FlatReader
@@ -59,7 +59,7 @@ _TABLES = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class Section:
     """One file within a container, at the bytes from `begin` to `end`."""
 
@@ -71,7 +71,7 @@ class Section:
     fields: tuple[int, int]  # where the header holds `begin` and `end`
 
 
-@frozen
+@dataclass(frozen=True)
 class Container:
     """The header of a .litertlm file, and the sections that it lists."""
 

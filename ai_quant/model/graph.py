@@ -4,11 +4,10 @@ import copy
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ai_quant.base.frozen import frozen
 from ai_quant.base.text import shortened
 from ai_quant.model.constants import Constant, Shape
 from ai_quant.model.qparams import QParams
@@ -27,7 +26,7 @@ _SUBGRAPH_FIELDS = (
 )
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Tensor:
     """A tensor of the model. Its id is unique across all subgraphs."""
 
@@ -68,7 +67,7 @@ class Tensor:
         return self.data if self.sparsity is None and self.size else None
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Op:
     """An operator. Its inputs and outputs are tensor ids, and its own id is unique across all subgraphs."""
 
@@ -131,7 +130,7 @@ class Op:
         return replace(self, options=options)
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Subgraph:
     """A list of ops in running order, with the tensors that they use."""
 
@@ -158,7 +157,7 @@ class Subgraph:
         return (self.input_op, *self.ops, self.output_op)
 
 
-@frozen
+@dataclass(frozen=True)
 class Signature:
     """A named way to call a subgraph, with the tensor behind each input and output name."""
 
@@ -168,7 +167,7 @@ class Signature:
     outputs: Mapping[str, int]
 
 
-@frozen
+@dataclass(frozen=True)
 class Note:
     """What a pass did to an op of the file, and why."""
 
@@ -177,7 +176,7 @@ class Note:
     into: int | None = None  # the op that now does its work
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Graph:
     """A whole model. `Edit` makes changed copies of it."""
 

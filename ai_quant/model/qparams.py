@@ -1,17 +1,17 @@
 """A tensor's quantization parameters, and the constants that apply or undo them lazily."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ai_quant.base.frozen import frozen
 from ai_quant.model.constants import Constant, Mapped, along_axis
 from ai_quant.numerics import affine, kernels
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class QParams:
     """One scale and zero point, or one of each per slice along `axis`."""
 

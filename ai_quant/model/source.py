@@ -3,13 +3,13 @@
 import mmap
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from ai_quant.base.files import PathLike, open_for_writing
-from ai_quant.base.frozen import frozen
 from ai_quant.base.input_files import record_inputs
 from ai_quant.base.progress import track
 from ai_quant.base.scratch import ScratchFolder, blaming_scratch
@@ -26,7 +26,7 @@ _PIECE_BYTES = 1 << 14
 _COPY_TO_MEMORY_BYTES = 1 << 24  # a larger section of a container runs from a temporary file
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class ModelSource:
     """The bytes of a model or a container, and where they came from."""
 

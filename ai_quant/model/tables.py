@@ -4,12 +4,11 @@ import copy
 import enum
 import struct
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ai_quant.base.frozen import frozen
 from ai_quant.model.constants import Constant, Reshaped
 from ai_quant.model.flat.builder import FlatBuilder
 from ai_quant.model.graph import ABSENT, Graph, Op, Signature, Subgraph, Tensor
@@ -29,7 +28,7 @@ class Reference(enum.Enum):
     FILE_OFFSET = enum.auto()  # a 64-bit position in the file
 
 
-@frozen
+@dataclass(frozen=True)
 class Payload:
     """Bulk data that the writer puts after the tables."""
 

@@ -2,8 +2,8 @@
 
 import math
 import re
+from dataclasses import dataclass
 
-from ai_quant.base.frozen import frozen
 from ai_quant.model.calls import StatePairs
 from ai_quant.model.graph import ABSENT, Graph, Signature
 
@@ -15,7 +15,7 @@ _MAX_STEPS_TO_TABLE = 8
 _LEAST_MAGIC_SIZE = 11
 
 
-@frozen
+@dataclass(frozen=True)
 class Roles:
     """What the inputs and outputs of one signature are, by name."""
 
@@ -29,7 +29,7 @@ class Roles:
     logits: str | None
 
 
-@frozen
+@dataclass(frozen=True)
 class Decoder:
     """A language model. One with a KV cache has `decode`. One without has only `prefill`, which then gives logits."""
 

@@ -1,14 +1,15 @@
 """A view of a convolution or a fully connected op, which hides how each kind lays out its weights."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from ai_quant.base.frozen import frozen
 from ai_quant.model.constants import Constant
 from ai_quant.model.graph import ABSENT, Graph, Op
 from ai_quant.ops.table import BIASED_LAYERS, OPS
 
 
-@frozen
+@dataclass(frozen=True)
 class Layer:
     """A convolution or a fully connected op with constant float weights."""
 

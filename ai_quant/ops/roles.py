@@ -1,14 +1,13 @@
 """The vocabulary of the op table: what an operand is to its kernel."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import ABSENT, Graph, Op
 
 
-@frozen
+@dataclass(frozen=True)
 class Act:
     """An activation, or a constant used as one, with a scale of its own."""
 
@@ -16,21 +15,21 @@ class Act:
     symmetric: bool = False
 
 
-@frozen
+@dataclass(frozen=True)
 class Shared(Act):
     """The kernel moves or compares quantized values, so all Shared operands of an op need one scale."""
 
     group: int = 0  # a custom op may have several such sets of operands
 
 
-@frozen
+@dataclass(frozen=True)
 class Fixed(Act):
     """An output whose scale and zero point, per type, are built into the kernel."""
 
     qparams_by_type: Mapping[str, tuple[float, int]] = field(default_factory=dict)
 
 
-@frozen
+@dataclass(frozen=True)
 class CellState(Act):
     """An LSTM's cell state, which has a power-of-two scale."""
 
@@ -38,7 +37,7 @@ class CellState(Act):
     symmetric: bool = True
 
 
-@frozen
+@dataclass(frozen=True)
 class Weight:
     """A constant that weight recipes apply to. The tuples list the bit widths with a correct kernel."""
 
@@ -58,7 +57,7 @@ class Weight:
         return self.axis(graph, op) if callable(self.axis) else self.axis
 
 
-@frozen
+@dataclass(frozen=True)
 class Bias:
     """Its scale is the product of the scales of two inputs."""
 
@@ -77,7 +76,7 @@ class Slot(NamedTuple):
     position: int
 
 
-@frozen
+@dataclass(frozen=True)
 class OpSpec:
     """One row of the op table."""
 

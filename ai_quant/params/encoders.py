@@ -1,11 +1,10 @@
 """Hand each constant to its rule's algorithm, with the statistics that it reads."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ai_quant.algorithms.base import Algorithm, Encoding, WeightRequest
 from ai_quant.algorithms.registry import ALGORITHMS
-from ai_quant.base.frozen import frozen
 from ai_quant.calibration import hessians
 from ai_quant.calibration.layer_inputs import layer_input
 from ai_quant.calibration.statistics import Statistics
@@ -17,7 +16,7 @@ from ai_quant.params.plan import OpPlan
 Uses = Mapping[Hashable, Mapping[Slot, WeightRequest]]  # by method, weights and format
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Encoders:
     """Runs the weight algorithms of one plan, within `memory` bytes."""
 

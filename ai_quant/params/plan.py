@@ -1,11 +1,10 @@
 """The Plan: a plain value that `explain` prints and lowering carries out."""
 
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ai_quant.algorithms.base import Encoding, WeightFormat
-from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph, Op
 from ai_quant.ops.roles import OpSpec, Slot
 from ai_quant.recipes.config import Mode, OpQuantizationConfig
@@ -13,7 +12,7 @@ from ai_quant.recipes.quant_spec import QuantSpec
 from ai_quant.recipes.rules import Rule
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class OpPlan:
     """All that is decided about one op: its mode, the encoding of each operand, and the reasons."""
 
@@ -49,7 +48,7 @@ class OpPlan:
         return replace(plan, is_warned=True, surprises=(*self.surprises, reason)) if warn else plan
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Plan:
     """A float graph, and how each of its ops is to be quantized."""
 

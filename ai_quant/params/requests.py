@@ -1,9 +1,8 @@
 """What is asked of each op: its rule, as overrides and the model's own ranges amend it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
-from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph, Op
 from ai_quant.ops.roles import Act, OpSpec, Slot, Weight
 from ai_quant.ops.stored_weights import STORED_WEIGHTS, has_stored_weights
@@ -20,7 +19,7 @@ from ai_quant.targets.target import Target
 _FUSED_TYPES = ("int8", "int16")
 
 
-@frozen
+@dataclass(frozen=True)
 class Request:
     """An op's rule and row after all amendments, with the reason for each amendment."""
 

@@ -3,13 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from ai_quant.base import text
-from ai_quant.base.frozen import frozen
 from ai_quant.calibration.statistics import Range
 from ai_quant.model.constants import Constant
 from ai_quant.model.graph import Graph, Op
@@ -34,7 +33,7 @@ _SPLITS = {"SLICE": 0, "STRIDED_SLICE": 0, "UNPACK": 0, "SPLIT_V": 0, "SPLIT": 1
 _SINGULAR_INPUT = {"DIV": 1, "LOG": 0, "RSQRT": 0}
 
 
-@frozen
+@dataclass(frozen=True)
 class SensitiveOp:
     """An op that integer activations would harm, with the reason and the remedy."""
 

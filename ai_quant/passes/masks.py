@@ -7,11 +7,10 @@ kernels saturate, which does the rest.
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ai_quant.base.frozen import frozen
 from ai_quant.calibration.statistics import Range, Statistics
 from ai_quant.model.constants import Constant, Mapped
 from ai_quant.model.edit import Edit
@@ -50,7 +49,7 @@ def _replaced(data: Constant, sign: int, threshold: float, value: float) -> Cons
     return Mapped(data, "float32", tag, lambda rows, _: np.where(sign * rows >= threshold, np.float32(value), rows))
 
 
-@frozen
+@dataclass(frozen=True)
 class _Masked:
     """A tensor some of whose values are masked. Ranges are as seen by the softmax's sign, so masks are low."""
 

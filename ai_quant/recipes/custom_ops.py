@@ -1,12 +1,11 @@
 """The registry that tells how the operands of custom ops are quantized."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ai_quant.base.fields import Fields, plain, shown
-from ai_quant.base.frozen import frozen
 from ai_quant.errors import RecipeError
 from ai_quant.recipes.quant_spec import QuantSpec, parse_quant_spec
 
@@ -15,7 +14,7 @@ Place = tuple[bool, int]  # whether it is an output, and its index
 OperandSpecs = Mapping[int, Mapping[str, Any]]
 
 
-@frozen
+@dataclass(frozen=True)
 class Operand:
     """How one operand of a custom op is quantized: by a spec of its own, as another, or as a bias."""
 
@@ -24,7 +23,7 @@ class Operand:
     bias_of: tuple[int, int] | None = None  # its scale is the product of those of two inputs
 
 
-@frozen
+@dataclass(frozen=True)
 class CustomOp:
     """The operands of one custom op, with the JSON that they were read from."""
 

@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ai_quant.base.fields import Fields, listed, plain, shown
-from ai_quant.base.frozen import frozen
 from ai_quant.base.jsonc import read_json
 from ai_quant.errors import RecipeError
 from ai_quant.recipes.quant_spec import QuantSpec, parse_quant_spec
@@ -17,7 +16,7 @@ SCALES_VERSION = 1
 MAX_SCALES_BYTES = 1 << 30
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Conversion:
     """A second quantization of a tensor, for some of its consumers."""
 
@@ -25,7 +24,7 @@ class Conversion:
     consumers: tuple[str, ...]  # each named by one of its outputs, or "OUTPUT"; none stands for all
 
 
-@frozen
+@dataclass(frozen=True)
 class Override:
     """What a user has set for one tensor, with the JSON that it was read from."""
 

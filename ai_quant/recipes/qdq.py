@@ -1,13 +1,12 @@
 """The options of the QDQ form."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from dataclasses import fields as dataclass_fields
 from pathlib import Path
 from typing import Any
 
 from ai_quant.base.fields import Fields, pick, plain
-from ai_quant.base.frozen import frozen
 from ai_quant.model.schema import OP_NAMES
 from ai_quant.ops.table import OPS
 from ai_quant.recipes.support import op_kind, operation_name
@@ -20,7 +19,7 @@ CHOICES = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class QdqOptions:
     """Where the QDQ form puts its QUANTIZE and DEQUANTIZE ops, and what it stores as integers."""
 

@@ -1,11 +1,10 @@
 """What a user can say about the quantization of one operand, in an override or in a custom op's spec."""
 
 import math
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 from ai_quant.base.fields import Fields, listed, shown
-from ai_quant.base.frozen import frozen
 from ai_quant.errors import RecipeError
 from ai_quant.numerics import affine, quantized_types
 from ai_quant.recipes.config import BLOCK_SIZES
@@ -18,7 +17,7 @@ BIAS_TYPES = ("int32", "int64")
 _NOT_BESIDE_SCALE = ("min", "max", "min_real_range")
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class QuantSpec:
     """The quantization of one operand. What is absent follows the rule.
 

@@ -1,12 +1,11 @@
 """Rules, and which of them wins for an op."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from ai_quant.algorithms.registry import ALGORITHMS, PLUGINS, AlgorithmName, Plugin
-from ai_quant.base.frozen import frozen
 from ai_quant.errors import RecipeError, suggest
 from ai_quant.model.graph import ABSENT, Graph, Op
 from ai_quant.ops.links import ops_after
@@ -22,7 +21,7 @@ MAX_SCOPE_LENGTH = 10_000
 Policy = Mapping[str, frozenset[OpQuantizationConfig]]  # the configs that each operation may take
 
 
-@frozen
+@dataclass(frozen=True)
 class Rule:
     """An algorithm and a config for the ops of one kind, or of all, whose scope matches a regex."""
 
@@ -78,7 +77,7 @@ def _scope_text(names: Iterable[str]) -> str:
     return "".join(f"{name};" for name in names)[:MAX_SCOPE_LENGTH]
 
 
-@frozen
+@dataclass(frozen=True)
 class RuleMatch:
     """The rule that won for an op, if any, and the later rules that matched but that it cannot take."""
 
@@ -104,7 +103,7 @@ class RuleMatch:
 RuleMatches = Mapping[int, RuleMatch]  # by the id of an op of the file
 
 
-@frozen
+@dataclass(frozen=True)
 class Recipe:
     """Rules with their settings."""
 

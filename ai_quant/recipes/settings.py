@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ai_quant.algorithms.base import DEFAULT_MEMORY
 from ai_quant.base.fields import Fields, pick, plain
-from ai_quant.base.frozen import frozen
 from ai_quant.base.sizes import parse_size
 from ai_quant.errors import RecipeError
 from ai_quant.ops.output_kinds import KINDS, OutputKind
@@ -120,7 +120,7 @@ def _read_share(fields: Fields, key: str, _: Path | None) -> float:
 _SHARE = Kind(_read_share, {"type": "number", "minimum": 0, "maximum": 1}, "SHARE", "number")
 
 
-@frozen
+@dataclass(frozen=True)
 class Settings:
     """Each field is a key of a recipe's object form, and a keyword of `ai_quant.quantize`.
 

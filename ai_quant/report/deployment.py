@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from ai_quant.base import text
-from ai_quant.base.frozen import frozen
 from ai_quant.errors import listing
 from ai_quant.model.graph import Graph, Op
 from ai_quant.report.page import Table
@@ -29,7 +29,7 @@ _PHRASES = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class Finding:
     """Ops that a device or a runtime does not run as they are, for one reason."""
 
@@ -41,7 +41,7 @@ class Finding:
         return f"{_PHRASES[self.effect]}: {_tally(self.ops)} ({self.why})"
 
 
-@frozen
+@dataclass(frozen=True)
 class DeviceFit:
     """What one device makes of a model. Its findings come worst first."""
 
@@ -69,7 +69,7 @@ class DeviceFit:
         return "; ".join(parts) + _MEANINGS.get(self.device, "")
 
 
-@frozen
+@dataclass(frozen=True)
 class Deployment:
     """The runtime that a model needs, and its fit for some devices."""
 

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 from ai_quant.algorithms.base import Encoding
 from ai_quant.base import text
-from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph, Note
 from ai_quant.ops.composites import COMPOSITE
 from ai_quant.params.plan import OpPlan, Plan
@@ -27,7 +27,7 @@ _AS_ASKED = "as its rule asks"
 _HEADER = ("#", "op", "name", "rule", "result", "why")
 
 
-@frozen
+@dataclass(frozen=True)
 class OpExplanation:
     """What becomes of one op of the file."""
 
@@ -55,7 +55,7 @@ class OpExplanation:
         return place, self.title or self.op, name, self.rule or "-", self.result, "; ".join(self.reasons)
 
 
-@frozen
+@dataclass(frozen=True)
 class Explanation:
     """The result of `explain`. `remarks` tell of choices that concern the whole model."""
 

@@ -3,11 +3,11 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
 from ai_quant.base import text
-from ai_quant.base.frozen import frozen
 from ai_quant.data.coercion import accepted_shape
 from ai_quant.model.graph import Graph, Tensor
 from ai_quant.model.source import ModelSource
@@ -31,7 +31,7 @@ _LARGEST_IN_HTML = 5
 _UNPACKING_OPS = ("DENSIFY", "DEQUANTIZE")
 
 
-@frozen
+@dataclass(frozen=True)
 class PortInfo:
     """One input or output of a signature."""
 
@@ -54,7 +54,7 @@ class PortInfo:
         return f"real = {self.scale:.9g} * (value {subtract} {abs(self.zero_point)})"
 
 
-@frozen
+@dataclass(frozen=True)
 class ConstantInfo:
     name: str
     dtype: str
@@ -62,7 +62,7 @@ class ConstantInfo:
     bytes: int
 
 
-@frozen
+@dataclass(frozen=True)
 class Inspection:
     """The result of `inspect`."""
 

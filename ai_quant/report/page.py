@@ -2,18 +2,18 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ai_quant.base import text
-from ai_quant.base.frozen import frozen
 
 FOLDED_FROM_ROWS = 25
 MAX_ROWS = 3000
 _MAX_CELL_LENGTH = 160
 
 
-@frozen
+@dataclass(frozen=True)
 class Table:
     """Rows under a header. A long table shows folded, and is cut after `MAX_ROWS`."""
 
@@ -23,7 +23,7 @@ class Table:
     wrapped: Sequence[int] = ()  # the columns of names or prose; the others keep to one line
 
 
-@frozen
+@dataclass(frozen=True)
 class Bars:
     """Named amounts, drawn to one scale."""
 
@@ -33,7 +33,7 @@ class Bars:
     full: int = 0  # the amount that fills the width, if not the largest
 
 
-@frozen
+@dataclass(frozen=True)
 class Panel:
     """A title with lines of text, then plots and tables."""
 

@@ -1,11 +1,11 @@
 """What `quantize` tells of its result."""
 
 import dataclasses
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
 from ai_quant.base import text
-from ai_quant.base.frozen import frozen
 from ai_quant.errors import listing
 from ai_quant.evaluation.check import Verdict
 from ai_quant.evaluation.tasks import task_lines
@@ -18,7 +18,7 @@ from ai_quant.report.weight_groups import group_lines, group_table
 from ai_quant.runtime.chat import PROMPT
 
 
-@frozen
+@dataclass(frozen=True)
 class Report:
     """The sizes, the Plan and the outcome of the check, for one quantized model."""
 

@@ -2,11 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ai_quant.base import text
-from ai_quant.base.frozen import frozen
 from ai_quant.evaluation.assessment import weakest_assessment
 from ai_quant.evaluation.check import LOADED, UNVERIFIED, VERIFIED, Verdict
 from ai_quant.model.container import MODEL, Section
@@ -18,7 +17,7 @@ from ai_quant.report.report import Report
 KEPT = "kept as it is"
 
 
-@frozen
+@dataclass(frozen=True)
 class SectionResult:
     """What a command made of one section of a container."""
 
@@ -45,7 +44,7 @@ class SectionResult:
         return "\n".join(lines)
 
 
-@frozen
+@dataclass(frozen=True)
 class _BySection:
     """A mixin that adds the sections to a result class, whose own fields then sum the models up."""
 
@@ -60,17 +59,17 @@ class _BySection:
         return "\n".join([*map(text.printable, self.headline.split("\n")), *map(str, self.sections)])
 
 
-@frozen
+@dataclass(frozen=True)
 class ContainerReport(_BySection, Report):
     """The result of `quantize` for a container."""
 
 
-@frozen
+@dataclass(frozen=True)
 class ContainerExplanation(_BySection, Explanation):
     """The result of `explain` for a container."""
 
 
-@frozen
+@dataclass(frozen=True)
 class ContainerInspection(_BySection, Inspection):
     """The result of `inspect` for a container."""
 

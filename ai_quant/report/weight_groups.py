@@ -1,9 +1,9 @@
 """Show a language model's weights by role, with the layers that each role and form covers."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from ai_quant.base import text
-from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph, Op
 from ai_quant.ops.composites import composite_name
 from ai_quant.ops.weight_roles import WeightRole, weight_roles
@@ -13,7 +13,7 @@ _HEADER = ("role", "layers", "shape", "form")
 TITLE = "weights, by role"
 
 
-@frozen
+@dataclass(frozen=True)
 class WeightGroup:
     """The matrices that have one role, one shape and one form."""
 

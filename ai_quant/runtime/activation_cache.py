@@ -5,11 +5,11 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from ai_quant.base.frozen import frozen
 from ai_quant.base.parallel import thread_count
 from ai_quant.errors import InterpreterError
 from ai_quant.model.calls import Feed, Sample
@@ -26,7 +26,7 @@ _BATCH_VALUES = 1 << 21  # larger batches take more memory, and smaller ones slo
 _THREADED_FROM_BYTES = 1 << 19  # of a segment's file; below that, threads cost more than they save
 
 
-@frozen
+@dataclass(frozen=True)
 class _Record:
     """The place of one sample's value in its tensor's file."""
 

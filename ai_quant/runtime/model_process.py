@@ -3,11 +3,11 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ai_quant.base.frozen import frozen
 from ai_quant.errors import InterpreterError
 from ai_quant.model.calls import Feed, Sample
 from ai_quant.runtime.limits import run_seconds
@@ -21,7 +21,7 @@ _TURN_SECONDS = 0.05
 _TURN_RUNS = 100
 
 
-@frozen
+@dataclass(frozen=True)
 class RunRequest:
     """A model, and how to run it."""
 

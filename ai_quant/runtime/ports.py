@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ai_quant.base.frozen import frozen
 from ai_quant.errors import InterpreterError, ModelError
 from ai_quant.numerics import affine
 
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 MAX_SYNTHETIC_VALUES = 1 << 26
 
 
-@frozen
+@dataclass(frozen=True)
 class Port:
     """An input or output. An integer one with a scale stands for `scale * (value - zero_point)`."""
 
@@ -51,7 +50,7 @@ class Port:
             raise InterpreterError(f"no input of type {self.dtype} can be fed from Python; export another") from None
 
 
-@frozen
+@dataclass(frozen=True)
 class SignatureSpec:
     """A signature, or the whole model under the key "" if it has none."""
 

@@ -6,10 +6,9 @@ state are never parted. So a KV cache sees the calls in their true order, and st
 
 import math
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ai_quant.base.frozen import frozen
 from ai_quant.model.calls import StatePairs
 from ai_quant.model.extract import Part, extract_parts
 from ai_quant.model.graph import ABSENT, Graph, Op, Signature
@@ -24,7 +23,7 @@ Node = Op | SharedState
 Dependencies = Mapping[Node, list[Node]]  # for each node, those that must not run later
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Segment:
     """A part of a model that runs on its own, given what earlier segments made."""
 

@@ -4,11 +4,12 @@ No limit is read from a clock, so a level allows the same work on every machine.
 search against the quality of its result. The other levels are a few times less and more than "normal".
 """
 
-from ai_quant.base.frozen import frozen
+from dataclasses import dataclass
+
 from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECOVERY_STEPS, Settings
 
 
-@frozen
+@dataclass(frozen=True)
 class Effort:
     """The limits of one level."""
 

@@ -5,10 +5,10 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ai_quant.base.frozen import frozen
 from ai_quant.base.spawn import run_program
 from ai_quant.errors import one_line
 from ai_quant.model.reader import read_model
@@ -21,7 +21,7 @@ _QNN_IN_SDK = "lib/x86_64-linux-clang"
 _QNN_IN_PACKAGES = ("onnxruntime_qnn", f"ai_edge_litert_sdk_qualcomm/data/{_QNN_IN_SDK}")
 
 
-@frozen
+@dataclass(frozen=True)
 class Compilation:
     """What a compiler made of a model."""
 
@@ -33,7 +33,7 @@ class CompilerUnavailableError(Exception):
     """The compiler is absent, or cannot start. The message says which."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Compiler:
     """A maker's tool. `run` takes the model's path and an empty folder."""
 

@@ -1,6 +1,7 @@
 """`Hazards`: what places that the user did not name get wrong, and the safe forms that avoid it."""
 
-from ai_quant.base.frozen import frozen
+from dataclasses import dataclass
+
 from ai_quant.targets.files import builtin_device
 from ai_quant.targets.kernel import Kernel
 from ai_quant.targets.rules import Effect, Refusal
@@ -13,7 +14,7 @@ COSTLY_FORMS = ("split_groups", "repeat_channels", "unpack_as_image")
 _ONLY_IF_ASKED = ("copy_input", "crop_valid")
 
 
-@frozen
+@dataclass(frozen=True)
 class Hazards:
     """The forms that a release computes wrongly, and those that the GPU computes wrongly or does not load."""
 

@@ -1,9 +1,9 @@
 """`Kernel`: the facts about an op by which a target accepts or refuses it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ai_quant.base.frozen import frozen
 from ai_quant.model.constants import Shape
 from ai_quant.model.graph import ABSENT, Op, Tensor
 from ai_quant.ops.roles import Weight
@@ -29,7 +29,7 @@ class Tensors(Protocol):
     def consumers(self, tensor: int) -> list[Op]: ...
 
 
-@frozen
+@dataclass(frozen=True)
 class Kernel:
     """An op as a device would run it. A field that is left out is not checked, so a planner can ask in part."""
 

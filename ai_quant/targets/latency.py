@@ -8,9 +8,9 @@ import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
 from ai_quant.numerics import dtypes
 from ai_quant.ops.table import LAYERS, OPS
@@ -36,7 +36,7 @@ _LIKE = {"SUB": "ADD", "MINIMUM": "MAXIMUM", "RELU6": "RELU", "RELU_N1_TO_1": "R
 _DOT_PRODUCT_FLAGS = {"avx512_vnni", "avx_vnni", "asimddp"}
 
 
-@frozen
+@dataclass(frozen=True)
 class CostModel:
     """Estimates the time that ops take on a target. `Target.cost` returns it."""
 

@@ -1,11 +1,10 @@
 """`Limits`: the kernels that a device has for one kind of op."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ai_quant.base.fields import Fields, pick
-from ai_quant.base.frozen import frozen
 from ai_quant.errors import RecipeError
 from ai_quant.numerics import quantized_types
 from ai_quant.targets.kernel import DYNAMIC, Kernel
@@ -23,7 +22,7 @@ CHOICES = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class Limits:
     """The kernels that a target has for one kind of op. Each field is a key of a target's file."""
 

@@ -1,9 +1,9 @@
 """Where a model will run: what each device does with its ops, and which runtime it needs."""
 
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
-from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import ABSENT, Graph, Op, Subgraph, Tensor
 from ai_quant.ops.composites import COMPOSITE
 from ai_quant.targets.facts import FACTS
@@ -127,7 +127,7 @@ def _partitions(subgraph: Subgraph, taken: Container[Op]) -> Iterable[list[Op]]:
     return [partitions[turn] for turn in sorted(partitions)]
 
 
-@frozen
+@dataclass(frozen=True)
 class RuntimeNeed:
     """The oldest release from which on a model runs correctly."""
 

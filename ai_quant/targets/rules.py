@@ -2,11 +2,10 @@
 
 import enum
 from collections.abc import Iterable, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 from ai_quant.base.fields import Fields, listed, pick, shown
-from ai_quant.base.frozen import frozen
 from ai_quant.errors import RecipeError
 from ai_quant.model.schema import OP_NAMES
 from ai_quant.targets.facts import FACTS, OPTION_PREFIX, Fact, fact_named
@@ -38,7 +37,7 @@ class Effect(enum.IntEnum):
 EFFECTS = {effect.key: effect for effect in Effect}
 
 
-@frozen
+@dataclass(frozen=True)
 class Refusal:
     """Why one device does not take a kernel as it is."""
 
@@ -47,7 +46,7 @@ class Refusal:
     device: str
 
 
-@frozen
+@dataclass(frozen=True)
 class Condition:
     """A test of one fact. A fact that is not known meets no condition."""
 
@@ -74,7 +73,7 @@ class Condition:
         return is_over and is_under and value not in self.outside
 
 
-@frozen
+@dataclass(frozen=True)
 class Rule:
     """Ops of these kinds that meet every condition have this effect. Without one, it is that of a missing op."""
 

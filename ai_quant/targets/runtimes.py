@@ -3,11 +3,11 @@
 import functools
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from ai_quant.base.fields import Fields, shown
-from ai_quant.base.frozen import frozen
 from ai_quant.base.jsonc import read_packaged_json
 from ai_quant.errors import RecipeError
 from ai_quant.targets.kernel import Kernel
@@ -73,7 +73,7 @@ OLDEST_TRIED = Release.of((2, 14), False)  # faults of older releases are not kn
 UNKNOWN = Release.of((*max(_LITERT), 99), True)  # after every known release, and before the next
 
 
-@frozen
+@dataclass(frozen=True)
 class Fault:
     """A form that the releases from `first`, and before `fixed`, get wrong or refuse."""
 

@@ -1,11 +1,10 @@
 """Targets: what the devices and the runtimes that must run a model take."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ai_quant.base.frozen import frozen
 from ai_quant.targets.kernel import Kernel
 from ai_quant.targets.latency import CostModel, host_cpu
 from ai_quant.targets.limits import Limits
@@ -19,7 +18,7 @@ RELEASE_WORKAROUNDS = ("float16_bias", "split_scales", "separate_activation", "d
 _RUNTIME_WORKAROUNDS = (*RELEASE_WORKAROUNDS, "dequantize_weights", "requantize_through_float")
 
 
-@frozen
+@dataclass(frozen=True)
 class Device:
     """A runtime or an accelerator, as one target file describes it."""
 
@@ -79,7 +78,7 @@ class Device:
             yield "its shape is only known at run time"
 
 
-@frozen
+@dataclass(frozen=True)
 class Target:
     """The devices that must each run one file, and the oldest runtime that must."""
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from ai_quant.base.files import PathLike
-from ai_quant.base.frozen import frozen
 from ai_quant.model.graph import Graph, Signature, Tensor
 
 SYNTHETIC = "synthetic"  # as a path, unless a file or a folder has that name
@@ -37,7 +36,7 @@ class Notes:
     are_lifelike: bool = False  # synthetic samples give about the ranges that real ones would
 
 
-@frozen
+@dataclass(frozen=True)
 class Wanted:
     """What a model asks of its data."""
 

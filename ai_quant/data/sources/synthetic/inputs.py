@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ai_quant.base.frozen import frozen
 from ai_quant.data import scaling
 from ai_quant.data.coercion import accepted_shape
 from ai_quant.data.first_layer import FirstLayer, first_layer
@@ -38,7 +38,7 @@ class Turn(NamedTuple):
     filled: float  # the share of a sequence that is no padding
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Maker:
     """The maker of one input's values."""
 
