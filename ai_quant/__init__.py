@@ -6,24 +6,24 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from ai_quant.api.calibrate import calibrate
-    from ai_quant.api.compare import compare
-    from ai_quant.api.explain import explain
-    from ai_quant.api.inspect import inspect
-    from ai_quant.api.quantize import quantize
-    from ai_quant.api.tune import tune
-    from ai_quant.batch.run import run_batch
-    from ai_quant.calibration.statistics import Statistics
+    from ai_quant.app.api.calibrate import calibrate
+    from ai_quant.app.api.compare import compare
+    from ai_quant.app.api.explain import explain
+    from ai_quant.app.api.inspect import inspect
+    from ai_quant.app.api.quantize import quantize
+    from ai_quant.app.api.tune import tune
+    from ai_quant.app.batch.run import run_batch
+    from ai_quant.app.report.result import QuantizationResult
     from ai_quant.data.sources.array_folder import ArrayFolder
     from ai_quant.data.sources.images import ImageFolder
     from ai_quant.data.sources.synthetic.source import SyntheticData
     from ai_quant.data.sources.table import CsvFile
     from ai_quant.data.sources.text import TextFile
     from ai_quant.errors import AiQuantError, QuantizationWarning
+    from ai_quant.litert.runtime.kernels import custom_kernels
+    from ai_quant.pipeline.calibration.statistics import Statistics
     from ai_quant.quantizer import Quantizer
     from ai_quant.recipes.custom_ops import CustomOps
-    from ai_quant.report.result import QuantizationResult
-    from ai_quant.runtime.kernels import custom_kernels
     from ai_quant.standing_in import stand_in
 
 __all__ = [
@@ -54,23 +54,23 @@ _HOMES = {
     "AiQuantError": "errors",
     "QuantizationWarning": "errors",
     "CustomOps": "recipes.custom_ops",
-    "custom_kernels": "runtime.kernels",
+    "custom_kernels": "litert.runtime.kernels",
     "ArrayFolder": "data.sources.array_folder",
     "CsvFile": "data.sources.table",
     "ImageFolder": "data.sources.images",
     "SyntheticData": "data.sources.synthetic.source",
-    "QuantizationResult": "report.result",
+    "QuantizationResult": "app.report.result",
     "Quantizer": "quantizer",
-    "Statistics": "calibration.statistics",
+    "Statistics": "pipeline.calibration.statistics",
     "TextFile": "data.sources.text",
-    "calibrate": "api.calibrate",
-    "compare": "api.compare",
-    "explain": "api.explain",
-    "inspect": "api.inspect",
-    "quantize": "api.quantize",
-    "run_batch": "batch.run",
+    "calibrate": "app.api.calibrate",
+    "compare": "app.api.compare",
+    "explain": "app.api.explain",
+    "inspect": "app.api.inspect",
+    "quantize": "app.api.quantize",
+    "run_batch": "app.batch.run",
     "stand_in": "standing_in",
-    "tune": "api.tune",
+    "tune": "app.api.tune",
 }
 _MODULES = (
     *("algorithm_manager", "algorithm_manager_api", "calibrator", "default_policy", "errors", "model_validator"),

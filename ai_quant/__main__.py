@@ -1,6 +1,6 @@
 import sys
 
-from ai_quant.cli.main import main
+from ai_quant.app.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

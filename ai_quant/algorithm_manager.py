@@ -7,8 +7,8 @@ from ai_quant.algorithms import registry
 from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.algorithms.utils.common_utils import check_if_valid_op_config
 from ai_quant.errors import RecipeError, suggest
-from ai_quant.ops.table import OPS
-from ai_quant.params.plugins import Function, as_plugin, builtin_materialize, init_qsvs, min_max_calibrate
+from ai_quant.litert.ops.table import OPS
+from ai_quant.pipeline.params.plugins import Function, as_plugin, builtin_materialize, init_qsvs, min_max_calibrate
 from ai_quant.qtyping import ConfigCheckPolicyDict, OpQuantizationConfig, QuantizeMode, TFLOperationName
 from ai_quant.recipes.parsing import parse_operation
 from ai_quant.recipes.support import operation_name, why_unsupported

@@ -10,21 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from ai_quant.api.inputs import guarding_inputs
+from ai_quant.app.api.inputs import guarding_inputs
 from ai_quant.base.files import PathLike
 from ai_quant.base.input_files import InputFiles
-from ai_quant.calibration.observe import Observer
-from ai_quant.calibration.provenance import weights_id
-from ai_quant.calibration.statistics import Provenance, Statistics, StatisticsLike
-from ai_quant.collector import Collector
 from ai_quant.data.samples import DataLike, Samples
 from ai_quant.errors import DataError, QuantizationWarning
-from ai_quant.job import Job
-from ai_quant.model.calls import Feed
-from ai_quant.model.source import ModelLike, ModelSource
+from ai_quant.litert.model.calls import Feed
+from ai_quant.litert.model.source import ModelLike, ModelSource
+from ai_quant.litert.runtime.session import make_interpreter
+from ai_quant.pipeline.calibration.observe import Observer
+from ai_quant.pipeline.calibration.provenance import weights_id
+from ai_quant.pipeline.calibration.statistics import Provenance, Statistics, StatisticsLike
+from ai_quant.pipeline.collector import Collector
+from ai_quant.pipeline.job import Job
 from ai_quant.recipe_manager import RecipeManager
 from ai_quant.recipes.rules import Recipe
-from ai_quant.runtime.session import make_interpreter
 from ai_quant.utils.qsv_utils import QsvUpdate, min_max_update
 
 _NUMBER = re.compile(r"-?[0-9][0-9.e+-]*")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.base.files import parse_json
 from ai_quant.errors import RecipeError
-from ai_quant.ops.table import OPS
+from ai_quant.litert.ops.table import OPS
 from ai_quant.qtyping import ConfigCheckPolicyDict, QuantGranularity, TFLOperationName
 from ai_quant.recipes.config import OpQuantizationConfig, dynamic_config, static_config, weight_only_config
 from ai_quant.recipes.parsing import parse_policy

@@ -10,17 +10,17 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ai_quant.api.inputs import guarding_inputs
+from ai_quant.app.api.inputs import guarding_inputs
 from ai_quant.base.fields import member
 from ai_quant.base.files import PathLike, check_destination, write_json
 from ai_quant.base.input_files import record_inputs, recorded_inputs
 from ai_quant.data.samples import DataLike, Samples, synthetic_samples
 from ai_quant.errors import DataError, suggest
 from ai_quant.evaluation.tensors import Pair, TensorPairs
-from ai_quant.model.graph import Graph, Signature
-from ai_quant.model.reader import read_model
-from ai_quant.model.source import ModelLike, ModelSource
-from ai_quant.ops.state import state_pairs
+from ai_quant.litert.model.graph import Graph, Signature
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.source import ModelLike, ModelSource
+from ai_quant.litert.ops.state import state_pairs
 from ai_quant.utils.tfl_interpreter_utils import DEFAULT_SIGNATURE_KEY as DEFAULT_SIGNATURE_KEY
 from ai_quant.utils.validation_utils import ValidationErrorMetric as ValidationErrorMetric
 from ai_quant.utils.validation_utils import ValidationFuncType, get_validation_func

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ai_quant.base.enums import StrEnum
-from ai_quant.model.schema import schema
+from ai_quant.litert.model.schema import schema
 from ai_quant.recipes.config import (
     ComputePrecision,
     OpQuantizationConfig,

@@ -9,23 +9,23 @@ from typing import Any, Concatenate, ParamSpec
 
 from ai_quant import algorithm_manager, calibrator, model_validator, qtyping, recipe_manager
 from ai_quant.algorithms.registry import AlgorithmName
-from ai_quant.api.calibrate import statistics_and_warnings
-from ai_quant.api.quantize import quantize
+from ai_quant.app.api.calibrate import statistics_and_warnings
+from ai_quant.app.api.quantize import quantize
+from ai_quant.app.report.result import QuantizationResult
 from ai_quant.base.files import PathLike
 from ai_quant.base.input_files import InputFiles
-from ai_quant.calibration.statistics import Statistics, StatisticsLike
 from ai_quant.calibrator import CalibrationMode
 from ai_quant.data.samples import DataLike
 from ai_quant.errors import ModelError, QuantizationWarning
-from ai_quant.model.reader import unpack_tables
-from ai_quant.model.source import ModelLike, ModelSource
+from ai_quant.litert.model.reader import unpack_tables
+from ai_quant.litert.model.source import ModelLike, ModelSource
 from ai_quant.model_validator import ComparisonResult, ValidationErrorMetric
+from ai_quant.pipeline.calibration.statistics import Statistics, StatisticsLike
 from ai_quant.qtyping import Path
 from ai_quant.recipe_manager import RecipeManager
 from ai_quant.recipes.library import DEFAULT_SECTION, RecipeLike, load_sections
 from ai_quant.recipes.parsing import load_policy
 from ai_quant.recipes.rules import Recipe
-from ai_quant.report.result import QuantizationResult
 
 # litert-torch reaches the modules among these through this one.
 __all__ = [

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import ai_quant
 from ai_quant.base import text
-from ai_quant.runtime.session import quiet
+from ai_quant.litert.runtime.session import quiet
 from benchmarks.outside import BUILTINS, runnable_models
 from benchmarks.peer import PeerJob, run_peer
 from benchmarks.tools.judge import judge

@@ -19,8 +19,8 @@ import numpy as np
 
 import ai_quant
 from ai_quant.base import text
-from ai_quant.runtime.session import quiet
-from ai_quant.targets.latency import host_cpu
+from ai_quant.litert.runtime.session import quiet
+from ai_quant.litert.targets.latency import host_cpu
 from benchmarks.environments import python_of
 from benchmarks.latency import measured_ratios
 from benchmarks.outside import run_tool, runnable_models

@@ -18,11 +18,11 @@ import ai_quant
 from ai_quant.base import text
 from ai_quant.data.samples import Samples
 from ai_quant.errors import ModelError, NothingToQuantizeError
-from ai_quant.model.reader import read_model
-from ai_quant.runtime.model_process import RunRequest
-from ai_quant.runtime.ports import SignatureSpec, aligned_signatures, signature_specs
-from ai_quant.runtime.recording import record_all
-from ai_quant.runtime.session import quiet
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.runtime.model_process import RunRequest
+from ai_quant.litert.runtime.ports import SignatureSpec, aligned_signatures, signature_specs
+from ai_quant.litert.runtime.recording import record_all
+from ai_quant.litert.runtime.session import quiet
 from benchmarks.outside import BUILTINS, published_models
 from benchmarks.peer import PeerJob, run_peer
 from benchmarks.tools.samples import samples_for

@@ -25,11 +25,11 @@ import numpy as np
 
 import ai_quant
 from ai_quant.errors import DataError, NothingToQuantizeError
-from ai_quant.model.reader import read_model
-from ai_quant.model.source import ModelSource
-from ai_quant.model.writer import size_of
-from ai_quant.passes.expand import dequantize_weights, expand_constants
-from ai_quant.runtime.session import quiet
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.model.writer import size_of
+from ai_quant.litert.runtime.session import quiet
+from ai_quant.pipeline.passes.expand import dequantize_weights, expand_constants
 from benchmarks.auto import cpu_seconds
 from benchmarks.latency import measured_ratios
 from benchmarks.outside import BUILTINS, SHARED, run_tool, runnable_models

@@ -20,7 +20,7 @@ import numpy as np
 
 import ai_quant
 from ai_quant.errors import NothingToQuantizeError
-from ai_quant.runtime.session import quiet
+from ai_quant.litert.runtime.session import quiet
 from benchmarks.judges import Arrays, Outcome, is_right, run_on, snrs_db
 from benchmarks.outside import runnable_models
 from benchmarks.tools.samples import CALIBRATION, samples_for

@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from ai_quant.cli.main import main as run_command
+from ai_quant.app.cli.main import main as run_command
 from benchmarks import outside
 from benchmarks.outside import published_models
 from benchmarks.tools.samples import samples_for

@@ -33,10 +33,10 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import ai_quant
-from ai_quant.cli.main import main as run_command
-from ai_quant.model.reader import read_model
-from ai_quant.ops.table import OPS
-from ai_quant.runtime.limits import SECONDS_VARIABLE
+from ai_quant.app.cli.main import main as run_command
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.ops.table import OPS
+from ai_quant.litert.runtime.limits import SECONDS_VARIABLE
 from benchmarks import mutations
 from benchmarks.outside import PROJECT
 
@@ -54,13 +54,13 @@ OTHER_COMMANDS = ("inspect model", "explain model", "compare sound model", "cali
 FAULT = "FAULT"
 _WEIGHTED = [kind for kind, spec in OPS.items() if spec.weight]
 _STAGES = (
-    "api.quantize",
-    "api.containers",
-    "cli.quantize",
-    "cli.inspect",
-    "cli.explain",
-    "cli.compare",
-    "cli.calibrate",
+    "app.api.quantize",
+    "app.api.containers",
+    "app.cli.quantize",
+    "app.cli.inspect",
+    "app.cli.explain",
+    "app.cli.compare",
+    "app.cli.calibrate",
 )
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ai_quant.model.graph import Graph, Tensor
-from ai_quant.model.reader import read_model
+from ai_quant.litert.model.graph import Graph, Tensor
+from ai_quant.litert.model.reader import read_model
 from benchmarks.environments import python_of, vulkan_driver
 from benchmarks.outside import PROJECT
 

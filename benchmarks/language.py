@@ -21,7 +21,7 @@ import numpy as np
 
 import ai_quant.recipe
 from ai_quant.base import text
-from ai_quant.runtime.session import make_interpreter, quiet
+from ai_quant.litert.runtime.session import make_interpreter, quiet
 from benchmarks.environments import python_of
 from benchmarks.outside import run_tool
 

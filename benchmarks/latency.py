@@ -25,22 +25,22 @@ import numpy as np
 import ai_quant
 from ai_quant.base import text
 from ai_quant.data.samples import Samples, synthetic_samples
-from ai_quant.job import Job
-from ai_quant.model.builder import Builder
-from ai_quant.model.graph import Graph
-from ai_quant.model.reader import read_model
-from ai_quant.model.schema import schema
-from ai_quant.model.source import ModelSource
-from ai_quant.model.writer import model_bytes
-from ai_quant.ops.table import LAYERS
-from ai_quant.pipeline import build
+from ai_quant.litert.model.builder import Builder
+from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.schema import schema
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.model.writer import model_bytes
+from ai_quant.litert.ops.table import LAYERS
+from ai_quant.litert.runtime.ports import signature_specs
+from ai_quant.litert.runtime.session import Session
+from ai_quant.litert.targets import latency
+from ai_quant.pipeline.build import build
+from ai_quant.pipeline.job import Job
 from ai_quant.recipes.config import dynamic_config, static_config, weight_only_config
 from ai_quant.recipes.rules import Recipe, Rule
 from ai_quant.recipes.settings import Settings
 from ai_quant.recipes.support import operation_name
-from ai_quant.runtime.ports import signature_specs
-from ai_quant.runtime.session import Session
-from ai_quant.targets import latency
 from benchmarks.outside import runnable_models
 from benchmarks.tools.samples import write_samples
 

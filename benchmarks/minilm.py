@@ -16,7 +16,7 @@ import numpy as np
 
 import ai_quant
 from ai_quant.base import text
-from ai_quant.runtime.session import quiet
+from ai_quant.litert.runtime.session import quiet
 from benchmarks.environments import python_of
 from benchmarks.outside import run_tool
 from benchmarks.peer import PeerJob, run_peer

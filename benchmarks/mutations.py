@@ -11,8 +11,8 @@ from typing import Any
 import flatbuffers
 import numpy as np
 
-from ai_quant.model.flat.layout import Field, Kind, layout_of
-from ai_quant.model.schema import FILE_IDENTIFIER, OP_NAMES, schema, table_name
+from ai_quant.litert.model.flat.layout import Field, Kind, layout_of
+from ai_quant.litert.model.schema import FILE_IDENTIFIER, OP_NAMES, schema, table_name
 
 INTEGERS = (0, 0, 1, 1, -1, -1, 2, 3, 4, 5, 7, 9, 17, -2, 127, 255, 4096, 65536, 2**24, 2**31 - 1, -(2**31), 2**63 - 1)
 FLOATS = (0.0, -0.0, 1.0, -1.0, 1e-45, 1e-30, 1e30, -1e30, 3.4e38, -3.4e38, float("inf"), -float("inf"), float("nan"))

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from ai_quant.model.reader import read_model
-from ai_quant.model.writer import model_bytes
-from ai_quant.passes.dead_ops import drop_dead_ops
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.writer import model_bytes
+from ai_quant.pipeline.passes.dead_ops import drop_dead_ops
 from tests.support import op_cases
 from tests.support.nets import RELU, RELU6, SAME, VALID, Net, ints, options
 

@@ -24,7 +24,7 @@ import numpy as np
 
 import ai_quant
 from ai_quant.errors import NothingToQuantizeError
-from ai_quant.runtime.session import quiet
+from ai_quant.litert.runtime.session import quiet
 from benchmarks.devices import CALIBRATION_SAMPLES
 from benchmarks.judges import Arrays, is_right, run_on, snrs_db
 from benchmarks.outside import SHARED, runnable_models

@@ -25,18 +25,18 @@ from typing import NamedTuple
 import numpy as np
 
 import ai_quant
-from ai_quant.api.inputs import read_recipe
-from ai_quant.job import Job
-from ai_quant.lowering.conformance import violations
-from ai_quant.model.graph import Graph, Op
-from ai_quant.model.reader import read_model
-from ai_quant.model.source import ModelSource
-from ai_quant.model.writer import model_bytes
-from ai_quant.pipeline import build
+from ai_quant.app.api.inputs import read_recipe
+from ai_quant.app.report.deployment import deployment_of
+from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.model.writer import model_bytes
+from ai_quant.litert.runtime.session import quiet
+from ai_quant.litert.targets.placement import Kernels, runtime_need
+from ai_quant.pipeline.build import build
+from ai_quant.pipeline.job import Job
+from ai_quant.pipeline.lowering.conformance import violations
 from ai_quant.recipes.library import load_recipe
-from ai_quant.report.deployment import deployment_of
-from ai_quant.runtime.session import quiet
-from ai_quant.targets.placement import Kernels, runtime_need
 from benchmarks.environments import python_of
 from benchmarks.judges import Arrays, Outcome, is_right, run_on, snrs_db
 from benchmarks.outside import run_tool

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 import ai_quant
-from ai_quant.runtime.session import quiet
+from ai_quant.litert.runtime.session import quiet
 from benchmarks.auto import cpu_seconds
 from benchmarks.environments import python_of
 from benchmarks.outside import run_tool

@@ -24,17 +24,17 @@ from typing import Any
 import ai_quant
 from ai_quant.base import text
 from ai_quant.data.samples import Samples
-from ai_quant.job import Job
-from ai_quant.model.reader import read_model
-from ai_quant.model.source import ModelSource
-from ai_quant.model.writer import model_bytes
-from ai_quant.pipeline import build
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.model.writer import model_bytes
+from ai_quant.litert.runtime.ports import signature_specs
+from ai_quant.litert.runtime.session import Session, quiet
+from ai_quant.pipeline.build import build
+from ai_quant.pipeline.job import Job
 from ai_quant.recipes.config import weight_only_config
 from ai_quant.recipes.library import load_recipe
 from ai_quant.recipes.rules import Recipe, Rule
 from ai_quant.recipes.support import operation_name
-from ai_quant.runtime.ports import signature_specs
-from ai_quant.runtime.session import Session, quiet
 from benchmarks.auto import cpu_seconds
 from benchmarks.outside import runnable_models
 from benchmarks.tools.judge import judge

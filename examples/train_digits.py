@@ -13,10 +13,10 @@ from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
 
 from ai_quant import example
-from ai_quant.model.builder import Builder
-from ai_quant.model.graph import Graph
-from ai_quant.model.schema import schema
-from ai_quant.model.writer import save_model
+from ai_quant.litert.model.builder import Builder
+from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.model.schema import schema
+from ai_quant.litert.model.writer import save_model
 
 HIDDEN_UNITS = (192, 96)
 CALIBRATION_SAMPLES = 128

@@ -4,9 +4,9 @@ import argparse
 import importlib
 from collections.abc import Callable, Iterator
 
-from ai_quant.cli.arguments import COMMANDS
-from ai_quant.cli.data import add_data
-from ai_quant.cli.options import add_kernels, add_planning
+from ai_quant.app.cli.arguments import COMMANDS
+from ai_quant.app.cli.data import add_data
+from ai_quant.app.cli.options import add_kernels, add_planning
 from generators.markdown import page, table
 
 Rows = list[tuple[str, str]]
@@ -60,7 +60,7 @@ def command_page() -> str:
 
 def _command(name: str, shared: dict[str, Rows]) -> Iterator[str]:
     """Yield a command's section. It links to the groups of shared options, and lists only its own."""
-    module = importlib.import_module(f"ai_quant.cli.{name}")
+    module = importlib.import_module(f"ai_quant.app.cli.{name}")
     rows = _rows(module.add_arguments)
     groups = {link: group for link, group in shared.items() if set(dict(group)) <= set(dict(rows))}
     own = [row for row in rows if not any(row in group for group in groups.values())]

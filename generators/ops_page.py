@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from ai_quant.model.graph import INPUT, OUTPUT
-from ai_quant.ops.roles import Fixed, OpSpec, Shared, Weight
-from ai_quant.ops.table import OPS
+from ai_quant.litert.model.graph import INPUT, OUTPUT
+from ai_quant.litert.ops.roles import Fixed, OpSpec, Shared, Weight
+from ai_quant.litert.ops.table import OPS
+from ai_quant.litert.targets.files import builtin_device, builtin_targets
 from ai_quant.recipes.support import kernel_bits
-from ai_quant.targets.files import builtin_device, builtin_targets
 from generators.markdown import page, table
 
 _STATIC = ("int8", "int16")

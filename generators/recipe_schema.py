@@ -5,18 +5,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ai_quant.algorithms.registry import ALGORITHMS, AlgorithmName
-from ai_quant.model.schema import OP_NAMES
+from ai_quant.litert.model.schema import OP_NAMES
+from ai_quant.litert.ops.table import OPS
+from ai_quant.litert.targets import files, limits, rules
+from ai_quant.litert.targets.compilers import COMPILERS
+from ai_quant.litert.targets.facts import FACTS
+from ai_quant.litert.targets.target import REWRITE_MODES
+from ai_quant.litert.targets.workarounds import WORKAROUNDS
 from ai_quant.numerics import quantized_types
-from ai_quant.ops.table import OPS
 from ai_quant.recipes import config, qdq, quant_spec, settings
 from ai_quant.recipes.overrides import SCALES_FORMAT, SCALES_VERSION
 from ai_quant.recipes.parsing import MAX_RULES, OPERATIONS, RULE_KEYS
 from ai_quant.recipes.support import operation_name
-from ai_quant.targets import files, limits, rules
-from ai_quant.targets.compilers import COMPILERS
-from ai_quant.targets.facts import FACTS
-from ai_quant.targets.target import REWRITE_MODES
-from ai_quant.targets.workarounds import WORKAROUNDS
 
 Schema = dict[str, Any]
 TEXT = {"type": "string"}

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from ai_quant.algorithms import registry
+from ai_quant.app.cli.main import main
 from ai_quant.base.children import SPAWN_VARIABLE, can_fork
-from ai_quant.cli.main import main
 from tests.support.nets import two_layers
 
 settings.register_profile(

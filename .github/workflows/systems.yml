@@ -32,7 +32,7 @@ jobs:
       - run: python -m pip install -e ".[dev]" ${{ matrix.versions.constraints }}
       - run: ai-quant demo
       - name: The tests of files, processes and batches
-        run: python -m pytest -q -n auto @.ci/portable.txt tests/batch
+        run: python -m pytest -q -n auto @.ci/portable.txt tests/app/batch
       - name: The rest, where a C compiler and symbolic links can be counted on
         if: runner.os == 'Linux'
         run: python -m pytest -q -n auto

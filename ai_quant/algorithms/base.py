@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ai_quant.algorithms.transforms import Transform
-from ai_quant.model.constants import Constant
-from ai_quant.model.qparams import QParams
+from ai_quant.litert.model.constants import Constant
+from ai_quant.litert.model.qparams import QParams
 from ai_quant.numerics import dtypes
 
 HESSIAN, MU2 = "hessian", "mu2"  # the keys of an input's Hessian and its diagonal in the statistics

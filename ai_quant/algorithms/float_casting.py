@@ -1,7 +1,7 @@
 """Store weights as float16."""
 
 from ai_quant.algorithms.base import Encoding, WeightRequest
-from ai_quant.model.constants import Cast
+from ai_quant.litert.model.constants import Cast
 
 FLOAT16_MAX = 65504.0
 

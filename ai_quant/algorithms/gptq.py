@@ -14,9 +14,9 @@ from ai_quant.algorithms.base import Encoding, Hessian, WeightRequest
 from ai_quant.algorithms.gptq_solver import GptqSolver
 from ai_quant.algorithms.groups import choose_block_scales, choose_qparams
 from ai_quant.algorithms.products import reproducible
-from ai_quant.model.constants import Constant
-from ai_quant.model.qparams import QParams
-from ai_quant.model.spill import SideBySide, Spilled
+from ai_quant.litert.model.constants import Constant
+from ai_quant.litert.model.qparams import QParams
+from ai_quant.litert.model.spill import SideBySide, Spilled
 
 PARAMETERS = {"damping": float}
 DAMPING = 0.2  # less follows the samples more closely, and more does better on other data

@@ -7,9 +7,9 @@ import numpy as np
 
 from ai_quant.algorithms.base import Encoding, WeightFormat, WeightRequest
 from ai_quant.base.parallel import for_each
-from ai_quant.model.constants import Constant, Mapped
-from ai_quant.model.qparams import Encoded, QParams
-from ai_quant.model.spill import Spilled
+from ai_quant.litert.model.constants import Constant, Mapped
+from ai_quant.litert.model.qparams import Encoded, QParams
+from ai_quant.litert.model.spill import Spilled
 from ai_quant.numerics import affine
 
 # It takes a matrix with one group in each row, and each value's mass: how much its error counts, or None if all

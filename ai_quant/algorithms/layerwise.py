@@ -13,7 +13,7 @@ from ai_quant.algorithms.base import Encoding, Hessian, WeightRequest
 from ai_quant.algorithms.gptq_solver import GptqSolver
 from ai_quant.algorithms.products import gram, reproducible
 from ai_quant.algorithms.transforms import Chain, ColumnScaling, Rotation, Shrinking, Step, transformed
-from ai_quant.model.constants import Constant
+from ai_quant.litert.model.constants import Constant
 
 # Text of other kinds uses directions that the samples leave quiet, and random tokens say even less of them.
 DAMPING, SYNTHETIC_DAMPING = 0.3, 2.0

@@ -6,9 +6,9 @@ import numpy as np
 
 from ai_quant.algorithms.base import Encoding, WeightFormat, WeightRequest
 from ai_quant.errors import ModelError
-from ai_quant.model.constants import Constant
-from ai_quant.model.one_pass import OnePass, pending_qparams
-from ai_quant.model.qparams import Decoded, Encoded, QParams
+from ai_quant.litert.model.constants import Constant
+from ai_quant.litert.model.one_pass import OnePass, pending_qparams
+from ai_quant.litert.model.qparams import Decoded, Encoded, QParams
 from ai_quant.numerics import affine
 
 ONE_PASS_FROM_ELEMENTS = 1 << 16  # smaller weights stay in the cache, so that reading them twice costs little

@@ -13,7 +13,7 @@ from ai_quant.algorithms import mse
 from ai_quant.algorithms.base import Encoding, WeightFormat, WeightRequest
 from ai_quant.algorithms.groups import encode_with, round_to_nearest, weighted_sums
 from ai_quant.algorithms.transforms import ColumnScaling, transformed
-from ai_quant.model.constants import Constant
+from ai_quant.litert.model.constants import Constant
 
 # A column is widened by (its input's energy / its own energy) to one of these powers. Where the rounding noise
 # follows the energy of a group, 1/4 is the best.

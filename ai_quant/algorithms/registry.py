@@ -22,8 +22,8 @@ from ai_quant.algorithms import (
 )
 from ai_quant.algorithms.base import HESSIAN, MU2, Algorithm, Encoding
 from ai_quant.base.enums import StrEnum
-from ai_quant.model.graph import Graph, Op
-from ai_quant.ops.roles import Slot
+from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.litert.ops.roles import Slot
 
 
 class AlgorithmName(StrEnum):

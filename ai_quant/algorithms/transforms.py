@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ai_quant.algorithms.products import reproducible
-from ai_quant.model.constants import Constant, Mapped
+from ai_quant.litert.model.constants import Constant, Mapped
 
 # A larger rotation is the Kronecker product of two, which takes far less room and time than its own matrix.
 _LARGEST_MATRIX = 128

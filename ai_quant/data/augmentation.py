@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ai_quant.model.calls import Feed, Sample
+from ai_quant.litert.model.calls import Feed, Sample
 
 WANTED_PICTURES = 96  # more give a little more accuracy, and take as much more time
 MOST_PICTURES = 288  # for the fits that gain most from more

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ai_quant.errors import DataError
-from ai_quant.model.constants import Shape
-from ai_quant.model.graph import Tensor
+from ai_quant.litert.model.constants import Shape
+from ai_quant.litert.model.graph import Tensor
 from ai_quant.numerics import dtypes
 
 

@@ -21,8 +21,8 @@ from ai_quant.data.kinds import channel_axis
 from ai_quant.data.labels import LABEL, Labels, classes_of
 from ai_quant.data.sources.base import DataSource, Notes, Part, Wanted
 from ai_quant.errors import DataError, listing, suggest
-from ai_quant.model.calls import Feed, StatePairs
-from ai_quant.model.graph import Graph, Signature
+from ai_quant.litert.model.calls import Feed, StatePairs
+from ai_quant.litert.model.graph import Graph, Signature
 
 Signatures = tuple[Signature, ...]
 Opened = list[tuple[Signatures, Callable[[], Iterable[Part]]]]  # whom each source feeds, and what starts a pass over it

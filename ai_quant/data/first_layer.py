@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
-from ai_quant.model.qparams import Decoded
-from ai_quant.ops.table import BIASED_LAYERS
+from ai_quant.litert.model.graph import ABSENT, Graph, Op, Tensor
+from ai_quant.litert.model.qparams import Decoded
+from ai_quant.litert.ops.table import BIASED_LAYERS
 
 _MOVERS = ("PAD", "PADV2", "MIRROR_PAD", "RESHAPE", "TRANSPOSE", "EXPAND_DIMS", "SQUEEZE", "ADD", "SUB")
 _ARITHMETIC = ("ADD", "SUB", "MUL", "DIV")

@@ -10,7 +10,7 @@ from ai_quant.data import coercion
 from ai_quant.data.labels import LABEL, LABEL_COLUMNS
 from ai_quant.data.row_numbers import is_row_name, numbers_the_rows
 from ai_quant.errors import DataError, listing
-from ai_quant.model.graph import Tensor
+from ai_quant.litert.model.graph import Tensor
 
 
 def with_frames_read(arrays: Mapping[Any, Any], inputs: Mapping[str, Tensor], where: str) -> Mapping[Any, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ai_quant.data.labels import LABEL
 from ai_quant.errors import DataError
-from ai_quant.model.graph import Graph, Signature
+from ai_quant.litert.model.graph import Graph, Signature
 
 _ENDLESS = -1  # as the cardinality of a tf.data.Dataset
 

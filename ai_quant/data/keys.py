@@ -12,7 +12,7 @@ from ai_quant.data.items import keys_of, names_an_input
 from ai_quant.data.labels import split_labels
 from ai_quant.data.sources.base import SPLITS, Wanted
 from ai_quant.errors import DataError, listing, suggest
-from ai_quant.model.graph import Signature, Tensor
+from ai_quant.litert.model.graph import Signature, Tensor
 
 Arrays = Mapping[Any, Any]
 

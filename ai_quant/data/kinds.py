@@ -5,8 +5,8 @@ import math
 import re
 
 from ai_quant.data.coercion import accepted_shape
-from ai_quant.model.graph import Graph, Op, Tensor
-from ai_quant.ops.table import LAYERS
+from ai_quant.litert.model.graph import Graph, Op, Tensor
+from ai_quant.litert.ops.table import LAYERS
 
 CHANNEL_COUNTS = (1, 3, 4)
 _LEAST_SIDE = 16  # of a picture; smaller maps are features

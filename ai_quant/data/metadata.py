@@ -8,9 +8,9 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from ai_quant.base.encoding import decoded
-from ai_quant.model.flat.layout import Field, Kind, Layout
-from ai_quant.model.flat.reader import Damage, FlatReader
-from ai_quant.model.graph import Graph, Tensor
+from ai_quant.litert.model.flat.layout import Field, Kind, Layout
+from ai_quant.litert.model.flat.reader import Damage, FlatReader
+from ai_quant.litert.model.graph import Graph, Tensor
 
 # The tables of metadata_schema.fbs, with only the fields that are read here.
 _TABLES = {

@@ -17,8 +17,8 @@ from ai_quant.data.kinds import Kind, channel_axis, kind_of
 from ai_quant.data.metadata import input_metadata
 from ai_quant.data.normalization import IMAGENET, SIGNED, UNIT, Normalization
 from ai_quant.data.rescaling import Finding, Rescaling, try_rescaled
-from ai_quant.model.calls import Sample, StatePairs
-from ai_quant.model.graph import Graph, Tensor
+from ai_quant.litert.model.calls import Sample, StatePairs
+from ai_quant.litert.model.graph import Graph, Tensor
 
 # The spreads of a first layer's outputs. Published image models have up to 8.
 _MOST_SPREAD = 25.0

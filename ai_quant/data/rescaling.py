@@ -12,13 +12,13 @@ import numpy as np
 
 from ai_quant.base.scratch import blaming_scratch, scratch_folder
 from ai_quant.data.first_layer import typical_bias
-from ai_quant.model.calls import Sample, StatePairs
-from ai_quant.model.graph import Graph
-from ai_quant.model.writer import save_model
-from ai_quant.runtime.model_process import RunRequest
-from ai_quant.runtime.ports import signature_specs
-from ai_quant.runtime.recording import record
-from ai_quant.runtime.segments import is_large
+from ai_quant.litert.model.calls import Sample, StatePairs
+from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.model.writer import save_model
+from ai_quant.litert.runtime.model_process import RunRequest
+from ai_quant.litert.runtime.ports import signature_specs
+from ai_quant.litert.runtime.recording import record
+from ai_quant.litert.runtime.segments import is_large
 
 _TRIED_SAMPLES = 12
 _MOST_VALUES = 1 << 16  # of an output, that are looked at

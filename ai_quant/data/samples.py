@@ -19,9 +19,9 @@ from ai_quant.data.sources.base import Notes, names_synthetic
 from ai_quant.data.subset import spread_subset
 from ai_quant.data.variety import variety_doubts
 from ai_quant.errors import DataError
-from ai_quant.model.calls import Sample, StatePairs
-from ai_quant.model.graph import Graph
-from ai_quant.runtime.ports import signature_specs
+from ai_quant.litert.model.calls import Sample, StatePairs
+from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.runtime.ports import signature_specs
 
 DataLike = PathLike | np.ndarray | Mapping[Any, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
 

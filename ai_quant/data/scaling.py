@@ -9,7 +9,7 @@ from ai_quant.data.first_layer import first_layer, standardization
 from ai_quant.data.kinds import channel_axis
 from ai_quant.data.metadata import input_metadata
 from ai_quant.data.normalization import IMAGENET, RAW, SIGNED, UNIT, Normalization
-from ai_quant.model.graph import Graph, Tensor
+from ai_quant.litert.model.graph import Graph, Tensor
 from ai_quant.numerics import dtypes
 
 _PIXEL_SPREAD = 0.27  # the standard deviation of photographs, as a share of their range

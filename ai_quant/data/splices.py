@@ -9,7 +9,7 @@ from itertools import cycle, islice, permutations
 
 import numpy as np
 
-from ai_quant.model.calls import Feed, Sample
+from ai_quant.litert.model.calls import Feed, Sample
 
 _SHORTEST_AXIS = 8  # a shorter input may well be a size or a list of indices, which a splice would spoil
 

@@ -11,7 +11,7 @@ from ai_quant.data.augmentation import augmented, can_crop
 from ai_quant.data.samples import Samples
 from ai_quant.data.splices import can_splice, spliced
 from ai_quant.data.subset import Placed, spread_subset
-from ai_quant.model.calls import Sample
+from ai_quant.litert.model.calls import Sample
 
 ONE_IN = 4  # is held out
 FEW_HELD_OUT = 8  # with fewer, one hard sample more or less moves an SNR by several decibels

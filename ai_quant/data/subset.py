@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from ai_quant.model.calls import Sample
+from ai_quant.litert.model.calls import Sample
 
 Item = TypeVar("Item")
 Placed = tuple[int, Sample]  # with its place in the whole stream

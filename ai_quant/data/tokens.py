@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ai_quant.model.calls import Sample, StatePairs
-from ai_quant.model.graph import Graph, Signature, Tensor
+from ai_quant.litert.model.calls import Sample, StatePairs
+from ai_quant.litert.model.graph import Graph, Signature, Tensor
+from ai_quant.litert.ops.decoder import MASK, POSITION, vocabulary_of
+from ai_quant.litert.runtime.ports import signature_specs
 from ai_quant.numerics.mask_values import SYNTHETIC_MASK_VALUE
-from ai_quant.ops.decoder import MASK, POSITION, vocabulary_of
-from ai_quant.runtime.ports import signature_specs
 
 TOKENS = 8192  # in all
 MAX_CALLS = 512  # of one signature, which limits one that takes a token at a time

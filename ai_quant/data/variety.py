@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ai_quant.data.doubts import Doubt
-from ai_quant.model.calls import Sample
+from ai_quant.litert.model.calls import Sample
 
 # Real measurements vary by more, even on a large offset: air pressure by 0.5% of its value.
 _LEAST_VARIATION = 1e-3

@@ -10,8 +10,8 @@ from ai_quant.base import text
 from ai_quant.data.given_labels import as_labels
 from ai_quant.errors import DataError
 from ai_quant.evaluation.metrics import output_title
-from ai_quant.model.calls import Feed, Sample
-from ai_quant.model.graph import Graph
+from ai_quant.litert.model.calls import Feed, Sample
+from ai_quant.litert.model.graph import Graph
 
 MetricFunction = Callable[[Any, Any], float]  # the user's, of all outputs and all labels
 # A stream's own labels are known only once it has ended, so they are asked for then.

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from ai_quant.data.variety import LEAST_SAMPLES, variation
-from ai_quant.model.calls import Sample
-from ai_quant.model.graph import Graph
+from ai_quant.litert.model.calls import Sample
+from ai_quant.litert.model.graph import Graph
 
 _LEAST_VARIATION = 0.01  # of some value of some output, as a share of its size
 _LEAST_CLASSES = 3  # a detector of two classes may rightly find nothing in any sample

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ai_quant.errors import AiQuantError
-from ai_quant.model.reader import damaged
-from ai_quant.model.source import ModelSource
-from ai_quant.runtime.model_process import RunRequest
-from ai_quant.runtime.recording import record
+from ai_quant.litert.model.reader import damaged
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.runtime.model_process import RunRequest
+from ai_quant.litert.runtime.recording import record
 
 _OWN_CODE = {"ai_quant", "numpy", *sys.stdlib_module_names}
 

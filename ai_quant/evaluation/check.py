@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ai_quant.base import text
-from ai_quant.calibration.statistics import Range
 from ai_quant.data.samples import synthetic_samples
 from ai_quant.errors import CheckError, CrashError, InterpreterError, RefusedFormError
 from ai_quant.evaluation.answers import gives_one_answer
@@ -19,17 +18,18 @@ from ai_quant.evaluation.metrics import ErrorStats, OutputErrors, output_title
 from ai_quant.evaluation.modes import CONFIRMING_SAMPLES, disagreements
 from ai_quant.evaluation.slices import Slice, WorstSlices
 from ai_quant.evaluation.tasks import TaskFigures, TaskMeters
-from ai_quant.model.calls import Sample, StatePairs
-from ai_quant.model.graph import Graph
-from ai_quant.model.source import ModelSource
-from ai_quant.ops.output_kinds import OutputKind, output_kinds
-from ai_quant.runtime.model_process import RunRequest
-from ai_quant.runtime.ports import MAX_SYNTHETIC_VALUES
-from ai_quant.runtime.recording import Recording, record_all
-from ai_quant.runtime.segments import is_large
+from ai_quant.litert.model.calls import Sample, StatePairs
+from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.ops.output_kinds import OutputKind, output_kinds
+from ai_quant.litert.runtime.model_process import RunRequest
+from ai_quant.litert.runtime.ports import MAX_SYNTHETIC_VALUES
+from ai_quant.litert.runtime.recording import Recording, record_all
+from ai_quant.litert.runtime.segments import is_large
+from ai_quant.pipeline.calibration.statistics import Range
 
 if TYPE_CHECKING:
-    from ai_quant.evaluation.language import LanguageScore
+    from ai_quant.language.metric import LanguageScore
 
 VERIFIED = "verified"
 LOADED = "loaded"

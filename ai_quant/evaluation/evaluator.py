@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ai_quant.base.scratch import scratch_folder
-from ai_quant.model.calls import Feed, Sample, StatePairs
-from ai_quant.model.graph import Graph
-from ai_quant.model.source import ModelSource
-from ai_quant.model.writer import save_model
-from ai_quant.runtime.model_process import RunRequest, running
-from ai_quant.runtime.ports import aligned_signatures
-from ai_quant.runtime.recording import record
-from ai_quant.runtime.segments import is_large
+from ai_quant.litert.model.calls import Feed, Sample, StatePairs
+from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.model.writer import save_model
+from ai_quant.litert.runtime.model_process import RunRequest, running
+from ai_quant.litert.runtime.ports import aligned_signatures
+from ai_quant.litert.runtime.recording import record
+from ai_quant.litert.runtime.segments import is_large
 
 
 class Metric(Protocol):

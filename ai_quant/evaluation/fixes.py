@@ -9,9 +9,9 @@ from typing import Any
 
 from ai_quant.evaluation.matching import weights_of
 from ai_quant.evaluation.pairing import Pairing
-from ai_quant.model.graph import OUTPUT, Op
+from ai_quant.litert.model.graph import OUTPUT, Op
+from ai_quant.litert.ops.table import OPS
 from ai_quant.numerics import dtypes
-from ai_quant.ops.table import OPS
 from ai_quant.recipes import precisions
 from ai_quant.recipes.rules import MAX_SCOPE_LENGTH, Rule, Scope
 from ai_quant.recipes.support import operation_name, why_unsupported

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ai_quant.evaluation.metrics import ErrorStats, decibels, power, rounded
-from ai_quant.model.graph import Tensor
+from ai_quant.litert.model.graph import Tensor
 from ai_quant.numerics import dtypes
 from ai_quant.numerics.mask_values import MASKED_SCORE_BELOW
 

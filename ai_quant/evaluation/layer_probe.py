@@ -12,12 +12,12 @@ from ai_quant.evaluation.layer_meter import LayerMeter, Rescaling, ScalarQParams
 from ai_quant.evaluation.metrics import ErrorStats
 from ai_quant.evaluation.pairing import Pairing
 from ai_quant.evaluation.tensors import TensorReader
-from ai_quant.model.calls import Feed
-from ai_quant.model.reader import read_model
-from ai_quant.model.source import ModelSource
-from ai_quant.runtime import submodels
-from ai_quant.runtime.ports import aligned_signatures, signature_specs
-from ai_quant.runtime.segments import is_large
+from ai_quant.litert.model.calls import Feed
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.runtime import submodels
+from ai_quant.litert.runtime.ports import aligned_signatures, signature_specs
+from ai_quant.litert.runtime.segments import is_large
 
 # Following one layer's error to the outputs costs a float pass per sample, so it is rationed.
 _MIN_TRACED_LAYERS = 12

@@ -13,11 +13,11 @@ from ai_quant.evaluation.layer_meter import ScalarQParams
 from ai_quant.evaluation.layer_probe import LayerProbe
 from ai_quant.evaluation.outputs import LostChannels
 from ai_quant.evaluation.pairing import Pairing
-from ai_quant.model.calls import Sample, StatePairs
-from ai_quant.model.graph import INPUT, Graph, Op
-from ai_quant.ops.table import OPS
-from ai_quant.runtime.limits import run_seconds
-from ai_quant.runtime.worker import worker
+from ai_quant.litert.model.calls import Sample, StatePairs
+from ai_quant.litert.model.graph import INPUT, Graph, Op
+from ai_quant.litert.ops.table import OPS
+from ai_quant.litert.runtime.limits import run_seconds
+from ai_quant.litert.runtime.worker import worker
 
 GOOD_SNR_DB = 30.0
 BAD_OWN_SNR_DB = 20.0

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ai_quant.evaluation.metrics import rounded
-from ai_quant.model.calls import Feed
-from ai_quant.model.graph import Graph, Signature
-from ai_quant.ops.decoder import vocabulary_of
+from ai_quant.litert.model.calls import Feed
+from ai_quant.litert.model.graph import Graph, Signature
+from ai_quant.litert.ops.decoder import vocabulary_of
 
 LOGITS = "logits"
 PROBABILITIES = "probabilities"

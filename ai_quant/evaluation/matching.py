@@ -7,10 +7,10 @@ changed, the search follows the graphs from a pair that is known to the next op 
 from collections import Counter, deque
 from collections.abc import Iterator
 
-from ai_quant.model.graph import ABSENT, EQUALIZED, REWRITTEN, Graph, Op, Tensor
+from ai_quant.litert.model.graph import ABSENT, EQUALIZED, REWRITTEN, Graph, Op, Tensor
+from ai_quant.litert.ops.table import OPS
+from ai_quant.litert.runtime.ports import aligned_signatures
 from ai_quant.numerics import dtypes
-from ai_quant.ops.table import OPS
-from ai_quant.runtime.ports import aligned_signatures
 
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "DENSIFY")
 _FUSIBLE = ("RELU", "RELU6", "RELU_N1_TO_1", "ADD", "SUB", "MUL")

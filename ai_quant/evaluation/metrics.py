@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ai_quant.model.calls import Feed, Sample
-from ai_quant.model.graph import Graph
+from ai_quant.litert.model.calls import Feed, Sample
+from ai_quant.litert.model.graph import Graph
 
 Output = tuple[str, str]  # the key of a signature, and the name of one of its outputs
 SNR_LIMIT_DB = 100.0

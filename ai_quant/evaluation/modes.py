@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from ai_quant.evaluation.evaluator import Evaluator, Original
 from ai_quant.evaluation.metrics import OutputErrors, output_title
-from ai_quant.model.calls import Sample
-from ai_quant.runtime.recording import Recording, record_all
+from ai_quant.litert.model.calls import Sample
+from ai_quant.litert.runtime.recording import Recording, record_all
 
 CONFIRMING_SAMPLES = 8  # on one sample, an output of a few values is often much nearer by chance
 _GAP_DB = 10.0  # the kernels of dynamic layers differ by up to 6 dB, as only XNNPACK's use a zero point

@@ -11,9 +11,9 @@ from ai_quant.evaluation.accuracy import Score
 from ai_quant.evaluation.logits import LOGITS, Divergence, kind_of_scores, token_input
 from ai_quant.evaluation.metrics import ErrorStats, output_title
 from ai_quant.evaluation.tasks import TaskFigures
-from ai_quant.model.calls import Feed, Sample
-from ai_quant.model.graph import Graph, Signature
-from ai_quant.ops.output_kinds import CLASSES
+from ai_quant.litert.model.calls import Feed, Sample
+from ai_quant.litert.model.graph import Graph, Signature
+from ai_quant.litert.ops.output_kinds import CLASSES
 
 # A channel is lost if its error has half the power of its values, over enough values to tell.
 _LOST_SHARE = 0.5

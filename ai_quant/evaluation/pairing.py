@@ -6,8 +6,8 @@ from functools import cached_property
 from ai_quant.evaluation.matching import is_equalized, match_tensors, source_of, weights_of
 from ai_quant.evaluation.metrics import ErrorStats
 from ai_quant.evaluation.tensors import real_values
-from ai_quant.model.graph import Graph, Op, Tensor
-from ai_quant.passes.expand import expand_constants
+from ai_quant.litert.model.graph import Graph, Op, Tensor
+from ai_quant.pipeline.passes.expand import expand_constants
 
 _MIN_WEIGHT_SNR_DB = 3.0  # under it the weights were rotated or transposed, not rounded
 

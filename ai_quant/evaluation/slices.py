@@ -6,8 +6,8 @@ import numpy as np
 
 from ai_quant.base import text
 from ai_quant.evaluation.metrics import Output, decibels, output_title
-from ai_quant.model.calls import Feed, Sample
-from ai_quant.model.graph import Graph
+from ai_quant.litert.model.calls import Feed, Sample
+from ai_quant.litert.model.graph import Graph
 
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 _MOST_VALUES = 1 << 22  # of an output that is cut into slices

@@ -13,10 +13,10 @@ from ai_quant.errors import DataError
 from ai_quant.evaluation.detection import BoxAgreement, box_iou, corners
 from ai_quant.evaluation.logits import LOGITS, Divergence, kind_of_scores
 from ai_quant.evaluation.metrics import Output, decibels, output_title, rounded
-from ai_quant.model.calls import Feed, Sample
-from ai_quant.model.graph import Graph
-from ai_quant.ops import output_kinds as kinds
-from ai_quant.ops.output_kinds import OutputKind
+from ai_quant.litert.model.calls import Feed, Sample
+from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.ops import output_kinds as kinds
+from ai_quant.litert.ops.output_kinds import OutputKind
 
 _TOP = 5
 _SHOWN = {

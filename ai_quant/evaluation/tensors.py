@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from ai_quant.evaluation.matching import is_equalized, match_activations, match_constants, source_of
-from ai_quant.model.calls import Sample, StatePairs
-from ai_quant.model.graph import Graph, Tensor
-from ai_quant.model.source import ModelSource
+from ai_quant.litert.model.calls import Sample, StatePairs
+from ai_quant.litert.model.graph import Graph, Tensor
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.runtime.ports import SignatureSpec, aligned_signatures, signature_specs
+from ai_quant.litert.runtime.session import Session
 from ai_quant.numerics import affine
-from ai_quant.runtime.ports import SignatureSpec, aligned_signatures, signature_specs
-from ai_quant.runtime.session import Session
 
 Pair = tuple[Tensor, np.ndarray, np.ndarray]  # the original's tensor, its values, and those of its match
 

@@ -10,9 +10,9 @@ from ai_quant.base.fields import REQUIRED, Fields, pick, shown
 from ai_quant.base.files import PathLike
 from ai_quant.base.jsonc import read_json
 from ai_quant.errors import RecipeError
-from ai_quant.model.graph import INPUT, OUTPUT
-from ai_quant.model.schema import OP_NAMES
-from ai_quant.ops.table import OPS
+from ai_quant.litert.model.graph import INPUT, OUTPUT
+from ai_quant.litert.model.schema import OP_NAMES
+from ai_quant.litert.ops.table import OPS
 from ai_quant.recipes.config import OpQuantizationConfig, parse_op_config, static_config
 from ai_quant.recipes.patterns import Pattern
 from ai_quant.recipes.rules import ALL_OPS, Policy, Recipe, Rule

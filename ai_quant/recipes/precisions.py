@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ai_quant.algorithms.registry import AlgorithmName
-from ai_quant.model.graph import Graph, Op
-from ai_quant.ops.stored_weights import STORED_WEIGHTS
-from ai_quant.ops.table import LAYERS, OPS
+from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.litert.ops.stored_weights import STORED_WEIGHTS
+from ai_quant.litert.ops.table import LAYERS, OPS
+from ai_quant.litert.targets import latency
 from ai_quant.recipes.config import (
     ComputePrecision,
     OpQuantizationConfig,
@@ -19,7 +20,6 @@ from ai_quant.recipes.config import (
 )
 from ai_quant.recipes.rules import Rule, Scope
 from ai_quant.recipes.support import operation_name, why_unsupported
-from ai_quant.targets import latency
 
 
 @dataclass(frozen=True, eq=False)

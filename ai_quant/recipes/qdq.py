@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.base.fields import Fields, pick, plain
-from ai_quant.model.schema import OP_NAMES
-from ai_quant.ops.table import OPS
+from ai_quant.litert.model.schema import OP_NAMES
+from ai_quant.litert.ops.table import OPS
 from ai_quant.recipes.support import op_kind, operation_name
 
 CHOICES = {

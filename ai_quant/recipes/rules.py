@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from ai_quant.algorithms.registry import ALGORITHMS, PLUGINS, AlgorithmName, Plugin
 from ai_quant.errors import RecipeError, suggest
-from ai_quant.model.graph import ABSENT, Graph, Op
-from ai_quant.ops.links import ops_after
-from ai_quant.ops.stored_weights import TABLE_READERS, has_stored_weights
-from ai_quant.ops.table import OPS
+from ai_quant.litert.model.graph import ABSENT, Graph, Op
+from ai_quant.litert.ops.links import ops_after
+from ai_quant.litert.ops.stored_weights import TABLE_READERS, has_stored_weights
+from ai_quant.litert.ops.table import OPS
 from ai_quant.recipes.config import Mode, OpQuantizationConfig, RangeMethod
 from ai_quant.recipes.patterns import Pattern
 from ai_quant.recipes.settings import FORMAT_VERSION, Settings

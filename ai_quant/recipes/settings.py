@@ -10,7 +10,12 @@ from ai_quant.algorithms.base import DEFAULT_MEMORY
 from ai_quant.base.fields import Fields, pick, plain
 from ai_quant.base.sizes import parse_size
 from ai_quant.errors import RecipeError
-from ai_quant.ops.output_kinds import KINDS, OutputKind
+from ai_quant.litert.ops.output_kinds import KINDS, OutputKind
+from ai_quant.litert.targets.files import parse_target, with_runtime
+from ai_quant.litert.targets.hazards import Hazards
+from ai_quant.litert.targets.latency import CPUS, CostModel, host_cpu
+from ai_quant.litert.targets.runtimes import Release, parse_release
+from ai_quant.litert.targets.target import REWRITE_MODES, Target
 from ai_quant.recipes.custom_ops import CustomOp, parse_custom_ops
 from ai_quant.recipes.declaration import (
     ALL_COMMANDS,
@@ -28,11 +33,6 @@ from ai_quant.recipes.declaration import (
 from ai_quant.recipes.migration import migrated
 from ai_quant.recipes.overrides import Override, parse_overrides
 from ai_quant.recipes.qdq import QdqOptions, parse_qdq
-from ai_quant.targets.files import parse_target, with_runtime
-from ai_quant.targets.hazards import Hazards
-from ai_quant.targets.latency import CPUS, CostModel, host_cpu
-from ai_quant.targets.runtimes import Release, parse_release
-from ai_quant.targets.target import REWRITE_MODES, Target
 
 FORMAT_VERSION = 1
 MASK_MODES = ("softmax", "everywhere", "off")

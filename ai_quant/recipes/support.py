@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from ai_quant.algorithms.registry import ALGORITHMS, CONFIG_CHECKS, PLUGINS, AlgorithmName, why_declined
 from ai_quant.errors import one_line
-from ai_quant.model.graph import INPUT, OUTPUT
+from ai_quant.litert.model.graph import INPUT, OUTPUT
+from ai_quant.litert.ops.roles import OpSpec, Weight
+from ai_quant.litert.ops.stored_weights import STORED_WEIGHTS, TABLE_READERS
+from ai_quant.litert.ops.table import OPS
 from ai_quant.numerics import quantized_types
-from ai_quant.ops.roles import OpSpec, Weight
-from ai_quant.ops.stored_weights import STORED_WEIGHTS, TABLE_READERS
-from ai_quant.ops.table import OPS
 from ai_quant.recipes.config import Mode, OpQuantizationConfig, QuantGranularity, TensorDataType
 
 NO_KERNEL = "LiteRT has no quantized kernel for it"

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from ai_quant.job import Job
-from ai_quant.pipeline import Build, prepare
+from ai_quant.pipeline.build import Build, prepare
+from ai_quant.pipeline.job import Job
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, WEIGHTS_8, Precision, without_data
 from ai_quant.recipes.rules import ALL_OPS, Recipe
 from ai_quant.search.op_groups import has_weights

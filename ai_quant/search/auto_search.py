@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 
 from ai_quant.evaluation.assessment import ACCURATE_DB
-from ai_quant.lowering.fused import lower_fused
+from ai_quant.litert.targets import latency
+from ai_quant.pipeline.lowering.fused import lower_fused
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16, WEIGHTS_8
 from ai_quant.recipes.rules import Recipe
 from ai_quant.search.candidates import Candidate, Candidates
@@ -18,7 +19,6 @@ from ai_quant.search.loop import Trial, search
 from ai_quant.search.problem import BYTES, NOISE, SECONDS, Assignment, Costs, Problem
 from ai_quant.search.space import ROUNDING_SHARE, SearchSpace, without_reconstruction
 from ai_quant.search.timing import LocalTimer
-from ai_quant.targets import latency
 
 GOAL_DB = 30.0  # at every output
 MOST_GROWTH = 1.2  # over the size with int8 throughout

@@ -6,9 +6,9 @@ from dataclasses import replace
 from ai_quant.base.progress import track
 from ai_quant.errors import RefusedFormError
 from ai_quant.evaluation.metrics import SNR_LIMIT_DB
-from ai_quant.job import Job
-from ai_quant.model.calls import Sample
-from ai_quant.pipeline import Build, build
+from ai_quant.litert.model.calls import Sample
+from ai_quant.pipeline.build import Build, build
+from ai_quant.pipeline.job import Job
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECONSTRUCTION_STEPS
 from ai_quant.search.candidates import Candidate, Candidates

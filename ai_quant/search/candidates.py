@@ -6,9 +6,9 @@ from absl import logging
 
 from ai_quant.evaluation.metrics import Output
 from ai_quant.evaluation.quality import Quality
-from ai_quant.job import Job
-from ai_quant.model.writer import size_of
-from ai_quant.pipeline import Build, build
+from ai_quant.litert.model.writer import size_of
+from ai_quant.pipeline.build import Build, build
+from ai_quant.pipeline.job import Job
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import RECONSTRUCTION_STEPS
 from ai_quant.search.measuring import CandidateEvaluator

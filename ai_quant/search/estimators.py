@@ -9,18 +9,18 @@ from absl import logging
 from ai_quant.data.subset import evenly
 from ai_quant.errors import CrashError, InterpreterError
 from ai_quant.evaluation.metrics import Output
-from ai_quant.job import Job
-from ai_quant.model.calls import Sample
-from ai_quant.params.plan import Plan
+from ai_quant.litert.model.calls import Sample
+from ai_quant.litert.runtime.isolation import run_isolated
+from ai_quant.litert.targets import latency
+from ai_quant.pipeline.job import Job
+from ai_quant.pipeline.params.plan import Plan
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.precisions import DYNAMIC_8, Precision
-from ai_quant.runtime.isolation import run_isolated
 from ai_quant.search import sensitivity
 from ai_quant.search.op_groups import OpGroup, has_any_weights, results_of
 from ai_quant.search.problem import NOISE, Problem
 from ai_quant.search.sensitivity import Probe
 from ai_quant.search.space import SearchSpace
-from ai_quant.targets import latency
 
 Change = tuple[int, Precision | None]  # of a group: its weights get a precision, or else its activations are rounded
 

@@ -18,12 +18,12 @@ from ai_quant.evaluation.evaluator import Evaluator, Metric, Model, Original
 from ai_quant.evaluation.metrics import Output, OutputSnrs, output_title
 from ai_quant.evaluation.quality import Quality
 from ai_quant.evaluation.tasks import TaskFigures, TaskMeters
-from ai_quant.job import Job
-from ai_quant.model.calls import Sample
-from ai_quant.model.graph import Graph
-from ai_quant.ops.output_kinds import OutputKind, stated_kinds
-from ai_quant.runtime.model_process import RunRequest
-from ai_quant.runtime.recording import Recording, record
+from ai_quant.litert.model.calls import Sample
+from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.ops.output_kinds import OutputKind, stated_kinds
+from ai_quant.litert.runtime.model_process import RunRequest
+from ai_quant.litert.runtime.recording import Recording, record
+from ai_quant.pipeline.job import Job
 
 MAX_OUTPUT_BYTES = 512 << 20  # of the float model's recording, which takes this much temporary disk space
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ai_quant.model.graph import ABSENT, Graph, Op, Subgraph
-from ai_quant.ops.stored_weights import has_stored_weights
-from ai_quant.ops.table import OPS
+from ai_quant.litert.model.graph import ABSENT, Graph, Op, Subgraph
+from ai_quant.litert.ops.stored_weights import has_stored_weights
+from ai_quant.litert.ops.table import OPS
 
 MAX_GROUPS = 160  # measuring costs a run of the model for each
 

@@ -5,12 +5,13 @@ from dataclasses import replace
 from functools import cached_property
 
 from ai_quant.data.split import Split
-from ai_quant.job import Job
-from ai_quant.model.graph import INPUT, OUTPUT, Graph, Op
-from ai_quant.ops.dynamic_range import wide_range_layers
-from ai_quant.params.given_ranges import pinned_ops
-from ai_quant.params.nearest import SafePrecisions
-from ai_quant.pipeline import prepare, sensitive_ops
+from ai_quant.litert.model.graph import INPUT, OUTPUT, Graph, Op
+from ai_quant.litert.ops.dynamic_range import wide_range_layers
+from ai_quant.litert.targets.kernel import DYNAMIC, Kernel
+from ai_quant.pipeline.build import prepare, sensitive_ops
+from ai_quant.pipeline.job import Job
+from ai_quant.pipeline.params.given_ranges import pinned_ops
+from ai_quant.pipeline.params.nearest import SafePrecisions
 from ai_quant.recipes.precisions import (
     DYNAMIC_8,
     FLOAT32,
@@ -22,7 +23,6 @@ from ai_quant.recipes.precisions import (
     without_data,
 )
 from ai_quant.recipes.rules import ALL_OPS, Recipe, Rule
-from ai_quant.targets.kernel import DYNAMIC, Kernel
 
 _DYNAMIC_KERNEL = (DYNAMIC,), ("int8",), ("channel",)  # its type, and those of its weights
 Choices = Mapping[Op, tuple[Precision, str]]  # each with its reason, if that is worth telling

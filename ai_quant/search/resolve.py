@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from ai_quant.calibration.needs import needed_statistics
 from ai_quant.errors import RefusedFormError
-from ai_quant.job import Job
-from ai_quant.pipeline import Build, build, plan, prepare
+from ai_quant.pipeline.build import Build, build, plan, prepare
+from ai_quant.pipeline.calibration.needs import needed_statistics
+from ai_quant.pipeline.job import Job
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.library import load_recipe
 from ai_quant.recipes.precisions import STATIC_8, Precision

@@ -12,16 +12,16 @@ import numpy as np
 
 from ai_quant.base.progress import track
 from ai_quant.evaluation.metrics import Output, power
-from ai_quant.job import Job
-from ai_quant.model.calls import Feed, Sample
-from ai_quant.model.edit import Edit
-from ai_quant.model.graph import Graph, Op
-from ai_quant.model.qparams import Decoded
-from ai_quant.ops.roles import Slot
-from ai_quant.params.plan import Plan
-from ai_quant.runtime.ports import signature_specs
-from ai_quant.runtime.segments import is_large
-from ai_quant.runtime.submodels import Submodel, can_run_apart
+from ai_quant.litert.model.calls import Feed, Sample
+from ai_quant.litert.model.edit import Edit
+from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.litert.model.qparams import Decoded
+from ai_quant.litert.ops.roles import Slot
+from ai_quant.litert.runtime.ports import signature_specs
+from ai_quant.litert.runtime.segments import is_large
+from ai_quant.litert.runtime.submodels import Submodel, can_run_apart
+from ai_quant.pipeline.job import Job
+from ai_quant.pipeline.params.plan import Plan
 from ai_quant.search.op_groups import OpGroup, results_of
 
 Values = dict[int, np.ndarray]  # by tensor

@@ -6,14 +6,16 @@ from functools import cached_property
 
 import numpy as np
 
-from ai_quant import pipeline
 from ai_quant.errors import PlanError, RecipeError
-from ai_quant.job import Job
-from ai_quant.lowering.conformance import violations
-from ai_quant.lowering.fused import lower_fused
-from ai_quant.model.graph import ABSENT, Graph, Op, Tensor
-from ai_quant.ops.table import LAYERS
-from ai_quant.params.plan import Plan
+from ai_quant.litert.model.graph import ABSENT, Graph, Op, Tensor
+from ai_quant.litert.ops.table import LAYERS
+from ai_quant.litert.targets import latency
+from ai_quant.litert.targets.target import Target
+from ai_quant.pipeline import build as pipeline
+from ai_quant.pipeline.job import Job
+from ai_quant.pipeline.lowering.conformance import violations
+from ai_quant.pipeline.lowering.fused import lower_fused
+from ai_quant.pipeline.params.plan import Plan
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16, WEIGHTS_8, Precision
 from ai_quant.recipes.rules import Recipe
@@ -22,8 +24,6 @@ from ai_quant.search.effort import effort_of
 from ai_quant.search.op_groups import OpGroup, cut_into_op_groups, has_weights, results_of
 from ai_quant.search.problem import BYTES, SECONDS, Assignment, ConversionCost, Problem
 from ai_quant.search.recipes import RecipeWriter
-from ai_quant.targets import latency
-from ai_quant.targets.target import Target
 
 ROUNDING_SHARE = 0.3  # of the noise of weights, about what data-aware rounding leaves
 _COLUMNS = (BYTES, SECONDS)

@@ -7,17 +7,17 @@ from absl import logging
 
 from ai_quant.data.split import Split
 from ai_quant.evaluation.evaluator import Original
-from ai_quant.job import Job
-from ai_quant.model.graph import Graph
-from ai_quant.pipeline import build
+from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.runtime.model_process import best_seconds, running
+from ai_quant.litert.runtime.segments import is_large
+from ai_quant.litert.targets import latency
+from ai_quant.pipeline.build import build
+from ai_quant.pipeline.job import Job
 from ai_quant.recipes.precisions import DYNAMIC_8, STATIC_8, WEIGHTS_8
 from ai_quant.recipes.settings import Settings
-from ai_quant.runtime.model_process import best_seconds, running
-from ai_quant.runtime.segments import is_large
 from ai_quant.search.measuring import refusing_form
 from ai_quant.search.problem import SECONDS, Problem
 from ai_quant.search.space import SearchSpace
-from ai_quant.targets import latency
 
 MOST_TIMED_RATIO = 1.1  # to the float model's time; a smaller excess is within the noise of a clock
 _LEAST_SECONDS = 10 * latency.CALL_SECONDS  # of a model; a quicker one is not timed, as the call would hide its ops

@@ -7,7 +7,8 @@ import numpy as np
 
 from ai_quant.evaluation.budget import Budget
 from ai_quant.evaluation.quality import Quality
-from ai_quant.job import Job
+from ai_quant.litert.targets import latency
+from ai_quant.pipeline.job import Job
 from ai_quant.recipes import precisions as menu
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import Settings
@@ -21,7 +22,6 @@ from ai_quant.search.measuring import CandidateEvaluator
 from ai_quant.search.problem import BYTES, NOISE, SECONDS, Assignment, Costs, Problem
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import SearchSpace, without_reconstruction
-from ai_quant.targets import latency
 
 TITLE = "tune"
 _LEAST_PROBING_SECONDS = 0.5  # in the cost model; less would save a tiny model no time that a user notices

@@ -4,8 +4,8 @@ from dataclasses import replace
 from itertools import islice
 
 from ai_quant.data.split import FEW_HELD_OUT, ONE_IN
-from ai_quant.job import Job
-from ai_quant.pipeline import Build
+from ai_quant.pipeline.build import Build
+from ai_quant.pipeline.job import Job
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16, WEIGHTS_8
 from ai_quant.recipes.rules import Recipe
 from ai_quant.search.auto_search import MOST_GROWTH, AutoSearch

@@ -15,8 +15,9 @@ from ai_quant.data.sources.synthetic.source import SyntheticData, usual_count
 from ai_quant.data.split import Split
 from ai_quant.errors import CrashError, DataError, InterpreterError, PlanError
 from ai_quant.evaluation.metrics import SNR_LIMIT_DB
-from ai_quant.job import Job
-from ai_quant.pipeline import Build, build
+from ai_quant.litert.targets import latency
+from ai_quant.pipeline.build import Build, build
+from ai_quant.pipeline.job import Job
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, WEIGHTS_8
 from ai_quant.recipes.rules import Recipe
 from ai_quant.search.auto_search import GOAL_DB, AutoSearch
@@ -28,7 +29,6 @@ from ai_quant.search.problem import Assignment
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import SearchSpace
 from ai_quant.search.timing import LocalTimer
-from ai_quant.targets import latency
 
 _LEAST_SAMPLES = 8  # with fewer, a measurement says too little
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ai_quant.base.files import PathLike
-from ai_quant.calibration.statistics import Statistics
 from ai_quant.errors import DataError, suggest
-from ai_quant.model.reader import read_model
-from ai_quant.model.source import ModelLike, ModelSource
-from ai_quant.ops.table import OPS
-from ai_quant.runtime.session import make_interpreter
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.source import ModelLike, ModelSource
+from ai_quant.litert.ops.table import OPS
+from ai_quant.litert.runtime.session import make_interpreter
+from ai_quant.pipeline.calibration.statistics import Statistics
 
 SignatureData = Mapping[str, Sequence[str]]  # the names of inputs and outputs, by signature key
 

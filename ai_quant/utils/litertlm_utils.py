@@ -8,8 +8,8 @@ from typing import Any
 
 from ai_quant.base.files import PathLike, check_destination, open_for_writing, replacing
 from ai_quant.errors import ModelError
-from ai_quant.model.container import MODEL, Section, header_tables, write_container
-from ai_quant.model.source import ModelSource
+from ai_quant.litert.model.container import MODEL, Section, header_tables, write_container
+from ai_quant.litert.model.source import ModelSource
 from ai_quant.qtyping import BufferType
 from ai_quant.utils.tfl_flatbuffer_utils import read_model
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from ai_quant.base.files import PathLike, replacing
-from ai_quant.model.graph import ABSENT, INPUT, OUTPUT
-from ai_quant.model.reader import graph_from_tables, unpack_tables
-from ai_quant.model.schema import DTYPE_NAMES, OP_NAMES, decode, schema
-from ai_quant.model.source import ModelLike, ModelSource
-from ai_quant.model.writer import save_model
+from ai_quant.litert.model.graph import ABSENT, INPUT, OUTPUT
+from ai_quant.litert.model.reader import graph_from_tables, unpack_tables
+from ai_quant.litert.model.schema import DTYPE_NAMES, OP_NAMES, decode, schema
+from ai_quant.litert.model.source import ModelLike, ModelSource
+from ai_quant.litert.model.writer import save_model
+from ai_quant.litert.ops.table import OPS
 from ai_quant.numerics import packing
-from ai_quant.ops.table import OPS
-from ai_quant.params.schema_tables import buffer_to_tensors as buffer_to_tensors
-from ai_quant.params.schema_tables import parse_op_tensors as parse_op_tensors
+from ai_quant.pipeline.params.schema_tables import buffer_to_tensors as buffer_to_tensors
+from ai_quant.pipeline.params.schema_tables import parse_op_tensors as parse_op_tensors
 from ai_quant.qtyping import IOOperator, TFLOperationName
 from ai_quant.recipes.rules import MAX_SCOPE_LENGTH
 from ai_quant.recipes.support import operation_name

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from ai_quant.errors import DataError, suggest
-from ai_quant.model.calls import Feed
-from ai_quant.model.constants import along_axis
-from ai_quant.model.graph import Graph, Signature
-from ai_quant.model.reader import read_model
-from ai_quant.model.source import ModelLike, ModelSource
+from ai_quant.litert.model.calls import Feed
+from ai_quant.litert.model.constants import along_axis
+from ai_quant.litert.model.graph import Graph, Signature
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.source import ModelLike, ModelSource
+from ai_quant.litert.runtime.ports import Port, signature_specs
+from ai_quant.litert.runtime.session import make_interpreter
 from ai_quant.numerics import affine
-from ai_quant.runtime.ports import Port, signature_specs
-from ai_quant.runtime.session import make_interpreter
 
 DEFAULT_SIGNATURE_KEY = "serving_default"
 Details = Mapping[str, Any]  # an entry of the interpreter's `get_tensor_details()`

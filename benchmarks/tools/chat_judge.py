@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
-from ai_quant.model.container import read_container
+from ai_quant.litert.model.container import read_container
 
 PREFILL = 128
 WINDOW, WINDOWS = 2 * PREFILL, 8  # as llama.cpp's judge does, it scores the second half of each window

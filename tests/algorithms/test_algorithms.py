@@ -11,11 +11,11 @@ from ai_quant import algorithm_manager, qtyping
 from ai_quant.algorithms import groups, mse, octav, products, registry
 from ai_quant.algorithms.base import HESSIAN, MU2, Algorithm, WeightFormat, WeightRequest
 from ai_quant.base import parallel
-from ai_quant.calibration import hessians
 from ai_quant.calibrator import Calibrator
 from ai_quant.errors import DataError, PlanError, RecipeError
-from ai_quant.model.constants import InMemory
+from ai_quant.litert.model.constants import InMemory
 from ai_quant.params_generator import ParamsGenerator
+from ai_quant.pipeline.calibration import hessians
 from ai_quant.quantizer import Quantizer
 from ai_quant.recipe_manager import RecipeManager
 from tests.support import litert, rules

@@ -10,8 +10,8 @@ import pytest
 
 import ai_quant
 from ai_quant.base import files
-from ai_quant.calibration import hessians
 from ai_quant.errors import OutputError
+from ai_quant.pipeline.calibration import hessians
 from tests.support import containers
 
 pytestmark = pytest.mark.usefixtures("folder")

@@ -10,9 +10,9 @@ import pytest
 import ai_quant
 from ai_quant.base.files import check_destination, read_text, replacing
 from ai_quant.base.input_files import InputFiles
-from ai_quant.calibration import hessians
 from ai_quant.calibrator import Calibrator
 from ai_quant.errors import DataError, OutputError
+from ai_quant.pipeline.calibration import hessians
 from ai_quant.recipe_manager import RecipeManager
 
 # For each kind of input: its file, and the options that make a command read it.
@@ -55,7 +55,7 @@ MATRIX = [
 @pytest.fixture(autouse=True)
 def _any_name_will_do(monkeypatch):
     """An input is safe whatever its name, so the refusal of misleading names must not be what saves it here."""
-    monkeypatch.setattr("ai_quant.model.file_names._CONTENTS", {})
+    monkeypatch.setattr("ai_quant.litert.model.file_names._CONTENTS", {})
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from ai_quant.data.metadata import class_names, input_metadata
 from ai_quant.data.samples import Samples
 from ai_quant.data.sources.images import ImageFolder
 from ai_quant.errors import DataError, OutputError
-from ai_quant.model.reader import read_model
+from ai_quant.litert.model.reader import read_model
 from tests.support import outside
 from tests.support.nets import Net
 from tests.support.task_metadata import metadata_bytes, with_metadata

@@ -8,7 +8,7 @@ import pytest
 
 from ai_quant.data.samples import HEAD_SAMPLES, Samples
 from ai_quant.errors import DataError
-from ai_quant.model.reader import read_model
+from ai_quant.litert.model.reader import read_model
 from tests.support.nets import Net, two_layers
 
 GRAPH = read_model(two_layers()[0])

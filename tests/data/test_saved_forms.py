@@ -8,7 +8,7 @@ from ai_quant import ArrayFolder, ImageFolder
 from ai_quant.data.given_labels import paired_labels
 from ai_quant.data.samples import Samples
 from ai_quant.errors import DataError, RecipeError
-from ai_quant.model.reader import read_model
+from ai_quant.litert.model.reader import read_model
 from tests.data.test_data_files import graph_of, read, table, write
 from tests.data.test_mistakes import brightness_classifier, save_greys
 from tests.data.test_synthetic import columns, picture_model

@@ -14,8 +14,8 @@ from ai_quant.calibrator import Calibrator
 from ai_quant.data.normalization import IMAGENET, SIGNED, UNIT
 from ai_quant.data.samples import Samples
 from ai_quant.errors import DataError, QuantizationWarning
-from ai_quant.model.reader import read_model
-from ai_quant.model.writer import model_bytes
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.writer import model_bytes
 from tests.data.test_synthetic import columns, picture_model
 from tests.support import litert, outside
 from tests.support.nets import RELU, Net, two_layers

@@ -8,7 +8,7 @@ from ai_quant import CsvFile, SyntheticData
 from ai_quant.data.samples import HEAD_SAMPLES, Samples
 from ai_quant.data.subset import MOST_SAMPLES, spread_subset
 from ai_quant.errors import DataError
-from ai_quant.model.reader import read_model
+from ai_quant.litert.model.reader import read_model
 from tests.data.test_data_files import write
 from tests.support import litert
 from tests.support.nets import Net

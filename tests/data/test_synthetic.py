@@ -8,7 +8,7 @@ from ai_quant import SyntheticData
 from ai_quant.data.kinds import Kind, kind_of
 from ai_quant.data.samples import Samples
 from ai_quant.errors import DataError
-from ai_quant.model.reader import read_model
+from ai_quant.litert.model.reader import read_model
 from tests.support import litert
 from tests.support.nets import RELU, Net, ints, options, two_layers
 

@@ -5,8 +5,8 @@ import pytest
 
 import ai_quant
 from ai_quant.errors import DataError
-from ai_quant.model.schema import schema
-from ai_quant.runtime.session import Session
+from ai_quant.litert.model.schema import schema
+from ai_quant.litert.runtime.session import Session
 from tests.support import litert, op_cases, rules
 from tests.support.nets import Net, ints, options
 

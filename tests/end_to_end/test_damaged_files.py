@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 
 import ai_quant
-from ai_quant import pipeline
 from ai_quant.errors import InterpreterError, ModelError
 from ai_quant.evaluation.metrics import ErrorStats
-from ai_quant.model.reader import read_model
-from ai_quant.model.schema import schema
-from ai_quant.model.writer import model_bytes
-from ai_quant.passes import fold_constants
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.schema import schema
+from ai_quant.litert.model.writer import model_bytes
+from ai_quant.pipeline import build as pipeline
+from ai_quant.pipeline.passes import fold_constants
 from benchmarks import fuzz
 from tests.end_to_end.test_control_flow import loop
-from tests.model.test_model_files import packed
+from tests.litert.model.test_model_files import packed
 from tests.support import litert, seeds
 from tests.support.fast import quantized
 from tests.support.nets import Net, options, two_layers

@@ -15,13 +15,13 @@ from jsonschema import Draft202012Validator
 
 import ai_quant
 from ai_quant.algorithms.registry import AlgorithmName
+from ai_quant.app.cli.main import main
 from ai_quant.base.jsonc import read_json
-from ai_quant.cli.main import main
+from ai_quant.litert.targets import files
+from ai_quant.litert.targets.facts import FACTS
+from ai_quant.litert.targets.workarounds import WORKAROUNDS
 from ai_quant.recipes import config, library, qdq, quant_spec
 from ai_quant.recipes.settings import Settings
-from ai_quant.targets import files
-from ai_quant.targets.facts import FACTS
-from ai_quant.targets.workarounds import WORKAROUNDS
 from tests.support.custom_kernel import build_library, custom_net
 from tests.support.outside import PROJECT
 

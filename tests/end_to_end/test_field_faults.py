@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import ai_quant
-from ai_quant.model.constants import InMemory
-from ai_quant.model.qparams import QParams
-from ai_quant.model.reader import read_model
-from ai_quant.ops.state import state_pairs
+from ai_quant.litert.model.constants import InMemory
+from ai_quant.litert.model.qparams import QParams
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.ops.state import state_pairs
 from benchmarks.default_command import failures_of
 from tests.search.test_auto import modes
 from tests.support import litert, outside

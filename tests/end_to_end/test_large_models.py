@@ -15,9 +15,9 @@ from ai_edge_litert.interpreter import Interpreter
 import ai_quant
 from ai_quant.base import progress
 from ai_quant.base.parallel import THREADS_VARIABLE
-from ai_quant.model.reader import read_model
-from ai_quant.model.schema import schema
-from ai_quant.runtime import segments, session
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.schema import schema
+from ai_quant.litert.runtime import segments, session
 from tests.support import litert, rules
 from tests.support.containers import MODEL, container
 from tests.support.fast import quantized
@@ -30,7 +30,7 @@ WIDTH, ROWS = 2048, 2**18 + 64  # just over 2 GiB of float32
 _COMMAND = """
 import os, resource, signal, sys
 sys.path.insert(0, {project!r})
-from ai_quant.cli.main import main
+from ai_quant.app.cli.main import main
 {setup}
 status = main()
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], file=sys.stderr)

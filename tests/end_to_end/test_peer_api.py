@@ -7,7 +7,7 @@ import pytest
 
 import ai_quant
 from ai_quant import algorithm_manager, calibrator, qtyping, quantizer, recipe, recipe_manager
-from ai_quant.model import foreign
+from ai_quant.litert.model import foreign
 from ai_quant.utils import qsv_utils, test_utils, tfl_flatbuffer_utils, tfl_interpreter_utils
 from tests.support import litert, rules
 from tests.support.nets import two_layers

@@ -5,7 +5,7 @@ import pytest
 from flatbuffers import flexbuffers
 
 import ai_quant
-from ai_quant.model.schema import schema
+from ai_quant.litert.model.schema import schema
 from tests.support import language, litert, rules
 from tests.support.nets import Net, ints
 

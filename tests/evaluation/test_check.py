@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import ai_quant
-from ai_quant import pipeline
 from ai_quant.base.children import SPAWN_VARIABLE
 from ai_quant.errors import CheckError
-from ai_quant.model.constants import InMemory
-from ai_quant.model.edit import Edit
-from ai_quant.model.qparams import QParams
-from ai_quant.runtime import segments
+from ai_quant.litert.model.constants import InMemory
+from ai_quant.litert.model.edit import Edit
+from ai_quant.litert.model.qparams import QParams
+from ai_quant.litert.runtime import segments
+from ai_quant.pipeline import build as pipeline
 from tests.support import rules
 from tests.support.nets import Net, endless_loop, two_layers
 

@@ -9,10 +9,10 @@ import pytest
 import ai_quant
 from ai_quant.errors import RecipeError
 from ai_quant.evaluation.matching import match_tensors
-from ai_quant.model.reader import read_model
-from ai_quant.model.writer import model_bytes
-from ai_quant.passes.expand import expand_constants
-from ai_quant.runtime import submodels
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.writer import model_bytes
+from ai_quant.litert.runtime import submodels
+from ai_quant.pipeline.passes.expand import expand_constants
 from tests.support import damaged, litert, outside, rules
 from tests.support.fast import quantized
 from tests.support.nets import Net, two_layers

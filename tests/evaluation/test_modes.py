@@ -5,7 +5,7 @@ import pytest
 
 import ai_quant
 from ai_quant.base.children import can_fork
-from ai_quant.runtime.model_process import ModelHost
+from ai_quant.litert.runtime.model_process import ModelHost
 from tests.support import litert, rules
 from tests.support.nets import Net, two_layers
 

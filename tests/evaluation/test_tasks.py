@@ -6,8 +6,8 @@ import pytest
 import ai_quant
 from ai_quant.errors import DataError
 from ai_quant.evaluation.tasks import TaskMeters
-from ai_quant.model.reader import read_model
-from ai_quant.ops.output_kinds import output_kinds
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.ops.output_kinds import output_kinds
 from tests.support.nets import Net, two_layers
 
 GRAPH = read_model(two_layers()[0])

@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ai_quant.base import parallel
-from ai_quant.model.constants import InMemory
-from ai_quant.model.edit import Edit
-from ai_quant.model.reader import read_model
-from ai_quant.model.writer import model_bytes
+from ai_quant.litert.model.constants import InMemory
+from ai_quant.litert.model.edit import Edit
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.writer import model_bytes
 from ai_quant.numerics import dtypes, kernels, packing
 from tests.support import litert, rules
 from tests.support.fast import quantized

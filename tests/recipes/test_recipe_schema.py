@@ -9,9 +9,9 @@ from jsonschema import Draft202012Validator
 
 import ai_quant
 from ai_quant.errors import RecipeError
+from ai_quant.litert.targets.files import builtin_target_json, builtin_targets
 from ai_quant.recipes import library
 from ai_quant.recipes.settings import Settings
-from ai_quant.targets.files import builtin_target_json, builtin_targets
 from tests.support import outside, rules
 from tests.support.nets import two_layers
 

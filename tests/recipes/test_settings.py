@@ -4,9 +4,9 @@ import argparse
 
 import pytest
 
-from ai_quant.cli.arguments import parse
-from ai_quant.cli.data import add_data
-from ai_quant.cli.options import settings_of
+from ai_quant.app.cli.arguments import parse
+from ai_quant.app.cli.data import add_data
+from ai_quant.app.cli.options import settings_of
 from ai_quant.data.sources.choice import OPTIONS
 from ai_quant.recipes.settings import DECLARATIONS, Settings
 from tests.recipes.test_recipe_schema import EVERY_SETTING

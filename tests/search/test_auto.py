@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import ai_quant
-from ai_quant.model.reader import read_model
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.targets import latency
 from ai_quant.recipes.settings import CPUS
-from ai_quant.targets import latency
-from tests.equalization.test_recovery import wide_layers
+from tests.pipeline.equalization.test_recovery import wide_layers
 from tests.support import litert
 from tests.support.nets import RELU, Net, options, two_layers
 

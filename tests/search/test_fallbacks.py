@@ -12,8 +12,8 @@ import pytest
 import ai_quant
 from ai_quant.base.children import can_fork
 from ai_quant.errors import AiQuantError, CheckError, InterpreterError, ResourceError
-from ai_quant.model.reader import read_model
-from ai_quant.runtime import session, worker
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.runtime import session, worker
 from tests.search.test_auto import modes, with_offset
 from tests.support import litert
 from tests.support.nets import Net, two_layers

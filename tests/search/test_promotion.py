@@ -5,12 +5,12 @@ import pytest
 
 import ai_quant
 from ai_quant.errors import PlanError, RecipeError
-from ai_quant.model.reader import read_model
+from ai_quant.litert.model.reader import read_model
 from ai_quant.search.goals import LeastNoise
 from ai_quant.search.problem import NOISE, ConversionCost, Problem
 from ai_quant.search.promotion.activations import int16_shares
-from tests.equalization.test_recovery import norm, recovered_float
-from tests.equalization.test_transformers import encoder
+from tests.pipeline.equalization.test_recovery import norm, recovered_float
+from tests.pipeline.restructure.test_transformers import encoder
 from tests.support import litert, rules
 from tests.support.fast import built
 from tests.support.nets import Net

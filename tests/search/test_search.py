@@ -9,9 +9,9 @@ import pytest
 import ai_quant
 from ai_quant.data.samples import Samples
 from ai_quant.data.split import Split
-from ai_quant.model.reader import read_model
-from ai_quant.model.writer import model_bytes
-from ai_quant.pipeline import build
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.writer import model_bytes
+from ai_quant.pipeline.build import build
 from ai_quant.recipes import precisions as menu
 from ai_quant.search.estimators import with_noise
 from ai_quant.search.measuring import CandidateEvaluator

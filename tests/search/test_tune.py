@@ -10,7 +10,7 @@ from ai_quant import example
 from ai_quant.data.samples import Samples
 from ai_quant.data.split import Split
 from ai_quant.errors import BudgetError, DataError, OutputError, RecipeError
-from ai_quant.model.reader import read_model
+from ai_quant.litert.model.reader import read_model
 from ai_quant.recipes.library import builtin_json
 from tests.end_to_end.test_control_flow import loop
 from tests.support import litert

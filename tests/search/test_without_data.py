@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import ai_quant
-from ai_quant.job import Job
-from ai_quant.model.source import ModelSource
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.targets import latency
+from ai_quant.pipeline.job import Job
 from ai_quant.recipes import settings
 from ai_quant.search import timing, without_data
-from ai_quant.targets import latency
 from tests.search.test_auto import modes
 from tests.support import litert
 from tests.support.nets import RELU, Net, ints, options, two_layers

@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
-from ai_quant.model.schema import schema
+from ai_quant.litert.model.schema import schema
 from tests.support.containers import MODEL, container, contents
 from tests.support.nets import Net, ints, options
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ai_quant.model.reader import read_model
-from ai_quant.model.writer import model_bytes
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.writer import model_bytes
 from tests.support.nets import RELU, Net, ints
 
 

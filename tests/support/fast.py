@@ -1,9 +1,9 @@
 """Build as `quantize` does, but without the check's child process, for tests that run the result themselves."""
 
-from ai_quant.api.quantize import read_recipe
-from ai_quant.job import Job
-from ai_quant.model.source import ModelSource
-from ai_quant.model.writer import model_bytes
+from ai_quant.app.api.quantize import read_recipe
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.model.writer import model_bytes
+from ai_quant.pipeline.job import Job
 from ai_quant.search.resolve import resolve
 
 

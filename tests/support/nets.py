@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ai_quant.model.builder import Builder
-from ai_quant.model.constants import InMemory
-from ai_quant.model.schema import schema
-from ai_quant.model.writer import model_bytes
+from ai_quant.litert.model.builder import Builder
+from ai_quant.litert.model.constants import InMemory
+from ai_quant.litert.model.schema import schema
+from ai_quant.litert.model.writer import model_bytes
 from tests.support.litert import call
 
 RELU, RELU6, TANH = 1, 3, 4

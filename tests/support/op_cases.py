@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ai_quant.model.schema import schema
+from ai_quant.litert.model.schema import schema
 from tests.support.nets import RELU, SAME, TANH, ints, options
 
 IMAGE = (1, 6, 6, 4)

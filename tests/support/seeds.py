@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from ai_quant.data.samples import synthetic_samples
-from ai_quant.model.reader import read_model
-from ai_quant.model.writer import model_bytes
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.writer import model_bytes
 from benchmarks.outside import PROJECT, SHARED
 from tests.end_to_end.test_control_flow import branch, loop
-from tests.model.test_model_files import with_labels
-from tests.passes.test_passes import sparse_model
+from tests.litert.model.test_model_files import with_labels
+from tests.pipeline.passes.test_passes import sparse_model
 from tests.support import op_cases
 from tests.support.damaged import language_model
 from tests.support.fast import quantized
@@ -92,7 +92,7 @@ def full_recipes():
             "outputs": {"0": {"same_as": {"input": 0}}},
         }
     }
-    target = json.loads((PROJECT / "ai_quant/targets/tflite-micro.json").read_text())
+    target = json.loads((PROJECT / "ai_quant/litert/targets/tflite-micro.json").read_text())
     target["ops"] = dict(list(target["ops"].items())[:6])
     recipes = [
         {

@@ -7,8 +7,8 @@ from dataclasses import replace
 import flatbuffers
 import numpy as np
 
-from ai_quant.model.constants import InMemory
-from ai_quant.model.writer import model_bytes
+from ai_quant.litert.model.constants import InMemory
+from ai_quant.litert.model.writer import model_bytes
 
 
 def metadata_bytes(mean, std, size=None):

@@ -11,8 +11,8 @@ from keras import layers
 
 import ai_quant
 from ai_quant.data.samples import Samples
-from ai_quant.model import converter
-from ai_quant.model.reader import read_model
+from ai_quant.litert.model import converter
+from ai_quant.litert.model.reader import read_model
 
 warnings.simplefilter("ignore")
 keras.utils.set_random_seed(0)

@@ -11,10 +11,10 @@ from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.algorithms.uniform_quantize.naive_min_max_quantize import check_if_quantized as check_if_quantized
 from ai_quant.algorithms.uniform_quantize.uniform_quantize_tensor import symmetric_quantize_bias_tensor
 from ai_quant.algorithms.utils.common_utils import TensorQuantParamsCache, check_if_valid_op_config
-from ai_quant.model.graph import ABSENT
-from ai_quant.ops.roles import Act, Bias, Weight
-from ai_quant.ops.table import OPS
-from ai_quant.params.plugins import builtin_materialize
+from ai_quant.litert.model.graph import ABSENT
+from ai_quant.litert.ops.roles import Act, Bias, Weight
+from ai_quant.litert.ops.table import OPS
+from ai_quant.pipeline.params.plugins import builtin_materialize
 from ai_quant.qtyping import GetTensorQuantParamsFuncSignature, GraphInfo, OpInfo, TensorTransformationParams
 from ai_quant.recipes.support import op_kind
 from ai_quant.utils.tfl_flatbuffer_utils import get_tensor_data

@@ -11,8 +11,8 @@ from ai_quant.algorithms.registry import ALGORITHMS
 from ai_quant.algorithms.uniform_quantize.uniform_quantize_tensor import tensor_zp_scale_from_min_max, uniform_quantize
 from ai_quant.algorithms.utils.common_utils import get_weight_quantized_dim
 from ai_quant.errors import PlanError
-from ai_quant.model.constants import InMemory
-from ai_quant.params.tensor_params import parameters_of
+from ai_quant.litert.model.constants import InMemory
+from ai_quant.pipeline.params.tensor_params import parameters_of
 from ai_quant.qtyping import OpInfo, TensorDataType, TensorQuantizationConfig, UniformQuantParams
 from ai_quant.recipes.config import Mode
 

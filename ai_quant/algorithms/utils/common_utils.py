@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ai_quant.errors import PlanError, RecipeError
-from ai_quant.model.graph import ABSENT
-from ai_quant.model.schema import schema
-from ai_quant.ops.table import OPS
-from ai_quant.params.schema_tables import TensorQuantParamsCache as TensorQuantParamsCache
+from ai_quant.litert.model.graph import ABSENT
+from ai_quant.litert.model.schema import schema
+from ai_quant.litert.ops.table import OPS
+from ai_quant.pipeline.params.schema_tables import TensorQuantParamsCache as TensorQuantParamsCache
 from ai_quant.qtyping import (
     ConfigCheckPolicyDict,
     GetTensorQuantParamsFuncSignature,

@@ -17,7 +17,7 @@ from ai_quant.data.labels import LABEL, LABEL_NAMES
 from ai_quant.data.sources import folders
 from ai_quant.data.sources.base import ClassesLike, DataSource, Part, Wanted
 from ai_quant.errors import DataError
-from ai_quant.model.graph import Tensor
+from ai_quant.litert.model.graph import Tensor
 from ai_quant.numerics import dtypes
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from ai_quant.base.files import PathLike
-from ai_quant.model.graph import Graph, Signature, Tensor
+from ai_quant.litert.model.graph import Graph, Signature, Tensor
 
 SYNTHETIC = "synthetic"  # as a path, unless a file or a folder has that name
 SPLITS = frozenset("train training val valid validation test testing dev eval evaluation calib calibration".split())  # noqa: SIM905

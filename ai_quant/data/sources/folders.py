@@ -15,7 +15,7 @@ from ai_quant.data.sources.annotations import without_annotations
 from ai_quant.data.sources.base import SPLITS, ClassesLike, Wanted
 from ai_quant.data.sources.classes import numbered
 from ai_quant.errors import DataError, listing
-from ai_quant.model.graph import Tensor
+from ai_quant.litert.model.graph import Tensor
 
 IMAGE_SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .apng .bmp .dib .gif .webp .tif .tiff .ppm .pgm .pbm .pnm .avif".split()  # noqa: SIM905

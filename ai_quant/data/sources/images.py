@@ -18,7 +18,7 @@ from ai_quant.data.sources.base import ClassesLike, Part, Wanted
 from ai_quant.data.sources.picture_source import PictureSource
 from ai_quant.data.sources.pictures import MAX_PIXELS, RESIZE_MODES, read_pixels
 from ai_quant.errors import DataError, suggest
-from ai_quant.model.graph import Tensor
+from ai_quant.litert.model.graph import Tensor
 
 Normalizer = Callable[[np.ndarray], np.ndarray]
 

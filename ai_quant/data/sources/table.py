@@ -22,7 +22,7 @@ from ai_quant.data.sources.classes import numbered
 from ai_quant.data.sources.numbers import COMMA, POINT, is_number, parse_number
 from ai_quant.data.sources.sheet import TOTAL, Sheet, is_comment
 from ai_quant.errors import DataError, listing, suggest
-from ai_quant.model.graph import Tensor
+from ai_quant.litert.model.graph import Tensor
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")  # workbooks, to be refused by name
 _AVERAGE = re.compile(r"(grand )?(average|mean):?", re.IGNORECASE)

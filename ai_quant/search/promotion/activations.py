@@ -6,15 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from ai_quant.base.deadline import Deadline
-from ai_quant.equalization.calibrated_graph import CalibratedGraph
-from ai_quant.equalization.norm_matching import find_norms
-from ai_quant.equalization.row_norms import gain_ops
-from ai_quant.job import Job
-from ai_quant.lowering.fused import lower_fused
-from ai_quant.model.graph import INPUT, OUTPUT, Graph, Op
-from ai_quant.ops.table import OPS
-from ai_quant.params.plan import Plan
-from ai_quant.pipeline import Build
+from ai_quant.litert.model.graph import INPUT, OUTPUT, Graph, Op
+from ai_quant.litert.ops.table import OPS
+from ai_quant.litert.targets.kernel import Kernel
+from ai_quant.pipeline.build import Build
+from ai_quant.pipeline.equalization.calibrated_graph import CalibratedGraph
+from ai_quant.pipeline.job import Job
+from ai_quant.pipeline.lowering.fused import lower_fused
+from ai_quant.pipeline.params.plan import Plan
+from ai_quant.pipeline.restructure.norm_matching import find_norms
+from ai_quant.pipeline.restructure.row_norms import gain_ops
 from ai_quant.recipes.config import static_config
 from ai_quant.recipes.precisions import DYNAMIC_8, STATIC_8, STATIC_16, Precision
 from ai_quant.recipes.rules import Recipe, Rule
@@ -35,7 +36,6 @@ from ai_quant.search.promotion.allocation import (
 )
 from ai_quant.search.sensitivity import Probe
 from ai_quant.search.space import without_reconstruction
-from ai_quant.targets.kernel import Kernel
 
 SHARES = VALUES, TENSORS = "int16_values", "int16_tensors"  # of all quantized activations
 _AIM = 0.98  # of the share; conversions come in steps, so aiming at all of it would mostly pass it

@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from ai_quant import pipeline
-from ai_quant.job import Job
-from ai_quant.params.plan import Plan
-from ai_quant.pipeline import Build
+from ai_quant.litert.targets import latency
+from ai_quant.pipeline import build as pipeline
+from ai_quant.pipeline.build import Build
+from ai_quant.pipeline.job import Job
+from ai_quant.pipeline.params.plan import Plan
 from ai_quant.recipes.precisions import Precision, exact_rules
 from ai_quant.recipes.rules import Recipe, Rule
 from ai_quant.search.effort import effort_of
 from ai_quant.search.estimators import probe
 from ai_quant.search.op_groups import OpGroup
 from ai_quant.search.sensitivity import Probe
-from ai_quant.targets import latency
 
 TITLE = "promotion"
 NARROW, WIDE = 0, 1

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from ai_quant.job import Job
-from ai_quant.lowering.fused import lower_fused
-from ai_quant.pipeline import Build
+from ai_quant.pipeline.build import Build
+from ai_quant.pipeline.job import Job
+from ai_quant.pipeline.lowering.fused import lower_fused
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import Settings
 from ai_quant.search.promotion.activations import TENSORS, VALUES, int16_shares, promote_activations

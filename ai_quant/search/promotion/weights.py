@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ai_quant import pipeline
-from ai_quant.job import Job
-from ai_quant.lowering.fused import lower_fused
-from ai_quant.model.graph import Graph, Op
-from ai_quant.params.plan import Plan
-from ai_quant.pipeline import Build
+from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.pipeline import build as pipeline
+from ai_quant.pipeline.build import Build
+from ai_quant.pipeline.job import Job
+from ai_quant.pipeline.lowering.fused import lower_fused
+from ai_quant.pipeline.params.plan import Plan
 from ai_quant.recipes.config import Mode, weight_only_config
 from ai_quant.recipes.precisions import STATIC_8, Precision
 from ai_quant.recipes.rules import Recipe, Rule, RuleMatch

@@ -16,7 +16,7 @@ from ai_quant.data.normalization import RAW, Normalization
 from ai_quant.data.sources.picture_source import PictureSource
 from ai_quant.data.sources.synthetic import signals
 from ai_quant.data.sources.synthetic.signals import Shape
-from ai_quant.model.graph import Graph, Tensor
+from ai_quant.litert.model.graph import Graph, Tensor
 from ai_quant.numerics.mask_values import SYNTHETIC_MASK_VALUE
 
 Bounds = tuple[float, float]

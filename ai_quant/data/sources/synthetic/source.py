@@ -16,10 +16,10 @@ from ai_quant.data.sources.picture_source import PictureSource
 from ai_quant.data.sources.synthetic.inputs import Bounds, Maker, Turn, maker_of
 from ai_quant.data.tokens import synthetic_text
 from ai_quant.errors import DataError
-from ai_quant.model.calls import Sample
-from ai_quant.model.graph import Graph, Signature, Tensor
+from ai_quant.litert.model.calls import Sample
+from ai_quant.litert.model.graph import Graph, Signature, Tensor
+from ai_quant.litert.runtime.ports import MAX_SYNTHETIC_VALUES
 from ai_quant.numerics import dtypes
-from ai_quant.runtime.ports import MAX_SYNTHETIC_VALUES
 
 COUNT = 32  # of each signature
 MAX_COUNT = 100_000

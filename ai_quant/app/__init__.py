@@ -1,0 +1,1 @@
+"""The entry points, and how results are shown."""

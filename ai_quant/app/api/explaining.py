@@ -1,0 +1,53 @@
+"""Explain a Build: for each op the rule that won, the result and why, with the warnings about the whole."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ai_quant.app.report import advice
+from ai_quant.app.report.explanation import Explanation, explain_plan
+from ai_quant.app.report.large_constants import large_constants
+from ai_quant.pipeline.build import Build
+from ai_quant.pipeline.calibration.statistics import Statistics
+from ai_quant.pipeline.job import Job
+from ai_quant.pipeline.lowering.conformance import violations
+from ai_quant.pipeline.lowering.lower import lower
+from ai_quant.pipeline.lowering.workarounds import safe_form_notes
+from ai_quant.recipes.rules import Recipe
+from ai_quant.search.resolve import first_accepted
+
+_HARMLESS_RANGE = (1.0, 2.0)  # it makes no op sensitive, and suits every kernel
+
+
+def explain_recipe(job: Job, recipe: Recipe) -> Explanation:
+    """Plan a recipe and explain it, naming each op that its target cannot take."""
+    is_static = recipe.needs_calibration or recipe.settings.has_integer_io or recipe.settings.target.integer_only
+    caveats = []
+    if is_static and not job.has_ranges:
+        ranges = {tensor.label: _HARMLESS_RANGE for tensor in job.original.tensors.values()}
+        job = replace(job, given_statistics=Statistics(ranges))
+        caveats.append(
+            "without data, ops that their ranges would keep float or make fragile are not shown; pass samples"
+        )
+    built = first_accepted(job, recipe, lambda own: own, plan_only=True)
+    built = replace(built, lowered=built.lowered or lower(built.plan, built.recipe.settings))
+    explanation = explain_build(job, built)
+    return replace(explanation, warnings=(*explanation.warnings, *_violations(built), *caveats))
+
+
+def explain_build(job: Job, built: Build) -> Explanation:
+    """Explain a build's plan, with the warnings about its rules and its data."""
+    warnings = (
+        *built.warnings,
+        *advice.on_rules(job.original, built.recipe, built.prepared.rules),
+        *(job.samples.warnings if job.samples else ()),
+        *built.plan.warnings,
+    )
+    safe_forms = safe_form_notes(built.lowered) if built.lowered else ()
+    explanation = explain_plan(job.original, built.prepared.rules, built.plan, built.recipe.name, warnings, safe_forms)
+    return replace(explanation, remarks=(*large_constants(built.plan), *built.remarks))
+
+
+def _violations(built: Build) -> Iterator[str]:
+    settings = built.recipe.settings
+    for op, why in violations(built.plan, built.graph, settings.target):
+        yield f"{settings.target.name} cannot take {built.graph.describe(op)}: {why}"

@@ -1,0 +1,67 @@
+"""What the exported functions do first: open a record of their input files, and load their recipe."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from ai_quant.base.input_files import InputFiles, record_inputs
+from ai_quant.data.sources.base import DataSource
+from ai_quant.errors import RecipeError
+from ai_quant.litert.runtime.kernels import DELEGATES, REGISTERERS
+from ai_quant.recipes.library import AUTO, RecipeLike, builtin_names, load_recipe
+from ai_quant.recipes.rules import Recipe
+from ai_quant.recipes.settings import BEST
+
+
+@contextmanager
+def guarding_inputs(*named: object) -> Iterator[None]:
+    """Keep the outputs of this block off every file that it opens. It also works as a decorator.
+
+    The paths in `named` are recorded at once, since they may be read late or not at all. So are the libraries of
+    custom kernels, which child processes load.
+    """
+    with InputFiles().recording():
+        record_inputs(*named, kernel_libraries())
+        yield
+
+
+def kernel_libraries() -> list[str]:
+    """Return the paths of the delegates and registerers that are in force."""
+    delegates = os.environ.get(DELEGATES, "").split(os.pathsep)
+    registerers = os.environ.get(REGISTERERS, "").split(os.pathsep)
+    paths = [*delegates, *(entry.rpartition("=")[0] for entry in registerers)]
+    return [path for path in paths if path]
+
+
+def recipe_and_data(recipe: Any, data: Any) -> tuple[Any, Any]:
+    """Return the two in their order, also where the samples were passed first, as in `quantize(model, samples)`."""
+    if not _is_data(recipe):
+        return recipe, data
+    if _is_data(data):
+        raise RecipeError("the recipe: it is samples or a folder; name a recipe, and pass labels as in data=(X, y)")
+    return data, recipe
+
+
+def _is_data(value: Any) -> bool:
+    """Return whether a value can only be samples: no name, path or JSON value of a recipe looks like it."""
+    if isinstance(value, DataSource) or hasattr(value, "shape") or callable(value):
+        return True
+    if isinstance(value, str | os.PathLike):
+        is_folder = os.path.isdir(value) and os.fspath(value) not in builtin_names()
+        return is_folder or os.fspath(value).lower().endswith((".npz", ".npy", ".csv", ".tsv"))
+    if isinstance(value, Mapping):
+        first = next(iter(value.values()), None)
+        return "rules" not in value and not isinstance(first, str) and _is_data(first)  # a regex may be "."
+    if isinstance(value, list | tuple):
+        return bool(value) and _is_data(value[0])
+    return hasattr(value, "__iter__") or hasattr(value, "__getitem__")
+
+
+def read_recipe(recipe: RecipeLike | None, settings: Mapping[str, Any]) -> Recipe:
+    """Load a recipe, or `auto` if there is none, with the caller's options in place of its own."""
+    loaded = load_recipe(AUTO if recipe is None else recipe, options=settings)
+    if loaded.settings.recovery == BEST and loaded.settings.hold_out is None:
+        loaded = replace(loaded, settings=replace(loaded.settings, hold_out=True))
+    return loaded

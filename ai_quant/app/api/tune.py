@@ -1,0 +1,138 @@
+"""Find a mixed-precision model within a budget, and write it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ai_quant.app.api.delivery import Write, deliver
+from ai_quant.app.api.inputs import guarding_inputs, read_recipe
+from ai_quant.app.api.torch_input import converted_with
+from ai_quant.app.api.tune_language import tune_language_model
+from ai_quant.app.api.writing import write_checked
+from ai_quant.app.report.report import Report
+from ai_quant.app.report.tuning import Candidate, LayerChoice, Tuning, TuningResult
+from ai_quant.base import text
+from ai_quant.base.files import PathLike, check_destinations
+from ai_quant.data.samples import DataLike
+from ai_quant.errors import BudgetError, DataError
+from ai_quant.evaluation.accuracy import MetricFunction
+from ai_quant.evaluation.blame import blaming_damage
+from ai_quant.evaluation.budget import Budget, exact_size
+from ai_quant.evaluation.metrics import decibels
+from ai_quant.litert.model.file_names import MODEL_SUFFIX, check_model_name
+from ai_quant.litert.model.source import ModelLike, ModelSource
+from ai_quant.pipeline.job import Job
+from ai_quant.recipes.precisions import WEIGHTS_4, WEIGHTS_8
+from ai_quant.recipes.rules import Recipe
+from ai_quant.search.measuring import evaluators
+from ai_quant.search.op_groups import has_weights
+from ai_quant.search.problem import NOISE, Assignment
+from ai_quant.search.tune import TITLE, Outcome, TuneSearch
+
+
+def tune(
+    model: ModelLike | ModelSource,
+    data: DataLike | None = None,
+    *,
+    max_size: int | str | None = None,
+    min_snr: float | str | None = None,
+    max_drop: float | str | None = None,
+    labels: Any = None,
+    metric: MetricFunction | None = None,
+    output: PathLike | None = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> TuningResult:
+    """Choose a precision for each op, to get the best model within one budget. Raises `BudgetError` if none is.
+
+    `max_size` is bytes, or text such as "2MB". `min_snr` is decibels, at every output. `max_drop` is percentage points
+    of accuracy on `labels` or on those of the data, or else units of `metric(outputs, labels)`, where more is better.
+    A quarter of the samples is held out, to check the result. `settings` are those of `quantize`, such as `target`.
+
+    A language model with a KV cache takes text or no data, and `max_size`, and gets the least KL divergence.
+    """
+    budget = Budget.of(max_size, min_snr, max_drop)
+    with guarding_inputs(data, labels):
+        model, data = converted_with(model, data)
+        model = ModelSource.open_whole(model)
+        check_destinations([output], overwrite)
+        check_model_name(output, model.suffix, MODEL_SUFFIX)  # of a container, only a language model stays in one
+        if language := tune_language_model(model, data, budget, settings):
+            check_model_name(output, model.suffix)
+            write, make_result = language
+            return deliver(write, output, overwrite, model.suffix, make_result)
+        if data is None:
+            raise DataError("tune needs samples; pass them (-d, data=)")
+        source = ModelSource.open(model)
+        check_model_name(output, source.suffix)
+        recipe = replace(read_recipe(None, {**settings, "hold_out": True}), name=TITLE)
+        job = Job.for_recipe(source, recipe, data)
+        job.refuse_guessed_ranges()
+        tuning, write = _search(job, recipe, budget, labels, metric)
+        return deliver(write, output, overwrite, source.suffix, partial(TuningResult, tuning))
+
+
+def _search(
+    job: Job, recipe: Recipe, budget: Budget, labels: Any, metric: MetricFunction | None
+) -> tuple[Tuning, Write]:
+    """Search for the best model within the budget. Return the record of the search, and what writes that model."""
+    with blaming_damage(job.source):
+        task = recipe.settings.task if budget.min_snr_db is None else None  # a floor is always on the SNR
+        evaluator, checker = evaluators(job, labels, metric, budget.max_drop is not None, task)
+        search = TuneSearch(job, recipe, budget, evaluator, checker)
+        outcome = search.run()
+    if not outcome.is_met:
+        raise BudgetError(_unreachable(job, budget, outcome))
+    chosen = outcome.trial.made
+    tried = (trial.made for trial in search.trials)
+    candidates = (Candidate(own.bytes, own.quality, own.steps, own is chosen) for own in tried)
+    tuning = Tuning(
+        budget, outcome.held_out, outcome.checks, tuple(candidates), tuple(_layers(search, outcome.trial.assignment))
+    )
+
+    def write(path: Path) -> tuple[Any, Report]:
+        report = write_checked(job, chosen.built, path)
+        warnings = (*report.warnings, *evaluator.warnings, *_label_warnings(budget, outcome))
+        return chosen.built.recipe.to_json(), replace(report, warnings=warnings)
+
+    return tuning, write
+
+
+def _unreachable(job: Job, budget: Budget, outcome: Outcome) -> str:
+    """Return the message for a budget that no candidate met."""
+    nearest = outcome.trial.made
+    return (
+        f"{job.source.name}: no result has {budget}, so nothing was written; the nearest has "
+        f"{exact_size(nearest.bytes)}, with {nearest.quality} in the search "
+        f"and {outcome.held_out} on the held-out samples, so allow that much"
+    )
+
+
+def _label_warnings(budget: Budget, outcome: Outcome) -> Iterator[str]:
+    """Yield a warning if the held-out labels are too few to confirm the budget."""
+    score = outcome.held_out.score
+    if budget.max_drop and score and score.count and 100 / score.count > budget.max_drop:
+        yield (
+            f"each of the {text.counted(score.count, 'held-out label')} counts {100 / score.count:.2g} points, "
+            f"so they cannot confirm {budget}; give more samples"
+        )
+
+
+def _layers(search: TuneSearch, assignment: Assignment) -> Iterator[LayerChoice]:
+    """Yield each layer's chosen precision, and the SNR that quantizing its weights alone would give."""
+    space, problem = search.space, search.problem
+    for index, group in enumerate(space.groups):
+        layers = [op for op in group.members if has_weights(op)]
+        if not layers:
+            continue
+        snrs = {}
+        for number, precision in enumerate(space.precisions):
+            probed = (precision, *precision.noise_like) if precision.is_static else (precision,)
+            if problem.is_allowed[index, number] and (WEIGHTS_8 in probed or WEIGHTS_4 in probed):
+                noise = problem.costs[index, number, problem.columns(NOISE)].max()
+                snrs[f"int{precision.config.weights.num_bits}"] = decibels(1, noise)
+        for op in layers:
+            precision = space.precision_of(op, assignment[index])
+            yield LayerChoice(op.title, space.name_of(op), precision.name, snrs)

@@ -1,0 +1,58 @@
+"""Find the best language model within a size limit, and write it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ai_quant.app.api.containers import ContainerJob
+from ai_quant.app.api.delivery import MakeResult, Write
+from ai_quant.app.api.inputs import read_recipe
+from ai_quant.app.api.quantize import model_writer, quantize_section
+from ai_quant.app.report.language_tuning import LanguageTuning, LanguageTuningResult, MatrixChoice
+from ai_quant.app.report.tuning import TuningResult
+from ai_quant.errors import RecipeError
+from ai_quant.evaluation.budget import Budget
+from ai_quant.language.model import LanguageModel
+from ai_quant.language.text import Text
+from ai_quant.language.tune import Choices, LanguageSearch, precision_of
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.ops.weight_roles import weight_roles
+from ai_quant.pipeline.job import Job
+from ai_quant.recipes.library import DEFAULT_SECTION
+
+
+def tune_language_model(
+    source: ModelSource, data: Any, budget: Budget, settings: Mapping[str, Any]
+) -> tuple[Write, MakeResult[TuningResult]] | None:
+    """Return what writes the best model and what wraps it, or None unless this is a decoder with text or no data."""
+    recipe = read_recipe(None, settings)
+    text = Text.of(LanguageModel.open(source), data, recipe.settings.memory)
+    if text is None or text.model.decoder.decode is None:
+        return None
+    if budget.max_bytes is None or recipe.settings.has_integer_io:
+        raise RecipeError(
+            f"{source.name}: a language model is tuned to a size, and keeps float inputs and outputs; "
+            "give --max-size (max_size=), and no --io"
+        )
+    search = LanguageSearch(text, recipe, source)
+    choices = search.run(budget.max_bytes)
+    make_result = partial(LanguageTuningResult, LanguageTuning(budget, tuple(_matrix_choices(search, choices))))
+    recipes = {job.source.selector: search.recipe_for(job, choices) for job in search.jobs}
+    if not source.is_container:
+        chosen = recipes[source.selector]
+        return model_writer(replace(Job.for_recipe(source, chosen, data), given_text=text), chosen), make_result
+    container = source.container
+    by_type = {s.model_type or DEFAULT_SECTION: recipes.get(container.selector(s)) for s in container.models}
+    return partial(ContainerJob(source, by_type, data, None, {}, text=text).write, quantize_section), make_result
+
+
+def _matrix_choices(search: LanguageSearch, choices: Choices) -> list[MatrixChoice]:
+    roles = {job: weight_roles(job.original) for job in search.jobs}
+    rows = []
+    for matrix, chosen in choices.items():
+        op = matrix.ops[0]
+        name = roles[matrix.job].get(op.origin) or matrix.job.original.label_of(op)
+        estimates = {precision_of(own).name: float(f"{kl:.3g}") for own, kl in matrix.estimates.items()}
+        rows.append(MatrixChoice(op.title, str(name), precision_of(chosen).name, matrix.size(chosen), estimates))
+    return rows

@@ -1,0 +1,122 @@
+"""Write a Build to a file, and refuse it unless its target and LiteRT take it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from absl import logging
+
+from ai_quant.app.api.assessing import assessed
+from ai_quant.app.api.compiling import compile_for
+from ai_quant.app.api.explaining import explain_build
+from ai_quant.app.report import advice
+from ai_quant.app.report.deployment import PHONE_DEVICES, deployment_of, warnings_on
+from ai_quant.app.report.explanation import Explanation
+from ai_quant.app.report.honesty import on_fitted_samples
+from ai_quant.app.report.inspection import port_infos
+from ai_quant.app.report.report import Report
+from ai_quant.base import text
+from ai_quant.errors import NothingToQuantizeError, RecipeError, TargetError, listing
+from ai_quant.evaluation.check import UNVERIFIED, Verdict, check
+from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.litert.model.writer import save_model
+from ai_quant.litert.runtime.segments import is_large
+from ai_quant.pipeline.build import Build
+from ai_quant.pipeline.job import Job
+from ai_quant.pipeline.lowering.conformance import violations
+from ai_quant.pipeline.lowering.export_forms import export_forms
+from ai_quant.pipeline.lowering.tidy import stale_metadata_warnings
+
+_MOST_NAMED = 20  # ops per reason in one message
+
+
+def write_checked(job: Job, built: Build, path: Path) -> Report:
+    """Write the quantized model to `path`, and raise unless LiteRT takes it as well as it takes the original."""
+    settings = built.recipe.settings
+    split = built.split
+    data = split.samples if split else None
+    samples = (split.validation.samples if split.held_out else split.samples.head()) if split else []
+    explanation = explain_build(job, built)
+    _refuse_if_unchanged(job, explanation)
+    unrunnable = _unrunnable_ops(job, built)
+    refused = _by_reason(built.graph, violations(built.plan, built.graph, settings.target), _MOST_NAMED)
+    if refused:
+        raise _not_conforming(job, built, refused)
+    logging.debug("writing %s", path)
+    save_model(built.graph, path)
+    logging.debug("checking %s", path)
+    if unrunnable:
+        detail = f"it is for export, as LiteRT cannot run {unrunnable}"
+        verdict = Verdict(UNVERIFIED, detail, warnings=(f"the output is unverified: {detail}",))
+    else:
+        ranges = built.prepared.observed.ranges
+        if job.text and is_large(job.source.size):
+            samples = []  # the check on text runs it, and leaves out its large caches
+        verdicts = (
+            check(job.source, job.original, path, built.graph, own, ranges, job.state, settings.task)
+            for own in (data and data.in_each_scaling()) or [samples]
+        )
+        verdict = min(verdicts, key=lambda own: min(own.output_snr_db.values(), default=0))
+    if split and split.held_out:
+        verdict = replace(verdict, variants=split.validation.description)
+    elif data and len(data.notes.scalings) > 1:
+        verdict = replace(
+            verdict, variants=f"{verdict.measured_on} in the worst of {len(data.notes.scalings)} scalings"
+        )
+    verdict = assessed(job, built, data, verdict)
+    if settings.target.all_delegated and verdict.outside_xnnpack:
+        left = text.tally(verdict.outside_xnnpack, _MOST_NAMED)
+        raise _not_conforming(job, built, f"{left} (the delegate left them)")
+    compiled = {} if unrunnable else compile_for(settings.target, path, job.source.name)
+    deployment = deployment_of(built.graph, PHONE_DEVICES, settings.target.all_devices, compiled)
+    sizes = job.source.size, path.stat().st_size
+    warnings = (
+        *explanation.warnings,
+        *on_fitted_samples(built.prepared.split, settings),
+        *stale_metadata_warnings(job.original),
+        *advice.on_result(built.plan, built.graph, *sizes),
+        *advice.on_latency(job.original, built.graph, settings),
+        *warnings_on(deployment),
+        *verdict.warnings,
+    )
+    return Report(job.source.name, *sizes, explanation, verdict, port_infos(built.graph), warnings, deployment)
+
+
+def _unrunnable_ops(job: Job, built: Build) -> str:
+    """Name the ops whose form LiteRT cannot run. They are an error, unless the file is only for export."""
+    settings = built.recipe.settings
+    unrunnable = _by_reason(built.graph, export_forms(built.plan, built.graph, settings), 2)
+    if unrunnable and not settings.export_only:
+        fix = "change that, try --format qdq," if settings.format == "fused" else "change that,"
+        raise RecipeError(
+            f"{job.source.name}: LiteRT cannot run {unrunnable}; "
+            f"{fix} or pass --export-only for a file that is not checked"
+        )
+    return unrunnable
+
+
+def _by_reason(graph: Graph, findings: Iterable[tuple[Op, str]], most: int) -> str:
+    """List ops for a message, grouped by their reasons, with at most `most` named for each."""
+    ops: dict[str, list[Op]] = {}
+    for op, why in findings:
+        ops.setdefault(why, []).append(op)
+    return "; ".join(f"{listing(map(graph.describe, found), most)} ({why})" for why, found in ops.items())
+
+
+def _not_conforming(job: Job, built: Build, ops: str) -> TargetError:
+    return TargetError(
+        f"{job.source.name}: the target {built.recipe.settings.target.name} cannot take {ops}, so nothing was written; "
+        "`ai-quant explain` lists them all, so change those ops, the recipe or the target"
+    )
+
+
+def _refuse_if_unchanged(job: Job, explanation: Explanation) -> None:
+    """Raise if no op is quantized, and say why the ops were left alone."""
+    if any(row.is_quantized for row in explanation.ops):
+        return
+    reasons = explanation.left_alone()
+    causes = listing((f"{text.tally(kinds, 2)}: {reason}" for reason, kinds in reasons.items()), 3) or "it has no op"
+    raise NothingToQuantizeError(
+        f"{job.source.name}: nothing to quantize under {explanation.recipe} ({causes}); "
+        "see `ai-quant explain`, and pass a float model or another recipe"
+    )

@@ -1,0 +1,68 @@
+"""The command `ai-quant quantize`, and the form that litert-quantizer has for it."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import ai_quant
+from ai_quant.app.cli.answer import Answer
+from ai_quant.app.cli.options import add_model, add_output, add_planning, planning_of
+from ai_quant.app.cli.report import add_report, with_report
+from ai_quant.base import text
+from ai_quant.base.files import check_destinations
+from ai_quant.errors import OutputError
+from ai_quant.litert.model.file_names import result_suffix
+
+SUMMARY = "quantize a model, and check the result"
+PEER_FLAGS = ("--model_file", "--recipe", "--output_dir", "--overwrite_outputs", "--nooverwrite_outputs")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    add_planning(parser)
+    add_output(parser, "OUT", "the file to write (default: MODEL_RECIPE.tflite beside the model)")
+    parser.add_argument("--export-scales", metavar="FILE", help="also write all scales, as JSON for --overrides")
+    add_report(parser)
+
+
+def run(arguments: argparse.Namespace) -> Answer:
+    output = arguments.output or _default_output(arguments.model, arguments.recipe)
+    check_destinations([output, arguments.export_scales, arguments.report or None], arguments.force)
+    options = {**planning_of(arguments), "export_scales": arguments.export_scales}
+    return _quantize(arguments, arguments.model, output, arguments.force, **options)
+
+
+def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of litert-quantizer's command line."""
+    parser.add_argument("--model_file", required=True)
+    parser.add_argument("--recipe", required=True)
+    parser.add_argument("--output_dir", help="default: beside the model")
+    parser.add_argument("--overwrite_outputs", nargs="?", const=True, default=False, type=_truth)
+    parser.add_argument("--nooverwrite_outputs", dest="overwrite_outputs", action="store_false")
+
+
+def run_as_peer(arguments: argparse.Namespace) -> Answer:
+    """Quantize as litert-quantizer's command line asks."""
+    output = _default_output(arguments.model_file, arguments.recipe, arguments.output_dir)
+    if output.is_file() and not arguments.overwrite_outputs:
+        raise OutputError(f"{output}: already exists; pass --overwrite_outputs to replace it")
+    return _quantize(arguments, arguments.model_file, output, arguments.overwrite_outputs)
+
+
+def _quantize(arguments: argparse.Namespace, model: str, output: Path | str, overwrite: bool, **options: Any) -> Answer:
+    result = ai_quant.quantize(model, arguments.recipe, output=output, overwrite=overwrite, **options)
+    report = result.report
+    assert report
+    answer = Answer(f"{report}\nwrote {text.printable(str(output))}", {"output": str(output), **report.to_json()})
+    return with_report(answer, arguments, result)
+
+
+def _default_output(model: str, recipe: str, folder: str | None = None) -> Path:
+    path = Path(model)
+    return Path(folder or path.parent, f"{path.stem}_{Path(recipe).stem}{result_suffix(path)}")
+
+
+def _truth(word: str) -> bool:
+    if word.lower() not in ("true", "false", "1", "0"):
+        raise argparse.ArgumentTypeError(f'"{word}" is neither true nor false')
+    return word.lower() in ("true", "1")

@@ -1,0 +1,53 @@
+"""The command `ai-quant tune`."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import ai_quant
+from ai_quant.app.cli.answer import Answer
+from ai_quant.app.cli.data import add_data, data_of
+from ai_quant.app.cli.options import add_model, add_output, add_settings, settings_of
+from ai_quant.base import text
+from ai_quant.base.files import check_destinations
+from ai_quant.litert.model.file_names import result_suffix
+
+SUMMARY = "choose a precision for each op, within a size limit, an SNR floor or a drop in accuracy"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model(parser)
+    budget = parser.add_mutually_exclusive_group(required=True)
+    budget.add_argument("--max-size", metavar="SIZE", help="the best model within this many bytes, such as 2MB")
+    budget.add_argument("--min-snr", metavar="DB", help="the smallest model with this SNR at every output")
+    budget.add_argument("--max-drop", metavar="POINTS", help="the smallest that loses no more percent of accuracy")
+    add_data(parser)
+    parser.add_argument("--labels", metavar="FILE", help="each sample's class: .npy, .npz, or text with one a line")
+    add_output(parser, "OUT", "the file to write (default: MODEL_tuned.tflite beside the model)")
+    parser.add_argument("--save-recipe", metavar="FILE", help="write the recipe that gives this model again")
+    parser.add_argument("--report", metavar="FILE.html", help="write a page with the plot of size against quality")
+    add_settings(parser, "tune")
+
+
+def run(arguments: Namespace) -> Answer:
+    model = Path(arguments.model)
+    output = arguments.output or str(model.parent / f"{model.stem}_tuned{result_suffix(model)}")
+    given = {"output": output, "saved_recipe": arguments.save_recipe, "report": arguments.report}
+    written = {key: path for key, path in given.items() if path}
+    check_destinations(written.values(), arguments.force)
+    result = ai_quant.tune(
+        arguments.model,
+        data_of(arguments, arguments.data),
+        max_size=arguments.max_size,
+        min_snr=arguments.min_snr,
+        max_drop=arguments.max_drop,
+        labels=arguments.labels,
+        output=output,
+        overwrite=arguments.force,
+        **settings_of(arguments),
+    )
+    if arguments.save_recipe:
+        result.save_recipe(arguments.save_recipe, arguments.force)
+    if arguments.report:
+        result.save_report(arguments.report, arguments.force)
+    lines = [repr(result), "", *(f"wrote {text.printable(path)}" for path in written.values())]
+    return Answer("\n".join(lines), written | result.to_json())

@@ -1,0 +1,171 @@
+"""What `quantize`, `explain` and `inspect` tell of a container: the whole, and each section."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from ai_quant.app.report.explanation import Explanation
+from ai_quant.app.report.inspection import Inspection
+from ai_quant.app.report.report import Report
+from ai_quant.base import text
+from ai_quant.evaluation.assessment import weakest_assessment
+from ai_quant.evaluation.check import LOADED, UNVERIFIED, VERIFIED, Verdict
+from ai_quant.litert.model.container import MODEL, Section
+from ai_quant.litert.model.source import ModelSource
+
+KEPT = "kept as it is"
+
+
+@dataclass(frozen=True)
+class SectionResult:
+    """What a command made of one section of a container."""
+
+    section: Section
+    result: Any = None  # a model's `Report`, `Explanation` or `Inspection`
+    note: str = ""  # why there is none
+
+    @property
+    def title(self) -> str:
+        section = self.section
+        model_type = f" {section.model_type}" if section.model_type else ""
+        return f"section {section.index}, {section.kind}{model_type}, {text.size(section.end - section.begin)}"
+
+    def to_json(self) -> dict[str, Any]:
+        section = self.section
+        values = {"index": section.index, "kind": section.kind, "model_type": section.model_type}
+        result = self.result and self.result.to_json()
+        return values | {"bytes": section.end - section.begin, "note": self.note or None, "result": result}
+
+    def __str__(self) -> str:
+        lines = [text.printable(f"{self.title}: {self.note}" if self.note else self.title)]
+        if self.result:
+            lines += [f"  {line}".rstrip() for line in str(self.result).split("\n")]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class _BySection:
+    """A mixin that adds the sections to a result class, whose own fields then sum the models up."""
+
+    headline: str = field(default="", kw_only=True)
+    sections: tuple[SectionResult, ...] = field(default=(), kw_only=True)
+    whole: Any = field(default=None, kw_only=True, repr=False)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**self.whole.to_json(), "sections": [section.to_json() for section in self.sections]}
+
+    def __str__(self) -> str:
+        return "\n".join([*map(text.printable, self.headline.split("\n")), *map(str, self.sections)])
+
+
+@dataclass(frozen=True)
+class ContainerReport(_BySection, Report):
+    """The result of `quantize` for a container."""
+
+
+@dataclass(frozen=True)
+class ContainerExplanation(_BySection, Explanation):
+    """The result of `explain` for a container."""
+
+
+@dataclass(frozen=True)
+class ContainerInspection(_BySection, Inspection):
+    """The result of `inspect` for a container."""
+
+
+def report_of(source: ModelSource, size: int, sections: Sequence[SectionResult], warnings: Sequence[str]) -> Report:
+    """Sum up the reports of the sections. The check of the whole is that of its least checked model."""
+    reports = _results(source, sections)
+    verdicts = [report.verdict for report in reports.values()]
+    weakest = max(verdicts, key=lambda verdict: (VERIFIED, LOADED, UNVERIFIED).index(verdict.status))
+    snrs = {f"{key}/{name}": snr for key, r in reports.items() for name, snr in r.verdict.output_snr_db.items()}
+    outside = tuple(kind for verdict in verdicts for kind in verdict.outside_xnnpack)
+    assessment = weakest_assessment(verdict.assessment for verdict in verdicts)
+    on_text = next((verdict for verdict in verdicts if verdict.language), weakest)
+    whole = replace(
+        next(iter(reports.values())),
+        model=source.name,
+        float_bytes=source.size,
+        quantized_bytes=size,
+        explanation=_joined({key: report.explanation for key, report in reports.items()}, ()),
+        verdict=Verdict(
+            weakest.status,
+            weakest.detail,
+            snrs,
+            max(v.sample_count for v in verdicts),
+            outside,
+            assessment=assessment,
+            language=on_text.language,
+            reply=on_text.reply,
+        ),
+        ports=tuple(port for report in reports.values() for port in report.ports),
+        warnings=_warnings(reports, warnings),
+    )
+    sizes = f"{text.size(source.size)} -> {text.size(size)} ({size / source.size:.0%})"
+    headline = f"{assessment}\n{text.printable(source.name)}: {sizes}"
+    return _by_section(ContainerReport, whole, headline, sections)
+
+
+def explanation_of(source: ModelSource, sections: Sequence[SectionResult], warnings: Sequence[str]) -> Explanation:
+    return _by_section(ContainerExplanation, _joined(_results(source, sections), warnings), _headline(source), sections)
+
+
+def inspect_sections(source: ModelSource, inspect: Callable[[ModelSource], Inspection]) -> Inspection:
+    container = source.container
+    sections = [SectionResult(s, inspect(source.section(s)) if s.kind == MODEL else None) for s in container.sections]
+    models = _results(source, sections).values()
+
+    def summed(name: str) -> Counter[str]:
+        return sum((Counter(getattr(model, name)) for model in models), Counter())
+
+    def chained(name: str) -> tuple[Any, ...]:
+        return tuple(item for model in models for item in getattr(model, name))
+
+    by_kind = summed("bytes_by_kind")
+    for section in container.sections:
+        if section.kind != MODEL:
+            by_kind[section.kind] += section.end - section.begin
+    by_kind["header and padding"] = source.size - by_kind.total()
+    whole = Inspection(
+        model=source.name,
+        bytes=source.size,
+        subgraphs=sum(model.subgraphs for model in models),
+        ops=dict(summed("ops").most_common()),
+        bytes_by_kind=dict((+by_kind).most_common()),
+        bytes_by_op=dict(summed("bytes_by_op").most_common()),
+        largest_constants=tuple(sorted(chained("largest_constants"), key=lambda constant: -constant.bytes)),
+        signatures=chained("signatures"),
+        ports=chained("ports"),
+        weight_groups=chained("weight_groups"),
+        composites=dict(summed("composites").most_common()),
+        metadata=chained("metadata"),
+        appended_files=chained("appended_files"),
+    )
+    return _by_section(ContainerInspection, whole, _headline(source), sections)
+
+
+def _by_section(kind: type, whole: Any, headline: str, sections: Sequence[SectionResult]) -> Any:
+    own = {item.name: getattr(whole, item.name) for item in fields(whole)}
+    return kind(**own, whole=whole, headline=headline, sections=tuple(sections))
+
+
+def _headline(source: ModelSource) -> str:
+    count = text.counted(len(source.container.sections), "section")
+    return f"{source.name}: {text.size(source.size)}, a LiteRT-LM {source.container.version} container of {count}"
+
+
+def _results(source: ModelSource, sections: Sequence[SectionResult]) -> dict[str, Any]:
+    """Return the result of each model, by the selector that names it in a path."""
+    return {source.container.selector(entry.section): entry.result for entry in sections if entry.result}
+
+
+def _warnings(results: Mapping[str, Any], own: Sequence[str]) -> tuple[str, ...]:
+    return (*own, *(f"{key}: {warning}" for key, result in results.items() for warning in result.warnings))
+
+
+def _joined(explanations: Mapping[str, Explanation], warnings: Sequence[str]) -> Explanation:
+    recipes = ", ".join(dict.fromkeys(explanation.recipe for explanation in explanations.values()))
+    rows = tuple(row for explanation in explanations.values() for row in explanation.ops)
+    groups = tuple(group for explanation in explanations.values() for group in explanation.weight_groups)
+    return Explanation(recipes, rows, _warnings(explanations, warnings), weight_groups=groups)

@@ -1,0 +1,187 @@
+"""Spend a size limit on a language model's weights, where the KL divergence gains most."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ai_quant.algorithms.base import WeightFormat
+from ai_quant.algorithms.registry import AlgorithmName
+from ai_quant.base.deadline import Deadline
+from ai_quant.errors import BudgetError, ModelError
+from ai_quant.evaluation.budget import exact_size
+from ai_quant.language.estimator import Estimates, Sensitivity
+from ai_quant.language.fit import token_count
+from ai_quant.language.text import Text
+from ai_quant.litert.model.constants import Constant
+from ai_quant.litert.model.container import SECTION_ALIGNMENT
+from ai_quant.litert.model.graph import Op
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.model.writer import size_of
+from ai_quant.pipeline.build import plan, prepare
+from ai_quant.pipeline.job import Job
+from ai_quant.pipeline.lowering.lower import lower
+from ai_quant.pipeline.reconstruction.layerwise import with_stand_in_bases
+from ai_quant.recipes.config import BLOCK_SIZES, dynamic_config
+from ai_quant.recipes.precisions import Precision, exact_rules
+from ai_quant.recipes.rules import Recipe
+from ai_quant.search.goals import LeastNoise, is_within
+from ai_quant.search.loop import Trial, search
+from ai_quant.search.problem import BYTES, NOISE, Assignment, Problem
+
+TITLE = "tune"
+_FITTED = AlgorithmName.LAYERWISE_FEEDBACK
+_SMALLEST = WeightFormat("int4", 0, narrow_int4=True)
+_LARGEST = WeightFormat("int8", 0)
+# The forms for which XNNPACK has quick kernels. It has none for int8 in blocks, and int2 ruins a model.
+_PRECISIONS = {
+    _SMALLEST: Precision("int4 per channel", dynamic_config(4), _FITTED),
+    **{
+        WeightFormat("int4", 0, block=n): Precision(
+            f"int4 in blocks of {n}", dynamic_config(4, f"BLOCKWISE_{n}"), _FITTED
+        )
+        for n in sorted(BLOCK_SIZES, reverse=True)
+    },
+    _LARGEST: Precision("int8 per channel", dynamic_config(8), _FITTED),
+}
+_FORMATS = list(_PRECISIONS)
+_CHANNEL_BYTES = 12  # a scale and a zero point, which each tensor on the buffer repeats
+_SIZE_CORRECTIONS = 5  # of the estimated sizes, by the real size of a plan
+
+
+@dataclass(eq=False)
+class Matrix:
+    """One buffer of weights, with the ops of all signatures that read it. Its bytes count once."""
+
+    job: Job
+    weights: Constant
+    ops: list[Op] = field(default_factory=list)
+    estimates: Estimates = field(default_factory=dict)
+
+    @property
+    def formats(self) -> list[WeightFormat]:
+        """The formats that its rows can be cut into, from the smallest. LiteRT packs int4 in whole bytes."""
+        width = self.weights.shape[1]
+        return [own for own in _PRECISIONS if own is _LARGEST or width % (own.block or 2) == 0]
+
+    def size(self, weight_format: WeightFormat) -> int:
+        count = self.weights.size
+        if weight_format.block:
+            return count // 2 + 2 * count // weight_format.block
+        values = count if weight_format is _LARGEST else count // 2
+        return values + _CHANNEL_BYTES * self.weights.shape[0] * len({op.inputs[1] for op in self.ops})
+
+
+Choices = Mapping[Matrix, WeightFormat]
+
+
+class LanguageSearch:
+    """Chooses a format for each matrix of a decoder and of its embedder, which share one size limit."""
+
+    def __init__(self, text: Text, recipe: Recipe, source: ModelSource) -> None:
+        model = text.model
+        self._text = text
+        self._recipe = recipe
+        self._source = source  # a container, or the decoder alone
+        self._decoder = Job.for_recipe(model.source, recipe)
+        self.jobs = [self._decoder]
+        if source.is_container and model.embedder and model.predictor.takes_embeddings:
+            self.jobs.append(Job.for_recipe(model.embedder, recipe))
+        self.matrices = [matrix for job in self.jobs for matrix in _matrices(job)]
+
+    def run(self, max_bytes: int) -> Choices:
+        """Return the formats with the least estimated KL divergence whose file has at most `max_bytes`."""
+        smallest = {matrix: min(matrix.formats, key=matrix.size) for matrix in self.matrices}
+        first = self._try(tuple(_FORMATS.index(own) for own in smallest.values()))
+        limits = {BYTES: max_bytes}
+        if not is_within(first, limits):
+            raise BudgetError(
+                f"{self._source.name}: no result has a size of at most {exact_size(max_bytes)}, "
+                f"so nothing was written; the smallest has {exact_size(int(first.costs[BYTES]))}, so allow that much"
+            )
+        self._estimate()
+        problem = problem_of(self.matrices).corrected(first.assignment, first.costs)
+        tried, _ = search(problem, LeastNoise(limits, fits=2), self._try, _SIZE_CORRECTIONS, Deadline())
+        return min((trial.made for trial in (*tried, first) if is_within(trial, limits)), key=divergence)
+
+    def _try(self, assignment: Assignment) -> Trial[Choices]:
+        choices = {matrix: _FORMATS[choice] for matrix, choice in zip(self.matrices, assignment, strict=True)}
+        return Trial(assignment, choices, {BYTES: self._real_size(choices)})
+
+    def recipe_for(self, job: Job, choices: Choices) -> Recipe:
+        """Return the explicit recipe of one section, with the time that the search has left for its fit."""
+        wanted = {
+            op.origin: (precision_of(chosen), "")
+            for matrix, chosen in choices.items()
+            if matrix.job is job
+            for op in matrix.ops
+        }
+        rules = tuple(exact_rules(job.original, wanted, TITLE))
+        settings = replace(self._recipe.settings, time_budget=self._decoder.deadline.seconds_left)
+        return replace(self._recipe, rules=rules, settings=settings, is_auto=False, name=TITLE)
+
+    def _estimate(self) -> None:
+        text = self._text
+        graph = prepare(self._decoder, Recipe()).graph
+        batched = text.batched and text.batched.on(graph)
+        if batched is None:
+            raise ModelError(
+                f"{text.model.source.name}: tune cannot follow the gradients through its decode signature; "
+                "quantize it with llm_wi4 or llm_wi8"
+            )
+        settings = self._recipe.settings
+        passages = text.mixed(token_count(batched.program, True, settings.effort, settings.memory))
+        sensitivity = Sensitivity(batched, passages, settings.memory, self._decoder.deadline)
+        own = {matrix.weights.key: matrix.formats for matrix in self.matrices if matrix.job is self._decoder}
+        found = sensitivity.of_decoder(own)
+        for matrix in self.matrices:
+            if matrix.job is self._decoder:
+                # Nothing is known of weights that decode does not read, so they take the smallest form.
+                matrix.estimates = found.get(matrix.weights.key) or dict.fromkeys(matrix.formats, 0.0)
+            else:
+                matrix.estimates = sensitivity.of_embedder(matrix.weights, matrix.formats)
+
+    def _real_size(self, choices: Choices) -> int:
+        """Return the size of the file that these formats give. No weight is fitted for that."""
+        sizes = {}
+        for job in self.jobs:
+            planned = plan(job, prepare(job, self.recipe_for(job, choices))).plan
+            sizes[job.source.selector] = size_of(lower(with_stand_in_bases(planned), self._recipe.settings))
+        if not self._source.is_container:
+            return sizes[self._source.selector]
+        container = self._source.container
+        total = len(container.header)
+        for section in sorted(container.sections, key=lambda section: section.begin):
+            total += -total % SECTION_ALIGNMENT
+            total += sizes.get(container.selector(section), section.end - section.begin)
+        return total
+
+
+def problem_of(matrices: list[Matrix]) -> Problem:
+    """Return the bytes and the estimated divergence of each matrix in each format."""
+    costs = [[(matrix.size(own), matrix.estimates.get(own, 0)) for own in _FORMATS] for matrix in matrices]
+    is_allowed = [[own in matrix.formats for own in _FORMATS] for matrix in matrices]
+    shape = len(matrices), len(_FORMATS)
+    return Problem(
+        (BYTES, NOISE), np.reshape(costs, (*shape, 2)), np.reshape(is_allowed, shape), np.zeros(shape[1], bool)
+    )
+
+
+def divergence(choices: Choices) -> float:
+    """Return the estimated KL divergence of these formats."""
+    return math.fsum(matrix.estimates[chosen] for matrix, chosen in choices.items())
+
+
+def precision_of(weight_format: WeightFormat) -> Precision:
+    return _PRECISIONS[weight_format]
+
+
+def _matrices(job: Job) -> list[Matrix]:
+    graph = prepare(job, Recipe()).graph
+    found: dict[Hashable, Matrix] = {}
+    for op in graph.ops("FULLY_CONNECTED", "EMBEDDING_LOOKUP"):
+        weights = graph.constant(op.input(1))
+        if weights and len(weights.shape) == 2 and weights.dtype == "float32":
+            found.setdefault(weights.key, Matrix(job, weights)).ops.append(op)
+    return list(found.values())

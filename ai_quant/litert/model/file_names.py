@@ -1,0 +1,46 @@
+"""The names of model files. Tools go by the suffix, so no model is written under one that promises other content."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from ai_quant.base.files import PathLike
+from ai_quant.errors import OutputError
+from ai_quant.litert.model.container import MAGIC
+
+MODEL_SUFFIX = ".tflite"
+CONTAINER_SUFFIX = ".litertlm"
+
+_C_SOURCE = "C source"
+_SUFFIXES_OF = {
+    "a TFLite flatbuffer": MODEL_SUFFIX,
+    "a LiteRT-LM container": CONTAINER_SUFFIX,
+    _C_SOURCE: ".h .hh .hpp .hxx .c .cc .cpp .cxx .inc .ino",
+    "a model of another format": ".onnx .ort .pb .pbtxt .h5 .hdf5 .keras .ckpt .pt .pt2 .pth .pte .safetensors .gguf "
+    ".mlmodel .mlpackage .dlc .engine .tosa .mlir",
+    "an archive": ".task .zip .tar .gz .tgz .bz2 .xz .zst .7z",
+    "a file of arrays": ".npy .npz .pkl",
+    "text": ".txt .json .yaml .yml .xml .csv .html .md .py .js .hex",
+    "compiled code": ".o .a .so .dll .elf .uf2 .wasm",
+}
+_CONTENTS = {suffix: content for content, suffixes in _SUFFIXES_OF.items() for suffix in suffixes.split()}
+
+
+def check_model_name(path: PathLike | None, suffix: str, *other_suffixes: str) -> None:
+    """Refuse a name that promises other content than these suffixes do. One that promises nothing, as .bin, passes."""
+    given = Path(path or "").suffix.lower()
+    if given not in _CONTENTS or given in (suffix, *other_suffixes):
+        return
+    fix = f"write it to {Path(path or '').with_suffix(suffix)}"
+    if _CONTENTS[given] == _C_SOURCE:
+        fix += ", and make a C array of that with `xxd -i`"
+    raise OutputError(f"{path}: the name promises {_CONTENTS[given]}, but the result is {_CONTENTS[suffix]}; {fix}")
+
+
+def result_suffix(model: PathLike) -> str:
+    """Return the suffix for what is made from a model: by its first bytes, or by its name if it cannot be read."""
+    is_container = Path(model).suffix.lower() == CONTAINER_SUFFIX
+    if os.path.isfile(model):
+        with contextlib.suppress(OSError), open(model, "rb") as file:
+            is_container = file.read(len(MAGIC)) == MAGIC
+    return CONTAINER_SUFFIX if is_container else MODEL_SUFFIX

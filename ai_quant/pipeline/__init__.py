@@ -1,0 +1,1 @@
+"""One recipe in, one quantized graph out."""

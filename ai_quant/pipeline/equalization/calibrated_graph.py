@@ -1,0 +1,122 @@
+"""A float graph with its rules and statistics, which each step of equalization takes and returns."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from ai_quant.litert.model.constants import Shape
+from ai_quant.litert.model.edit import Edit, Emitter
+from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.pipeline.calibration.channel_statistics import ChannelStatistics, ChannelStatisticsByTensor
+from ai_quant.pipeline.calibration.statistics import Range
+from ai_quant.pipeline.passes.dead_ops import drop_dead_ops
+from ai_quant.pipeline.passes.trained_ranges import qparams_in_model
+from ai_quant.recipes.config import Mode, QuantGranularity
+from ai_quant.recipes.rules import RuleMatches
+
+
+@dataclass(frozen=True, eq=False)
+class CalibratedGraph:
+    """A graph with the rule of each op, and the range and the channel statistics of each activation."""
+
+    graph: Graph
+    rules: RuleMatches
+    ranges: Mapping[str, Range]
+    channel_statistics: ChannelStatisticsByTensor
+    overridden: Collection[str] = ()  # labels
+
+    def statistics_of(self, tensor: int) -> ChannelStatistics | None:
+        """Return a tensor's channel statistics, unless it has none or the samples had other channels than the file."""
+        own = self.graph.tensors[tensor]
+        stats = self.channel_statistics.get(own.label)
+        return stats if stats and own.shape[-1:] == stats.low.shape and own.label in self.ranges else None
+
+    def span(self, tensor: int) -> Range:
+        """Return the range that a tensor's qparams must cover, which includes zero."""
+        low, high = self.ranges[self.graph.tensors[tensor].label]
+        return min(low, 0), max(high, 0)
+
+    def is_given(self, tensor: int) -> bool:
+        """Tell whether the user or training has chosen the tensor's qparams."""
+        own = self.graph.tensors[tensor]
+        if own.label in self.overridden:
+            return True
+        return not own.is_constant and qparams_in_model(self.graph, tensor) is not None
+
+    def is_builtin(self, op: Op) -> bool:
+        return self.rules[op.origin].plugin_for(op) is None
+
+    def is_int8(self, op: Op) -> bool:
+        match = self.rules[op.origin]
+        return match.mode is Mode.STATIC and match.activation_type in ("int8", "uint8") and self.is_builtin(op)
+
+    def is_int16(self, op: Op) -> bool:
+        return self.rules[op.origin].activation_type == "int16" and self.is_builtin(op)
+
+    def is_open(self, op: Op) -> bool:
+        """Tell whether the op has integer activations, whose qparams neither the user nor training has chosen."""
+        return (self.is_int8(op) or self.is_int16(op)) and not any(map(self.is_given, op.operands))
+
+    def is_replaceable(self, op: Op | None, *kinds: str) -> bool:
+        """Tell whether the op is a plain int8 op of one of these kinds, which other ops may replace."""
+        if op is None or op.kind not in kinds or op.option("fusedActivationFunction"):
+            return False
+        return self.is_int8(op) and not any(map(self.is_given, op.operands))
+
+    def may_become_layer(self, op: Op) -> bool:
+        """Tell whether the op's rule would give a layer in its place int8 weights with a scale per channel."""
+        rule = self.rules[op.origin].rule
+        if rule is None or rule.op_config.min_weight_elements or rule.algorithm_key != "min_max_uniform_quantize":
+            return False
+        weights = rule.op_config.weights
+        return weights.storage == "int8" and weights.granularity is QuantGranularity.CHANNELWISE
+
+    def replaceable_producer(self, tensor: int, *kinds: str) -> Op | None:
+        """Return the tensor's producer, if it is a replaceable op of one of these kinds."""
+        op = self.graph.producers.get(tensor)
+        return op if self.is_replaceable(op, *kinds) else None
+
+    def replaceable_reader(self, tensor: int, *kinds: str) -> Op | None:
+        """Return the tensor's one reader, if it is a replaceable op of one of these kinds."""
+        readers = self.graph.consumers(tensor)
+        return readers[0] if len(readers) == 1 and self.is_replaceable(readers[0], *kinds) else None
+
+
+class CalibratedEdit(Edit):
+    """An Edit in which each new activation comes with its range and its channel statistics."""
+
+    def __init__(self, calibrated: CalibratedGraph) -> None:
+        super().__init__(calibrated.graph)
+        self._calibrated = calibrated
+        self._ranges = dict(calibrated.ranges)
+        self._statistics = dict(calibrated.channel_statistics)
+
+    def set_statistics(self, tensor: int, span: Range, stats: ChannelStatistics) -> None:
+        label = self.tensors[tensor].label
+        self._ranges[label] = span
+        self._statistics[label] = stats
+
+    def add_activation(self, like: int, span: Range, stats: ChannelStatistics, shape: Shape | None = None) -> int:
+        """Add a tensor like `like`, but with the channels of `stats`, or else with the whole `shape` given."""
+        model = self.tensors[like]
+        signature = model.shape_signature
+        if shape:
+            signature = (-1, *shape[1:]) if signature and -1 in signature[:-1] else None
+        else:
+            channels = len(stats.low)
+            shape = (*model.shape[:-1], channels)
+            signature = signature and (*signature[:-1], channels)
+        tensor = self.copy_tensor(model, "part", shape=shape, shape_signature=signature)
+        self.set_statistics(tensor, span, stats)
+        return tensor
+
+    def substitute(self, emitter: Emitter, why: str, main: int = -1) -> None:
+        """Put the emitted ops in their origin's place. The op at `main` takes its id, and so its row in `explain`."""
+        old = emitter.origin
+        ops = list(emitter.ops)
+        ops[main] = replace(ops[main], id=old.id, made_from=old.made_from)
+        self.replace_op(old, ops, why)
+
+    def finish_calibrated(self) -> CalibratedGraph:
+        """Return the changed graph with its statistics, without the ops that nothing reads any more."""
+        graph = drop_dead_ops(self.finish_if_changed())
+        return replace(self._calibrated, graph=graph, ranges=self._ranges, channel_statistics=self._statistics)

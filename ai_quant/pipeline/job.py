@@ -1,0 +1,131 @@
+"""One model with its samples, and the work that all builds of it share."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ai_quant.base.deadline import Deadline
+from ai_quant.data.samples import DataLike, Samples
+from ai_quant.data.split import Split
+from ai_quant.errors import PlanError
+from ai_quant.litert.model.calls import StatePairs
+from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.ops.decoder import find_decoder
+from ai_quant.litert.ops.soundness import refuse_unsound_ops
+from ai_quant.litert.ops.state import state_pairs
+from ai_quant.litert.runtime.segments import is_large
+from ai_quant.pipeline.calibration.statistics import StatisticsLike
+from ai_quant.pipeline.params.given_ranges import has_given_ranges
+from ai_quant.pipeline.params.preconditions import refuse_unless_pristine
+from ai_quant.pipeline.passes import expand, masks
+from ai_quant.pipeline.passes.trained_ranges import unify_ranges
+from ai_quant.recipes.rules import Recipe
+from ai_quant.recipes.settings import Settings
+
+if TYPE_CHECKING:
+    from ai_quant.language.text import Text
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A model and its samples. It is read and calibrated once, however many recipes are built from it."""
+
+    source: ModelSource
+    settings: Settings = field(default_factory=Settings)  # those that calibration depends on
+    data: DataLike | None = None
+    given_statistics: StatisticsLike | None = None
+    strict: bool = False
+    rereads_samples: bool = True  # if so, a stream that can be read only once is cached on disk
+    given_text: "Text | None" = None  # `data` as it was read already, with what the model has written
+    deadline: Deadline = field(default_factory=Deadline)  # after which searches and fits end with what they have
+    shared: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # work that builds reuse
+
+    @classmethod
+    def for_recipe(
+        cls,
+        source: ModelSource,
+        recipe: Recipe,
+        data: DataLike | None = None,
+        stats: StatisticsLike | None = None,
+        strict: bool = False,
+    ) -> "Job":
+        """Open the job that serves `recipe`, and every recipe that a search writes from it."""
+        rereads_samples = bool(recipe.reads_hessians or recipe.is_auto or recipe.settings.recovery)
+        deadline = Deadline(recipe.settings.time_budget)
+        rereads_samples |= recipe.settings.promotes
+        return cls(source, recipe.settings.for_calibration(), data, stats, strict, rereads_samples, deadline=deadline)
+
+    @cached_property
+    def original(self) -> Graph:
+        """The model as it is in the file. Rules match its ops."""
+        graph = read_model(self.source)
+        refuse_unsound_ops(graph)
+        if self.strict:
+            refuse_unless_pristine(graph)
+        return graph
+
+    @cached_property
+    def expanded(self) -> Graph:
+        """The model with plain float32 constants. No op is merged yet, so its statistics serve every recipe."""
+        graph = unify_ranges(expand.expand_constants(self.original))
+        if self.settings.masks == "everywhere":
+            return masks.floor_all_masks(graph, self.settings.mask_floor)
+        return graph
+
+    @cached_property
+    def state(self) -> StatePairs:
+        return state_pairs(self.original, self.settings.state)
+
+    @cached_property
+    def text(self) -> "Text | None":
+        """The text of a language model, unless the data is arrays. Without data, the model writes its own."""
+        if self.given_text or find_decoder(self.original, self.state) is None:
+            return self.given_text
+        from ai_quant.language.model import LanguageModel
+        from ai_quant.language.text import Text
+
+        return Text.of(LanguageModel.of(self.source, self.original, self.state), self.data, self.settings.memory)
+
+    @cached_property
+    def samples(self) -> Samples | None:
+        if self.data is None:
+            return None
+        data = self.text.samples if self.text and self.text.path else self.data
+        samples = Samples(self.original, data, self.state, self.settings.trust_data)
+        return samples.replayable() if self.rereads_samples else samples
+
+    def split(self, hold_out: bool | None) -> Split | None:
+        """Return the samples, with a quarter held out or with none. There is one such split of each kind."""
+        if self.samples is None:
+            return None
+        return self.shared.setdefault((Split, bool(hold_out)), Split(self.samples, bool(hold_out)))
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.data is not None or self.given_statistics is not None
+
+    @cached_property
+    def has_ranges(self) -> bool:
+        """Whether activations can be quantized: from calibration, from training, or from overrides."""
+        return self.is_calibrated or has_given_ranges(self.expanded, self.settings.overrides)
+
+    @property
+    def is_large(self) -> bool:
+        return is_large(self.source.size)
+
+    def refuse_guessed_ranges(self) -> None:
+        """Raise if the scaling of the samples is a guess. Call it for work whose result has calibrated ranges."""
+        if self.samples:
+            self.samples.refuse_if_guessed()
+
+    def require_samples(self, recipe: Recipe) -> Split:
+        """Return the split of the samples that the recipe names, which its recovery needs."""
+        split = self.split(recipe.settings.hold_out)
+        if split is None:
+            raise PlanError(
+                f"{recipe.name}: its recovery needs the samples themselves; pass them (-d, data=), "
+                "or use a recipe without recovery, such as static_wi8_ai8"
+            )
+        return split

@@ -1,0 +1,178 @@
+"""Store a layer's weights in another basis, and add the ops that keep its result the same."""
+
+from collections.abc import Container, Mapping
+from dataclasses import replace
+
+import numpy as np
+from flatbuffers import flexbuffers
+
+from ai_quant.algorithms.transforms import (
+    ColumnScaling,
+    Rotation,
+    Shrinking,
+    Step,
+    Transform,
+    hadamard_matrix,
+    steps_of,
+    transformed,
+)
+from ai_quant.litert.model.constants import InMemory, Shape
+from ai_quant.litert.model.edit import Edit, Emitter
+from ai_quant.litert.model.graph import ABSENT, EQUALIZED, Graph, Op, Tensor
+from ai_quant.litert.model.schema import schema
+from ai_quant.litert.ops.composites import RMS_NORM, composite_name
+
+HADAMARD_OP = "aeq.hadamard_rotation"
+
+
+def transform_weights(graph: Graph, transforms: Mapping[int, Transform], float_ops: Container[int] = ()) -> Graph:
+    """Apply `transforms`, which is by op id. A FULLY_CONNECTED's input is adapted, and a lookup's result.
+
+    A scaling is folded into the gain of the norm before the layer, if that is among `float_ops`.
+    """
+    edit = Edit(graph)
+    weights: dict[tuple[int, Transform], int] = {}
+    inputs: dict[tuple[int, int, Transform], int] = {}
+    for op in (op for op in graph.ops() if op.id in transforms):
+        transform = transforms[op.id]
+        old = graph.tensors[op.inputs[1]]
+        assert old.data
+        if (old.id, transform) not in weights:
+            data = transformed(old.data, transform)
+            if all(transforms.get(reader.id) == transform for reader in graph.consumers(old.id)):
+                edit.change_tensor(old.id, data=data)
+                weights[old.id, transform] = old.id
+            else:
+                weights[old.id, transform] = edit.copy_tensor(old, "transformed", data=data)
+        chain = _InverseEmitter(edit, op)
+        source = op.inputs[0]
+        width = old.shape[-1]
+        operands = weights[old.id, transform], *op.inputs[2:]
+        if op.kind == "EMBEDDING_LOOKUP":
+            result = graph.tensors[op.outputs[0]]
+            rows = edit.copy_tensor(result, "transformed")
+            value = edit.tensors[rows]
+            for step in reversed(steps_of(transform)):
+                value = chain.undo(step, value, width)
+            chain.ops[-1] = replace(chain.ops[-1], outputs=op.outputs)
+            edit.replace_op(op, [replace(op, inputs=(source, *operands), outputs=(rows,)), *chain.ops])
+        else:
+            if (source, width, transform) not in inputs:
+                steps = steps_of(transform)
+                norm = graph.producers.get(source)
+                is_shared = all(transforms.get(reader.id) == transform for reader in graph.consumers(source))
+                if norm and norm.id in float_ops and is_shared and _fold(edit, norm, steps[0]):
+                    steps = steps[1:]
+                value = graph.tensors[source]
+                for step in steps:
+                    value = chain.undo(step, value, width)
+                inputs[source, width, transform] = value.id
+            edit.replace_op(op, [*chain.ops, replace(op, inputs=(inputs[source, width, transform], *operands))])
+    return edit.finish()
+
+
+def _fold(edit: Edit, norm: Op, step: Step) -> bool:
+    """Multiply the gain of a norm by a scaling, and return whether that could be done."""
+    graph = edit.graph
+    if not isinstance(step, ColumnScaling) or not _ends_with_gain(graph, norm):
+        return False
+    gain = graph.constant(norm.inputs[1])
+    if gain is None or gain.size != len(step.multiplier) or gain.shape[-1:] != (gain.size,):
+        return False
+    folded = InMemory(step.undo(gain.values()), key=(gain.key, step))
+    if len(graph.consumers(norm.inputs[1])) == 1:
+        edit.change_tensor(norm.inputs[1], data=folded)
+    else:
+        edit.replace_op(norm, [replace(norm, inputs=(norm.inputs[0], edit.add_constant("basis", folded)))])
+    result = graph.tensors[norm.outputs[0]]
+    edit.change_tensor(result.id, name=result.name + EQUALIZED)
+    return True
+
+
+def _ends_with_gain(graph: Graph, op: Op) -> bool:
+    """Tell whether an op's last act is to multiply by its second input, of which it makes no other use."""
+    if composite_name(op) != RMS_NORM or len(op.inputs) != 2:
+        return op.kind == "MUL" and not op.option("fusedActivationFunction")
+    body = graph.subgraphs[op.called_subgraphs[0]]
+    last = graph.producers[body.outputs[0]]
+    return graph.consumers(body.inputs[1]) == [last] and _ends_with_gain(graph, last)
+
+
+class _InverseEmitter(Emitter):
+    """Emits the float ops that undo a change of basis."""
+
+    def undo(self, transform: Step, source: Tensor, width: int) -> Tensor:
+        """Emit the ops that apply `transform` to rows of `width` values, and return their result."""
+        is_rows = source.shape[-1:] == (width,)  # a FULLY_CONNECTED also takes an input that it must flatten
+        if isinstance(transform, ColumnScaling):
+            rows = source if is_rows else self._reshape(source, width)
+            factors = self._constant(InMemory(transform.multiplier, key=transform))
+            return self._add("MUL", [rows.id, factors], rows, options=schema.MulOptionsT())
+        if isinstance(transform, Shrinking):
+            return self._restored(transform, source if is_rows else self._reshape(source, width))
+        # The custom op never resizes its result, and is wrong at ranks other than 2 and 3.
+        if transform.is_decomposed or _is_dynamic(source):
+            return self._shape_like(self._decomposed(transform, source), source)
+        if is_rows and len(source.shape) in (2, 3):
+            return self._custom(transform, source)
+        return self._shape_like(self._custom(transform, self._reshape(source, width)), source)
+
+    def _restored(self, shrinking: Shrinking, rows: Tensor) -> Tensor:
+        count, width = shrinking.directions.shape
+        flat = _with_rows(rows, width)
+        parts = replace(flat, shape=(flat.shape[0], count), shape_signature=flat.shape_signature and (-1, count))
+        parts = self._product(rows, InMemory(shrinking.directions, key=(shrinking, "directions")), parts)
+        added = self._product(parts, InMemory(shrinking.restoring, key=(shrinking, "restoring")), flat)
+        return self._add("ADD", [rows.id, self._shape_like(added, rows).id], rows, options=schema.AddOptionsT())
+
+    def _product(self, rows: Tensor, matrix: InMemory, like: Tensor) -> Tensor:
+        options = schema.FullyConnectedOptionsT()
+        return self._add("FULLY_CONNECTED", [rows.id, self._constant(matrix), ABSENT], like, options=options, version=6)
+
+    def _custom(self, rotation: Rotation, source: Tensor) -> Tensor:
+        values = flexbuffers.Dumps({"hadamard_size": rotation.size, "random_binary_vector": [1] * rotation.size})
+        options = InMemory(np.frombuffer(values, np.uint8))
+        return self._add("CUSTOM", [source.id], source, custom_code=HADAMARD_OP, custom_options=options)
+
+    def _decomposed(self, rotation: Rotation, value: Tensor) -> Tensor:
+        """Rotate with built-in ops: one FULLY_CONNECTED for each factor of the Hadamard matrix."""
+        for size in rotation.factors:
+            value = self._reshape(value, size)
+            value = self._product(value, InMemory(hadamard_matrix(size), key=("hadamard", size)), value)
+            if size < rotation.size:
+                # Each factor swaps the two axes of a run, so that the second puts them back.
+                value = self._reshape(value, rotation.size // size, size)
+                swapped = _with_rows(value, size, rotation.size // size)
+                value = self._add("TRANSPOSE", [value.id, self._integers(0, 2, 1)], swapped)
+        return value
+
+    def _reshape(self, source: Tensor, *row: int) -> Tensor:
+        return self._add("RESHAPE", [source.id, self._integers(-1, *row)], _with_rows(source, *row))
+
+    def _shape_like(self, value: Tensor, model: Tensor) -> Tensor:
+        shape = model.shape_signature or model.shape
+        if shape.count(-1) > 1:
+            sizes = Tensor(ABSENT, "", "", "int32", (len(shape),))
+            target = self._add("SHAPE", [model.id], sizes, options=schema.ShapeOptionsT(schema.TensorType.INT32)).id
+        else:
+            target = self._integers(*shape)
+        return self._add("RESHAPE", [value.id, target], model)
+
+    def _integers(self, *values: int) -> int:
+        return self._constant(InMemory(np.array(values, np.int32), key=("integers", values)))
+
+    def _constant(self, data: InMemory) -> int:
+        return self.edit.add_constant("basis", data)
+
+    def _add(self, kind: str, inputs: list[int], like: Tensor, **fields: object) -> Tensor:
+        result = self.edit.add_tensor("basis", like.dtype, like.shape, shape_signature=like.shape_signature)
+        return self.emit(kind, inputs, result, **fields)
+
+
+def _is_dynamic(tensor: Tensor) -> bool:
+    return -1 in (tensor.shape_signature or ())
+
+
+def _with_rows(tensor: Tensor, *row: int) -> Tensor:
+    shape: Shape = (tensor.size // int(np.prod(row)), *row)
+    return replace(tensor, shape=shape, shape_signature=(-1, *row) if _is_dynamic(tensor) else None)

@@ -1,0 +1,78 @@
+"""The passes that simplify a float graph before it is planned, in their order."""
+
+from collections.abc import Collection
+
+from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.numerics import dtypes
+from ai_quant.pipeline.calibration.statistics import Statistics
+from ai_quant.pipeline.passes import expand, fuse, layout, masks
+from ai_quant.pipeline.passes.dead_ops import drop_dead_ops
+from ai_quant.pipeline.passes.fold_constants import fold_constants
+from ai_quant.pipeline.passes.sink_constants import sink_constants
+from ai_quant.recipes.config import Mode
+from ai_quant.recipes.rules import RuleMatches
+from ai_quant.recipes.settings import Settings
+
+
+def simplify(graph: Graph, rules: RuleMatches, statistics: Statistics, settings: Settings) -> tuple[Graph, Statistics]:
+    """Fold and fuse ops, bound the ranges of padding and of gates, and clear away what converters leave behind."""
+    graph = fold_and_fuse(graph, rules, settings.overrides)
+    statistics = masks.bound_padding(graph, statistics)
+    statistics = masks.bound_gates(graph, statistics, lambda op: rules[op.origin].activation_type == "int8")
+
+    def is_builtin(op: Op) -> bool:
+        return not rules[op.origin].plugin_for(op)
+
+    def may_change(op: Op) -> bool:
+        return rules[op.origin].mode is Mode.STATIC and is_builtin(op)
+
+    graph = layout.simplify_pads(graph, may_change, settings.overrides)
+    graph = layout.drop_empty_masks(graph, statistics.ranges, is_builtin, settings.overrides)
+    return layout.collapse_transposes(graph, may_change, settings.overrides), statistics
+
+
+def bound_masks(
+    graph: Graph, rules: RuleMatches, statistics: Statistics, settings: Settings
+) -> tuple[Graph, Statistics]:
+    """Bound the huge negative values of masks, and their ranges with them."""
+    if settings.masks == "off":
+        return graph, statistics
+
+    def input_bits(softmax: Op) -> int | None:
+        producer = graph.producers.get(softmax.inputs[0], softmax)
+        types = [rules[op.origin].activation_type for op in (producer, softmax)]
+        return min((dtypes.bits(dtype) for dtype in types if dtype != "float32"), default=None)
+
+    return masks.bound_masks(graph, statistics, input_bits, settings.mask_floor)
+
+
+def fold_and_fuse(graph: Graph, rules: RuleMatches, overridden: Collection[str] = ()) -> Graph:
+    """Run the passes that need no statistics. None changes what the graph computes, or which rule governs an op.
+
+    `overridden` holds the labels of tensors whose quantization the user has set. They are kept.
+    """
+
+    def is_static(op: Op) -> bool:
+        return rules[op.origin].mode is Mode.STATIC
+
+    graph = sink_constants(graph)
+    graph = expand.dequantize_weights(graph, is_static)
+    graph = drop_dead_ops(graph)
+    graph = fold_constants(graph)
+    graph = fuse.multiply_by_reciprocals(graph, is_static)
+    return fuse.fuse_ops(graph, lambda first, second: _may_merge(graph, rules, overridden, first, second))
+
+
+def _may_merge(graph: Graph, rules: RuleMatches, overridden: Collection[str], first: Op, second: Op) -> bool:
+    """Tell whether the recipe allows `second` to become part of `first`, the op that feeds it."""
+    before = rules[first.origin]
+    after = rules[second.origin]
+    if before.activation_type != after.activation_type:
+        return False
+    if after.rule is not None and after.mode is Mode.FLOAT and before.mode is not Mode.FLOAT:
+        return False  # a rule excludes the second op by name
+    if before.plugin_for(first) or after.plugin_for(second):
+        return False
+    # Merging does away with the tensor between them, and folding a constant replaces the weights.
+    touched = second.inputs + first.inputs[1:] if len(second.inputs) > 1 else second.inputs
+    return not any(i in graph.tensors and graph.tensors[i].label in overridden for i in touched)

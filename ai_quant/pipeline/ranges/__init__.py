@@ -1,0 +1,1 @@
+"""Choose the range of each activation for samples that calibration has not seen."""

@@ -1,0 +1,88 @@
+"""What a walk back from the outputs tells of each tensor's use, and so of which errors in it matter."""
+
+from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.litert.ops.activations import FLAT_OUTSIDE
+from ai_quant.litert.ops.pooling import pooled_tensors
+from ai_quant.litert.ops.roles import Shared
+from ai_quant.litert.ops.table import OPS
+from ai_quant.numerics.mask_values import MASK_MAGNITUDE
+from ai_quant.pipeline.equalization.calibrated_graph import CalibratedGraph
+from ai_quant.pipeline.restructure.row_norms import gain_ops
+
+_TOLERANT = ("ADD", "SUB", "MUL", "PRELU", "LEAKY_RELU", "SOFTMAX", *FLAT_OUTSIDE)
+_MIXING = ("MEAN", "SUM", "L2_NORMALIZATION")  # like layers, they pass no single value on
+_PICKS = ("SLICE", "STRIDED_SLICE", "GATHER")
+
+
+class TensorUses:
+    """The findings on all tensors of one graph."""
+
+    def __init__(self, calibrated: CalibratedGraph) -> None:
+        self._calibrated = calibrated
+        self._graph = graph = calibrated.graph
+        self.pooled = pooled_tensors(graph)
+        self.has_class_token = any(_picks_first_row(graph, op) for op in graph.ops(*_PICKS))
+        # A norm's second stage cancels any error in the gain of its first, so these ops depend on no value.
+        self.gain_ops = {other for op in graph.ops("MUL") for other in gain_ops(graph, op)}
+        self._exposed: set[int] = set()
+        self.typical_power: dict[int, float] = {}  # of the rows of the norm that a tensor is added into
+        self.softmax_gain: dict[int, float] = {}  # by which a tensor is multiplied on its one way, into a softmax
+        for op in reversed(list(graph.ops(virtual=True))):
+            self._note_exposure(op)
+            if op.inputs and op.outputs:
+                self._note_norm(op)
+                self._note_softmax(op)
+
+    def is_exposed(self, tensor: int) -> bool:
+        """Tell whether the tensor's rare extremes may be the very thing that a user looks for."""
+        return tensor in self._exposed and tensor not in self.softmax_gain
+
+    def _note_exposure(self, op: Op) -> None:
+        """Mark the op's inputs if a single extreme value of theirs can reach an output, or an op that needs it."""
+        spec = OPS.get(op.kind)
+        if op.kind in _MIXING or (spec is not None and spec.weight is not None):
+            return
+        if op in self.gain_ops and op.kind.startswith("REDUCE"):
+            return
+        is_moving = spec is not None and any(isinstance(role, Shared) for role in spec.outputs)
+        is_tolerant = is_moving or op.kind in _TOLERANT
+        if not is_tolerant or not self._exposed.isdisjoint(op.outputs):
+            self._exposed.update(op.inputs)
+
+    def _note_norm(self, op: Op) -> None:
+        """Carry the typical power of a norm's rows back through the sums that lead to it."""
+        if op.kind == "L2_NORMALIZATION":
+            stats = self._calibrated.statistics_of(op.inputs[0])
+            if stats:
+                self.typical_power[op.inputs[0]] = stats.typical_power
+        elif op.kind in ("ADD", "SUB") and op.outputs[0] in self.typical_power:
+            self.typical_power |= dict.fromkeys(op.inputs, self.typical_power[op.outputs[0]])
+
+    def _note_softmax(self, op: Op) -> None:
+        """Carry a softmax's gain back through multiplications by a scalar and additions of a mask."""
+        graph = self._graph
+        result = graph.tensors[op.outputs[0]]
+        whole = [i for i in op.inputs if i in graph.producers and graph.tensors[i].shape == result.shape]
+        if len(whole) != 1 or len(graph.consumers(whole[0])) != 1:
+            return
+        scores = whole[0]
+        other = next((i for i in op.inputs if i != scores), scores)
+        gain = self.softmax_gain.get(result.id)
+        if op.kind == "SOFTMAX":
+            self.softmax_gain[scores] = op.option("beta", 1.0)
+        elif gain and op.kind == "MUL":
+            factor = graph.constant(other)
+            if factor and factor.size == 1:
+                self.softmax_gain[scores] = gain * factor.bounds()[0]
+        elif gain and op.kind == "ADD":
+            mask = self._calibrated.statistics_of(other)
+            if mask and mask.low.min() <= -MASK_MAGNITUDE:
+                self.softmax_gain[scores] = gain
+
+
+def _picks_first_row(graph: Graph, op: Op) -> bool:
+    """Tell whether the op takes the first of several rows and no other, as for a transformer's class token."""
+    source = graph.tensors[op.inputs[0]]
+    start = graph.constant(op.input(1))
+    is_one_row = source.shape[-1:] == (graph.tensors[op.outputs[0]].size,) != (source.size,)
+    return source.is_float and is_one_row and start is not None and not start.values().any()

@@ -1,0 +1,158 @@
+"""The solver of the algorithm `layerwise_feedback`: GPTQ, with each Hessian taken as the samples reach its layer."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from ai_quant.algorithms import layerwise, mse
+from ai_quant.algorithms.base import Encoding, WeightRequest
+from ai_quant.data.tokens import synthetic_text
+from ai_quant.errors import listing
+from ai_quant.litert.model.calls import Sample, StatePairs
+from ai_quant.litert.model.graph import Op
+from ai_quant.litert.ops.composites import inline_composites
+from ai_quant.litert.ops.roles import Slot
+from ai_quant.litert.runtime.by_segment import CachedInputs
+from ai_quant.pipeline.calibration.layer_inputs import hessian_of, layer_input
+from ai_quant.pipeline.params.apply_transforms import apply_transforms
+from ai_quant.pipeline.params.plan import Plan
+from ai_quant.pipeline.reconstruction.allowance import Allowance
+from ai_quant.pipeline.reconstruction.driver import solve_by_segment
+from ai_quant.recipes.settings import Settings
+
+if TYPE_CHECKING:
+    from ai_quant.language.batched_decoder import BatchedDecoder
+    from ai_quant.language.text import Text
+
+
+@dataclass(eq=False)
+class _Matrix:
+    """Weights that wait for their inputs, with all the operands that read them."""
+
+    request: WeightRequest
+    slots: list[Slot] = field(default_factory=list)
+    inputs: set[int] = field(default_factory=set)  # none for a table that is only looked up
+
+
+def reconstruct_layer_by_layer(
+    plan: Plan,
+    samples: Iterable[Sample] | None,
+    state: StatePairs,
+    settings: Settings,
+    text: "Text | None",
+    allowance: Allowance,
+) -> Plan:
+    """Return the plan with its pending encodings replaced.
+
+    A decoder with a batched form is fitted on text. Any other runs by segment, on the samples or on random tokens.
+    """
+    matrices = _pending_matrices(plan)
+    if not matrices:
+        return plan
+    layers = [matrix for matrix in matrices if matrix.inputs]
+    solver = LayerwiseSolver(layers, layerwise.SYNTHETIC_DAMPING if samples is None else layerwise.DAMPING)
+    solved: dict[_Matrix, Encoding] = {}
+    warnings: list[str] = []
+    batched = layers and text and text.batched and text.batched.on(plan.graph)
+    if batched and text:
+        solved = _fit_on_text(layers, text, batched, settings, allowance)
+    elif layers:
+        if samples is None:
+            samples, warnings = synthetic_text(plan.graph, state)
+        inlined = _with_layers_inlined(plan, layers)
+        solved = solve_by_segment(solver, inlined, samples, state, settings.memory, "fitting", allowance.take)
+    unreached = [plan.ops[matrix.slots[0].op].op for matrix in layers if matrix not in solved]
+    if unreached and not allowance.is_cut_short:
+        names = listing(map(plan.graph.describe, unreached), 2)
+        warnings.append(f"{names}: no sample shows their input, so they are rounded without error feedback")
+    encodings = {matrix: solved.get(matrix) or mse.encode(matrix.request) for matrix in matrices}
+    return solver.apply(replace(plan, warnings=(*plan.warnings, *warnings)), encodings)
+
+
+def with_stand_in_bases(plan: Plan) -> Plan:
+    """Return a plan whose model has the size that the fit will give, at no cost. Its values mean nothing."""
+    layers = [matrix for matrix in _pending_matrices(plan) if matrix.inputs]
+    groups: dict[int, list[_Matrix]] = {}
+    for matrix in layers:
+        groups.setdefault(max(matrix.inputs), []).append(matrix)
+    encodings = {}
+    for group in groups.values():
+        basis = layerwise.stand_in_basis([matrix.request for matrix in group])
+        for matrix in group:
+            slot = matrix.slots[0]
+            encodings[matrix] = replace(plan.ops[slot.op].encodings[slot], transform=basis)
+    return LayerwiseSolver(layers, 0).apply(plan, encodings)
+
+
+def _fit_on_text(
+    layers: list[_Matrix], text: "Text", batched: "BatchedDecoder", settings: Settings, allowance: Allowance
+) -> dict[_Matrix, Encoding]:
+    from ai_quant.language.fit import fit_decoder, token_count
+
+    by_key = {matrix.request.weights.key: matrix for matrix in layers}
+    has_few_bits = any(matrix.request.format.dtype != "int8" for matrix in layers)
+    passages = text.mixed(token_count(batched.program, has_few_bits, settings.effort, settings.memory))
+    encodings = fit_decoder(batched, passages, {key: matrix.request for key, matrix in by_key.items()}, allowance)
+    return {by_key[key]: encoding for key, encoding in encodings.items()}
+
+
+def _with_layers_inlined(plan: Plan, layers: list[_Matrix]) -> Plan:
+    """Open the composites that hold layers, so that segments reach those. Each matrix gains the inputs found there."""
+    graph = plan.graph
+    matrices = {plan.ops[slot.op].op.origin: matrix for matrix in layers for slot in matrix.slots}
+
+    def holds_layers(composite: Op) -> bool:
+        called = graph.subgraphs_called([composite])
+        return any(op.origin in matrices for index in called for op in graph.subgraphs[index].ops)
+
+    inlined = inline_composites(graph, holds_layers)
+    for op in inlined.ops():
+        if op.origin in matrices and (source := layer_input(inlined, op)):
+            matrices[op.origin].inputs.add(source.tensor)
+    return replace(plan, graph=inlined)
+
+
+class LayerwiseSolver:
+    """Encodes weight matrices from the Hessians of their inputs in the float model."""
+
+    reads_quantized_inputs = False
+
+    def __init__(self, matrices: list[_Matrix], damping: float) -> None:
+        self._matrices = matrices
+        self._damping = damping
+
+    def inputs(self) -> dict[_Matrix, set[int]]:
+        return {matrix: matrix.inputs for matrix in self._matrices}
+
+    def solve(self, inputs: CachedInputs[_Matrix]) -> dict[_Matrix, Encoding]:
+        # Matrices with the same inputs, such as attention's projections, share one Hessian and one column scaling.
+        groups: dict[tuple[tuple[int, ...], int, Hashable], list[_Matrix]] = {}
+        for matrix, sources in inputs.ready.items():
+            key = tuple(sources), matrix.request.weights.shape[1], matrix.request.params.get("damping")
+            groups.setdefault(key, []).append(matrix)
+        solved: dict[_Matrix, Encoding] = {}
+        for (tensors, width, _), group in groups.items():
+            if hessian := hessian_of(inputs.floats, tensors, width):
+                encodings = layerwise.encode_together([matrix.request for matrix in group], hessian, self._damping)
+                solved.update(zip(group, encodings, strict=True))
+        return solved
+
+    def apply(self, plan: Plan, solutions: Mapping[_Matrix, Encoding]) -> Plan:
+        ops = dict(plan.ops)
+        for matrix, encoding in solutions.items():
+            for slot in matrix.slots:
+                ops[slot.op] = replace(ops[slot.op], encodings={**ops[slot.op].encodings, slot: encoding})
+        return apply_transforms(replace(plan, ops=ops))
+
+
+def _pending_matrices(plan: Plan) -> list[_Matrix]:
+    matrices: dict[WeightRequest, _Matrix] = {}
+    for op_plan in plan.ops.values():
+        for slot, encoding in op_plan.encodings.items():
+            if encoding.pending is None:
+                continue
+            matrix = matrices.setdefault(encoding.pending, _Matrix(encoding.pending))
+            matrix.slots.append(slot)
+            if source := layer_input(plan.graph, op_plan.op):
+                matrix.inputs.add(source.tensor)
+    return list(matrices.values())

@@ -1,0 +1,124 @@
+"""Shrink the few huge channels that transformers carry into their norms.
+
+Such a channel leaves the others a level or two, and plain equalization would change the norm. But m copies of
+x / sqrt(m) have the length of x. So the channel is scaled down, and repeated just for the L2_NORMALIZATION.
+"""
+
+import numpy as np
+
+from ai_quant.litert.model.edit import Emitter
+from ai_quant.litert.model.graph import ABSENT, Op
+from ai_quant.litert.model.schema import schema
+from ai_quant.pipeline.calibration.channel_statistics import ChannelStatistics
+from ai_quant.pipeline.equalization.calibrated_graph import CalibratedEdit, CalibratedGraph
+from ai_quant.pipeline.equalization.channels import clips
+from ai_quant.pipeline.equalization.rescale import rescaled
+from ai_quant.pipeline.equalization.scale_groups import PINNED, ChannelScaleGroups
+from ai_quant.pipeline.restructure.norms import UNIT, is_channel_mean
+
+_MIN_GAIN = 0.5  # the share of the estimated noise that may remain
+_LIMITS = 0.8 ** np.arange(24)  # to try, as shares of the largest peak
+_ROUNDINGS = 3  # of a layer's result, of its sum with the residual, and of the centred sum
+
+
+def split_outliers(calibrated: CalibratedGraph) -> CalibratedGraph:
+    """Scale down the outlier channels before each int8 L2_NORMALIZATION, and repeat them for the norm."""
+    norms = [op for op in calibrated.graph.ops("L2_NORMALIZATION") if calibrated.is_replaceable(op, op.kind)]
+    wanted = {}
+    for op in norms:
+        stats = calibrated.statistics_of(op.inputs[0])
+        if stats:
+            wanted[op.inputs[0]] = _copies(stats)
+    if all(copies.max() == 1 for copies in wanted.values()):
+        return calibrated
+    opened = _with_open_centring(calibrated, norms)
+    groups = ChannelScaleGroups(opened, through_norms=True)
+    copies = np.ones(groups.count, np.int64)
+    for tensor, own in wanted.items():
+        if tensor in groups.of:
+            np.maximum.at(copies, groups.of[tensor], own)
+    copies[PINNED] = 1
+    factors = {}
+    for region in groups.regions():
+        if not all(_keeps_scale(opened.graph.producers[tensor], opened) for tensor in region.tensors):
+            continue
+        for tensor in region.tensors:
+            own = copies[groups.of[tensor]]
+            if own.max() > 1:
+                factors[tensor] = (own**-0.5).astype(np.float32)
+    if not factors:
+        return calibrated
+    scaled = rescaled(opened, groups.ends, factors)
+    edit = CalibratedEdit(scaled)
+    for op in scaled.graph.ops("L2_NORMALIZATION"):
+        if op.inputs[0] in factors:
+            _repeat(scaled, edit, op, copies[groups.of[op.inputs[0]]])
+    return edit.finish_calibrated()
+
+
+def _copies(stats: ChannelStatistics) -> np.ndarray:
+    """Return the number of copies of each channel that gives the least noise. They at most double the width."""
+    peaks = np.maximum(-stats.low, stats.high).astype(np.float64) + 1e-30
+    limits = peaks.max() * _LIMITS
+    copies = np.ceil((peaks / limits[:, None]) ** 2)
+    widths = copies.sum(1)
+    # The norm's own result has a scale of 1/128 of a row's length.
+    noises = widths * (_ROUNDINGS * limits**2 + len(peaks) * stats.typical_power)
+    best = int(np.where(widths <= 2 * len(peaks), noises, np.inf).argmin())
+    return copies[best if noises[best] < _MIN_GAIN * noises[0] else 0].astype(np.int64)
+
+
+def _keeps_scale(op: Op, calibrated: CalibratedGraph) -> bool:
+    """Tell whether the op's result may shrink. A clip would move, and only an int8 norm gets copies."""
+    return not clips(op) and (op.kind != "L2_NORMALIZATION" or calibrated.is_replaceable(op, op.kind))
+
+
+def _with_open_centring(calibrated: CalibratedGraph, norms: list[Op]) -> CalibratedGraph:
+    """Subtract each norm's mean by way of two layers, whose weights can absorb factors as a MEAN cannot."""
+    graph = calibrated.graph
+    edit = CalibratedEdit(calibrated)
+    for centring in dict.fromkeys(calibrated.replaceable_producer(op.inputs[0], "SUB") for op in norms):
+        if centring is None:
+            continue
+        source, average = centring.inputs
+        mean = calibrated.replaceable_producer(average, "MEAN")
+        stats = calibrated.statistics_of(average)
+        if not (mean and stats and is_channel_mean(graph, mean) and mean.inputs[0] == source):
+            continue
+        if not (calibrated.may_become_layer(mean) and calibrated.may_become_layer(centring)):
+            continue
+        channels = graph.tensors[source].shape[-1]
+        spread = edit.add_activation(source, calibrated.span(average), stats.picked(np.zeros(channels, np.intp)))
+        dense = {"options": schema.FullyConnectedOptionsT(keepNumDims=True), "version": 6}
+        why = "written with a FULLY_CONNECTED, so that its channels can be scaled"
+
+        emitter = Emitter(edit, mean)
+        shares = np.full((1, channels), 1 / channels, np.float32)
+        emitter.emit("FULLY_CONNECTED", [source, shares, ABSENT], average, **dense)
+        edit.substitute(emitter, why)
+
+        emitter = Emitter(edit, centring)
+        emitter.emit("FULLY_CONNECTED", [average, np.ones((channels, 1), np.float32), ABSENT], spread, **dense)
+        emitter.emit("SUB", [source, spread], centring.outputs[0], options=centring.options)
+        edit.substitute(emitter, why)
+    return edit.finish_calibrated()
+
+
+def _repeat(calibrated: CalibratedGraph, edit: CalibratedEdit, norm: Op, copies: np.ndarray) -> None:
+    """Append the extra copies of channels before the norm, and slice them off after it."""
+    source = norm.inputs[0]
+    result = norm.outputs[0]
+    stats = calibrated.statistics_of(source)
+    assert stats
+    rank = len(calibrated.graph.tensors[source].shape)
+    channels = np.arange(len(copies), dtype=np.int32)
+    picks = np.concatenate([channels, np.repeat(channels, copies - 1)])
+    wide = edit.add_activation(source, calibrated.span(source), stats.picked(picks))
+    unit = edit.add_activation(result, UNIT, stats.picked(picks).normalized())
+    sizes = np.array([*[-1] * (rank - 1), len(channels)], np.int32)
+    emitter = Emitter(edit, norm)
+    emitter.emit("GATHER", [source, picks], wide, options=schema.GatherOptionsT(axis=rank - 1))
+    emitter.emit(norm.kind, [wide], unit, options=norm.options)
+    emitter.emit("SLICE", [unit, np.zeros(rank, np.int32), sizes], result, options=schema.SliceOptionsT())
+    why = f"{np.count_nonzero(copies > 1)} huge channels are scaled down, and repeated so that the norm stays the same"
+    edit.substitute(emitter, why, main=1)
