@@ -21,7 +21,7 @@ _RELU = 1  # among the schema's fused activations
 Values = dict[int, np.ndarray]  # by tensor, each with a first axis for the calls
 
 
-class Program:
+class BatchedGraph:
     """The ops that compute one output, in running order."""
 
     def __init__(self, graph: Graph, subgraph: int, output: int) -> None:
@@ -32,7 +32,7 @@ class Program:
         self._last_reader = {i: op for op in self.ops for i in op.inputs}
         self._replaced: dict[Op, Constant] = {}
 
-    def with_own_weights(self) -> "Program":
+    def with_own_weights(self) -> "BatchedGraph":
         """Return the same program, whose weights can be replaced without changing this one."""
         other = copy.copy(self)
         other._replaced = {}

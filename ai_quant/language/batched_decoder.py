@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ai_quant.data.tokens import attention_mask
-from ai_quant.language.batched import Program, Values
+from ai_quant.language.batched import BatchedGraph, Values
 from ai_quant.language.model import LanguageModel, Tokens
 from ai_quant.litert.model.constants import Shape
 from ai_quant.litert.model.graph import Graph
@@ -18,10 +18,10 @@ _TOLERANCE = 1e-3  # of the logits' norm: far above float32's rounding, and far 
 
 @dataclass(frozen=True, eq=False)
 class BatchedDecoder:
-    """The decode signature as a `Program`."""
+    """The decode signature as a `BatchedGraph`."""
 
     model: LanguageModel
-    program: Program
+    program: BatchedGraph
     is_cut_short: bool  # its caches and masks can be just as long as the passage, which saves most of attention
 
     @classmethod
@@ -97,5 +97,5 @@ class BatchedDecoder:
         return all(np.linalg.norm(actual - expected) <= limit for actual in (whole, np.stack(steps)))
 
 
-def _program(model: LanguageModel, graph: Graph) -> Program:
-    return Program(inline_composites(graph), model.predictor.signature.subgraph, model.logits)
+def _program(model: LanguageModel, graph: Graph) -> BatchedGraph:
+    return BatchedGraph(inline_composites(graph), model.predictor.signature.subgraph, model.logits)

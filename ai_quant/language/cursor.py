@@ -7,13 +7,13 @@ import numpy as np
 from ai_quant.algorithms import gptq
 from ai_quant.algorithms.base import Hessian
 from ai_quant.algorithms.products import gram
-from ai_quant.language.batched import LAYER, Program
+from ai_quant.language.batched import LAYER, BatchedGraph
 from ai_quant.language.batched_decoder import BatchedDecoder
 from ai_quant.language.model import Tokens
 from ai_quant.litert.model.graph import Op
 
 
-def layer_groups(program: Program, keys: Collection[Hashable]) -> list[list[Op]]:
+def layer_groups(program: BatchedGraph, keys: Collection[Hashable]) -> list[list[Op]]:
     """Return, in running order, the first layer to use each of these weights, grouped by their input."""
     groups: dict[tuple[int, int], list[Op]] = {}
     seen = set()
@@ -24,10 +24,10 @@ def layer_groups(program: Program, keys: Collection[Hashable]) -> list[list[Op]]
     return list(groups.values())
 
 
-class Walk:
+class LayerCursor:
     """The activations of all passages, at one place in the program."""
 
-    def __init__(self, batched: BatchedDecoder, program: Program, passages: Sequence[Tokens]) -> None:
+    def __init__(self, batched: BatchedDecoder, program: BatchedGraph, passages: Sequence[Tokens]) -> None:
         self._program = program
         self._values = [batched.passage_inputs(passage) for passage in passages]
         self._place = 0

@@ -18,7 +18,7 @@ from ai_quant.base.progress import track
 from ai_quant.language.batched import LAYER, LOOKUP, look_up
 from ai_quant.language.batched_decoder import BatchedDecoder
 from ai_quant.language.batched_ops import softmax
-from ai_quant.language.cursor import Walk, layer_groups
+from ai_quant.language.cursor import LayerCursor, layer_groups
 from ai_quant.language.gradients import backpropagate
 from ai_quant.language.model import Tokens
 from ai_quant.language.own_text import sample_tokens
@@ -74,7 +74,7 @@ class Sensitivity:
     def _of_fitted_layers(self, formats: Formats) -> dict[Hashable, Estimates] | None:
         """Return the estimates of layers that are rounded with error feedback, or None if the time ends first."""
         program = self._batched.program
-        walk = Walk(self._batched, program, spread(self._passages, _HESSIAN_TOKENS))
+        walk = LayerCursor(self._batched, program, spread(self._passages, _HESSIAN_TOKENS))
         estimates: dict[Hashable, Estimates] = {}
         for group in track(layer_groups(program, formats), "probing", "layer"):
             if self._deadline.has_passed:

@@ -13,9 +13,9 @@ from ai_quant.algorithms import gptq, layerwise
 from ai_quant.algorithms.base import Encoding, Hessian, WeightRequest
 from ai_quant.algorithms.products import reproducible
 from ai_quant.base.progress import track
-from ai_quant.language.batched import LAYER, LOOKUP, Program, product
+from ai_quant.language.batched import LAYER, LOOKUP, BatchedGraph, product
 from ai_quant.language.batched_decoder import BatchedDecoder
-from ai_quant.language.cursor import Walk, layer_groups
+from ai_quant.language.cursor import LayerCursor, layer_groups
 from ai_quant.language.model import Tokens
 from ai_quant.litert.model.constants import Constant, InMemory
 from ai_quant.litert.model.graph import Op
@@ -31,7 +31,7 @@ _RIDGE = 1.0  # added to the regression's diagonal, as a share of its median
 _MOST_DRIFT = 3.0  # times the median token's; the first token's is far larger, and would decide the regression
 
 
-def token_count(program: Program, has_few_bits: bool, effort: str, memory: int) -> int:
+def token_count(program: BatchedGraph, has_few_bits: bool, effort: str, memory: int) -> int:
     """Return how many tokens to fit on: those of the effort, or as many as the memory holds in both models."""
     widths = sorted(program.weights(op).shape[1] for op in program.ops if op.kind == LAYER)
     # The widest input of a layer waits beside the residual stream, and beside masks and positions.
@@ -52,8 +52,8 @@ def fit_decoder(
     """
     program = batched.program
     fitted = program.with_own_weights()
-    floats = Walk(batched, program, passages)
-    quantized = Walk(batched, fitted, passages)
+    floats = LayerCursor(batched, program, passages)
+    quantized = LayerCursor(batched, fitted, passages)
     tables = {program.weights(op).key for op in program.ops if op.kind == LOOKUP}
     groups = layer_groups(program, requests)
     encodings: dict[Hashable, Encoding] = {}
@@ -80,7 +80,12 @@ def fit_decoder(
 
 
 def _corrected(
-    program: Program, group: list[Op], requests: list[WeightRequest], hessian: Hessian, floats: Walk, quantized: Walk
+    program: BatchedGraph,
+    group: list[Op],
+    requests: list[WeightRequest],
+    hessian: Hessian,
+    floats: LayerCursor,
+    quantized: LayerCursor,
 ) -> list[WeightRequest]:
     """Return the requests with the weights that best give the float model's results from the quantized inputs."""
     source = group[0].inputs[0]
@@ -104,7 +109,7 @@ def _corrected(
     return [replace(request, weights=InMemory(rows)) for request, rows in zip(requests, moved, strict=True)]
 
 
-def _residual(program: Program, layer: Op, walk: Walk) -> int | None:
+def _residual(program: BatchedGraph, layer: Op, walk: LayerCursor) -> int | None:
     """Return the earlier activation that a layer's result is added to, if that is all that happens to the result."""
     graph = program.graph
     result = layer.outputs[0]

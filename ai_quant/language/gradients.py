@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ai_quant.language.batched import LAYER, LOOKUP, Program, Values
+from ai_quant.language.batched import LAYER, LOOKUP, BatchedGraph, Values
 from ai_quant.language.batched_ops import aligned, axis_of, gelu, matmul, matmul_operands, window_of
 from ai_quant.litert.model.graph import Op
 
@@ -13,7 +13,7 @@ Rule = Callable[..., Sequence[np.ndarray | None]]
 _STEP = 1e-2  # of the central difference that stands for GELU's derivative
 
 
-def backpropagate(program: Program, values: Values, gradient: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+def backpropagate(program: BatchedGraph, values: Values, gradient: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Yield each float activation with its gradient, from the last to the first. `values` holds a whole run."""
     graph = program.graph
     gradients = {program.output: gradient}

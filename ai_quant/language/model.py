@@ -9,7 +9,7 @@ import numpy as np
 
 from ai_quant.data.tokens import attention_mask
 from ai_quant.errors import DataError
-from ai_quant.language.batched import Program
+from ai_quant.language.batched import BatchedGraph
 from ai_quant.litert.model.calls import Feed, Sample, StatePairs
 from ai_quant.litert.model.graph import Graph, Signature
 from ai_quant.litert.model.reader import read_model
@@ -159,10 +159,10 @@ class LanguageModel:
         return min(graph.entry_points, key=lambda own: sum(graph.tensors[i].size for i in own.inputs.values()))
 
     @cached_property
-    def _embedder_program(self) -> Program | None:
+    def _embedder_program(self) -> BatchedGraph | None:
         """A float embedder in NumPy, which spares each step of writing text a child process."""
         signature = self._embedder_signature
-        program = Program(self.embedder_graph, signature.subgraph, next(iter(signature.outputs.values())))
+        program = BatchedGraph(self.embedder_graph, signature.subgraph, next(iter(signature.outputs.values())))
         return None if program.unsupported() else program
 
     def _real_type(self, roles: Roles, name: str) -> np.dtype:

@@ -1,13 +1,14 @@
 """Text as the data of a language model: the user's and the model's own, as passages of tokens."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ai_quant.algorithms.base import Encoding, WeightRequest
 from ai_quant.base.files import PathLike
 from ai_quant.data.sources.base import names_synthetic
 from ai_quant.data.sources.text import TextFile
@@ -16,10 +17,14 @@ from ai_quant.errors import DataError
 from ai_quant.language import check_text
 from ai_quant.language.batched_decoder import BatchedDecoder
 from ai_quant.language.documents import Document, is_text, read_documents
+from ai_quant.language.fit import fit_decoder, token_count
 from ai_quant.language.model import LanguageModel, Tokens
 from ai_quant.language.own_text import write_passages
 from ai_quant.language.tokenizer import Tokenizer, tokenizer_of_container, tokenizer_of_path
 from ai_quant.litert.model.calls import Sample
+from ai_quant.litert.model.graph import Graph
+from ai_quant.pipeline.reconstruction.allowance import Allowance
+from ai_quant.recipes.settings import Settings
 
 LENGTH = 256  # of a passage of the user's text
 MOST_TOKENS = 1 << 15  # of the user's text that are used; a longer one is sampled evenly
@@ -31,7 +36,7 @@ _CHARACTERS_PER_PIECE = 1 << 14  # a longer text is cut up, so that only the pie
 
 @dataclass(eq=False)
 class Text:
-    """The text for one model. Without a `path` there is only what the model writes itself."""
+    """The text for one model, and so its `Driver`. Without a `path` there is only what the model writes itself."""
 
     model: LanguageModel
     memory: int
@@ -115,6 +120,25 @@ class Text:
         if missing not in self._written:
             self._written[missing] = write_passages(self.batched, self.tokenizer, missing, self.memory)
         return [*given, *self._written[missing]]
+
+    @property
+    def usual_recipe(self) -> str | None:
+        return "llm_wi8" if self.model.decoder.decode else None
+
+    @property
+    def calls(self) -> Callable[[], Iterator[Sample]] | None:
+        return self.samples if self.path else None
+
+    def fit(
+        self, graph: Graph, requests: Mapping[Hashable, WeightRequest], settings: Settings, allowance: Allowance
+    ) -> dict[Hashable, Encoding] | None:
+        """Fit the layers in the decoder's batched form, if it has one."""
+        batched = self.batched and self.batched.on(graph)
+        if batched is None:
+            return None
+        has_few_bits = any(request.format.dtype != "int8" for request in requests.values())
+        passages = self.mixed(token_count(batched.program, has_few_bits, settings.effort, settings.memory))
+        return fit_decoder(batched, passages, requests, allowance)
 
     def samples(self) -> Iterator[Sample]:
         """Yield the prefill and decode calls that read the passages for fitting."""

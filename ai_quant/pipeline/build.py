@@ -115,7 +115,7 @@ def finish(job: Job, planned: Build) -> Build:
     prepared = planned.prepared
     settings = prepared.recipe.settings
     allowance = Allowance(job.deadline, settings.fit_rounds)
-    fitted = reconstruct(planned.plan, prepared.split, job.state, settings, job.text, allowance=allowance)
+    fitted = reconstruct(planned.plan, prepared.split, job.state, settings, job.driver, allowance=allowance)
     return Build(replace(prepared, recipe=allowance.recorded_in(prepared.recipe)), fitted, lower(fitted, settings))
 
 

@@ -1,8 +1,8 @@
 """One model with its samples, and the work that all builds of it share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ai_quant.base.deadline import Deadline
 from ai_quant.data.samples import DataLike, Samples
@@ -12,7 +12,6 @@ from ai_quant.litert.model.calls import StatePairs
 from ai_quant.litert.model.graph import Graph
 from ai_quant.litert.model.reader import read_model
 from ai_quant.litert.model.source import ModelSource
-from ai_quant.litert.ops.decoder import find_decoder
 from ai_quant.litert.ops.soundness import refuse_unsound_ops
 from ai_quant.litert.ops.state import state_pairs
 from ai_quant.litert.runtime.segments import is_large
@@ -21,11 +20,9 @@ from ai_quant.pipeline.params.given_ranges import has_given_ranges
 from ai_quant.pipeline.params.preconditions import refuse_unless_pristine
 from ai_quant.pipeline.passes import expand, masks
 from ai_quant.pipeline.passes.trained_ranges import unify_ranges
+from ai_quant.pipeline.reconstruction.calls import Driver
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import Settings
-
-if TYPE_CHECKING:
-    from ai_quant.language.text import Text
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +35,8 @@ class Job:
     given_statistics: StatisticsLike | None = None
     strict: bool = False
     rereads_samples: bool = True  # if so, a stream that can be read only once is cached on disk
-    given_text: "Text | None" = None  # `data` as it was read already, with what the model has written
+    driver: Driver | None = None  # it reads `data`, where that is no plain samples
+    graph: Graph | None = None  # the model, if it has been read already
     deadline: Deadline = field(default_factory=Deadline)  # after which searches and fits end with what they have
     shared: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # work that builds reuse
 
@@ -57,10 +55,14 @@ class Job:
         rereads_samples |= recipe.settings.promotes
         return cls(source, recipe.settings.for_calibration(), data, stats, strict, rereads_samples, deadline=deadline)
 
+    def driven_by(self, driver: Driver) -> "Job":
+        """Return the job in which `driver` reads the data. The model is not read again."""
+        return replace(self, driver=driver, graph=self.original)
+
     @cached_property
     def original(self) -> Graph:
         """The model as it is in the file. Rules match its ops."""
-        graph = read_model(self.source)
+        graph = self.graph or read_model(self.source)
         refuse_unsound_ops(graph)
         if self.strict:
             refuse_unless_pristine(graph)
@@ -79,20 +81,10 @@ class Job:
         return state_pairs(self.original, self.settings.state)
 
     @cached_property
-    def text(self) -> "Text | None":
-        """The text of a language model, unless the data is arrays. Without data, the model writes its own."""
-        if self.given_text or find_decoder(self.original, self.state) is None:
-            return self.given_text
-        from ai_quant.language.model import LanguageModel
-        from ai_quant.language.text import Text
-
-        return Text.of(LanguageModel.of(self.source, self.original, self.state), self.data, self.settings.memory)
-
-    @cached_property
     def samples(self) -> Samples | None:
         if self.data is None:
             return None
-        data = self.text.samples if self.text and self.text.path else self.data
+        data = (self.driver and self.driver.calls) or self.data
         samples = Samples(self.original, data, self.state, self.settings.trust_data)
         return samples.replayable() if self.rereads_samples else samples
 

@@ -17,7 +17,6 @@ from ai_quant.recipes.settings import BEST
 from ai_quant.search.auto import choose_rules, fallbacks
 
 Result = TypeVar("Result")
-_FOR_CHAT_MODELS = "llm_wi8"
 
 
 def resolve(job: Job, recipe: Recipe, plan_only: bool = False, boldest: Precision = STATIC_8) -> Build:
@@ -35,9 +34,9 @@ def resolve(job: Job, recipe: Recipe, plan_only: bool = False, boldest: Precisio
 
 
 def _search_and_build(job: Job, recipe: Recipe, plan_only: bool, boldest: Precision) -> Build:
-    if recipe.is_auto and _is_chat_model(job, recipe):
-        built = _build(job, replace(recipe, rules=load_recipe(_FOR_CHAT_MODELS).rules, is_auto=False), plan_only)
-        remark = f"it is a language model, so auto chose {_FOR_CHAT_MODELS}; llm_wi4 and `tune` give smaller files"
+    if recipe.is_auto and (usual := _usual_recipe(job, recipe)):
+        built = _build(job, replace(recipe, rules=load_recipe(usual).rules, is_auto=False), plan_only)
+        remark = f"it is a language model, so auto chose {usual}; llm_wi4 and `tune` give smaller files"
         return replace(built, remarks=(remark,))
     if recipe.is_auto:
         chosen = choose_rules(job, recipe, boldest)
@@ -80,10 +79,10 @@ def _warned(built: Build, warnings: tuple[str, ...]) -> Build:
     return replace(built, warnings=(*warnings, *built.warnings))
 
 
-def _is_chat_model(job: Job, recipe: Recipe) -> bool:
-    """Tell whether it is a decoder with a KV cache, for a CPU, of which nothing asks for integer activations."""
+def _usual_recipe(job: Job, recipe: Recipe) -> str | None:
+    """Return the driver's recipe, if the model is for a CPU and nothing asks for integer activations."""
     settings = recipe.settings
     wants_integers = settings.has_integer_io or settings.overrides or settings.recovery
     if wants_integers or settings.cost is None or job.given_statistics is not None:
-        return False
-    return job.text is not None and job.text.model.decoder.decode is not None
+        return None
+    return job.driver.usual_recipe if job.driver else None

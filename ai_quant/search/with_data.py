@@ -40,6 +40,6 @@ def choose_with_data(job: Job, recipe: Recipe, title: str) -> Recipe | Build:
 
 
 def _can_hold_out(job: Job) -> bool:
-    if job.samples is None or job.samples.has_state or job.given_statistics is not None or job.text:
+    if job.samples is None or job.samples.has_state or job.given_statistics is not None or job.driver:
         return False
     return sum(1 for _ in islice(job.samples, _FEWEST_TO_HOLD_OUT)) == _FEWEST_TO_HOLD_OUT

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ai_quant.language.batched import Program
+from ai_quant.language.batched import BatchedGraph
 from ai_quant.language.batched_decoder import BatchedDecoder
 from ai_quant.language.batched_ops import KERNELS
 from ai_quant.language.gradients import backpropagate
@@ -52,7 +52,7 @@ def test_each_kernel_gives_litert_s_values_and_its_rule_the_gradient(name):
     model = net.model(CASES[name](net, net.feed("x", (2, 3, 4), 0.2, 1.5)))
     graph = read_model(ModelSource(model))
     (source,), (result,) = graph.subgraphs[0].inputs, graph.subgraphs[0].outputs
-    program, x = Program(graph, 0, result), net.data["x"]
+    program, x = BatchedGraph(graph, 0, result), net.data["x"]
     assert not program.unsupported()
     values = program.run({source: x}, keep=True)
     assert np.allclose(values[result], litert.run(model, net.data, xnnpack=False)["y0"], atol=1e-5)

@@ -18,7 +18,7 @@ from ai_quant.errors import BudgetError, CheckError, DataError, InterpreterError
 from ai_quant.language import batched_ops, check_text
 from ai_quant.language import chat as runtime_chat
 from ai_quant.language import fit as decoder_fit
-from ai_quant.language.cursor import Walk
+from ai_quant.language.cursor import LayerCursor
 from tests.support import chat, litert, outside
 from tests.support.containers import contents
 
@@ -114,7 +114,7 @@ def test_a_fit_on_text_that_runs_out_of_time_can_be_repeated(notes, monkeypatch)
 
 
 def test_tune_without_time_probes_no_layer_and_still_spends_its_bytes_well(notes, monkeypatch):
-    monkeypatch.delattr(Walk, "hessian")
+    monkeypatch.delattr(LayerCursor, "hessian")
     plain = ai_quant.quantize(chat.bundle(), PLAIN).quantized_model
     limit = len(plain) + 65_000
     result = ai_quant.tune(chat.bundle(), notes, max_size=limit, time_budget=1e-6)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ai_quant.app.api.inputs import guarding_inputs, read_recipe
+from ai_quant.app.api.model_file import open_job
 from ai_quant.app.api.torch_input import converted_with
 from ai_quant.base.input_files import recorded_inputs
 from ai_quant.data.samples import DataLike
@@ -16,7 +17,6 @@ from ai_quant.litert.model.source import ModelLike
 from ai_quant.pipeline.calibration.provenance import provenance_of
 from ai_quant.pipeline.calibration.statistics import Statistics
 from ai_quant.pipeline.collector import Collector
-from ai_quant.pipeline.job import Job
 from ai_quant.recipes.library import RecipeLike
 
 
@@ -46,8 +46,8 @@ def statistics_and_warnings(
         model, data = converted_with(model, data)
         source = open_main_model(model)
         loaded = read_recipe(recipe, settings)
-        job = Job.for_recipe(source, loaded, data)
         with blaming_damage(source):
+            job, _ = open_job(source, loaded, data)
             job.refuse_guessed_ranges()
             statistics = Collector.of(job, job.split(loaded.settings.hold_out)).statistics_to_save(loaded)
         assert job.samples

@@ -1,52 +1,138 @@
-"""Move a finished model into place, and hand it to the caller with its warnings."""
+"""Write a file's models, check and judge the result, and only then move it into place."""
 
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ai_quant.app.api.model_file import ModelFile, Part
+from ai_quant.app.api.writing import write_checked
 from ai_quant.app.report.report import Report
 from ai_quant.app.report.result import QuantizationResult
-from ai_quant.base.files import PathLike, replacing
+from ai_quant.base.files import PathLike, open_for_writing, replacing
 from ai_quant.base.input_files import recorded_inputs
-from ai_quant.base.scratch import ScratchFolder, blaming_scratch
-from ai_quant.errors import QuantizationWarning
+from ai_quant.base.progress import track
+from ai_quant.base.scratch import ScratchFolder, blaming_scratch, scratch_folder
+from ai_quant.errors import NothingToQuantizeError, QuantizationWarning, listing
+from ai_quant.evaluation.blame import blaming_damage
+from ai_quant.litert.model.constants import COPY_BYTES
+from ai_quant.litert.model.container import Section, write_container
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.pipeline.build import Build
+from ai_quant.recipes.library import DEFAULT_SECTION
+from ai_quant.search.resolve import first_accepted
 
 Result = TypeVar("Result", bound=QuantizationResult)
-Write = Callable[[Path], tuple[Any, Report]]  # it writes a model, and returns its recipe as JSON and its report
 MakeResult = Callable[[Any, Path, Report, tuple[Path, ...]], Result]
 
 
+@dataclass(frozen=True)
+class Written:
+    """A model that has passed the check."""
+
+    built: Build
+    report: Report
+
+
+WritePart = Callable[[Part, Path], Written]
+
+
+def write_part(part: Part, path: Path) -> Written:
+    """Build one model under its recipe, and write it."""
+    with blaming_damage(part.job.source):
+        return first_accepted(part.job, part.recipe, lambda built: Written(built, write_checked(part.job, built, path)))
+
+
 def deliver(
-    write: Write, output: PathLike | None, overwrite: bool, suffix: str, make_result: MakeResult[Result]
+    file: ModelFile,
+    output: PathLike | None,
+    overwrite: bool,
+    make_result: MakeResult[Result],
+    write: WritePart = write_part,
 ) -> Result:
-    """Have the model written to `output`, or else to a temporary file that lasts as long as the result."""
-    if output is not None:
-        result = _to_file(write, Path(output).absolute(), overwrite, make_result)
+    """Write the quantized file to `output`, or else to a temporary one that lasts as long as the result."""
+    if output is None:
+        folder = ScratchFolder()
+        path = folder.path / f"model{file.source.suffix}"
+        try:
+            with blaming_scratch():
+                recipe, report = _write_file(file, path, write)
+        except BaseException:
+            folder.remove()
+            raise
+        result = make_result(recipe, path, report, recorded_inputs())
+        result.own(folder)
     else:
-        result = _to_scratch(write, suffix, make_result)
+        path = Path(output).absolute()
+        with replacing(path, overwrite) as scratch:
+            recipe, report = _write_file(file, scratch, write)
+        # It may lead through a folder that is not there, as "missing/../model.tflite" does.
+        result = make_result(recipe, path if path.exists() else path.resolve(), report, recorded_inputs())
     for message in result.warnings:
         warnings.warn(message, QuantizationWarning, stacklevel=3)  # at the caller of the exported function
     return result
 
 
-def _to_file(write: Write, path: Path, overwrite: bool, make_result: MakeResult[Result]) -> Result:
-    with replacing(path, overwrite) as scratch:
-        recipe, report = write(scratch)
-    if not path.exists():  # it leads through a folder that is not there, as "missing/../model.tflite" does
-        path = path.resolve()
-    return make_result(recipe, path, report, recorded_inputs())
+def _write_file(file: ModelFile, path: Path, write: WritePart) -> tuple[Any, Report]:
+    """Return the recipe that gives the file again, and the report."""
+    refusals: dict[Part, str] = {}
+    if file.source.is_container:
+        written = _write_sections(file, path, write, refusals)
+    else:
+        written = {part: write(part, path) for part in file.parts}
+    reports = {part: own.report for part, own in written.items()}
+    if file.text:
+        from ai_quant.app.api.language import checked_on_text
+
+        reports |= checked_on_text({part: own for part, own in reports.items() if part.reads_text}, file.text, path)
+    recipes = {part.section: own.built.recipe.to_json() for part, own in written.items()}
+    if not file.source.is_container:
+        return recipes[None], reports[file.parts[0]]
+    from ai_quant.app.report.sections import report_of, section_results
+
+    by_type = {own.model_type or DEFAULT_SECTION: recipes.get(own) for own in file.source.container.models}
+    by_section = {part.section: report for part, report in reports.items()}
+    results = section_results(file.source, by_section, [part.section for part in refusals])
+    return by_type, report_of(file.source, path.stat().st_size, results, [*file.warnings, *refusals.values()])
 
 
-def _to_scratch(write: Write, suffix: str, make_result: MakeResult[Result]) -> Result:
-    folder = ScratchFolder()
-    path = folder.path / f"model{suffix}"
-    try:
-        with blaming_scratch():
-            recipe, report = write(path)
-    except BaseException:
-        folder.remove()
-        raise
-    result = make_result(recipe, path, report, recorded_inputs())
-    result.own(folder)
-    return result
+def _write_sections(file: ModelFile, path: Path, write: WritePart, refusals: dict[Part, str]) -> dict[Part, Written]:
+    """Write a container. A model that has nothing to quantize is kept, and goes into `refusals`."""
+    source = file.source
+    parts = {part.section: part for part in file.parts}
+    if not parts:
+        types = listing((section.model_type or DEFAULT_SECTION for section in source.container.models), 8)
+        fix = f"give one to {types}" if types else "it holds no TFLite model"
+        raise NothingToQuantizeError(f"{source.name}: no model in it has a recipe; {fix}")
+    written = {}
+    fingerprints = []
+
+    def pieces_of(section: Section) -> Iterator[memoryview]:
+        if part := parts.get(section):
+            # The interpreter checks only a model that is a file of its own.
+            with scratch_folder(path.parent) as folder:
+                output = Path(folder, "section.tflite")
+                try:
+                    written[part] = write(part, output)
+                except NothingToQuantizeError as cause:
+                    refusals[part] = str(cause)
+                else:
+                    fingerprints.append(ModelSource.open(output).fingerprint)
+                    yield from _pieces_of_file(output)
+                    return
+        yield from source.section(section).pieces()
+
+    with open_for_writing(path) as stream:
+        write_container(source.container, stream, pieces_of, lambda: " ".join(fingerprints))
+    if not written:
+        raise NothingToQuantizeError(next(iter(refusals.values())))
+    return written
+
+
+def _pieces_of_file(path: Path) -> Iterator[memoryview]:
+    count = math.ceil(path.stat().st_size / COPY_BYTES)
+    with path.open("rb") as file:
+        pieces = iter(lambda: file.read(COPY_BYTES), b"")
+        yield from track((memoryview(piece) for piece in pieces), "copying", "piece", count)

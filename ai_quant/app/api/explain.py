@@ -1,17 +1,17 @@
 """Show what `quantize` would do, without writing a model."""
 
-from functools import partial
 from typing import Any
 
 from ai_quant.app.api.explaining import explain_recipe
-from ai_quant.app.api.inputs import read_recipe, recipe_and_data
+from ai_quant.app.api.inputs import recipe_and_data
+from ai_quant.app.api.model_file import open_file
 from ai_quant.app.api.torch_input import converted_with
 from ai_quant.app.report.explanation import Explanation
+from ai_quant.app.report.sections import explanation_of, section_results
 from ai_quant.data.samples import DataLike
 from ai_quant.evaluation.blame import blaming_damage
 from ai_quant.litert.model.source import ModelLike, ModelSource
 from ai_quant.pipeline.calibration.statistics import StatisticsLike
-from ai_quant.pipeline.job import Job
 from ai_quant.recipes.library import AUTO, RecipeLike
 
 
@@ -28,11 +28,12 @@ def explain(
     recipe, data = recipe_and_data(recipe, data)
     model, data = converted_with(model, data)
     source = ModelSource.open_whole(model)
-    if source.is_container:
-        from ai_quant.app.api.containers import ContainerJob
-
-        explain_model = partial(explain, strict=strict)
-        return ContainerJob(source, recipe, data, stats, settings).explain(explain_model)
-    loaded = read_recipe(recipe, settings)
     with blaming_damage(source):
-        return explain_recipe(Job.for_recipe(source, loaded, data, stats, strict), loaded)
+        file = open_file(source, recipe, data, stats, settings, strict)
+    explanations = {}
+    for part in file.parts:
+        with blaming_damage(part.job.source):
+            explanations[part.section] = explain_recipe(part.job, part.recipe)
+    if not source.is_container:
+        return explanations[None]
+    return explanation_of(source, section_results(source, explanations), file.warnings)

@@ -61,7 +61,11 @@ def _is_data(value: Any) -> bool:
 
 def read_recipe(recipe: RecipeLike | None, settings: Mapping[str, Any]) -> Recipe:
     """Load a recipe, or `auto` if there is none, with the caller's options in place of its own."""
-    loaded = load_recipe(AUTO if recipe is None else recipe, options=settings)
-    if loaded.settings.recovery == BEST and loaded.settings.hold_out is None:
-        loaded = replace(loaded, settings=replace(loaded.settings, hold_out=True))
-    return loaded
+    return with_defaults(load_recipe(AUTO if recipe is None else recipe, options=settings))
+
+
+def with_defaults(recipe: Recipe) -> Recipe:
+    """Return the recipe with the settings that follow from its others."""
+    if recipe.settings.recovery == BEST and recipe.settings.hold_out is None:
+        return replace(recipe, settings=replace(recipe.settings, hold_out=True))
+    return recipe

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.algorithms.base import DEFAULT_MEMORY
+from ai_quant.app.api.model_file import Part
 from ai_quant.app.report.report import Report
 from ai_quant.errors import CheckError, InterpreterError
 from ai_quant.evaluation.check import UNVERIFIED, VERIFIED
@@ -63,7 +64,21 @@ class TextComparison:
         return {title: output}, score.tokens
 
 
-def with_language_check(report: Report, text: Text, path: Path) -> Report:
+def checked_on_text(reports: Mapping[Part, Report], text: Text, path: Path) -> dict[Part, Report]:
+    """Run the written decoder with the written embedder. What that shows holds for both."""
+    if not reports:
+        return {}
+    first = next((part for part in reports if part.job.driver), next(iter(reports)))
+    checked = _with_language_check(reports[first], text, path)
+    others = {part: own for part, own in reports.items() if checked.verdict.language}
+    shared = checked.verdict.assessment
+    return {
+        **{part: replace(own, verdict=replace(own.verdict, assessment=shared)) for part, own in others.items()},
+        first: checked,
+    }
+
+
+def _with_language_check(report: Report, text: Text, path: Path) -> Report:
     """Return the decoder's report with what the file at `path` does on text. Raises `CheckError` if it fails there."""
     name, passages = text.for_checking()
     report = replace(report, warnings=(*report.warnings, *text.warnings))

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ai_quant.app.api.delivery import Write, deliver
+from ai_quant.app.api.delivery import WritePart, Written, deliver
 from ai_quant.app.api.inputs import guarding_inputs, read_recipe
+from ai_quant.app.api.model_file import ModelFile, Part, open_job
 from ai_quant.app.api.torch_input import converted_with
 from ai_quant.app.api.tune_language import tune_language_model
 from ai_quant.app.api.writing import write_checked
-from ai_quant.app.report.report import Report
 from ai_quant.app.report.tuning import Candidate, LayerChoice, Tuning, TuningResult
 from ai_quant.base import text
 from ai_quant.base.files import PathLike, check_destinations
@@ -61,22 +61,22 @@ def tune(
         check_model_name(output, model.suffix, MODEL_SUFFIX)  # of a container, only a language model stays in one
         if language := tune_language_model(model, data, budget, settings):
             check_model_name(output, model.suffix)
-            write, make_result = language
-            return deliver(write, output, overwrite, model.suffix, make_result)
+            file, make_result = language
+            return deliver(file, output, overwrite, make_result)
         if data is None:
             raise DataError("tune needs samples; pass them (-d, data=)")
         source = ModelSource.open(model)
         check_model_name(output, source.suffix)
         recipe = replace(read_recipe(None, {**settings, "hold_out": True}), name=TITLE)
-        job = Job.for_recipe(source, recipe, data)
+        job, _ = open_job(source, recipe, data)
         job.refuse_guessed_ranges()
         tuning, write = _search(job, recipe, budget, labels, metric)
-        return deliver(write, output, overwrite, source.suffix, partial(TuningResult, tuning))
+        return deliver(ModelFile(source, (Part(job, recipe),)), output, overwrite, partial(TuningResult, tuning), write)
 
 
 def _search(
     job: Job, recipe: Recipe, budget: Budget, labels: Any, metric: MetricFunction | None
-) -> tuple[Tuning, Write]:
+) -> tuple[Tuning, WritePart]:
     """Search for the best model within the budget. Return the record of the search, and what writes that model."""
     with blaming_damage(job.source):
         task = recipe.settings.task if budget.min_snr_db is None else None  # a floor is always on the SNR
@@ -92,10 +92,10 @@ def _search(
         budget, outcome.held_out, outcome.checks, tuple(candidates), tuple(_layers(search, outcome.trial.assignment))
     )
 
-    def write(path: Path) -> tuple[Any, Report]:
+    def write(_: Part, path: Path) -> Written:
         report = write_checked(job, chosen.built, path)
         warnings = (*report.warnings, *evaluator.warnings, *_label_warnings(budget, outcome))
-        return chosen.built.recipe.to_json(), replace(report, warnings=warnings)
+        return Written(chosen.built, replace(report, warnings=warnings))
 
     return tuning, write
 

@@ -1,14 +1,12 @@
 """Find the best language model within a size limit, and write it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ai_quant.app.api.containers import ContainerJob
-from ai_quant.app.api.delivery import MakeResult, Write
+from ai_quant.app.api.delivery import MakeResult
 from ai_quant.app.api.inputs import read_recipe
-from ai_quant.app.api.quantize import model_writer, quantize_section
+from ai_quant.app.api.model_file import ModelFile, open_file
 from ai_quant.app.report.language_tuning import LanguageTuning, LanguageTuningResult, MatrixChoice
 from ai_quant.app.report.tuning import TuningResult
 from ai_quant.errors import RecipeError
@@ -18,14 +16,13 @@ from ai_quant.language.text import Text
 from ai_quant.language.tune import Choices, LanguageSearch, precision_of
 from ai_quant.litert.model.source import ModelSource
 from ai_quant.litert.ops.weight_roles import weight_roles
-from ai_quant.pipeline.job import Job
 from ai_quant.recipes.library import DEFAULT_SECTION
 
 
 def tune_language_model(
     source: ModelSource, data: Any, budget: Budget, settings: Mapping[str, Any]
-) -> tuple[Write, MakeResult[TuningResult]] | None:
-    """Return what writes the best model and what wraps it, or None unless this is a decoder with text or no data."""
+) -> tuple[ModelFile, MakeResult[TuningResult]] | None:
+    """Return the file with the best recipes and what wraps its result, or None unless it is a decoder on text."""
     recipe = read_recipe(None, settings)
     text = Text.of(LanguageModel.open(source), data, recipe.settings.memory)
     if text is None or text.model.decoder.decode is None:
@@ -40,11 +37,10 @@ def tune_language_model(
     make_result = partial(LanguageTuningResult, LanguageTuning(budget, tuple(_matrix_choices(search, choices))))
     recipes = {job.source.selector: search.recipe_for(job, choices) for job in search.jobs}
     if not source.is_container:
-        chosen = recipes[source.selector]
-        return model_writer(replace(Job.for_recipe(source, chosen, data), given_text=text), chosen), make_result
+        return open_file(source, recipes[source.selector], data, None, {}, text=text), make_result
     container = source.container
     by_type = {s.model_type or DEFAULT_SECTION: recipes.get(container.selector(s)) for s in container.models}
-    return partial(ContainerJob(source, by_type, data, None, {}, text=text).write, quantize_section), make_result
+    return open_file(source, by_type, data, None, {}, text=text), make_result
 
 
 def _matrix_choices(search: LanguageSearch, choices: Choices) -> list[MatrixChoice]:

@@ -50,7 +50,7 @@ def write_checked(job: Job, built: Build, path: Path) -> Report:
         verdict = Verdict(UNVERIFIED, detail, warnings=(f"the output is unverified: {detail}",))
     else:
         ranges = built.prepared.observed.ranges
-        if job.text and is_large(job.source.size):
+        if job.driver and is_large(job.source.size):
             samples = []  # the check on text runs it, and leaves out its large caches
         verdicts = (
             check(job.source, job.original, path, built.graph, own, ranges, job.state, settings.task)

@@ -1,7 +1,7 @@
 """What `quantize`, `explain` and `inspect` tell of a container: the whole, and each section."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -72,6 +72,20 @@ class ContainerExplanation(_BySection, Explanation):
 @dataclass(frozen=True)
 class ContainerInspection(_BySection, Inspection):
     """The result of `inspect` for a container."""
+
+
+def section_results(
+    source: ModelSource, results: Mapping[Section | None, Any], unchanged: Container[Section | None] = ()
+) -> list[SectionResult]:
+    """Return each section with its result, or with the reason why it is kept. `unchanged` had nothing to quantize."""
+    found = []
+    for section in source.container.sections:
+        why = "it has nothing to quantize" if section in unchanged else "it has no recipe"
+        note = f"{KEPT}, as {why}" if section.kind == MODEL else KEPT
+        found.append(
+            SectionResult(section, results[section]) if section in results else SectionResult(section, note=note)
+        )
+    return found
 
 
 def report_of(source: ModelSource, size: int, sections: Sequence[SectionResult], warnings: Sequence[str]) -> Report:

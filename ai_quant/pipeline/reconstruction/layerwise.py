@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from ai_quant.algorithms import layerwise, mse
 from ai_quant.algorithms.base import Encoding, WeightRequest
@@ -17,12 +16,9 @@ from ai_quant.pipeline.calibration.layer_inputs import hessian_of, layer_input
 from ai_quant.pipeline.params.apply_transforms import apply_transforms
 from ai_quant.pipeline.params.plan import Plan
 from ai_quant.pipeline.reconstruction.allowance import Allowance
+from ai_quant.pipeline.reconstruction.calls import Driver
 from ai_quant.pipeline.reconstruction.driver import solve_by_segment
 from ai_quant.recipes.settings import Settings
-
-if TYPE_CHECKING:
-    from ai_quant.language.batched_decoder import BatchedDecoder
-    from ai_quant.language.text import Text
 
 
 @dataclass(eq=False)
@@ -39,12 +35,12 @@ def reconstruct_layer_by_layer(
     samples: Iterable[Sample] | None,
     state: StatePairs,
     settings: Settings,
-    text: "Text | None",
+    driver: Driver | None,
     allowance: Allowance,
 ) -> Plan:
     """Return the plan with its pending encodings replaced.
 
-    A decoder with a batched form is fitted on text. Any other runs by segment, on the samples or on random tokens.
+    Unless the driver fits the layers itself, the model runs by segment, on the samples or on random tokens.
     """
     matrices = _pending_matrices(plan)
     if not matrices:
@@ -53,9 +49,11 @@ def reconstruct_layer_by_layer(
     solver = LayerwiseSolver(layers, layerwise.SYNTHETIC_DAMPING if samples is None else layerwise.DAMPING)
     solved: dict[_Matrix, Encoding] = {}
     warnings: list[str] = []
-    batched = layers and text and text.batched and text.batched.on(plan.graph)
-    if batched and text:
-        solved = _fit_on_text(layers, text, batched, settings, allowance)
+    by_key = {matrix.request.weights.key: matrix for matrix in layers}
+    requests = {key: matrix.request for key, matrix in by_key.items()}
+    fitted = driver.fit(plan.graph, requests, settings, allowance) if driver and layers else None
+    if fitted is not None:
+        solved = {by_key[key]: encoding for key, encoding in fitted.items()}
     elif layers:
         if samples is None:
             samples, warnings = synthetic_text(plan.graph, state)
@@ -82,18 +80,6 @@ def with_stand_in_bases(plan: Plan) -> Plan:
             slot = matrix.slots[0]
             encodings[matrix] = replace(plan.ops[slot.op].encodings[slot], transform=basis)
     return LayerwiseSolver(layers, 0).apply(plan, encodings)
-
-
-def _fit_on_text(
-    layers: list[_Matrix], text: "Text", batched: "BatchedDecoder", settings: Settings, allowance: Allowance
-) -> dict[_Matrix, Encoding]:
-    from ai_quant.language.fit import fit_decoder, token_count
-
-    by_key = {matrix.request.weights.key: matrix for matrix in layers}
-    has_few_bits = any(matrix.request.format.dtype != "int8" for matrix in layers)
-    passages = text.mixed(token_count(batched.program, has_few_bits, settings.effort, settings.memory))
-    encodings = fit_decoder(batched, passages, {key: matrix.request for key, matrix in by_key.items()}, allowance)
-    return {by_key[key]: encoding for key, encoding in encodings.items()}
 
 
 def _with_layers_inlined(plan: Plan, layers: list[_Matrix]) -> Plan:

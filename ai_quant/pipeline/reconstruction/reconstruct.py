@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,12 +12,10 @@ from ai_quant.litert.model.calls import Sample, StatePairs
 from ai_quant.litert.runtime.isolation import run_isolated
 from ai_quant.pipeline.params.plan import Plan
 from ai_quant.pipeline.reconstruction.allowance import Allowance
+from ai_quant.pipeline.reconstruction.calls import Driver
 from ai_quant.pipeline.reconstruction.driver import solve_by_segment
 from ai_quant.pipeline.reconstruction.layerwise import reconstruct_layer_by_layer
 from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, Settings
-
-if TYPE_CHECKING:
-    from ai_quant.language.text import Text
 
 
 def reconstruct(
@@ -26,12 +23,12 @@ def reconstruct(
     split: Split | None,
     state: StatePairs,
     settings: Settings,
-    text: "Text | None" = None,
+    driver: Driver | None = None,
     *,
     allowance: Allowance,
 ) -> Plan:
     """Encode the weights whose algorithm runs the model, then apply the recovery steps that fit to samples."""
-    plan = reconstruct_layer_by_layer(plan, split.fit() if split else None, state, settings, text, allowance)
+    plan = reconstruct_layer_by_layer(plan, split.fit() if split else None, state, settings, driver, allowance)
     if split and any(step in RECONSTRUCTION_STEPS for step in settings.steps):
         plan = _solve_least_squares(plan, split.fit_subset, state, settings, allowance)
     if allowance.is_cut_short and settings.fit_rounds is None:
