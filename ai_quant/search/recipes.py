@@ -7,7 +7,7 @@ from functools import cached_property
 from ai_quant.data.split import Split
 from ai_quant.litert.model.graph import INPUT, OUTPUT, Graph, Op
 from ai_quant.litert.ops.dynamic_range import wide_range_layers
-from ai_quant.litert.targets.kernel import DYNAMIC, Kernel
+from ai_quant.litert.ops.kernel import DYNAMIC, Kernel
 from ai_quant.pipeline.build import prepare, sensitive_ops
 from ai_quant.pipeline.job import Job
 from ai_quant.pipeline.params.given_ranges import pinned_ops

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ class Edit:
         self.graph = graph
         self.tensors = dict(graph.tensors)
         self.signatures = list(graph.signatures)
+        self.variants: dict[tuple[int, str], int] = {}  # from a constant and what differs, to its copy
         self._subgraphs = list(graph.subgraphs)
         self._replacements: dict[int, Sequence[Op]] = {}
         self._aliases: dict[int, int] = {}
@@ -28,6 +30,15 @@ class Edit:
         self._tensor_ids = itertools.count(max(graph.tensors, default=-1) + 1)
         known_ops = itertools.chain(graph.ops(), (note.op for note in graph.notes))
         self._op_ids = itertools.count(max((op.id for op in known_ops), default=-1) + 1)
+
+    @cached_property
+    def producers(self) -> dict[int, Op]:
+        """The producer of each tensor before any change. Whoever asks for that of a new tensor adds it here."""
+        return dict(self.graph.producers)
+
+    def consumers(self, tensor: int) -> list[Op]:
+        """Return the readers of a tensor before any change."""
+        return self.graph.consumers(tensor)
 
     def add_tensor(self, name: str, dtype: str, shape: Shape, **fields: Any) -> int:
         return self.copy_tensor(Tensor(ABSENT, "", "", dtype, shape, has_rank=True), name, **fields)
@@ -45,6 +56,12 @@ class Edit:
         self._labels.add(label)
         self.tensors[new_id] = replace(tensor, id=new_id, name=label, label=label, **changes)
         return new_id
+
+    def variant(self, constant: Tensor, what: str, **changes: Any) -> int:
+        """Return a copy of a constant with these changes, which all ops that ask for the same `what` share."""
+        if (constant.id, what) not in self.variants:
+            self.variants[constant.id, what] = self.copy_tensor(constant, "part", **changes)
+        return self.variants[constant.id, what]
 
     def change_tensor(self, tensor: int, **changes: Any) -> None:
         self.tensors[tensor] = replace(self.tensors[tensor], **changes)

@@ -50,6 +50,16 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def stated_shape(self) -> Shape:
+        """The shape, with -1 for each axis that may change its size."""
+        return self.shape_signature or self.shape
+
+    @property
+    def open_axes(self) -> int:
+        """How many of its axes may change their size."""
+        return self.stated_shape.count(-1)
+
+    @property
     def is_float(self) -> bool:
         return self.dtype == "float32"
 
@@ -100,6 +110,11 @@ class Op:
         return self.kind in (INPUT, OUTPUT)
 
     @property
+    def fused_activation(self) -> int:
+        """The schema's code for the activation that follows within the op, which is 0 for none."""
+        return int(self.option("fusedActivationFunction"))
+
+    @property
     def operands(self) -> tuple[int, ...]:
         return tuple(i for i in self.inputs + self.outputs if i != ABSENT)
 
@@ -123,6 +138,11 @@ class Op:
 
     def option(self, name: str, default: Any = 0) -> Any:
         return getattr(self.options, name, default)
+
+    def with_inputs(self, inputs: Mapping[int, int]) -> "Op":
+        """Return the op with other inputs at these positions, which may lie past its last."""
+        count = max(len(self.inputs), max(inputs, default=-1) + 1)
+        return replace(self, inputs=tuple(inputs.get(position, self.input(position)) for position in range(count)))
 
     def with_options(self, **fields: Any) -> "Op":
         options = copy.copy(self.options)
@@ -216,6 +236,11 @@ class Graph:
     def consumers(self, tensor: int) -> list[Op]:
         """Return the ops that read a tensor, once per use, the virtual OUTPUT op included."""
         return self._consumers.get(tensor, [])
+
+    def sole_consumer(self, tensor: int, *kinds: str) -> Op | None:
+        """Return the op that reads a tensor, if that is its only use and the op is of one of any given `kinds`."""
+        readers = self.consumers(tensor)
+        return readers[0] if len(readers) == 1 and (not kinds or readers[0].kind in kinds) else None
 
     def upstream(
         self, tensors: Iterable[int], through: Callable[[Op], object] | None = None, borders: Container[int] = ()

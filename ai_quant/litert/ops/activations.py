@@ -7,7 +7,8 @@ from ai_quant.litert.model.schema import schema
 
 ANY = (-math.inf, math.inf)
 CLAMPS = {"RELU": (0.0, math.inf), "RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0), "RELU_0_TO_1": (0.0, 1.0)}
-_FUSED_CLAMPS = {getattr(schema.ActivationFunctionType, name): name for name in ("RELU", "RELU6", "RELU_N1_TO_1")}
+FUSIBLE_CLAMPS = ("RELU", "RELU6", "RELU_N1_TO_1")
+_FUSED_CLAMPS = {getattr(schema.ActivationFunctionType, name): name for name in FUSIBLE_CLAMPS}
 # Outside these inputs, the op's result changes by less than half an int8 step.
 FLAT_OUTSIDE = {
     "LOGISTIC": (-6.5, 6.5),
@@ -21,7 +22,7 @@ FLAT_OUTSIDE = {
 
 def fused_clamp(op: Op) -> str | None:
     """Return the kind of the clamp that is fused into the op, if it has one."""
-    return _FUSED_CLAMPS.get(op.option("fusedActivationFunction"))
+    return _FUSED_CLAMPS.get(op.fused_activation)
 
 
 def result_limits(op: Op) -> tuple[float, float]:

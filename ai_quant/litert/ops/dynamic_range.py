@@ -79,7 +79,7 @@ def _keeps_range(graph: Graph, op: Op) -> bool:
 
 
 def _is_linear_layer(op: Op) -> bool:
-    return op.kind in LAYERS and not op.option("fusedActivationFunction")
+    return op.kind in LAYERS and not op.fused_activation
 
 
 def _is_power(op: Op) -> bool:

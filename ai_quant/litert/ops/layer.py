@@ -7,6 +7,7 @@ import numpy as np
 from ai_quant.litert.model.constants import Constant
 from ai_quant.litert.model.graph import ABSENT, Graph, Op
 from ai_quant.litert.ops.table import BIASED_LAYERS, OPS
+from ai_quant.litert.ops.window import Window
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Layer:
     weights: Constant
     bias_at: int  # the position of the bias among the inputs
     groups: int
+    window: Window | None  # of a convolution
 
     @classmethod
     def of(cls, graph: Graph, op: Op) -> "Layer | None":
@@ -40,7 +42,7 @@ class Layer:
             groups = source.shape[-1]
         else:
             groups = source.shape[-1] // weights.shape[-1]
-        layer = cls(op, source.id, weights, spec.bias_position, groups)
+        layer = cls(op, source.id, weights, spec.bias_position, groups, Window.of(graph, op))
         return layer if groups and layer.outputs % groups == 0 else None
 
     @property

@@ -58,11 +58,11 @@ def lstm_obstacle(graph: Graph, op: Op) -> str | None:
     """Return the reason why this LSTM has no static kernel, if there is one."""
     if any(op.input(i) != ABSENT for i in (_LSTM_PEEPHOLE, _LSTM_PROJECTION, _LSTM_LAYER_NORM)):
         return "its peephole, projection or layer norm needs ranges from inside the op"
-    if op.option("fusedActivationFunction") != _TANH or op.option("diagonalRecurrentTensors"):
+    if op.fused_activation != _TANH or op.option("diagonalRecurrentTensors"):
         return "the integer kernel has only tanh and full recurrent weights"
     return "the integer kernel has no basic form" if op.option("kernelType") else None
 
 
 def svdf_obstacle(graph: Graph, op: Op) -> str | None:
     """Return the reason why this SVDF has no static kernel, if there is one."""
-    return None if op.option("fusedActivationFunction") == _RELU else "the integer kernel has only RELU"
+    return None if op.fused_activation == _RELU else "the integer kernel has only RELU"

@@ -94,6 +94,10 @@ class OpSpec:
     obstacle: Callable[[Graph, Op], str | None] | None = None
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # to set, per kernel
     keeps_values: bool = False  # each output value is one of the input values, or zero
+    is_reshape: bool = False  # its result holds the values of its first input, in their order
+    # It has nothing to round if the scales of so many first inputs are multiples of its result's.
+    exact_inputs: int = 0
+    is_leaky: bool = False  # it multiplies negative values by a slope, so only the others can be exact
     broadcasts: bool = False  # it works value by value, on inputs that broadcast as in NumPy
     folds_at_load: bool = False  # LiteRT computes it while it sizes tensors, if its inputs are known by then
     intermediates: int = 0  # how many the static kernel expects; the last has the output's scale

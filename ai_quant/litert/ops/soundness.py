@@ -4,9 +4,7 @@ from ai_quant.litert.model.graph import ABSENT, Graph, Op
 from ai_quant.litert.model.reader import damaged
 from ai_quant.litert.ops.links import CALLS
 from ai_quant.litert.ops.roles import Act, OpSpec, Weight
-from ai_quant.litert.ops.table import OPS
-
-_CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "FAKE_QUANT", "CAST", "DENSIFY")
+from ai_quant.litert.ops.table import CONVERSIONS, OPS
 
 
 def _needed_inputs(spec: OpSpec) -> int:
@@ -19,7 +17,7 @@ def _needed_inputs(spec: OpSpec) -> int:
 # The least numbers of inputs and of outputs.
 _OPERANDS = {
     **{kind: (_needed_inputs(spec), 1) for kind, spec in OPS.items()},
-    **dict.fromkeys(_CONVERSIONS, (1, 1)),
+    **dict.fromkeys((*CONVERSIONS, "FAKE_QUANT", "CAST", "DENSIFY"), (1, 1)),
     **dict.fromkeys(CALLS, (0, 0)),
     "PAD": (2, 1),
     "VAR_HANDLE": (0, 1),

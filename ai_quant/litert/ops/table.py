@@ -131,17 +131,17 @@ _WEIGHTED = (
 )  # fmt: skip
 
 _ARITHMETIC = (
-    _binary("ADD", int8=2, int16=3, min_output_scale=limits.addition, options=_ANY_SCALE),
-    _binary("SUB", int8=2, int16=5, min_output_scale=limits.addition, options=_ANY_SCALE),
+    _binary("ADD", int8=2, int16=3, min_output_scale=limits.addition, options=_ANY_SCALE, exact_inputs=2),
+    _binary("SUB", int8=2, int16=5, min_output_scale=limits.addition, options=_ANY_SCALE, exact_inputs=2),
     _binary("MUL", int8=3, int16=4, min_output_scale=limits.product, folds_at_load=True),
     _binary("DIV", int8=1, int16=1),
     _binary("SQUARED_DIFFERENCE", int8=2, min_output_scale=limits.squared_difference),
-    _row("PRELU", (ACT, Act(dtype="int8")), (ACT,), int8=1, int16=1),
-    _unary("RELU", int8=2, int16=3, min_output_scale=limits.rescale),
-    _unary("RELU6", int8=2, int16=3, min_output_scale=limits.rescale),
+    _row("PRELU", (ACT, Act(dtype="int8")), (ACT,), int8=1, int16=1, exact_inputs=1, is_leaky=True),
+    _unary("RELU", int8=2, int16=3, min_output_scale=limits.rescale, exact_inputs=1),
+    _unary("RELU6", int8=2, int16=3, min_output_scale=limits.rescale, exact_inputs=1),
     _unary("RELU_N1_TO_1", int8=1, min_output_scale=limits.rescale),
     _unary("RELU_0_TO_1", int8=1, min_output_scale=limits.rescale),
-    _unary("LEAKY_RELU", int8=1, int16=2, min_output_scale=limits.rescale),
+    _unary("LEAKY_RELU", int8=1, int16=2, min_output_scale=limits.rescale, exact_inputs=1, is_leaky=True),
     _unary("HARD_SWISH", int8=1, min_output_scale=limits.rescale),
     _unary("ELU", int8=1),
     _unary("GELU", int8=2, int16=2),
@@ -166,9 +166,9 @@ _ARITHMETIC = (
 )
 
 _MOVEMENT = (
-    _moves("RESHAPE", int8=1, int16=1, folds_at_load=True),
-    _moves("SQUEEZE", int8=1, int16=1),
-    _moves("EXPAND_DIMS", int8=1, int16=1),
+    _moves("RESHAPE", int8=1, int16=1, folds_at_load=True, is_reshape=True),
+    _moves("SQUEEZE", int8=1, int16=1, is_reshape=True),
+    _moves("EXPAND_DIMS", int8=1, int16=1, is_reshape=True),
     _moves("TRANSPOSE", int8=2, int16=5),
     _moves("SLICE", int8=2, int16=4),
     _moves("STRIDED_SLICE", int8=2, int16=2, folds_at_load=True),
@@ -231,4 +231,6 @@ _CALLS = tuple(map(_calls, ("WHILE", "IF", "STABLEHLO_COMPOSITE", "READ_VARIABLE
 OPS = {spec.name: spec for spec in (*_WEIGHTED, *_ARITHMETIC, *_MOVEMENT, *_WITHOUT_FLOAT_RESULT, *_CALLS)}
 LAYERS = tuple(spec.name for spec in OPS.values() if spec.is_layer)
 BIASED_LAYERS = tuple(spec.name for spec in OPS.values() if spec.weight_rank)  # convolutions and FULLY_CONNECTED
+RESHAPES = tuple(spec.name for spec in OPS.values() if spec.is_reshape)
+CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 COMPARISONS = frozenset(spec.name for spec in _WITHOUT_FLOAT_RESULT if len(spec.inputs) == 2)

@@ -12,8 +12,8 @@ from ai_quant.litert.model.one_pass import OnePass
 from ai_quant.litert.model.qparams import Encoded
 from ai_quant.litert.model.schema import schema
 from ai_quant.litert.ops.composites import COMPOSITE, name_in
+from ai_quant.litert.ops.kernel import LANES, Kernel, granularity_of, has_known_rank
 from ai_quant.litert.ops.table import OPS
-from ai_quant.litert.targets.kernel import LANES, Kernel, granularity_of, has_known_rank
 
 Fact = Callable[[Kernel], Any]  # a tuple stands for several values, of which any may meet a condition
 OPTION_PREFIX = "options."
@@ -36,20 +36,8 @@ def _of_source(measure: Callable[[Shape], Any], least_rank: int = 1) -> Fact:
     return fact
 
 
-def window(kernel: Kernel) -> tuple[int, int] | None:
-    """Return the height and the width of a pool's or a convolution's window."""
-    if hasattr(kernel.options, "filterHeight"):
-        return kernel.options.filterHeight, kernel.options.filterWidth
-    weights = kernel.inputs[1] if hasattr(kernel.options, "strideH") and len(kernel.inputs) > 1 else None
-    return (weights.shape[1], weights.shape[2]) if weights and len(weights.shape) == 4 else None
-
-
-def _of_window(measure: Callable[[tuple[int, int]], int]) -> Fact:
-    def fact(kernel: Kernel) -> int | None:
-        sizes = window(kernel)
-        return measure(sizes) if sizes else None
-
-    return fact
+def _of_window(measure: Callable[[Shape], int]) -> Fact:
+    return lambda kernel: kernel.window and measure(kernel.window.size)
 
 
 def _largest_option(*names: str) -> Fact:
@@ -62,23 +50,10 @@ def _padding(kernel: Kernel) -> str | None:
     return "SAME" if kernel.options.padding == schema.Padding.SAME else "VALID"
 
 
-def implied_padding(kernel: Kernel) -> list[int] | None:
-    """Return how many rows, and how many columns, a convolution or a pool reads beyond its input."""
-    sizes = window(kernel)
-    source = kernel.source
-    if not (sizes and source and kernel.outputs and len(source.shape) == len(kernel.outputs[0].shape) == 4):
-        return None
-    totals = []
-    for axis, letter in ((1, "H"), (2, "W")):
-        reach = (sizes[axis - 1] - 1) * (kernel.option(f"dilation{letter}Factor") or 1) + 1
-        needed = (kernel.outputs[0].shape[axis] - 1) * kernel.option(f"stride{letter}") + reach
-        totals.append(int(max(needed - source.shape[axis], 0)))
-    return totals
-
-
 def _is_padded(kernel: Kernel) -> bool | None:
-    totals = implied_padding(kernel)
-    return None if totals is None else any(totals)
+    window = kernel.window
+    image = kernel.source
+    return window.is_padded(image.shape) if window and image and len(image.shape) == 4 else None
 
 
 def _groups(kernel: Kernel) -> int | None:
@@ -178,23 +153,21 @@ def _pads_first_axis(kernel: Kernel) -> bool | None:
 
 def _strides_one_axis_of_an_image(kernel: Kernel) -> bool | None:
     """Tell whether the strides differ, although the input or the window has some extent along the unstrided axis."""
-    sizes = window(kernel)
-    if not (sizes and kernel.source and len(kernel.source.shape) == 4):
+    window = kernel.window
+    if not (window and kernel.source and len(kernel.source.shape) == 4):
         return None
-    strides = kernel.option("strideH"), kernel.option("strideW")
+    strides = window.strides
     other = strides.index(min(strides))
-    return strides[0] != strides[1] and (sizes[other], kernel.source.shape[1 + other]) != (1, 1)
+    return strides[0] != strides[1] and (window.size[other], kernel.source.shape[1 + other]) != (1, 1)
 
 
 def _has_usual_output_size(kernel: Kernel) -> bool | None:
     """Tell whether a transposed convolution's output is input * stride, plus window - stride if it is VALID."""
-    sizes = window(kernel)
-    if not (sizes and kernel.source and kernel.outputs):
+    window = kernel.window
+    if not (window and kernel.source and kernel.outputs):
         return None
-    strides = kernel.option("strideH"), kernel.option("strideW")
-    axes = zip(kernel.source.shape[1:3], kernel.outputs[0].shape[1:3], sizes, strides, strict=False)
-    is_valid = _padding(kernel) == "VALID"
-    return all(after == before * stride + (size - stride if is_valid else 0) for before, after, size, stride in axes)
+    axes = zip(kernel.source.shape[1:3], kernel.outputs[0].shape[1:3], window.size, window.strides, strict=False)
+    return all(after == before * step + (0 if window.is_same else size - step) for before, after, size, step in axes)
 
 
 def _gathers_after_batch_axes(kernel: Kernel) -> bool | None:
@@ -207,7 +180,7 @@ def _flattens(kernel: Kernel) -> bool | None:
     source = kernel.source
     if kernel.kind != "FULLY_CONNECTED" or not source:
         return None
-    inner = (source.shape_signature or source.shape)[1:-1]
+    inner = source.stated_shape[1:-1]
     return not kernel.option("keepNumDims") and (any(size != 1 for size in inner) or not has_known_rank(source))
 
 
@@ -215,7 +188,7 @@ def _regroups(kernel: Kernel) -> bool | None:
     """Tell whether the rows that a FULLY_CONNECTED multiplies are other than those of its input."""
     if not (kernel.kind == "FULLY_CONNECTED" and kernel.source and kernel.second and kernel.source.shape):
         return None
-    shape = kernel.source.shape_signature or kernel.source.shape
+    shape = kernel.source.stated_shape
     return len(shape) < 2 or shape[-1:] not in (kernel.second.shape[-1:], (-1,))
 
 
@@ -231,7 +204,7 @@ def _batch_axes(kernel: Kernel) -> int | None:
     if not kernel.outputs:
         return None
     result = kernel.outputs[0]
-    return sum(size != 1 for size in (result.shape_signature or result.shape)[:-2])
+    return sum(size != 1 for size in result.stated_shape[:-2])
 
 
 def _slopes(kernel: Kernel) -> str | None:
@@ -244,21 +217,14 @@ def _slopes(kernel: Kernel) -> str | None:
     return "value" if slopes.shape[-3:] == (1, 1, *kernel.source.shape[1:])[-3:] else "other"
 
 
-def transposed_padding(kernel: Kernel, image: Tensor) -> list[int] | None:
-    """Return the rows and the columns by which a SAME TRANSPOSE_CONV's window, striding over `image`, would pad it."""
-    sizes = window(kernel)
-    if kernel.kind != "TRANSPOSE_CONV" or _padding(kernel) != "SAME" or not sizes or len(image.shape) != 4:
-        return None
-    axes = zip(sizes, image.shape[1:3], (kernel.option("strideH"), kernel.option("strideW")), strict=True)
-    return [int(max(size - (length - 1) % max(stride, 1) - 1, 0)) for size, length, stride in axes]
-
-
 def _pads_unlike_its_input(kernel: Kernel) -> bool | None:
     """Tell whether a TRANSPOSE_CONV's padding at the top or the left is other than its input's size would give."""
-    if not (kernel.source and kernel.outputs):
+    window = kernel.window if kernel.kind == "TRANSPOSE_CONV" else None
+    images = [tensor.shape for tensor in (kernel.source, *kernel.outputs) if tensor and len(tensor.shape) == 4]
+    if not (window and window.is_same and len(images) == 2):
         return None
-    given, true = (transposed_padding(kernel, image) for image in (kernel.source, kernel.outputs[0]))
-    return any(a // 2 != b // 2 for a, b in zip(given, true, strict=True)) if given and true else None
+    given, true = ([before for before, _ in window.padding(image)] for image in images)
+    return given != true
 
 
 def _short_operands(kernel: Kernel) -> tuple[str, ...]:
@@ -359,7 +325,7 @@ FACTS: dict[str, Fact] = {
     "has_state": lambda kernel: any(tensor and tensor.is_variable for tensor in kernel.inputs),
     "mixed_ranks": lambda kernel: len({len(t.shape) for t in kernel.inputs if t and not t.is_constant}) > 1,
     "unread_output": lambda kernel: bool(kernel.unread_outputs),
-    "open_result": lambda kernel: any(-1 in (tensor.shape_signature or ()) for tensor in kernel.outputs),
+    "open_result": lambda kernel: any(tensor.open_axes for tensor in kernel.outputs),
     "reads_pole": lambda kernel: kernel.reads_pole,
     "same_inputs": lambda kernel: kernel.second and kernel.second is kernel.inputs[0],
     "constant_input": lambda kernel: tuple(at for at, t in enumerate(kernel.stored) if t and t.is_constant),

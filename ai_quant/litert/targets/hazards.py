@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from ai_quant.litert.ops.kernel import Kernel
 from ai_quant.litert.targets.files import builtin_device
-from ai_quant.litert.targets.kernel import Kernel
 from ai_quant.litert.targets.rules import Effect, Refusal
 from ai_quant.litert.targets.runtimes import faults_of
 from ai_quant.litert.targets.target import RELEASE_WORKAROUNDS, Target

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ai_quant.litert.model.graph import ABSENT, Graph, Op, Tensor
+from ai_quant.litert.ops.kernel import DYNAMIC as DYNAMIC
 from ai_quant.litert.ops.table import LAYERS, OPS
-from ai_quant.litert.targets.kernel import DYNAMIC as DYNAMIC
+from ai_quant.litert.ops.window import Window
 from ai_quant.numerics import dtypes
 
 AVX2 = "avx2"  # x86 without VNNI, where int8 is at its slowest
@@ -128,10 +129,8 @@ def host_cpu() -> str:
 
 def _has_gaps(graph: Graph, op: Op) -> bool:
     """Return whether the op is a TRANSPOSE_CONV with a stride past its window, which XNNPACK does not take."""
-    if op.kind != "TRANSPOSE_CONV":
-        return False
-    window = _stored(graph, op.input(1)).shape[1:3]
-    return any(op.option(stride) > size for stride, size in zip(("strideH", "strideW"), window, strict=False))
+    window = Window.of(graph, op) if op.kind == "TRANSPOSE_CONV" else None
+    return window is not None and any(stride > size for stride, size in zip(window.strides, window.size, strict=True))
 
 
 def _shares_with_dot_products(kind: str, kernel: str) -> tuple[float, float]:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from ai_quant.litert.model.edit import Edit
 from ai_quant.litert.model.graph import ABSENT, Graph, Op
-from ai_quant.litert.targets.kernel import Kernel, has_known_rank, unpacking_op
+from ai_quant.litert.ops.kernel import Kernel, has_known_rank, unpacking_op
 from ai_quant.litert.targets.placement import Judge
-from ai_quant.litert.targets.rewriter import Rewriter, Variants
 from ai_quant.litert.targets.rules import Refusal
 from ai_quant.litert.targets.workarounds import WORKAROUNDS
 
@@ -30,7 +29,7 @@ def severity(refusals: Iterable[Refusal]) -> tuple[int, int]:
 def _marks_open_axes(graph: Graph) -> bool:
     """Tell whether the file says which axes of its ops' results are open, if any but the batch of its inputs are."""
     ports = (graph.tensors[i] for subgraph in graph.subgraphs for i in subgraph.inputs)
-    is_open = any(-1 in (tensor.shape_signature or ())[1:] for tensor in ports)
+    is_open = any(-1 in tensor.stated_shape[1:] for tensor in ports)
     return not is_open or any(graph.tensors[i].shape_signature for op in graph.ops() for i in op.outputs if i != ABSENT)
 
 
@@ -45,23 +44,16 @@ class Legalizer:
 
     def __init__(self, graph: Graph, judge: Judge) -> None:
         self._judge = judge
-        self._variants: Variants = {}
         self._marks_open_axes = _marks_open_axes(graph)
         self.edit = Edit(graph)
-        self.tensors = self.edit.tensors
-        self.producers = dict(graph.producers)
-
-    def consumers(self, tensor: int) -> list[Op]:
-        """Return the readers of a tensor before any replacement. Workarounds write no op of several outputs."""
-        return self.edit.graph.consumers(tensor)
 
     def refusals(self, op: Op, judge: Judge, starts_partition: bool = False) -> list[Refusal]:
         """Return what a judge has against an op, and against the DEQUANTIZE ops that unpack its constants."""
-        found = judge(Kernel.of(self, op, starts_partition))
+        found = judge(Kernel.of(self.edit, op, starts_partition))
         for tensor in op.inputs:
-            unpacking = unpacking_op(self, tensor)
+            unpacking = unpacking_op(self.edit, tensor)
             if unpacking:
-                found += judge(Kernel.of(self, unpacking))
+                found += judge(Kernel.of(self.edit, unpacking))
         return found
 
     def best(self, op: Op, workarounds: Sequence[str], starts_partition: bool = False) -> Replacement:
@@ -69,7 +61,7 @@ class Legalizer:
         best = Replacement([op], self.refusals(op, self._judge, starts_partition), [])
         if not best.refusals or not op.outputs:
             return best
-        kernel = Kernel.of(self, op)
+        kernel = Kernel.of(self.edit, op)
         may_reshape = self._marks_open_axes and _states_shapes(kernel)  # a RESHAPE would fix a false shape
         for name in workarounds:
             ops = self.rewritten(op, name, kernel)
@@ -78,7 +70,7 @@ class Legalizer:
             others = [other for other in workarounds if other != name]
             # A constant's DEQUANTIZE is judged with its reader, whose own workaround may leave it unread.
             parts = [
-                Replacement([new], [], []) if unpacking_op(self, new.outputs[0]) else self.best(new, others)
+                Replacement([new], [], []) if unpacking_op(self.edit, new.outputs[0]) else self.best(new, others)
                 for new in ops
             ]
             refusals = [refusal for part in parts for refusal in part.refusals]
@@ -91,19 +83,17 @@ class Legalizer:
 
     def rewritten(self, op: Op, workaround: str, kernel: Kernel) -> list[Op]:
         """Return the ops that a workaround writes for an op with this kernel, or none if it does not apply."""
-        rewriter = Rewriter(self.edit, op, kernel, self._variants)
-        write, _ = WORKAROUNDS[workaround]
-        if not write(rewriter):
-            return []
-        self.producers.update((i, new) for new in rewriter.ops for i in new.outputs if i not in op.outputs)
-        return rewriter.ops
+        rewriter = WORKAROUNDS[workaround].write(self.edit, op, kernel)
+        ops = rewriter.finish() if rewriter else []
+        self.edit.producers.update((i, new) for new in ops for i in new.outputs if i not in op.outputs)
+        return ops
 
     def with_names_restored(self, graph: Graph) -> Graph:
         """Give the name of each constant that has left the finished graph to the copy that stands for it."""
         tensors = dict(graph.tensors)
         named = set()
-        for (old, _), new in self._variants.items():
-            original = self.tensors[old]
+        for (old, _), new in self.edit.variants.items():
+            original = self.edit.tensors[old]
             if new in tensors and old not in tensors and old not in named and tensors[new].size == original.size:
                 tensors[new] = replace(tensors[new], name=original.name, label=original.label)
                 named.add(old)

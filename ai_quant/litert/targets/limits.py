@@ -6,7 +6,7 @@ from typing import Any
 
 from ai_quant.base.fields import Fields, pick
 from ai_quant.errors import RecipeError
-from ai_quant.litert.targets.kernel import DYNAMIC, Kernel
+from ai_quant.litert.ops.kernel import DYNAMIC, Kernel
 from ai_quant.numerics import quantized_types
 
 KERNELS = ("float32", DYNAMIC, *quantized_types.TYPES)

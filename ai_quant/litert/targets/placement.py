@@ -6,8 +6,8 @@ from itertools import accumulate
 
 from ai_quant.litert.model.graph import ABSENT, Graph, Op, Subgraph, Tensor
 from ai_quant.litert.ops.composites import COMPOSITE
+from ai_quant.litert.ops.kernel import Kernel, unpacking_op, wiring
 from ai_quant.litert.targets.facts import FACTS
-from ai_quant.litert.targets.kernel import Kernel, unpacking_op, wiring
 from ai_quant.litert.targets.rules import Effect, Refusal
 from ai_quant.litert.targets.runtimes import OLDEST_TRIED, Fault, Release, faults_of, introduced_in
 from ai_quant.litert.targets.target import Device

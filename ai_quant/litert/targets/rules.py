@@ -8,8 +8,8 @@ from typing import Any
 from ai_quant.base.fields import Fields, listed, pick, shown
 from ai_quant.errors import RecipeError
 from ai_quant.litert.model.schema import OP_NAMES
+from ai_quant.litert.ops.kernel import Kernel
 from ai_quant.litert.targets.facts import FACTS, OPTION_PREFIX, Fact, fact_named
-from ai_quant.litert.targets.kernel import Kernel
 
 RULE_KEYS = ("ops", "when", "effect", "why", "even_on_cpu")
 COMPARISONS = ("over", "under", "not")

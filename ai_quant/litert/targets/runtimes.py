@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ai_quant.base.fields import Fields, shown
 from ai_quant.base.jsonc import read_packaged_json
 from ai_quant.errors import RecipeError
-from ai_quant.litert.targets.kernel import Kernel
+from ai_quant.litert.ops.kernel import Kernel
 from ai_quant.litert.targets.rules import Effect, Refusal, Rule, parse_rule
 
 Version = tuple[int, ...]  # a third number stands only where a patch release matters

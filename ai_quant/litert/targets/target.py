@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ai_quant.litert.targets.kernel import Kernel
+from ai_quant.litert.ops.kernel import Kernel
 from ai_quant.litert.targets.latency import CostModel, host_cpu
 from ai_quant.litert.targets.limits import Limits
 from ai_quant.litert.targets.rules import Effect, Refusal, Rule, by_kind

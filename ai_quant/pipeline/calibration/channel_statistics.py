@@ -31,6 +31,10 @@ class ChannelStatistics:
     spread_bandwidth: float  # the same for a gain on the values' distances from their mean
     first_rows: int = 0  # so many of `rows` come first, with no weight, and are each the first row of a sample
 
+    @property
+    def mean(self) -> float:
+        return float(self.weights @ self.rows.mean(1))
+
     @cached_property
     def power(self) -> np.ndarray:
         """The mean square of each channel."""
@@ -159,10 +163,10 @@ class _RowSampler:
         rows = np.concatenate([*self._first_rows, self._rows[0]])
         weights = np.pad(weights / weights.sum(), (len(self._first_rows), 0)).astype(np.float32)
         under, over = np.array(self._sample_ends, np.float64).T
-        centre = float(weights @ rows.mean(1))
-        bandwidth = _bandwidth(np.maximum(under, over))
-        spread_bandwidth = _bandwidth(np.maximum(under + centre, over - centre))
-        return ChannelStatistics(-below, above, rows, weights, bandwidth, spread_bandwidth, len(self._first_rows))
+        stats = ChannelStatistics(
+            -below, above, rows, weights, _bandwidth(np.maximum(under, over)), 0, len(self._first_rows)
+        )
+        return replace(stats, spread_bandwidth=_bandwidth(np.maximum(under + stats.mean, over - stats.mean)))
 
 
 def _bandwidth(peaks: np.ndarray) -> float:

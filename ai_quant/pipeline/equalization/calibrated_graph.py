@@ -1,11 +1,14 @@
 """A float graph with its rules and statistics, which each step of equalization takes and returns."""
 
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ai_quant.litert.model.constants import Shape
-from ai_quant.litert.model.edit import Edit, Emitter
-from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.litert.model.edit import Edit
+from ai_quant.litert.model.graph import REWRITTEN, Graph, Op
+from ai_quant.litert.ops.rewriter import Rewriter
 from ai_quant.pipeline.calibration.channel_statistics import ChannelStatistics, ChannelStatisticsByTensor
 from ai_quant.pipeline.calibration.statistics import Range
 from ai_quant.pipeline.passes.dead_ops import drop_dead_ops
@@ -23,6 +26,10 @@ class CalibratedGraph:
     ranges: Mapping[str, Range]
     channel_statistics: ChannelStatisticsByTensor
     overridden: Collection[str] = ()  # labels
+
+    @cached_property
+    def buffer_uses(self) -> Counter[Hashable]:
+        return self.graph.buffer_uses()
 
     def statistics_of(self, tensor: int) -> ChannelStatistics | None:
         """Return a tensor's channel statistics, unless it has none or the samples had other channels than the file."""
@@ -56,11 +63,9 @@ class CalibratedGraph:
         """Tell whether the op has integer activations, whose qparams neither the user nor training has chosen."""
         return (self.is_int8(op) or self.is_int16(op)) and not any(map(self.is_given, op.operands))
 
-    def is_replaceable(self, op: Op | None, *kinds: str) -> bool:
-        """Tell whether the op is a plain int8 op of one of these kinds, which other ops may replace."""
-        if op is None or op.kind not in kinds or op.option("fusedActivationFunction"):
-            return False
-        return self.is_int8(op) and not any(map(self.is_given, op.operands))
+    def is_replaceable(self, op: Op) -> bool:
+        """Tell whether the op is a plain int8 op, which other ops may replace."""
+        return self.is_int8(op) and self.is_open(op) and not op.fused_activation
 
     def may_become_layer(self, op: Op) -> bool:
         """Tell whether the op's rule would give a layer in its place int8 weights with a scale per channel."""
@@ -70,23 +75,13 @@ class CalibratedGraph:
         weights = rule.op_config.weights
         return weights.storage == "int8" and weights.granularity is QuantGranularity.CHANNELWISE
 
-    def replaceable_producer(self, tensor: int, *kinds: str) -> Op | None:
-        """Return the tensor's producer, if it is a replaceable op of one of these kinds."""
-        op = self.graph.producers.get(tensor)
-        return op if self.is_replaceable(op, *kinds) else None
-
-    def replaceable_reader(self, tensor: int, *kinds: str) -> Op | None:
-        """Return the tensor's one reader, if it is a replaceable op of one of these kinds."""
-        readers = self.graph.consumers(tensor)
-        return readers[0] if len(readers) == 1 and self.is_replaceable(readers[0], *kinds) else None
-
 
 class CalibratedEdit(Edit):
-    """An Edit in which each new activation comes with its range and its channel statistics."""
+    """An Edit in which a new activation comes with its range and its channel statistics, or is calibrated later."""
 
     def __init__(self, calibrated: CalibratedGraph) -> None:
         super().__init__(calibrated.graph)
-        self._calibrated = calibrated
+        self.calibrated = calibrated
         self._ranges = dict(calibrated.ranges)
         self._statistics = dict(calibrated.channel_statistics)
 
@@ -109,14 +104,28 @@ class CalibratedEdit(Edit):
         self.set_statistics(tensor, span, stats)
         return tensor
 
-    def substitute(self, emitter: Emitter, why: str, main: int = -1) -> None:
-        """Put the emitted ops in their origin's place. The op at `main` takes its id, and so its row in `explain`."""
-        old = emitter.origin
-        ops = list(emitter.ops)
-        ops[main] = replace(ops[main], id=old.id, made_from=old.made_from)
-        self.replace_op(old, ops, why)
+    def mark(self, tensor: int, how: str) -> None:
+        """Rename a tensor whose values are no longer those of the float model, so that it is calibrated anew."""
+        old = self.tensors[tensor]
+        self.change_tensor(tensor, name=f"{old.name}~{how}{REWRITTEN}", label=f"{old.label}~{how}{REWRITTEN}")
+
+    def commit(self, new: "Rewriter[CalibratedEdit]", name: str, why: str) -> None:
+        """Put a rewriter's ops in place.
+
+        A new activation without statistics gets a label that follows from `name` and the file alone. So one later
+        calibration serves every recipe that makes it.
+        """
+        ops = new.finish()
+        for position, op in enumerate(ops):
+            result = self.tensors[op.outputs[0]]
+            if result.id not in self.graph.tensors and result.label not in self._ranges:
+                label = f"{name}_{new.op.origin}_{position}{REWRITTEN}"
+                self.change_tensor(result.id, name=label, label=label)
+        if ops[new.main].origin == new.op.origin:
+            ops[new.main] = replace(ops[new.main], id=new.op.id, made_from=new.op.made_from)
+        self.replace_op(new.op, ops, why)
 
     def finish_calibrated(self) -> CalibratedGraph:
         """Return the changed graph with its statistics, without the ops that nothing reads any more."""
         graph = drop_dead_ops(self.finish_if_changed())
-        return replace(self._calibrated, graph=graph, ranges=self._ranges, channel_statistics=self._statistics)
+        return replace(self.calibrated, graph=graph, ranges=self._ranges, channel_statistics=self._statistics)

@@ -1,11 +1,11 @@
 """How channels, the slices of the last axis, pass through ops."""
 
-from typing import Any
-
 import numpy as np
 
 from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.model.schema import schema
+from ai_quant.litert.ops.activations import FUSIBLE_CLAMPS
+from ai_quant.litert.ops.table import RESHAPES
 
 FRESH = -1  # a channel that comes from no channel of the source
 Routes = list[tuple[int, np.ndarray]]  # each source tensor, with its channel for every channel of the result
@@ -14,15 +14,8 @@ _SPATIAL = (
     *("MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"),
     *("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"),
 )
-_RECTIFIERS = ("RELU", "RELU6", "RELU_N1_TO_1", "LEAKY_RELU", "PRELU")
-_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_RECTIFIERS = (*FUSIBLE_CLAMPS, "LEAKY_RELU", "PRELU")
 _GATES = ("LOGISTIC", "TANH", "RELU6", "RELU_0_TO_1", "RSQRT")
-
-
-def pointwise(activation: int = 0) -> Any:
-    """Return the options of a depthwise convolution that gives each channel a gain and an offset."""
-    unit_strides = {"strideW": 1, "strideH": 1, "depthMultiplier": 1}
-    return schema.DepthwiseConv2DOptionsT(schema.Padding.VALID, fusedActivationFunction=activation, **unit_strides)
 
 
 def routes(graph: Graph, op: Op) -> Routes:
@@ -74,7 +67,7 @@ def _route_of_first_input(graph: Graph, op: Op, count: int) -> np.ndarray | None
     width = source.shape[-1]
     same = np.arange(count)
     argument = graph.constant(op.input(1))
-    if op.kind in _RESHAPES:
+    if op.kind in RESHAPES:
         return same % width if count % width == 0 else None
     if op.kind in ("PAD", "MIRROR_PAD") and argument:
         before, after = argument.values()[-1].tolist()
@@ -88,8 +81,7 @@ def _route_of_first_input(graph: Graph, op: Op, count: int) -> np.ndarray | None
 
 def clips(op: Op) -> bool:
     """Tell whether the op's result has limits other than zero, which a factor would move."""
-    fused = op.option("fusedActivationFunction")
-    return op.kind in ("RELU6", "RELU_N1_TO_1") or fused not in (0, schema.ActivationFunctionType.RELU)
+    return op.kind in ("RELU6", "RELU_N1_TO_1") or op.fused_activation not in (0, schema.ActivationFunctionType.RELU)
 
 
 def _carrying(graph: Graph, tensor: int) -> tuple[bool, int, bool]:

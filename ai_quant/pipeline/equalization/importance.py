@@ -33,7 +33,7 @@ def _shares(calibrated: CalibratedGraph, op: Op, importance: dict[int, np.ndarra
         return {i: np.full(len(s.power), 1 / (s.power.sum() + TINY)) for i, s in sources.items()}
     after = importance[op.outputs[0]]
     harm = float(after @ result.power)  # of an error as large as the signal
-    if op.option("fusedActivationFunction") or op.kind in ("RELU", "RELU6"):
+    if op.fused_activation or op.kind in ("RELU", "RELU6"):
         after = after * np.maximum(result.weights @ (result.rows != 0), _MIN_ACTIVE_SHARE)
     layer = Layer.of(graph, op)
     if (

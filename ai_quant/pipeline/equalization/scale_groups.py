@@ -41,7 +41,6 @@ class ChannelScaleGroups:
         self._pinned = [np.array([PINNED])]
         self._equal: DisjointSets[int] = DisjointSets()
         self._near: DisjointSets[int] = DisjointSets()  # of tensors
-        self._uses = graph.buffer_uses()
         for op in graph.ops(virtual=True):
             self._trace(op)
         roots = np.arange(self.count)
@@ -55,7 +54,7 @@ class ChannelScaleGroups:
         calibrated = self._calibrated
         graph = calibrated.graph
         is_open = calibrated.is_builtin(op) and not any(map(calibrated.is_given, op.operands))
-        is_open &= op.option("fusedActivationFunction") <= schema.ActivationFunctionType.RELU6  # not TANH
+        is_open &= op.fused_activation <= schema.ActivationFunctionType.RELU6  # not TANH
         found = routes(graph, op) if is_open else []
         if is_open and self._through_norms and op.kind == "L2_NORMALIZATION":
             found = [(op.inputs[0], np.arange(graph.tensors[op.inputs[0]].shape[-1]))]
@@ -85,13 +84,17 @@ class ChannelScaleGroups:
         tensors = self._calibrated.graph.tensors
         widths = tensors[layer.source].shape[-1:], tensors[layer.result].shape[-1:]
         is_quantized = self._calibrated.rules[layer.op.origin].mode not in (Mode.FLOAT, Mode.FLOAT16)
-        return is_quantized and self._uses[layer.weights.key] == 1 and widths == ((layer.channels,), (layer.outputs,))
+        return (
+            is_quantized
+            and self._calibrated.buffer_uses[layer.weights.key] == 1
+            and widths == ((layer.channels,), (layer.outputs,))
+        )
 
     def _may_scale(self, data: Constant | None) -> bool:
         """Tell whether a constant can take a factor for each channel without making the file much larger."""
         if data is None or data.size == 1:
             return data is not None
-        return data.shape[-1] > 1 and (data.size == data.shape[-1] or self._uses[data.key] == 1)
+        return data.shape[-1] > 1 and (data.size == data.shape[-1] or self._calibrated.buffer_uses[data.key] == 1)
 
     def _follow(self, result: int, sources: list[tuple[int, np.ndarray]]) -> None:
         """Put each channel of `result` in one group with the channels that it comes from."""

@@ -8,12 +8,11 @@ from ai_quant.errors import PlanError
 from ai_quant.litert.model.edit import Edit
 from ai_quant.litert.model.graph import Graph, Op, Tensor
 from ai_quant.litert.model.schema import schema
-from ai_quant.litert.ops.table import OPS
+from ai_quant.litert.ops.table import CONVERSIONS, OPS
 
 _TO_LAST = (0, 2, 3, 1)
 _TO_FIRST = (0, 3, 1, 2)
 _MOST_CHANNELS = 4  # of an input that no TRANSPOSE shows to be channels-first
-_CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 
 
 def with_channels_last(graph: Graph) -> Graph:
@@ -35,10 +34,9 @@ def _turn(edit: Edit, tensor: Tensor) -> list[Op]:
     if len(tensor.shape) != 4 or tensor.shape == _turned(tensor.shape):
         return []
     chain = [tensor]
-    readers = graph.consumers(tensor.id)
-    while len(readers) == 1 and readers[0].kind in _CONVERSIONS:
-        chain.append(graph.tensors[readers[0].outputs[0]])
-        readers = graph.consumers(chain[-1].id)
+    while conversion := graph.sole_consumer(chain[-1].id, *CONVERSIONS):
+        chain.append(graph.tensors[conversion.outputs[0]])
+    readers = graph.consumers(chain[-1].id)
     if readers and all(_is_needless(graph, op) for op in readers):
         for own in chain:
             _transpose_shape(edit, own)

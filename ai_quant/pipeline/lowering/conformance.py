@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from ai_quant.litert.model.graph import Graph, Op
-from ai_quant.litert.targets.kernel import Kernel
+from ai_quant.litert.ops.kernel import Kernel
+from ai_quant.litert.ops.table import CONVERSIONS
 from ai_quant.litert.targets.placement import Kernels
 from ai_quant.litert.targets.target import Target
 from ai_quant.pipeline.lowering.workarounds import work_around
@@ -31,7 +32,7 @@ def _why_float(plan: Plan, op: Op, target: Target) -> str | None:
     if op.is_boundary:
         return "it is float, so pass --io int8"
     planned = plan.ops.get(op.id)
-    if planned is None or (op.kind in ("QUANTIZE", "DEQUANTIZE") and planned.op.kind != op.kind):
+    if planned is None or (op.kind in CONVERSIONS and planned.op.kind != op.kind):
         return None
     reason = planned.reasons[0] if planned.reasons else "its rule is not static"
     return target.why_not(Kernel(op.title)) or f"it computes in float: {reason}"

@@ -14,6 +14,7 @@ from ai_quant.litert.model.graph import Graph, Op, Tensor
 from ai_quant.litert.model.schema import schema
 from ai_quant.litert.ops.roles import Slot
 from ai_quant.litert.ops.table import OPS
+from ai_quant.litert.ops.window import Window
 from ai_quant.pipeline.params.plan import OpPlan, Plan
 from ai_quant.recipes.config import Mode
 
@@ -36,7 +37,7 @@ def adjust_convolutions(plan: Plan) -> Plan:
         source = graph.tensors[op.inputs[0]]
         if pad := _own_padding(graph, op, excess):
             added = _shorter_padding(edit, plans[pad.id], excess)
-            if len(graph.consumers(source.id)) == 1:
+            if graph.sole_consumer(source.id):
                 edit.remove_op(pad, "replaced by a PAD without the values that the next op never reads")
         else:
             added = [_slice(edit, plans[op.id], source, excess)]
@@ -52,26 +53,11 @@ def adjust_convolutions(plan: Plan) -> Plan:
 def _remainders(graph: Graph, op: Op) -> np.ndarray:
     """Count the unread values along each axis of the input. An axis of unknown size has none."""
     source = graph.tensors[op.inputs[0]]
-    excess = np.zeros(4, np.int64)
-    if len(source.shape) != 4:
-        return excess
-    window = (
-        (op.option("filterHeight"), op.option("filterWidth"))
-        if "POOL" in op.kind
-        else graph.tensors[op.inputs[1]].shape[1:3]
-    )
-    for axis, name, kernel in zip((1, 2), "HW", window, strict=False):
-        size = (source.shape_signature or source.shape)[axis]
-        stride = op.option(f"stride{name}", 1)
-        reach = op.option(f"dilation{name}Factor", 1) * (kernel - 1) + 1
-        if size <= 0 or stride <= 1:
-            continue
-        if op.option("padding") == schema.Padding.SAME:
-            # SAME pads just enough for its last window, so values are left over only where it pads nothing.
-            excess[axis] = max(size - ((size - 1) // stride * stride + reach), 0)
-        elif size >= reach:
-            excess[axis] = (size - reach) % stride
-    return excess
+    window = Window.of(graph, op)
+    if window is None or len(source.shape) != 4:
+        return np.zeros(4, np.int64)
+    unread = np.array([0, *(max(-total, 0) for total in window.overhang(source.shape)), 0], np.int64)
+    return np.where(np.array(source.stated_shape) > 0, unread, 0)
 
 
 def _own_padding(graph: Graph, op: Op, excess: np.ndarray) -> Op | None:
@@ -104,7 +90,7 @@ def _shorter_padding(edit: Edit, pad: OpPlan, excess: np.ndarray) -> list[OpPlan
 def _slice(edit: Edit, reader: OpPlan, source: Tensor, excess: np.ndarray) -> OpPlan:
     """Return the plan of a SLICE with the qparams at which `reader` reads its first input."""
     result = _smaller(edit, source, excess)
-    sizes = np.array(edit.tensors[result].shape_signature or edit.tensors[result].shape, np.int32)
+    sizes = np.array(edit.tensors[result].stated_shape, np.int32)
     inputs = [source.id, edit.add_constant("begin", np.zeros(4, np.int32)), edit.add_constant("size", sizes)]
     op = edit.emit(reader.op, "SLICE", inputs, [result], options=schema.SliceOptionsT())
     encoding: Encoding | None = reader.encodings.get(Slot(reader.op.id, False, 0))

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from ai_quant.litert.model.edit import Edit
 from ai_quant.litert.model.graph import Graph, Note, Op
+from ai_quant.litert.ops.kernel import unpacking_op
 from ai_quant.litert.targets.hazards import COSTLY_FORMS, Hazards
-from ai_quant.litert.targets.kernel import unpacking_op
 from ai_quant.litert.targets.legalizer import Legalizer, severity
 from ai_quant.litert.targets.placement import Kernels
 from ai_quant.litert.targets.rules import Refusal
@@ -53,7 +53,7 @@ def with_safe_forms(graph: Graph, hazards: Hazards, target: Target) -> Graph:
         is_in_vain = best.refusals and any(name in COSTLY_FORMS for name in best.workarounds)
         if best.workarounds and not is_in_vain and (target.is_open or on_target(best.ops) <= on_target([op])):
             mended = dict.fromkeys(r.device for r in legalizer.refusals(op, hazards.refusals) if r not in best.refusals)
-            written = " and as ".join(WORKAROUNDS[name][1] for name in best.workarounds)
+            written = " and as ".join(WORKAROUNDS[name].result for name in best.workarounds)
             legalizer.edit.replace_op(op, best.ops, f"{_SAFE_FORM}{written}, for {' and '.join(mended)}")
     return _finished(legalizer)
 
@@ -107,6 +107,6 @@ def _reshaped_once(graph: Graph, before: Graph) -> Graph:
             edit.redirect(result, source)
         else:
             edit.replace_op(op, [replace(op, inputs=(source, *op.inputs[1:]))])
-        if middle in before.tensors and source not in before.tensors and len(graph.consumers(middle)) == 1:
+        if middle in before.tensors and source not in before.tensors and graph.sole_consumer(middle):
             edit.change_tensor(source, name=between.name, label=between.label)  # so that `compare` finds the layer
     return edit.finish_if_changed()

@@ -80,7 +80,7 @@ def _fold(edit: Edit, norm: Op, step: Step) -> bool:
     if gain is None or gain.size != len(step.multiplier) or gain.shape[-1:] != (gain.size,):
         return False
     folded = InMemory(step.undo(gain.values()), key=(gain.key, step))
-    if len(graph.consumers(norm.inputs[1])) == 1:
+    if graph.sole_consumer(norm.inputs[1]):
         edit.change_tensor(norm.inputs[1], data=folded)
     else:
         edit.replace_op(norm, [replace(norm, inputs=(norm.inputs[0], edit.add_constant("basis", folded)))])
@@ -92,10 +92,10 @@ def _fold(edit: Edit, norm: Op, step: Step) -> bool:
 def _ends_with_gain(graph: Graph, op: Op) -> bool:
     """Tell whether an op's last act is to multiply by its second input, of which it makes no other use."""
     if composite_name(op) != RMS_NORM or len(op.inputs) != 2:
-        return op.kind == "MUL" and not op.option("fusedActivationFunction")
+        return op.kind == "MUL" and not op.fused_activation
     body = graph.subgraphs[op.called_subgraphs[0]]
     last = graph.producers[body.outputs[0]]
-    return graph.consumers(body.inputs[1]) == [last] and _ends_with_gain(graph, last)
+    return graph.sole_consumer(body.inputs[1]) is last and _ends_with_gain(graph, last)
 
 
 class _InverseEmitter(Emitter):
@@ -111,7 +111,7 @@ class _InverseEmitter(Emitter):
         if isinstance(transform, Shrinking):
             return self._restored(transform, source if is_rows else self._reshape(source, width))
         # The custom op never resizes its result, and is wrong at ranks other than 2 and 3.
-        if transform.is_decomposed or _is_dynamic(source):
+        if transform.is_decomposed or source.open_axes:
             return self._shape_like(self._decomposed(transform, source), source)
         if is_rows and len(source.shape) in (2, 3):
             return self._custom(transform, source)
@@ -150,8 +150,8 @@ class _InverseEmitter(Emitter):
         return self._add("RESHAPE", [source.id, self._integers(-1, *row)], _with_rows(source, *row))
 
     def _shape_like(self, value: Tensor, model: Tensor) -> Tensor:
-        shape = model.shape_signature or model.shape
-        if shape.count(-1) > 1:
+        shape = model.stated_shape
+        if model.open_axes > 1:
             sizes = Tensor(ABSENT, "", "", "int32", (len(shape),))
             target = self._add("SHAPE", [model.id], sizes, options=schema.ShapeOptionsT(schema.TensorType.INT32)).id
         else:
@@ -169,10 +169,6 @@ class _InverseEmitter(Emitter):
         return self.emit(kind, inputs, result, **fields)
 
 
-def _is_dynamic(tensor: Tensor) -> bool:
-    return -1 in (tensor.shape_signature or ())
-
-
 def _with_rows(tensor: Tensor, *row: int) -> Tensor:
     shape: Shape = (tensor.size // int(np.prod(row)), *row)
-    return replace(tensor, shape=shape, shape_signature=(-1, *row) if _is_dynamic(tensor) else None)
+    return replace(tensor, shape=shape, shape_signature=(-1, *row) if tensor.open_axes else None)

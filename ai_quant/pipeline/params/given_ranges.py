@@ -3,8 +3,9 @@
 from collections.abc import Container, Mapping
 
 from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.litert.ops.activations import FUSIBLE_CLAMPS
 from ai_quant.litert.ops.roles import Fixed, Shared
-from ai_quant.litert.ops.table import OPS
+from ai_quant.litert.ops.table import OPS, RESHAPES
 from ai_quant.numerics import quantized_types
 from ai_quant.pipeline.calibration.statistics import Range
 from ai_quant.pipeline.passes.trained_ranges import ScalarQParams, qparams_in_model
@@ -41,8 +42,8 @@ def given_ranges(graph: Graph, overrides: Mapping[str, Override]) -> dict[str, R
             if span:
                 spans[tensor] = span
     # A range also spreads back, as to a convolution when a lone RELU stands between it and the QUANTIZE.
-    for op in reversed(list(graph.ops("RELU", "RELU6", "RELU_N1_TO_1", "RESHAPE", "SQUEEZE", "EXPAND_DIMS"))):
-        if op.outputs[0] in spans and len(graph.consumers(op.inputs[0])) == 1:
+    for op in reversed(list(graph.ops(*FUSIBLE_CLAMPS, *RESHAPES))):
+        if op.outputs[0] in spans and graph.sole_consumer(op.inputs[0]):
             spans.setdefault(op.inputs[0], spans[op.outputs[0]])
     return {graph.tensors[tensor].label: span for tensor, span in spans.items() if graph.tensors[tensor].is_float}
 

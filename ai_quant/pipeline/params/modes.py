@@ -13,6 +13,7 @@ from ai_quant.litert.model.graph import Graph, Op, Tensor
 from ai_quant.litert.model.qparams import Decoded
 from ai_quant.litert.ops.limits import MIN_BLOCKWISE_ROWS
 from ai_quant.litert.ops.roles import Act, Bias, OpSpec, Shared, Slot, Weight
+from ai_quant.litert.ops.table import CONVERSIONS
 from ai_quant.numerics import dtypes
 from ai_quant.numerics.mask_values import UNBOUNDED
 from ai_quant.pipeline.calibration.statistics import Range
@@ -93,7 +94,7 @@ def _why_left_alone(graph: Graph, plan: OpPlan, match: RuleMatch) -> str | None:
     weights = [tensor for _, tensor, _ in weight_operands(graph, plan)]
     if not any(tensor.is_float for tensor in tensors):
         return ALREADY_QUANTIZED if any(tensor.is_quantized for tensor in tensors) else NOT_FLOAT
-    if op.kind in ("QUANTIZE", "DEQUANTIZE") or any(not tensor.is_float for tensor in weights):
+    if op.kind in CONVERSIONS or any(not tensor.is_float for tensor in weights):
         return ALREADY_QUANTIZED
     if op.kind == "CUSTOM" and plan.spec is None:
         return "it is a custom op"

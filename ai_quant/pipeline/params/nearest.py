@@ -10,12 +10,12 @@ from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.litert.model.edit import Edit
 from ai_quant.litert.model.graph import Graph, Op, Subgraph, Tensor
 from ai_quant.litert.model.qparams import QParams
+from ai_quant.litert.ops.kernel import Kernel
 from ai_quant.litert.ops.rewrites import can_rewrite
 from ai_quant.litert.ops.roles import Bias, Weight
 from ai_quant.litert.ops.table import OPS
 from ai_quant.litert.ops.versions import conversion_version, kernel_version
 from ai_quant.litert.targets.hazards import COSTLY_FORMS, Hazards
-from ai_quant.litert.targets.kernel import Kernel
 from ai_quant.litert.targets.legalizer import Legalizer, Replacement, severity
 from ai_quant.litert.targets.rules import Refusal
 from ai_quant.litert.targets.target import Target
@@ -46,7 +46,7 @@ def nearest_plan(graph: Graph, request: Request, target: Target, plan_of: Callab
             best = plan
             outcome = candidate
     for name in outcome.workarounds:
-        best = best.because(f"written as {WORKAROUNDS[name][1]}, for {target.name}")
+        best = best.because(f"written as {WORKAROUNDS[name].result}, for {target.name}")
     return best
 
 

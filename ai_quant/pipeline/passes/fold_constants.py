@@ -89,7 +89,7 @@ def _fold(graph: Graph, evaluate: Evaluate) -> Graph:
         outputs = [edit.tensors[i] for i in op.outputs if i != ABSENT]
         size = sum(tensor.size for tensor in outputs)
         source = inputs[0].dense
-        if op.kind == "RESHAPE" and source and source.size == size and -1 not in (outputs[0].shape_signature or ()):
+        if op.kind == "RESHAPE" and source and source.size == size and not outputs[0].open_axes:
             edit.make_constant(outputs[0].id, Reshaped(source, outputs[0].shape))
         else:
             is_small = size <= min(room, MAX_GROWTH + sum(tensor.size for tensor in inputs))

@@ -10,14 +10,13 @@ from ai_quant.litert.model.constants import Constant, Mapped, along_axis
 from ai_quant.litert.model.edit import Edit
 from ai_quant.litert.model.graph import ABSENT, Graph, Op
 from ai_quant.litert.model.schema import schema
+from ai_quant.litert.ops.activations import FUSIBLE_CLAMPS
+from ai_quant.litert.ops.rewriter import ARITHMETIC_OPTIONS
 from ai_quant.litert.ops.table import BIASED_LAYERS, OPS
 from ai_quant.numerics.mask_values import MASK_MAGNITUDE
 
 MayMerge = Callable[[Op, Op], bool]
 
-_ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
-_ARITHMETIC = {"ADD": schema.AddOptionsT, "SUB": schema.SubOptionsT, "MUL": schema.MulOptionsT}
-_FUSED = "fusedActivationFunction"
 # The op versions of TRANSPOSE_CONV that take a bias, and a fused activation.
 _TRANSPOSE_CONV_WITH_BIAS = 3
 _TRANSPOSE_CONV_WITH_ACTIVATION = 4
@@ -26,28 +25,27 @@ _TRANSPOSE_CONV_WITH_ACTIVATION = 4
 def fuse_ops(graph: Graph, may_merge: MayMerge = lambda first, second: True) -> Graph:
     """Fold per-channel MUL, ADD and SUB of constants into the layer before, and fuse lone RELUs."""
     edit = Edit(graph)
-    producers = dict(graph.producers)
     uses = graph.buffer_uses()
-    for op in graph.ops(*_ACTIVATIONS, *_ARITHMETIC):
+    for op in graph.ops(*FUSIBLE_CLAMPS, *ARITHMETIC_OPTIONS):
         computed = [i for i in op.inputs if not graph.constant(i)]
-        before = producers.get(computed[0]) if len(computed) == 1 else None
-        if not before or before.option(_FUSED) or len(graph.consumers(computed[0])) != 1 or not may_merge(before, op):
+        before = edit.producers.get(computed[0]) if len(computed) == 1 else None
+        if not before or before.fused_activation or not graph.sole_consumer(computed[0]) or not may_merge(before, op):
             continue
         if not all(graph.tensors[i].is_float for i in op.operands):
             continue
-        merged = _with_activation(before, op) if op.kind in _ACTIVATIONS else _with_constant(edit, before, op, uses)
+        merged = _with_activation(before, op) if op.kind in FUSIBLE_CLAMPS else _with_constant(edit, before, op, uses)
         if merged:
             merged = replace(merged, outputs=op.outputs)
-            producers[op.outputs[0]] = merged
+            edit.producers[op.outputs[0]] = merged
             edit.absorb(op, merged, f"merged into the {before.kind} before it")
     return edit.finish_if_changed()
 
 
 def _with_activation(before: Op, op: Op) -> Op | None:
     """Return `before` with the activation `op` fused into it, or None if it takes none."""
-    if before.kind in _ARITHMETIC and before.options is None:
-        before = replace(before, options=_ARITHMETIC[before.kind]())
-    if before.kind not in (*BIASED_LAYERS, *_ARITHMETIC) or before.options is None:
+    if before.kind in ARITHMETIC_OPTIONS and before.options is None:
+        before = replace(before, options=ARITHMETIC_OPTIONS[before.kind]())
+    if before.kind not in (*BIASED_LAYERS, *ARITHMETIC_OPTIONS) or before.options is None:
         return None
     return _activated(before, getattr(schema.ActivationFunctionType, op.kind))
 
@@ -55,7 +53,7 @@ def _with_activation(before: Op, op: Op) -> Op | None:
 def _activated(op: Op, activation: int) -> Op:
     if op.kind == "TRANSPOSE_CONV" and activation:
         op = replace(op, version=max(op.version, _TRANSPOSE_CONV_WITH_ACTIVATION))
-    return op.with_options(**{_FUSED: activation})
+    return op.with_options(fusedActivationFunction=activation)
 
 
 def _with_constant(edit: Edit, layer: Op, op: Op, uses: Counter[Hashable]) -> Op | None:
@@ -99,7 +97,7 @@ def _with_constant(edit: Edit, layer: Op, op: Op, uses: Counter[Hashable]) -> Op
             layer = replace(layer, version=max(layer.version, _TRANSPOSE_CONV_WITH_BIAS))
     elif len(layer.inputs) <= bias_at:
         inputs.pop()
-    return _activated(replace(layer, inputs=tuple(inputs)), op.option(_FUSED))
+    return _activated(replace(layer, inputs=tuple(inputs)), op.fused_activation)
 
 
 def _scaled(weights: Constant, factor: np.ndarray, axis: int) -> Constant:
@@ -119,6 +117,6 @@ def multiply_by_reciprocals(graph: Graph, wanted: Callable[[Op], bool]) -> Graph
         divisor = graph.constant(op.inputs[1])
         if divisor and divisor.dtype == "float32" and np.abs(divisor.values()).min() > 1e-30:
             inputs = (op.inputs[0], edit.add_constant("reciprocal", np.asarray(1 / divisor.values())))
-            product = replace(op, kind="MUL", inputs=inputs, options=schema.MulOptionsT(op.option(_FUSED)), version=1)
+            product = replace(op, kind="MUL", inputs=inputs, options=schema.MulOptionsT(op.fused_activation), version=1)
             edit.replace_op(op, [product], "was a DIV by a constant")
     return edit.finish_if_changed()

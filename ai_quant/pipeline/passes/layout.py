@@ -12,13 +12,13 @@ from ai_quant.litert.model.schema import schema
 from ai_quant.litert.ops.activations import rectifies
 from ai_quant.litert.ops.effects import is_pure
 from ai_quant.litert.ops.moves import MOST_TRACED_VALUES, moved
+from ai_quant.litert.ops.window import Window
 from ai_quant.numerics.affine import FLOAT_MAX
 from ai_quant.pipeline.calibration.statistics import Range
 from ai_quant.pipeline.passes.dead_ops import drop_dead_ops
 
 MayChange = Callable[[Op], bool]
 
-_MOVES = ("RESHAPE", "TRANSPOSE")
 _MOST_MASK_OPS = 16
 
 
@@ -26,11 +26,10 @@ def simplify_pads(graph: Graph, may_change: MayChange, overridden: Collection[st
     """Fold each pad into the window op that reads it, or else pad a max pool's rectified input with plain zeros."""
     edit = Edit(graph)
     for pad in graph.ops("PAD", "PADV2"):
-        readers = graph.consumers(pad.outputs[0])
-        reader = readers[0] if len(readers) == 1 and readers[0].input(0) == pad.outputs[0] else None
-        if graph.tensors[pad.outputs[0]].label in overridden:
+        reader = graph.sole_consumer(pad.outputs[0])
+        if not reader or reader.input(0) != pad.outputs[0] or graph.tensors[pad.outputs[0]].label in overridden:
             continue
-        if not (reader and may_change(pad) and may_change(reader) and _is_neutral(graph, pad, reader)):
+        if not (may_change(pad) and may_change(reader) and _is_neutral(graph, pad, reader)):
             continue
         if _is_same_padding(graph, pad, reader):
             folded = replace(reader, inputs=(pad.inputs[0], *reader.inputs[1:]))
@@ -63,19 +62,11 @@ def _is_same_padding(graph: Graph, pad: Op, reader: Op) -> bool:
     """Tell whether the pad adds just what the reader's SAME would."""
     source = graph.tensors[pad.inputs[0]]
     padding = graph.constant(pad.inputs[1])
-    is_static = len(source.shape) == 4 and -1 not in (source.shape_signature or ())[1:]
-    if not (padding and is_static and reader.option("padding") == schema.Padding.VALID):
+    window = Window.of(graph, reader)
+    is_static = len(source.shape) == 4 and -1 not in source.stated_shape[1:]
+    if not (padding and window and is_static) or window.is_same:
         return False
-    window = (reader.option("filterHeight"), reader.option("filterWidth"))
-    if reader.kind != "MAX_POOL_2D":
-        window = graph.tensors[reader.inputs[1]].shape[1:3]  # type: ignore[assignment]
-    wanted = [[0, 0]]
-    for size, taps, axis in zip(source.shape[1:3], window, "HW", strict=False):
-        stride = max(reader.option(f"stride{axis}"), 1)
-        span = (taps - 1) * reader.option(f"dilation{axis}Factor", 1) + 1
-        total = max((-(-size // stride) - 1) * stride + span - size, 0)
-        wanted.append([total // 2, total - total // 2])
-    return padding.values().tolist() == [*wanted, [0, 0]]
+    return padding.values().tolist() == replace(window, is_same=True).padding(source.shape)
 
 
 def drop_empty_masks(
@@ -87,8 +78,8 @@ def drop_empty_masks(
         result = graph.tensors[op.outputs[0]]
         masks = [i for i in op.inputs if ranges.get(graph.tensors[i].label) == (0, 0) and _is_fixed(graph, i)]
         kept = [i for i in op.inputs if i not in masks and graph.tensors[i].size == result.size]
-        is_plain = may_change(op) and not op.option("fusedActivationFunction") and result.label not in overridden
-        if masks and kept and is_plain and -1 not in (result.shape_signature or ()):
+        is_plain = may_change(op) and not op.fused_activation and result.label not in overridden
+        if masks and kept and is_plain and not result.open_axes:
             _write_reshape(edit, op, kept[0], "it only adds zeros")
     changed = edit.finish_if_changed()
     return graph if changed is graph else drop_dead_ops(changed)
@@ -128,13 +119,13 @@ def _orderly_run(graph: Graph, first: Op, may_change: MayChange) -> list[Op]:
     """Return the shortest run of two or more ops from `first` after which the values are in their old order."""
     source = graph.tensors[first.inputs[0]]
     run = [first]
-    while len(readers := graph.consumers(run[-1].outputs[0])) == 1 and readers[0].kind in _MOVES:
-        run.append(readers[0])
+    while reader := graph.sole_consumer(run[-1].outputs[0], "RESHAPE", "TRANSPOSE"):
+        run.append(reader)
     if sum(op.kind == "TRANSPOSE" for op in run) < 2 or not 0 < source.size <= MOST_TRACED_VALUES:
         return []
     places = np.arange(source.size, dtype=np.int32).reshape(source.shape)
     for count, op in enumerate(run, 1):
-        is_static = all(-1 not in (graph.tensors[i].shape_signature or ()) for i in (op.inputs[0], op.outputs[0]))
+        is_static = not any(graph.tensors[i].open_axes for i in (op.inputs[0], op.outputs[0]))
         after = moved(graph, op, places) if is_static and graph.constant(op.input(1)) and may_change(op) else None
         if after is None:
             break

@@ -159,7 +159,7 @@ class _Tracer:
             kept = values[values > DEFAULT_FLOOR]
             clean = (float(kept.min()), float(kept.max())) if kept.size else (0.0, 0.0)
             return self._as_pure(replace(masked, clean=clean)) if kept.size < values.size else None
-        if op is None or op.option("fusedActivationFunction"):
+        if op is None or op.fused_activation:
             return None
         if masked.tensor in self._links:
             ends = [(tensor, self._ops[slot.op]) for slot, tensor in self._links[masked.tensor] if not slot.is_output]
@@ -248,7 +248,7 @@ def bound_gates(graph: Graph, statistics: Statistics, is_int8: Callable[[Op], bo
     ranges = {}
     for op in filter(is_int8, graph.ops("LOGISTIC", "TANH")):
         tensor = op.inputs[0]
-        while len(graph.consumers(tensor)) == 1:
+        while graph.sole_consumer(tensor):
             label = graph.tensors[tensor].label
             span = statistics.ranges.get(label)
             if span is None or not span[1] - span[0] > _WIDEST_GATE:

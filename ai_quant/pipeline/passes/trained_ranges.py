@@ -47,8 +47,8 @@ def qparams_in_model(graph: Graph, tensor: int, as_result: bool = False) -> Give
     elif readers and all(reader.kind == "QUANTIZE" for reader in readers):
         results = [graph.tensors[reader.outputs[0]] for reader in readers]
         found = {(result.dtype, result.qparams) for result in results}
-    elif len(readers) == 1 and readers[0].made_from is not None and readers[0].kind in ("MAXIMUM", "MINIMUM"):
-        return qparams_in_model(graph, readers[0].outputs[0], as_result=True)  # through the clamp of a FAKE_QUANT
+    elif (clamp := graph.sole_consumer(tensor, "MAXIMUM", "MINIMUM")) and clamp.made_from is not None:
+        return qparams_in_model(graph, clamp.outputs[0], as_result=True)  # through the clamp of a FAKE_QUANT
     else:
         return None
     if len(found) != 1:

@@ -122,7 +122,7 @@ class RangeLosses:
         bandwidth = stats.bandwidth
         if is_exposed and possible == ANY and (Layer.of(self._graph, producer) or producer.kind == "CONCATENATION"):
             # A score that was negative on all samples is positive on the first that has what the model looks for.
-            centre = float(stats.weights @ stats.rows.mean(1))
+            centre = stats.mean
             bandwidth = stats.spread_bandwidth
         chances: defaultdict[float, float] = defaultdict(float)  # without a bandwidth, all gains are one
         for deviation, chance in (_DEVIATIONS if is_exposed else _DEVIATIONS | _HEAVY_TAIL).items():

@@ -7,7 +7,6 @@ import numpy as np
 
 from ai_quant.litert.model.graph import ABSENT, Graph, Note, Op
 from ai_quant.litert.ops.activations import ANY, FLAT_OUTSIDE, result_limits
-from ai_quant.litert.ops.exactness import LEAKY, exact_operands
 from ai_quant.litert.ops.roles import Fixed, Shared
 from ai_quant.litert.ops.table import OPS
 from ai_quant.numerics.affine import FLOAT_MAX
@@ -95,6 +94,10 @@ def _sharing_operands(op: Op) -> int:
     return sides.count(False) if True in sides else 0
 
 
+def _exact_operands(op: Op) -> tuple[int, ...]:
+    return op.inputs[: OPS[op.kind].exact_inputs] if op.kind in OPS else ()
+
+
 def _keeps_qparams(op: Op) -> bool:
     return _sharing_operands(op) == 1
 
@@ -153,7 +156,7 @@ class _Chooser:
         # A symmetric range has other steps than its width says.
         if self._may_join_grid(ops, span) and not config.symmetric:
             noises = grids.noises_by_level(span, loss, may_narrow=not is_exposed)
-            operands = tuple(self._root_of.get(i, ABSENT) for i in exact_operands(family.producer))
+            operands = tuple(self._root_of.get(i, ABSENT) for i in _exact_operands(family.producer))
             self.members[family.root] = grids.Member(span, noises, operands, self._inexact_share(family.producer))
         return span
 
@@ -173,11 +176,11 @@ class _Chooser:
     def _may_join_grid(self, ops: list[Op], span: Range) -> bool:
         """Tell whether one of these ops could be exact, and none lets the planner widen the range that they share."""
         is_plain = all(map(self._calibrated.is_int8, ops)) and not any(map(_sharing_operands, ops))
-        return is_plain and any(map(exact_operands, ops)) and 0 < span[1] - span[0] < _WIDEST_ALIGNED
+        return is_plain and any(map(_exact_operands, ops)) and 0 < span[1] - span[0] < _WIDEST_ALIGNED
 
     def _inexact_share(self, op: Op) -> float:
         """Return the share of its results that an op rounds even on its operands' grid."""
-        if op.kind not in LEAKY:
+        if not (op.kind in OPS and OPS[op.kind].is_leaky):
             return 0.0
         stats = self._calibrated.statistics_of(op.inputs[0])
         importance = self._losses.importance.get(op.outputs[0])

@@ -63,7 +63,7 @@ class TensorUses:
         graph = self._graph
         result = graph.tensors[op.outputs[0]]
         whole = [i for i in op.inputs if i in graph.producers and graph.tensors[i].shape == result.shape]
-        if len(whole) != 1 or len(graph.consumers(whole[0])) != 1:
+        if len(whole) != 1 or not graph.sole_consumer(whole[0]):
             return
         scores = whole[0]
         other = next((i for i in op.inputs if i != scores), scores)

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ai_quant.algorithms.gptq_solver import DAMPING, GptqSolver
-from ai_quant.litert.model.schema import schema
 from ai_quant.litert.ops.layer import Layer
 
 # How many of a layer's positions to sample. More rows give a truer Hessian, and take memory and time.
@@ -67,24 +66,13 @@ def matrix_of(layer: Layer, values: np.ndarray) -> np.ndarray:
 
 def _windows(layer: Layer, stacked: np.ndarray) -> np.ndarray:
     """Return what the filter covers at each position, as a view [stack, batch, y, x, channel, tap y, tap x]."""
-    op = layer.op
-    if op.kind == "FULLY_CONNECTED":
+    window = layer.window
+    if window is None:
         return stacked.reshape(len(stacked), -1, 1, 1, layer.channels, 1, 1)
-    strides = op.option("strideH"), op.option("strideW")
-    dilations = op.option("dilationHFactor"), op.option("dilationWFactor")
-    spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(layer.weights.shape[1:3], dilations, strict=True)]
-    if op.option("padding") == schema.Padding.SAME and max(spans) > 1:
-        padding = map(_same_padding, stacked.shape[2:4], spans, strides)
-        stacked = np.pad(stacked, [(0, 0), (0, 0), *padding, (0, 0)])
-    views = sliding_window_view(stacked, spans, (2, 3))
-    return views[:, :, :: strides[0], :: strides[1], :, :: dilations[0], :: dilations[1]]
-
-
-def _same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
-    """Return the padding before and after one axis, as LiteRT's SAME has it."""
-    outputs = -(-size // stride)
-    total = max((outputs - 1) * stride + span - size, 0)
-    return total // 2, total - total // 2
+    if window.is_padded(stacked.shape[1:]):
+        stacked = np.pad(stacked, [[0, 0], *window.padding(stacked.shape[1:])])
+    views = sliding_window_view(stacked, window.extent, (2, 3))
+    return views[:, :, :: window.strides[0], :: window.strides[1], :, :: window.dilations[0], :: window.dilations[1]]
 
 
 def round_weights(

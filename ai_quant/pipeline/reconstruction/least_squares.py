@@ -132,7 +132,7 @@ class LeastSquaresSolver:
     def _can_change_bias(self, layer: Layer) -> bool:
         """Tell whether the layer has a constant bias of its own, for which no override gives a spec."""
         graph = self._plan.graph
-        is_own = graph.constant(layer.bias) is not None and len(graph.consumers(layer.bias)) == 1
+        is_own = graph.constant(layer.bias) is not None and graph.sole_consumer(layer.bias) is not None
         return is_own and _bias_slot(layer) not in self._plan.ops[layer.op.id].quant_specs
 
     def _shifted_bias(self, layer: Layer, shift: np.ndarray) -> np.ndarray:
@@ -181,9 +181,8 @@ def _is_rectified(graph: Graph, op: Op) -> bool:
     """Tell whether a ReLU takes the op's result, by itself or in a sum."""
     if rectifies(op):
         return True
-    readers = graph.consumers(op.outputs[0])
-    is_passed_on = len(readers) == 1 and readers[0].kind in ("ADD", "RELU", "RELU6")
-    return is_passed_on and op.kind != "ADD" and _is_rectified(graph, readers[0])
+    reader = graph.sole_consumer(op.outputs[0], "ADD", "RELU", "RELU6")
+    return reader is not None and op.kind != "ADD" and _is_rectified(graph, reader)
 
 
 def _per_output(layer: Layer, values: np.ndarray) -> np.ndarray:

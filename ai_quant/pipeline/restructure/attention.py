@@ -4,83 +4,75 @@ Attention is found by its data flow: a BATCH_MATMUL whose scores reach a SOFTMAX
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from ai_quant.litert.model.graph import Graph, Op
-from ai_quant.litert.model.schema import schema
 from ai_quant.litert.ops.layer import Layer
 from ai_quant.litert.ops.moves import MOST_TRACED_VALUES, moved
-from ai_quant.pipeline.equalization.calibrated_graph import CalibratedGraph
-from ai_quant.pipeline.restructure.writer import OpWriter, Rewrite
+from ai_quant.litert.ops.rewriter import Declined, Rewriter
+from ai_quant.pipeline.equalization.calibrated_graph import CalibratedEdit, CalibratedGraph
 
-_FUSED = "fusedActivationFunction"
 _LEVELS = 256  # of an int8 probability
 _LEAST_LOST = 0.02  # of a row's probabilities, by rounding; less does not pay for two more roundings
 _LEAST_MEAN_POWER = 0.1  # of the keys' power; less would narrow their range by under half a decibel
 
 
-def centre_keys(calibrated: CalibratedGraph) -> CalibratedGraph:
-    """Subtract the mean key in the bias of the layer that makes the keys, as SageAttention does (Zhang et al., 2024).
+def centre_keys(op: Op, new: Rewriter[CalibratedEdit]) -> Declined | None:
+    """softmax(Q @ K.T)  ->  softmax(Q @ (K - mean(K)).T), as in SageAttention (Zhang et al., 2024).
 
-    That moves all scores of a query alike, which a softmax ignores. Both keys and scores get narrower ranges.
+    That moves all scores of a query alike, which a softmax ignores. Both keys and scores get narrower ranges. The
+    bias of the layer that makes the keys takes the mean.
     """
-    graph = calibrated.graph
-    edit = Rewrite(calibrated)
-    for product in graph.ops("BATCH_MATMUL"):
-        after = _way_to_softmax(graph, product)
-        before = list(_sole_producers(graph, product.inputs[1]))
-        layer = Layer.of(graph, before[-1]) if before else None
-        if not (after and layer and all(map(calibrated.is_open, (*before, product, *after)))):
-            continue
-        stats = calibrated.statistics_of(layer.result)
-        bias = graph.constant(layer.bias)
-        if not (stats and bias) or layer.op.option(_FUSED) or not _is_alike_for_all_keys(graph, before, product):
-            continue
-        means = np.einsum("r,rc->c", stats.weights, stats.rows)
-        if np.square(means).sum() < _LEAST_MEAN_POWER * stats.power.sum():
-            continue
-        inputs = list(layer.op.inputs)
-        inputs[layer.bias_at] = edit.add_constant("centred", bias.values() - means)
-        why = "its keys are centred, which the softmax after them ignores"
-        edit.replace_op(layer.op, [replace(layer.op, inputs=tuple(inputs))], why)
-        for op in (*before, product, *after[:-1]):
-            edit.mark(op.outputs[0], "centred")
-    return edit.finish_calibrated()
+    calibrated = new.edit.calibrated
+    graph = new.graph
+    after = _way_to_softmax(graph, op)
+    before = list(_sole_producers(graph, op.inputs[1]))
+    layer = Layer.of(graph, before[-1]) if before else None
+    if not (after and layer):
+        return Declined("it does not take keys from a layer to a softmax")
+    if not all(map(calibrated.is_open, (*before, op, *after))):
+        return Declined("an op on that way is float, or has given scales")
+    stats = calibrated.statistics_of(layer.result)
+    bias = graph.constant(layer.bias)
+    if not (stats and bias) or layer.op.fused_activation or not _is_alike_for_all_keys(graph, before, op):
+        return Declined("no bias moves all of its keys alike")
+    means = np.einsum("r,rc->c", stats.weights, stats.rows)
+    if np.square(means).sum() < _LEAST_MEAN_POWER * stats.power.sum():
+        return Declined("the mean of its keys is small")
+    new.move_to(layer.op)
+    new.keep(layer.op, {layer.bias_at: new.edit.add_constant("centred", bias.values() - means)})
+    for changed in (*before, op, *after[:-1]):
+        new.edit.mark(changed.outputs[0], "centred")
+    return None
 
 
-def centre_values(calibrated: CalibratedGraph) -> CalibratedGraph:
-    """Attend to the values less their mean, and add that mean afterwards.
+def centre_values(op: Op, new: Rewriter[CalibratedEdit]) -> Declined | None:
+    """softmax(S) @ V  ->  softmax(S) @ (V - mean(V)) + mean(V)
 
     Among many keys most probabilities round to zero. What they lose then goes to the mean value, and not to nothing.
     """
-    graph = calibrated.graph
-    edit = Rewrite(calibrated)
-    for softmax in graph.ops("SOFTMAX"):
-        way = list(_sole_readers(graph, softmax, lambda op: _keeps_rows(graph, op)))
-        product = way[-1] if way and way[-1].kind == "BATCH_MATMUL" else None
-        if not (product and calibrated.is_open(product) and calibrated.is_open(softmax)):
-            continue
-        probabilities = (softmax, *way)[-2].outputs[0]
-        values = graph.tensors[product.inputs[1]]
-        if product.inputs[0] != probabilities or product.option("adjX") or values.is_constant:
-            continue
-        if _lost_share(calibrated, softmax) < _LEAST_LOST:
-            continue
-        axis = len(values.shape) - (1 if product.option("adjY") else 2)
-        shape = (*values.shape[:axis], 1, *values.shape[axis + 1 :])
-        writer = OpWriter(edit, product, "centred")
-        reduction = schema.ReducerOptionsT(keepDims=True)
-        mean = writer.add_shaped("MEAN", [values.id, np.array([axis], np.int32)], values.id, shape, reduction)
-        centred = writer.add("SUB", [values.id, mean])
-        if product.option("adjY"):
-            row = (*shape[:-2], 1, shape[-2])
-            mean = writer.add_shaped("RESHAPE", [mean, np.array((-1, *row[1:]), np.int32)], mean, row)
-        writer.add_shaped(product.kind, [probabilities, centred], product.outputs[0], None, product.options)
-        writer.add("ADD", [writer.last, mean])
-        writer.finish("its values are centred, so that probabilities which round to zero lose less", main=-2)
-    return edit.finish_calibrated()
+    calibrated = new.edit.calibrated
+    graph = new.graph
+    way = [op, *_sole_readers(graph, op, lambda other: _keeps_rows(graph, other))]
+    product = way[-1]
+    if product.kind != "BATCH_MATMUL" or product.inputs[0] != way[-2].outputs[0] or product.option("adjX"):
+        return Declined("no single BATCH_MATMUL reads its probabilities as rows")
+    values = graph.tensors[product.inputs[1]]
+    if values.is_constant or not (calibrated.is_open(product) and calibrated.is_open(op)):
+        return Declined("the values are constant or float, or have given scales")
+    if _lost_share(calibrated, op) < _LEAST_LOST:
+        return Declined("its probabilities lose little to rounding")
+    new.move_to(product)
+    mean = new.reduce("MEAN", values.id, [len(values.shape) - (1 if product.option("adjY") else 2)])
+    centred = new.add("SUB", [values.id, mean])
+    if product.option("adjY"):
+        row = new.resized(new.edit.tensors[mean], {-2: 1, -1: values.shape[-2]})
+        mean = new.add("RESHAPE", [mean, np.array((-1, *new.edit.tensors[row].shape[1:]), np.int32)], row)
+    attended = new.add(product.kind, [product.inputs[0], centred], new.like(new.result), product.options)
+    new.add("ADD", [attended, mean])
+    new.main = -2
+    return None
 
 
 def _lost_share(calibrated: CalibratedGraph, softmax: Op) -> float:
@@ -96,7 +88,7 @@ def _way_to_softmax(graph: Graph, product: Op) -> list[Op]:
     """Return the ops that take a product's scores to a softmax, with that softmax last, or none."""
 
     def keeps_differences(op: Op) -> bool:
-        is_mask = op.kind == "ADD" and op.inputs[0] != op.inputs[1] and not op.option(_FUSED)
+        is_mask = op.kind == "ADD" and op.inputs[0] != op.inputs[1] and not op.fused_activation
         return is_mask or _is_scaling(graph, op) or _keeps_rows(graph, op)
 
     way = list(_sole_readers(graph, product, keeps_differences))
@@ -110,13 +102,13 @@ def _keeps_rows(graph: Graph, op: Op) -> bool:
 
 def _is_scaling(graph: Graph, op: Op) -> bool:
     has_scalar = any(data and data.size == 1 for data in map(graph.constant, op.inputs))
-    return op.kind == "MUL" and has_scalar and not op.option(_FUSED)
+    return op.kind == "MUL" and has_scalar and not op.fused_activation
 
 
 def _sole_readers(graph: Graph, op: Op, goes_on: Callable[[Op], bool]) -> Iterator[Op]:
     """Yield the one reader of an op's result, and so on, up to the first for which `goes_on` is false."""
-    while len(readers := graph.consumers(op.outputs[0])) == 1 and readers[0].outputs:
-        op = readers[0]
+    while (reader := graph.sole_consumer(op.outputs[0])) and reader.outputs:
+        op = reader
         yield op
         if not goes_on(op):
             return
@@ -124,7 +116,7 @@ def _sole_readers(graph: Graph, op: Op, goes_on: Callable[[Op], bool]) -> Iterat
 
 def _sole_producers(graph: Graph, tensor: int) -> Iterator[Op]:
     """Yield the ops that move or scale a tensor for one reader alone, last first, and then the op that feeds them."""
-    while tensor in graph.producers and len(graph.consumers(tensor)) == 1:
+    while tensor in graph.producers and graph.sole_consumer(tensor):
         op = graph.producers[tensor]
         yield op
         if op.kind not in ("RESHAPE", "TRANSPOSE") and not _is_scaling(graph, op):

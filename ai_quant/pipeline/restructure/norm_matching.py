@@ -10,8 +10,10 @@ from itertools import islice
 import numpy as np
 
 from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.litert.ops.table import RESHAPES
 from ai_quant.pipeline.equalization.calibrated_graph import CalibratedGraph
 
+ROOTS = ("RSQRT", "SQRT")
 _MAX_OPS = 32  # exporters spell a norm in 6 to 16 ops
 _MAX_VALUES = 1 << 21  # a larger tensor takes too long to probe
 _PROBES = 3  # two rows fix a channel's gamma and beta, and a third tests them
@@ -33,8 +35,7 @@ _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "SQUARED_DIFFERENCE": lambda x, y: np.square(x - y),
 }
 _REDUCTIONS: dict[str, Callable[..., np.ndarray]] = {"MEAN": np.mean, "SUM": np.sum}
-_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
-_KINDS = (*_ELEMENTWISE, *_REDUCTIONS, *_RESHAPES)
+_KINDS = (*_ELEMENTWISE, *_REDUCTIONS, *RESHAPES)
 
 Values = dict[int, np.ndarray]  # by tensor: [probe, *shape]
 
@@ -55,18 +56,32 @@ class Norm:
 
 def find_norms(calibrated: CalibratedGraph) -> Iterator[Norm]:
     """Yield each norm that the file spells out in elementary ops."""
-    for root in calibrated.graph.ops("RSQRT", "SQRT"):
-        if root.made_from is not None:
-            continue
-        for source in _sources(calibrated.graph, root):
-            norm = _match(calibrated, root, source)
-            if norm:
-                yield norm
-                break
+    return filter(None, (norm_around(calibrated, root) for root in calibrated.graph.ops(*ROOTS)))
+
+
+def norm_around(calibrated: CalibratedGraph, root: Op) -> Norm | None:
+    """Return the norm of the file whose square root this op takes. It runs the norm's ops, so ask it last."""
+    sources = _sources(calibrated.graph, root) if root.made_from is None else []
+    return next(filter(None, (_match(calibrated, root, source) for source in sources)), None)
+
+
+def centring_ops(graph: Graph, tensor: int) -> list[Op]:
+    """Return the SUB that makes a tensor by taking each row's mean from it, and the ops that find that mean."""
+    difference = graph.producers.get(tensor)
+    if difference is None or difference.kind != "SUB" or difference.fused_activation:
+        return []
+    source, means = (graph.tensors[i] for i in difference.inputs)
+    ops = list(islice(graph.upstream([means.id], through=lambda op: op.kind == "RESHAPE"), 2))
+    axes = graph.constant(ops[-1].input(1)) if ops and ops[-1].kind == "MEAN" else None
+    if not axes or ops[-1].inputs[0] != source.id or means.shape != (*source.shape[:-1], 1):
+        return []
+    rank = len(source.shape)
+    averaged = {axis for axis in axes.values().reshape(-1) % rank if source.stated_shape[axis] != 1}
+    return [difference, *ops] if averaged == {rank - 1} else []
 
 
 def _is_plain(op: Op) -> bool:
-    return op.kind in _KINDS and not op.option("fusedActivationFunction")
+    return op.kind in _KINDS and not op.fused_activation
 
 
 def _sources(graph: Graph, root: Op) -> list[int]:
@@ -125,7 +140,7 @@ def _ops_fed_by(graph: Graph, source: int) -> list[Op]:
     while pending and len(ops) < _MAX_OPS:
         for op in graph.consumers(pending.pop(0)):
             # The second operand of a reshape is only its shape, which the result's own shape gives.
-            operands = op.inputs[:1] if op.kind in _RESHAPES else op.inputs
+            operands = op.inputs[:1] if op.kind in RESHAPES else op.inputs
             if _is_plain(op) and op not in ops and all(i in known or graph.constant(i) for i in operands):
                 ops.append(op)
                 known.add(op.outputs[0])
@@ -144,7 +159,7 @@ def _evaluate(graph: Graph, ops: list[Op], source: int, probes: np.ndarray) -> V
         return data.values() if data else values[tensor][probe]
 
     def result(op: Op, probe: int) -> np.ndarray:
-        if op.kind in _RESHAPES:
+        if op.kind in RESHAPES:
             return operand(op.inputs[0], probe)
         operands = [operand(i, probe) for i in op.inputs]
         if op.kind in _REDUCTIONS:
@@ -169,8 +184,8 @@ def _last_affine(
     """Return the op that ends the norm, with gamma and beta. The norm goes on while its result has one reader."""
     found = None
     for op in ops:
-        is_next = found is None or graph.consumers(found[0].outputs[0]) == [op]
-        affine = _affine_map(normalized, values[op.outputs[0]]) if is_next and op.kind not in _RESHAPES else None
+        is_next = found is None or graph.sole_consumer(found[0].outputs[0]) is op
+        affine = _affine_map(normalized, values[op.outputs[0]]) if is_next and op.kind not in RESHAPES else None
         if affine:
             found = op, *affine
     return found

@@ -6,16 +6,19 @@ x / sqrt(m) have the length of x. So the channel is scaled down, and repeated ju
 
 import numpy as np
 
-from ai_quant.litert.model.edit import Emitter
 from ai_quant.litert.model.graph import ABSENT, Op
 from ai_quant.litert.model.schema import schema
+from ai_quant.litert.ops.rewriter import Rewriter
 from ai_quant.pipeline.calibration.channel_statistics import ChannelStatistics
 from ai_quant.pipeline.equalization.calibrated_graph import CalibratedEdit, CalibratedGraph
 from ai_quant.pipeline.equalization.channels import clips
 from ai_quant.pipeline.equalization.rescale import rescaled
 from ai_quant.pipeline.equalization.scale_groups import PINNED, ChannelScaleGroups
-from ai_quant.pipeline.restructure.norms import UNIT, is_channel_mean
+from ai_quant.pipeline.restructure.norm_matching import centring_ops
+from ai_quant.pipeline.restructure.norms import UNIT
 
+_NAME = "split"
+_WITHOUT_BIAS = 6  # the version of FULLY_CONNECTED that needs none
 _MIN_GAIN = 0.5  # the share of the estimated noise that may remain
 _LIMITS = 0.8 ** np.arange(24)  # to try, as shares of the largest peak
 _ROUNDINGS = 3  # of a layer's result, of its sum with the residual, and of the centred sum
@@ -23,7 +26,7 @@ _ROUNDINGS = 3  # of a layer's result, of its sum with the residual, and of the 
 
 def split_outliers(calibrated: CalibratedGraph) -> CalibratedGraph:
     """Scale down the outlier channels before each int8 L2_NORMALIZATION, and repeat them for the norm."""
-    norms = [op for op in calibrated.graph.ops("L2_NORMALIZATION") if calibrated.is_replaceable(op, op.kind)]
+    norms = [op for op in calibrated.graph.ops("L2_NORMALIZATION") if calibrated.is_replaceable(op)]
     wanted = {}
     for op in norms:
         stats = calibrated.statistics_of(op.inputs[0])
@@ -70,37 +73,37 @@ def _copies(stats: ChannelStatistics) -> np.ndarray:
 
 def _keeps_scale(op: Op, calibrated: CalibratedGraph) -> bool:
     """Tell whether the op's result may shrink. A clip would move, and only an int8 norm gets copies."""
-    return not clips(op) and (op.kind != "L2_NORMALIZATION" or calibrated.is_replaceable(op, op.kind))
+    return not clips(op) and (op.kind != "L2_NORMALIZATION" or calibrated.is_replaceable(op))
 
 
 def _with_open_centring(calibrated: CalibratedGraph, norms: list[Op]) -> CalibratedGraph:
     """Subtract each norm's mean by way of two layers, whose weights can absorb factors as a MEAN cannot."""
     graph = calibrated.graph
     edit = CalibratedEdit(calibrated)
-    for centring in dict.fromkeys(calibrated.replaceable_producer(op.inputs[0], "SUB") for op in norms):
-        if centring is None:
+    for centred in dict.fromkeys(op.inputs[0] for op in norms):
+        ops = centring_ops(graph, centred)
+        if len(ops) != 2 or not all(calibrated.is_replaceable(op) and calibrated.may_become_layer(op) for op in ops):
             continue
-        source, average = centring.inputs
-        mean = calibrated.replaceable_producer(average, "MEAN")
+        difference, mean = ops
+        source, average = difference.inputs
         stats = calibrated.statistics_of(average)
-        if not (mean and stats and is_channel_mean(graph, mean) and mean.inputs[0] == source):
-            continue
-        if not (calibrated.may_become_layer(mean) and calibrated.may_become_layer(centring)):
+        if stats is None:
             continue
         channels = graph.tensors[source].shape[-1]
         spread = edit.add_activation(source, calibrated.span(average), stats.picked(np.zeros(channels, np.intp)))
-        dense = {"options": schema.FullyConnectedOptionsT(keepNumDims=True), "version": 6}
+        options = schema.FullyConnectedOptionsT(keepNumDims=True)
         why = "written with a FULLY_CONNECTED, so that its channels can be scaled"
 
-        emitter = Emitter(edit, mean)
+        new = Rewriter(edit, mean)
         shares = np.full((1, channels), 1 / channels, np.float32)
-        emitter.emit("FULLY_CONNECTED", [source, shares, ABSENT], average, **dense)
-        edit.substitute(emitter, why)
+        new.add("FULLY_CONNECTED", [source, shares, ABSENT], average, options, _WITHOUT_BIAS)
+        edit.commit(new, _NAME, why)
 
-        emitter = Emitter(edit, centring)
-        emitter.emit("FULLY_CONNECTED", [average, np.ones((channels, 1), np.float32), ABSENT], spread, **dense)
-        emitter.emit("SUB", [source, spread], centring.outputs[0], options=centring.options)
-        edit.substitute(emitter, why)
+        new = Rewriter(edit, difference)
+        ones = np.ones((channels, 1), np.float32)
+        new.add("FULLY_CONNECTED", [average, ones, ABSENT], spread, options, _WITHOUT_BIAS)
+        new.emit("SUB", [source, spread], centred, options=difference.options)
+        edit.commit(new, _NAME, why)
     return edit.finish_calibrated()
 
 
@@ -116,9 +119,10 @@ def _repeat(calibrated: CalibratedGraph, edit: CalibratedEdit, norm: Op, copies:
     wide = edit.add_activation(source, calibrated.span(source), stats.picked(picks))
     unit = edit.add_activation(result, UNIT, stats.picked(picks).normalized())
     sizes = np.array([*[-1] * (rank - 1), len(channels)], np.int32)
-    emitter = Emitter(edit, norm)
-    emitter.emit("GATHER", [source, picks], wide, options=schema.GatherOptionsT(axis=rank - 1))
-    emitter.emit(norm.kind, [wide], unit, options=norm.options)
-    emitter.emit("SLICE", [unit, np.zeros(rank, np.int32), sizes], result, options=schema.SliceOptionsT())
+    new = Rewriter(edit, norm)
+    new.add("GATHER", [source, picks], wide, schema.GatherOptionsT(axis=rank - 1))
+    new.add(norm.kind, [wide], unit, norm.options)
+    new.add("SLICE", [unit, np.zeros(rank, np.int32), sizes], result, schema.SliceOptionsT())
     why = f"{np.count_nonzero(copies > 1)} huge channels are scaled down, and repeated so that the norm stays the same"
-    edit.substitute(emitter, why, main=1)
+    new.main = 1
+    edit.commit(new, _NAME, why)

@@ -7,27 +7,29 @@ also take a layer norm's centring, as in SliceGPT (Ashkboos et al., 2024), which
 
 import functools
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
 from ai_quant.litert.model.constants import Constant, InMemory, Mapped
+from ai_quant.litert.model.edit import Operand
 from ai_quant.litert.model.graph import ABSENT, Op
+from ai_quant.litert.model.schema import schema
 from ai_quant.litert.ops.layer import Layer
-from ai_quant.pipeline.equalization.calibrated_graph import CalibratedGraph
+from ai_quant.litert.ops.rewriter import Rewriter
+from ai_quant.pipeline.equalization.calibrated_graph import CalibratedEdit, CalibratedGraph
 from ai_quant.pipeline.restructure import row_norms
 from ai_quant.pipeline.restructure.streams import Reader, Stream, Writer, data_operands, find_streams
-from ai_quant.pipeline.restructure.writer import OpWriter, Rewrite
 from ai_quant.recipes.config import Mode
 
 # Fewer leave a huge channel too little to spread over, and a rotated row might have no positive value to divide it by.
 _FEWEST_CHANNELS = 64
 _HOW = "rotated"
+_KEEPS_DIMENSIONS = 5  # the version of FULLY_CONNECTED that can
 
 
 def rotate_streams(calibrated: CalibratedGraph) -> CalibratedGraph:
     """Rotate each stream whose layers are mostly static, and which has several norms, more than it needs new layers."""
-    edit = Rewrite(calibrated)
+    edit = CalibratedEdit(calibrated)
     ops: dict[int, Op] = {}  # a layer may read one stream and write another
     for stream in find_streams(calibrated):
         if _is_worthwhile(calibrated, stream):
@@ -62,7 +64,7 @@ def _is_worthwhile(calibrated: CalibratedGraph, stream: Stream) -> bool:
 class _Rotator:
     """Rewrites all that touches one stream. `ops` holds the latest form of each layer that has changed."""
 
-    def __init__(self, edit: Rewrite, ops: dict[int, Op], stream: Stream) -> None:
+    def __init__(self, edit: CalibratedEdit, ops: dict[int, Op], stream: Stream) -> None:
         self._edit = edit
         self._graph = edit.graph
         self._ops = ops
@@ -82,17 +84,17 @@ class _Rotator:
 
     def _rotate_carrier(self, op: Op) -> None:
         """Rotate the op's constants, and put a layer before each operand that comes from outside."""
-        writer = OpWriter(self._edit, op, "entry")
+        new = Rewriter(self._edit, op)
         changes = {}
         for tensor in dict.fromkeys(data_operands(self._graph, op)):
             if data := self._graph.constant(tensor):
                 changes[tensor] = self._edit.add_constant(_HOW, self._rotated_constant(data))
             elif tensor in self._stream.entries:
-                changes[tensor] = writer.dense(tensor, rotated(self._identity, self._centres).T.copy(), ABSENT)
+                changes[tensor] = _dense(new, tensor, rotated(self._identity, self._centres).T.copy(), ABSENT)
         if changes:
             inputs = [changes.get(i, i) for i in op.inputs]
-            writer.add_shaped(op.kind, inputs, op.outputs[0], None, op.options, version=op.version)
-            writer.finish("it is part of a residual stream that is rotated")
+            new.add(op.kind, inputs, new.like(new.result), op.options, op.version)
+            self._edit.commit(new, "entry", "it is part of a residual stream that is rotated")
 
     def _rotated_constant(self, data: Constant) -> Constant:
         centres = self._centres
@@ -105,11 +107,9 @@ class _Rotator:
         gains = np.ones(layer.outputs, np.float32)
         if product := writer.product:
             gains = next(data for data in map(self._graph.constant, product.inputs) if data).values().reshape(-1)
-            result = self._graph.tensors[product.outputs[0]]
-            shape = np.array(result.shape_signature or result.shape, np.int32)
-            reshape = OpWriter(self._edit, product, _HOW)
-            reshape.add_shaped("RESHAPE", [layer.result, shape], result.id, None)
-            reshape.finish("its gains are in the weights before it")
+            new = Rewriter(self._edit, product)
+            new.reshape(layer.result, new.like(new.result))
+            self._edit.commit(new, _HOW, "its gains are in the weights before it")
             self._edit.mark(layer.result, _HOW)
         weights, bias = self._constants(layer)
         changes: dict[int, Constant] = {1: _RotatedOutputs(weights, gains, self._centres)}
@@ -119,11 +119,11 @@ class _Rotator:
 
     def _rotate_reader(self, reader: Reader) -> None:
         norm = reader.norm
-        writer = OpWriter(self._edit, norm.last, _HOW)
-        unit = row_norms.normalize(writer, norm, reader.source, is_rotated=True)
+        new = Rewriter(self._edit, norm.last)
+        unit = row_norms.normalize(new, norm, reader.source, is_rotated=True)
         if not reader.layers:
-            writer.dense(unit, rotated(self._identity * norm.gamma), norm.beta)
-        writer.finish(row_norms.WHY)
+            _dense(new, unit, rotated(self._identity * norm.gamma), norm.beta)
+        self._edit.commit(new, _HOW, row_norms.WHY)
         for tensor in reader.carried:
             self._edit.mark(tensor, _HOW)
         for layer in reader.layers:
@@ -146,12 +146,14 @@ class _Rotator:
         return weights, bias.values().reshape(-1) if bias else None
 
     def _change(self, layer: Layer, constants: Mapping[int, Constant], why: str) -> None:
-        op = self._ops.get(layer.op.id, layer.op)
-        inputs = [op.input(position) for position in range(max(len(op.inputs), max(constants) + 1))]
-        for position, data in constants.items():
-            inputs[position] = self._edit.add_constant(_HOW, data)
-        self._ops[op.id] = replace(op, inputs=tuple(inputs))
-        self._edit.replace_op(layer.op, [self._ops[op.id]], why)
+        inputs = {position: self._edit.add_constant(_HOW, data) for position, data in constants.items()}
+        op = self._ops[layer.op.id] = self._ops.get(layer.op.id, layer.op).with_inputs(inputs)
+        self._edit.replace_op(layer.op, [op], why)
+
+
+def _dense(new: Rewriter[CalibratedEdit], source: int, square: np.ndarray, bias: Operand) -> int:
+    options = schema.FullyConnectedOptionsT(keepNumDims=True)
+    return new.add("FULLY_CONNECTED", [source, square, bias], options=options, version=_KEEPS_DIMENSIONS)
 
 
 class _RotatedOutputs(Constant):

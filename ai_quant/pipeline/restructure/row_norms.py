@@ -5,64 +5,51 @@ A norm ignores any positive gain on a row. So the first stage divides each row b
 normalizes that, which also cancels the first stage's errors. Each stage may have a precision of its own.
 """
 
-from collections.abc import Iterator
 from itertools import islice
 
-import numpy as np
-
 from ai_quant.litert.model.graph import Graph, Op
-from ai_quant.litert.model.schema import schema
-from ai_quant.pipeline.equalization.calibrated_graph import CalibratedGraph
-from ai_quant.pipeline.restructure.norm_matching import Norm, find_norms
-from ai_quant.pipeline.restructure.writer import OpWriter, Rewrite
+from ai_quant.litert.ops.rewriter import Declined, Rewriter
+from ai_quant.pipeline.equalization.calibrated_graph import CalibratedEdit
+from ai_quant.pipeline.restructure.norm_matching import Norm, norm_around
 
 ROTATED_KINDS = ("REDUCE_MAX", "RSQRT", "MUL", "MEAN")  # the ops of a norm of rotated rows
 WHY = "its norm scales each row before it squares it, so that the squares of small rows survive"
 _GAIN_OPS = 5  # between a row and its rough gain
 
 
-def write_int16_norms(calibrated: CalibratedGraph) -> CalibratedGraph:
-    """Write each norm whose rules are int16 in two stages."""
-    edit = Rewrite(calibrated)
-    for norm in _int16_norms(calibrated):
-        writer = OpWriter(edit, norm.last, "int16")
-        unit = normalize(writer, norm, norm.source, is_rotated=False)
-        # Even a gamma of ones stays, since equalization can put its factors there.
-        writer.add("MUL", [unit, norm.gamma])
-        if norm.beta.any():
-            writer.add("ADD", [writer.last, norm.beta])
-        writer.finish(WHY)
-    return edit.finish_calibrated()
+def stage_int16_norm(op: Op, new: Rewriter[CalibratedEdit]) -> Declined | None:
+    """norm(x)  ->  norm(x / (max(x) - min(x)))"""
+    calibrated = new.edit.calibrated
+    norm = norm_around(calibrated, op) if calibrated.is_int16(op) else None
+    if not (norm and calibrated.is_int16(norm.last)):
+        return Declined("it is not part of an int16 norm")
+    if norm.has_flat_rows or any(calibrated.is_given(tensor) for part in norm.ops for tensor in part.operands):
+        return Declined("its norm needs its epsilon, or has given scales")
+    new.move_to(norm.last)
+    # Even a gamma of ones stays, since equalization can put its factors there.
+    scaled = new.add("MUL", [normalize(new, norm, norm.source, is_rotated=False), norm.gamma])
+    if norm.beta.any():
+        new.add("ADD", [scaled, norm.beta])
+    return None
 
 
-def _int16_norms(calibrated: CalibratedGraph) -> Iterator[Norm]:
-    for norm in find_norms(calibrated):
-        is_given = any(calibrated.is_given(tensor) for op in norm.ops for tensor in op.operands)
-        if all(map(calibrated.is_int16, (norm.root, norm.last))) and not (is_given or norm.has_flat_rows):
-            yield norm
-
-
-def normalize(writer: OpWriter, norm: Norm, source: int, is_rotated: bool) -> int:
+def normalize(new: Rewriter[CalibratedEdit], norm: Norm, source: int, is_rotated: bool) -> int:
     """Write the rows of `source` over their root mean square, and return that tensor.
 
     Rotated rows are centred already, and reach about as far below zero as above it.
     The first stage falls under the rule of the norm's square root, and the second under that of its last op.
     """
-
-    def reduced(kind: str, tensor: int) -> int:
-        return writer.add(kind, [tensor, np.array([-1], np.int32)], schema.ReducerOptionsT(keepDims=True), channels=1)
-
-    with writer.standing_for(norm.root):
-        spread = reduced("REDUCE_MAX", source)
+    with new.under_rule_of(norm.root):
+        spread = new.reduce("REDUCE_MAX", source, [-1])
         if not is_rotated:
-            spread = writer.add("SUB", [spread, reduced("REDUCE_MIN", source)])
-        root = writer.add("RSQRT", [spread])
+            spread = new.add("SUB", [spread, new.reduce("REDUCE_MIN", source, [-1])])
+        root = new.add("RSQRT", [spread])
         if norm.mean and not is_rotated:
-            source = writer.add("SUB", [source, reduced("MEAN", source)])
-        scaled = writer.add("MUL", [source, writer.add("MUL", [root, root])])
-    squares = writer.add("MUL", [scaled, scaled])
-    gain = writer.add("RSQRT", [reduced("MEAN", squares)])
-    return writer.add("MUL", [scaled, gain])
+            source = new.add("SUB", [source, new.reduce("MEAN", source, [-1])])
+        scaled = new.add("MUL", [source, new.add("MUL", [root, root])])
+    squares = new.add("MUL", [scaled, scaled])
+    gain = new.add("RSQRT", [new.reduce("MEAN", squares, [-1])])
+    return new.add("MUL", [scaled, gain])
 
 
 def gain_ops(graph: Graph, op: Op) -> list[Op]:

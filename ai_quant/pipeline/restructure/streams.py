@@ -5,18 +5,17 @@ A stream is the sums that carry a model's state from block to block. Layers writ
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 
 from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.ops.layer import Layer
+from ai_quant.litert.ops.table import RESHAPES
 from ai_quant.pipeline.equalization.calibrated_graph import CalibratedGraph
 from ai_quant.pipeline.equalization.channels import routes
-from ai_quant.pipeline.restructure.norm_matching import Norm, find_norms
+from ai_quant.pipeline.restructure.norm_matching import Norm, centring_ops, find_norms
 from ai_quant.recipes.config import Mode
 
-_FUSED = "fusedActivationFunction"
 _CARRIERS = ("ADD", "SUB", "CONCATENATION")
-_MOVERS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "SLICE", "TRANSPOSE")
+_MOVERS = (*RESHAPES, "SLICE", "TRANSPOSE")
 _LOOKUPS = ("GATHER", "EMBEDDING_LOOKUP")
 
 
@@ -68,7 +67,7 @@ class _Finder:
     def __init__(self, calibrated: CalibratedGraph) -> None:
         self._calibrated = calibrated
         self._graph = calibrated.graph
-        self._uses = self._graph.buffer_uses()
+        self._uses = calibrated.buffer_uses
         self.readers: dict[int, list[Reader]] = {}  # by source
         norms = list(find_norms(calibrated))
         self._in_norms = {op for norm in norms for op in norm.ops}
@@ -109,7 +108,7 @@ class _Finder:
         return stream, is_closed
 
     def _is_linear(self, op: Op) -> bool:
-        return self._may_change(op) and not op.option(_FUSED)
+        return self._may_change(op) and not op.fused_activation
 
     def _may_change(self, op: Op) -> bool:
         return self._calibrated.is_builtin(op) and not any(map(self._calibrated.is_given, op.operands))
@@ -128,7 +127,7 @@ class _Finder:
         if product:
             op = next(self._graph.producers[i] for i in op.inputs if i in self._graph.producers)
         layer = self._own_layer(op)
-        is_linear = layer and layer.groups == 1 and not layer.is_depthwise and not op.option(_FUSED)
+        is_linear = layer and layer.groups == 1 and not layer.is_depthwise and not op.fused_activation
         return Writer(layer, product) if layer and is_linear else None
 
     def _is_gain(self, op: Op) -> bool:
@@ -140,7 +139,7 @@ class _Finder:
         sources = [graph.tensors[i] for i in op.inputs if i in graph.producers]
         if not (gains and sources and gains[0].shape[-1:] == sources[0].shape[-1:] == (gains[0].size,)):
             return False
-        return len(graph.consumers(sources[0].id)) == 1 and _stated(graph, op.outputs[0]).count(-1) <= 1
+        return graph.sole_consumer(sources[0].id) is op and graph.tensors[op.outputs[0]].open_axes <= 1
 
     def _own_layer(self, op: Op) -> Layer | None:
         layer = Layer.of(self._graph, op)
@@ -150,7 +149,7 @@ class _Finder:
     def _reader(self, norm: Norm) -> Reader | None:
         graph = self._graph
         result = graph.tensors[norm.last.outputs[0]]
-        centring = [] if norm.mean else _centring(graph, norm.source)
+        centring = [] if norm.mean else centring_ops(graph, norm.source)
         source = centring[0].inputs[0] if centring else norm.source
         ops = frozenset((*norm.ops, *centring))
         inner = (i for op in ops if op is not norm.last for i in op.outputs)
@@ -199,23 +198,3 @@ def _keeps_last_axis(graph: Graph, op: Op) -> bool:
         return True  # as the widths before and after it are compared too
     order = graph.constant(op.input(1))
     return order is not None and order.values()[-1] % order.size == order.size - 1
-
-
-def _centring(graph: Graph, tensor: int) -> list[Op]:
-    """Return the SUB that makes a tensor by taking each row's mean from it, and the ops that find that mean."""
-    difference = graph.producers.get(tensor)
-    if difference is None or difference.kind != "SUB" or difference.option(_FUSED):
-        return []
-    source, means = difference.inputs
-    ops = list(islice(graph.upstream([means], through=lambda op: op.kind == "RESHAPE"), 2))
-    axes = graph.constant(ops[-1].input(1)) if ops and ops[-1].kind == "MEAN" else None
-    shape = graph.tensors[source].shape
-    if not axes or ops[-1].inputs[0] != source or graph.tensors[means].shape != (*shape[:-1], 1):
-        return []
-    averaged = {axis for axis in axes.values().reshape(-1) % len(shape) if _stated(graph, source)[axis] != 1}
-    return [difference, *ops] if averaged == {len(shape) - 1} else []
-
-
-def _stated(graph: Graph, tensor: int) -> tuple[int, ...]:
-    own = graph.tensors[tensor]
-    return own.shape_signature or own.shape

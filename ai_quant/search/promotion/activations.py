@@ -7,8 +7,8 @@ import numpy as np
 
 from ai_quant.base.deadline import Deadline
 from ai_quant.litert.model.graph import INPUT, OUTPUT, Graph, Op
+from ai_quant.litert.ops.kernel import Kernel
 from ai_quant.litert.ops.table import OPS
-from ai_quant.litert.targets.kernel import Kernel
 from ai_quant.pipeline.build import Build
 from ai_quant.pipeline.equalization.calibrated_graph import CalibratedGraph
 from ai_quant.pipeline.job import Job

@@ -3,7 +3,7 @@
 import pytest
 
 from ai_quant.litert.model.schema import schema
-from ai_quant.litert.targets.kernel import Kernel
+from ai_quant.litert.ops.kernel import Kernel
 from ai_quant.litert.targets.limits import Limits
 from ai_quant.litert.targets.target import Device, Target
 

@@ -1,12 +1,14 @@
 """Each workaround computes what the op that it replaces did."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from ai_quant.litert.model.edit import Edit
 from ai_quant.litert.model.writer import model_bytes
-from ai_quant.litert.targets.kernel import Kernel
+from ai_quant.litert.ops.kernel import Kernel
 from ai_quant.litert.targets.legalizer import Legalizer
 from ai_quant.litert.targets.target import Target
 from ai_quant.litert.targets.workarounds import WORKAROUNDS
@@ -151,3 +153,13 @@ def test_the_batch_size_stays_free(target):
     for recipe in (WEIGHTS, DYNAMIC):
         result = model_bytes(built(model, recipe, target=target).graph)
         assert litert.worst_snr(model, result, feeds) > 30
+
+
+def test_a_rewrite_that_declines_says_why_and_writes_nothing(caplog):
+    net = Net()
+    graph = built(
+        net.model(net.pool("AVERAGE_POOL_2D", fixed(net), 2, 2, VALID)), STATIC, net.data, rewrites="off"
+    ).graph
+    with caplog.at_level("DEBUG", "absl"):
+        assert WORKAROUNDS["pool_as_mean"].write(Edit(graph), next(graph.ops("AVERAGE_POOL_2D"))) is None
+    assert re.search('pool_as_mean declines ".+": its window is not its whole input', caplog.text)

@@ -1,4 +1,4 @@
-"""`Kernel`: the facts about an op by which a target accepts or refuses it."""
+"""`Kernel`: an op as a runtime sees it, by which a target accepts or refuses it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from ai_quant.litert.model.constants import Shape
 from ai_quant.litert.model.graph import ABSENT, Op, Tensor
 from ai_quant.litert.ops.roles import Weight
 from ai_quant.litert.ops.table import OPS
+from ai_quant.litert.ops.window import Window
 
 DYNAMIC = "dynamic"  # the type of a kernel with float32 activations and integer weights
 LANES = 4  # a GPU holds channels in groups of so many, and fills the last group with zeros
@@ -102,6 +103,10 @@ class Kernel:
         """The bias of a convolution or a fully connected op, as the file stores it."""
         spec = OPS.get(self.kind)
         return _at(self.stored, spec.bias_position) if spec and spec.weight_rank else None
+
+    @property
+    def window(self) -> Window | None:
+        return Window.from_options(self.options, self.second)
 
     def plain_integers(self, constant: bool) -> list[str]:
         """Return the types of the operands, either constant or computed, that are integers without a scale."""
