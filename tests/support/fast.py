@@ -1,6 +1,6 @@
 """Build as `quantize` does, but without the check's child process, for tests that run the result themselves."""
 
-from ai_quant.app.api.quantize import read_recipe
+from ai_quant.app.api.inputs import read_recipe
 from ai_quant.litert.model.source import ModelSource
 from ai_quant.litert.model.writer import model_bytes
 from ai_quant.pipeline.job import Job

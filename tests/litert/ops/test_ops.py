@@ -77,7 +77,7 @@ def test_weighted_op(case, mode):
         same_codes = rules.weight_only(bits, granularity, operation=kind)
         if bits < 8 and f"int{bits}" in stored and mode != "asymmetric" and accepted(same_codes):
             reference = quantized(model, [same_codes])
-            result = quantized(model, [rule], stats=ai_quant.calibrate(reference, net.data))
+            result = quantized(model, [rule], stats=ai_quant.calibrate(reference, net.data), trust_data=True)
             assert litert.worst_snr(reference, result, net.data) > 33, rule
 
 
