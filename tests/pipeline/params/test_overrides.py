@@ -204,12 +204,13 @@ def test_exported_scales_give_the_same_file_without_data(net, tmp_path, form, re
     assert again.quantized_model == first.quantized_model and again.warnings == first.warnings
 
 
-@pytest.mark.parametrize("path", outside.each("models/real/[fhst]*[enrs].tflite"))
+@pytest.mark.parametrize(
+    "path", outside.each("models/real/[fhst]*[ers].tflite") + outside.each("models/real/[st]*n.tflite")
+)
 def test_exported_scales_of_a_real_model_load_again(path, tmp_path):
     data, scales = {k: v[:4] for k, v in outside.samples(path)[0].items()}, tmp_path / "scales.json"
-    if "attention" not in path.stem:
-        first = ai_quant.quantize(path, STATIC, data, export_scales=scales)
-        assert quantized(path, STATIC, overrides=scales) == first.quantized_model
+    first = ai_quant.quantize(path, STATIC, data, export_scales=scales)
+    assert quantized(path, STATIC, overrides=scales) == first.quantized_model
 
 
 def test_the_scales_of_an_equalized_model_are_refused(tmp_path):
