@@ -11,7 +11,7 @@ from typing import Any
 import flatbuffers
 import numpy as np
 
-from ai_quant.litert.model.flat.layout import Field, Kind, layout_of
+from ai_quant.litert.model.flat.layout import Field, FieldType, layout_of
 from ai_quant.litert.model.schema import FILE_IDENTIFIER, OP_NAMES, schema, table_name
 
 INTEGERS = (0, 0, 1, 1, -1, -1, 2, 3, 4, 5, 7, 9, 17, -2, 127, 255, 4096, 65536, 2**24, 2**31 - 1, -(2**31), 2**63 - 1)
@@ -58,7 +58,7 @@ def in_fields(content: bytes, random: Random) -> bytes:
         setattr(table, name, _changed(getattr(table, name), name, field, random))
         if name == "builtinCode":
             table.deprecatedBuiltinCode = min(max(table.builtinCode, 0), 127)
-        if field.kind is Kind.UNION:
+        if field.kind is FieldType.UNION:
             value = getattr(table, name)
             setattr(table, f"{name}Type", next((k for k, v in field.of.items() if v == table_name(value)), 0))
     builder = flatbuffers.Builder()
@@ -72,21 +72,23 @@ _TELLING = ("shape", "type", "buffer", "inputs", "outputs", "builtinCode", "data
 def _fields(table: Any) -> Iterator[tuple[Any, str, Field]]:
     for name, field in layout_of(table_name(table)).fields.items():
         yield table, name, field
-        if field.kind in (Kind.TABLE, Kind.UNION, Kind.TABLES) and (value := getattr(table, name)):
-            for inner in value if field.kind is Kind.TABLES else [value]:
+        if field.kind in (FieldType.TABLE, FieldType.UNION, FieldType.TABLES) and (value := getattr(table, name)):
+            for inner in value if field.kind is FieldType.TABLES else [value]:
                 yield from _fields(inner)
 
 
 def _changed(value: Any, name: str, field: Field, random: Random) -> Any:
-    if field.kind is Kind.SCALAR:
+    if field.kind is FieldType.SCALAR:
         return random.choice(list(OP_NAMES)) if name == "builtinCode" else _number(value, field.of, random)
     if random.random() < 0.1:
         return None
-    if field.kind is Kind.STRING:
+    if field.kind is FieldType.STRING:
         return random.choice(TEXTS).encode(errors="surrogateescape")
-    if field.kind in (Kind.TABLE, Kind.UNION):
-        return getattr(schema, f"{field.of if field.kind is Kind.TABLE else random.choice(list(field.of.values()))}T")()
-    if field.kind is Kind.TABLES:
+    if field.kind in (FieldType.TABLE, FieldType.UNION):
+        return getattr(
+            schema, f"{field.of if field.kind is FieldType.TABLE else random.choice(list(field.of.values()))}T"
+        )()
+    if field.kind is FieldType.TABLES:
         return _rearranged(list(value or ()), getattr(schema, f"{field.of}T")(), random)
     values, letter = np.asarray(() if value is None else value, field.of), field.of
     if name == "data" and len(values) % 4 == 0 and random.random() < 0.8:

@@ -57,7 +57,7 @@ def encode_together(requests: Sequence[WeightRequest], hessian: Hessian) -> list
     """Encode matrices that have one input, and so one Hessian to factor. It must be damped already."""
     assert hessian.matrix
     importance = (hessian.mu2 / np.mean(hessian.mu2, dtype=np.float64)).astype(np.float32)
-    matrices = [_Matrix(request, importance) for request in requests]
+    matrices = [_RoundedMatrix(request, importance) for request in requests]
     parts = column_parts(len(importance), requests[0].memory)
     with reproducible():
         for columns in parts:
@@ -79,7 +79,7 @@ def column_parts(count: int, memory: int) -> list[slice]:
     return [slice(start, min(start + width, count)) for start in range(0, count, width)]
 
 
-class _Matrix:
+class _RoundedMatrix:
     """The quantized values of one matrix, which go to disk a run of columns at a time."""
 
     def __init__(self, request: WeightRequest, importance: np.ndarray) -> None:

@@ -103,5 +103,5 @@ def _damped_cholesky(matrices: np.ndarray, diagonals: np.ndarray, damping: float
             damping = max(10 * damping, 1e-6)
 
 
-def _runs(span: slice, length: int) -> list[slice]:
-    return [slice(start, min(start + length, span.stop)) for start in range(span.start, span.stop, length)]
+def _runs(columns: slice, length: int) -> list[slice]:
+    return [slice(start, min(start + length, columns.stop)) for start in range(columns.start, columns.stop, length)]

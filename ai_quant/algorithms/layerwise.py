@@ -106,8 +106,8 @@ def _in_basis(hessian: Hessian, step: Step, parts: Sequence[slice]) -> Hessian:
 
     def matrix(columns: slice) -> np.ndarray:
         assert hessian.matrix
-        own = ColumnScaling(step.multiplier[columns]) if isinstance(step, ColumnScaling) else step
-        return own.undo(np.ascontiguousarray(own.undo(hessian.matrix(columns)).T))
+        part_step = ColumnScaling(step.multiplier[columns]) if isinstance(step, ColumnScaling) else step
+        return part_step.undo(np.ascontiguousarray(part_step.undo(hessian.matrix(columns)).T))
 
     if len(parts) == 1:
         return Hessian.of(matrix(parts[0]))

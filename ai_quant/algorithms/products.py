@@ -29,10 +29,10 @@ def gram(batches: Iterable[np.ndarray], width: int, part: slice = slice(None)) -
     starts = range(0, last - first, _STRIP)
 
     def add(rows: np.ndarray, start: int) -> None:
-        own = rows[:, part][:, start : start + _STRIP].T
+        strip = rows[:, part][:, start : start + _STRIP].T
         # What lies between these two is the mirror image of earlier strips.
         for columns in (slice(first), slice(first + start, None)):
-            total[start : start + _STRIP, columns] += own @ rows[:, columns]
+            total[start : start + _STRIP, columns] += strip @ rows[:, columns]
 
     with reproducible():
         for rows in batches:

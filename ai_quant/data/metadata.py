@@ -8,31 +8,34 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from ai_quant.base.encoding import decoded
-from ai_quant.litert.model.flat.layout import Field, Kind, Layout
+from ai_quant.litert.model.flat.layout import Field, FieldType, Layout
 from ai_quant.litert.model.flat.reader import Damage, FlatReader
 from ai_quant.litert.model.graph import Graph, Tensor
 
 # The tables of metadata_schema.fbs, with only the fields that are read here.
 _TABLES = {
-    "ModelMetadata": {"subgraphs": Field(3, Kind.TABLES, "SubGraphMetadata", ())},
+    "ModelMetadata": {"subgraphs": Field(3, FieldType.TABLES, "SubGraphMetadata", ())},
     "SubGraphMetadata": {
-        "inputs": Field(2, Kind.TABLES, "TensorMetadata", ()),
-        "outputs": Field(3, Kind.TABLES, "TensorMetadata", ()),
+        "inputs": Field(2, FieldType.TABLES, "TensorMetadata", ()),
+        "outputs": Field(3, FieldType.TABLES, "TensorMetadata", ()),
     },
     "TensorMetadata": {
-        "content": Field(3, Kind.TABLE, "Content"),
-        "process_units": Field(4, Kind.TABLES, "ProcessUnit", ()),
-        "files": Field(6, Kind.TABLES, "AssociatedFile", ()),
+        "content": Field(3, FieldType.TABLE, "Content"),
+        "process_units": Field(4, FieldType.TABLES, "ProcessUnit", ()),
+        "files": Field(6, FieldType.TABLES, "AssociatedFile", ()),
     },
-    "Content": {"imageType": Field(0, Kind.SCALAR, "B"), "image": Field(1, Kind.UNION, {2: "ImageProperties"})},
-    "ImageProperties": {"default_size": Field(1, Kind.TABLE, "ImageSize")},
-    "ImageSize": {"width": Field(0, Kind.SCALAR, "I", 0), "height": Field(1, Kind.SCALAR, "I", 0)},
+    "Content": {
+        "imageType": Field(0, FieldType.SCALAR, "B"),
+        "image": Field(1, FieldType.UNION, {2: "ImageProperties"}),
+    },
+    "ImageProperties": {"default_size": Field(1, FieldType.TABLE, "ImageSize")},
+    "ImageSize": {"width": Field(0, FieldType.SCALAR, "I", 0), "height": Field(1, FieldType.SCALAR, "I", 0)},
     "ProcessUnit": {
-        "normalizationType": Field(0, Kind.SCALAR, "B"),
-        "normalization": Field(1, Kind.UNION, {1: "NormalizationOptions"}),
+        "normalizationType": Field(0, FieldType.SCALAR, "B"),
+        "normalization": Field(1, FieldType.UNION, {1: "NormalizationOptions"}),
     },
-    "NormalizationOptions": {"mean": Field(0, Kind.VECTOR, "f", ()), "std": Field(1, Kind.VECTOR, "f", ())},
-    "AssociatedFile": {"name": Field(0, Kind.STRING, default=b""), "type": Field(2, Kind.SCALAR, "b")},
+    "NormalizationOptions": {"mean": Field(0, FieldType.VECTOR, "f", ()), "std": Field(1, FieldType.VECTOR, "f", ())},
+    "AssociatedFile": {"name": Field(0, FieldType.STRING, default=b""), "type": Field(2, FieldType.SCALAR, "b")},
 }
 _AXIS_LABELS = 2  # the type of an associated file that names the classes
 _MAX_SLOTS = 1 << 15  # no table has more, so the reader takes no field for one from a newer schema

@@ -106,7 +106,7 @@ def product(rows: np.ndarray, weights: Constant) -> np.ndarray:
         result[:, span[0] : span[1]] = rows @ weights.rows(*span).T
         weights.release(*span)
 
-    spans = weights.spans(_STRIP_VALUES)
+    spans = weights.row_runs(_STRIP_VALUES)
     if weights.is_thread_safe:
         for_each(multiply, spans)
     else:

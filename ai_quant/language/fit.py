@@ -19,7 +19,7 @@ from ai_quant.language.cursor import LayerCursor, layer_groups
 from ai_quant.language.model import Tokens
 from ai_quant.litert.model.constants import Constant, InMemory
 from ai_quant.litert.model.graph import Op
-from ai_quant.pipeline.reconstruction.allowance import Allowance
+from ai_quant.pipeline.reconstruction.round_budget import RoundBudget
 
 # By the setting `effort`. Rounding to 8 bits needs only a rough Hessian.
 _TOKENS = {"quick": 4096, "normal": 12288, "thorough": 49152}
@@ -44,11 +44,11 @@ def fit_decoder(
     batched: BatchedDecoder,
     passages: Sequence[Tokens],
     requests: Mapping[Hashable, WeightRequest],
-    allowance: Allowance,
+    budget: RoundBudget,
 ) -> dict[Hashable, Encoding]:
     """Return the encoding of each matrix that a layer of the decoder reads. Both are by the key of the weights.
 
-    The layers for which the allowance has no round are left out.
+    The layers for which the budget has no round are left out.
     """
     program = batched.program
     fitted = program.with_own_weights()
@@ -59,7 +59,7 @@ def fit_decoder(
     encodings: dict[Hashable, Encoding] = {}
     with reproducible():
         for group in track(groups, "fitting", "layer"):
-            if not allowance.take():
+            if not budget.take():
                 break
             floats.advance_to(group[0])
             quantized.advance_to(group[0])

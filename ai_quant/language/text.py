@@ -23,7 +23,7 @@ from ai_quant.language.own_text import write_passages
 from ai_quant.language.tokenizer import Tokenizer, tokenizer_of_container, tokenizer_of_path
 from ai_quant.litert.model.calls import Sample
 from ai_quant.litert.model.graph import Graph
-from ai_quant.pipeline.reconstruction.allowance import Allowance
+from ai_quant.pipeline.reconstruction.round_budget import RoundBudget
 from ai_quant.recipes.settings import Settings
 
 LENGTH = 256  # of a passage of the user's text
@@ -130,7 +130,7 @@ class Text:
         return self.samples if self.path else None
 
     def fit(
-        self, graph: Graph, requests: Mapping[Hashable, WeightRequest], settings: Settings, allowance: Allowance
+        self, graph: Graph, requests: Mapping[Hashable, WeightRequest], settings: Settings, budget: RoundBudget
     ) -> dict[Hashable, Encoding] | None:
         """Fit the layers in the decoder's batched form, if it has one."""
         batched = self.batched and self.batched.on(graph)
@@ -138,7 +138,7 @@ class Text:
             return None
         has_few_bits = any(request.format.dtype != "int8" for request in requests.values())
         passages = self.mixed(token_count(batched.program, has_few_bits, settings.effort, settings.memory))
-        return fit_decoder(batched, passages, requests, allowance)
+        return fit_decoder(batched, passages, requests, budget)
 
     def samples(self) -> Iterator[Sample]:
         """Yield the prefill and decode calls that read the passages for fitting."""

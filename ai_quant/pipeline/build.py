@@ -17,8 +17,8 @@ from ai_quant.pipeline.params.plan import Plan
 from ai_quant.pipeline.params.sensitive_ops import SensitiveOp
 from ai_quant.pipeline.passes.simplify import bound_masks, simplify
 from ai_quant.pipeline.passes.symmetric_products import with_symmetric_products
-from ai_quant.pipeline.reconstruction.allowance import Allowance
 from ai_quant.pipeline.reconstruction.reconstruct import reconstruct
+from ai_quant.pipeline.reconstruction.round_budget import RoundBudget
 from ai_quant.pipeline.recovery import equalize, rewrite_transformers
 from ai_quant.recipes.rules import Recipe, RuleMatches
 from ai_quant.recipes.settings import Settings
@@ -114,9 +114,9 @@ def finish(job: Job, planned: Build) -> Build:
     """Fit the quantized weights to the samples, and lower the plan to the quantized graph."""
     prepared = planned.prepared
     settings = prepared.recipe.settings
-    allowance = Allowance(job.deadline, settings.fit_rounds)
-    fitted = reconstruct(planned.plan, prepared.split, job.state, settings, job.driver, allowance=allowance)
-    return Build(replace(prepared, recipe=allowance.recorded_in(prepared.recipe)), fitted, lower(fitted, settings))
+    budget = RoundBudget(job.deadline, settings.fit_rounds)
+    fitted = reconstruct(planned.plan, prepared.split, job.state, settings, job.driver, budget=budget)
+    return Build(replace(prepared, recipe=budget.recorded_in(prepared.recipe)), fitted, lower(fitted, settings))
 
 
 def _may_meet_xnnpack(settings: Settings) -> bool:

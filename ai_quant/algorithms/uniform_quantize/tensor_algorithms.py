@@ -29,9 +29,9 @@ def quant_params(
     axis = get_weight_quantized_dim(op_info, tensor_content, config.granularity)
     if tensor_qsv and "min" in tensor_qsv:
         signed = config.dtype is not TensorDataType.UINT
-        span = tensor_qsv["min"], tensor_qsv["max"]
+        bounds = tensor_qsv["min"], tensor_qsv["max"]
         zero_point, scale = tensor_zp_scale_from_min_max(
-            *span, config.num_bits, config.symmetric, config.granularity, signed=signed
+            *bounds, config.num_bits, config.symmetric, config.granularity, signed=signed
         )
         params = UniformQuantParams(
             config.num_bits, axis, scale, zero_point, config.symmetric, None, config.block, signed=signed

@@ -59,7 +59,9 @@ class Constant(ABC):
         """Return the offset of a row within the stored bytes."""
         return dtypes.byte_size(self.dtype, row * math.prod(self.shape[1:]))
 
-    def spans(self, elements: int = CHUNK_ELEMENTS, start: int = 0, stop: int | None = None) -> list[tuple[int, int]]:
+    def row_runs(
+        self, elements: int = CHUNK_ELEMENTS, start: int = 0, stop: int | None = None
+    ) -> list[tuple[int, int]]:
         """Return the start and the stop of runs of rows that have about so many elements each."""
         if stop is None:
             stop = self.row_count
@@ -70,7 +72,7 @@ class Constant(ABC):
 
     def chunks(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each cache-sized run of rows, after the index of its first."""
-        for start, stop in self.spans():
+        for start, stop in self.row_runs():
             yield start, self.rows(start, stop)
             self.release(start, stop)
 
@@ -80,7 +82,7 @@ class Constant(ABC):
 
     def stored_bytes(self) -> Iterator[np.ndarray]:
         """Yield all the stored bytes, in pieces."""
-        for start, stop in self.spans():
+        for start, stop in self.row_runs():
             yield self.stored_rows(start, stop)
             self.release(start, stop)
 

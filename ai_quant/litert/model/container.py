@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from ai_quant.errors import ModelError
-from ai_quant.litert.model.flat.layout import Field, Kind, Layout
+from ai_quant.litert.model.flat.layout import Field, FieldType, Layout
 from ai_quant.litert.model.flat.reader import Damage, FlatReader
 
 MAGIC = b"LITERTLM"
@@ -40,22 +40,22 @@ _KINDS = {
     11: "speech recognition metadata",
 }
 _TABLES = {
-    "Header": {"system": Field(0, Kind.TABLE, "Pairs"), "sections": Field(1, Kind.TABLE, "Sections")},
-    "Pairs": {"pairs": Field(0, Kind.TABLES, "Pair")},
-    "Sections": {"sections": Field(0, Kind.TABLES, "Section")},
+    "Header": {"system": Field(0, FieldType.TABLE, "Pairs"), "sections": Field(1, FieldType.TABLE, "Sections")},
+    "Pairs": {"pairs": Field(0, FieldType.TABLES, "Pair")},
+    "Sections": {"sections": Field(0, FieldType.TABLES, "Section")},
     "Section": {
-        "pairs": Field(0, Kind.TABLES, "Pair"),
-        "begin": Field(1, Kind.SCALAR, "Q"),
-        "end": Field(2, Kind.SCALAR, "Q"),
-        "kind": Field(3, Kind.SCALAR, "B"),
+        "pairs": Field(0, FieldType.TABLES, "Pair"),
+        "begin": Field(1, FieldType.SCALAR, "Q"),
+        "end": Field(2, FieldType.SCALAR, "Q"),
+        "kind": Field(3, FieldType.SCALAR, "B"),
     },
     "Pair": {
-        "key": Field(0, Kind.STRING),
-        "valueType": Field(1, Kind.SCALAR, "B"),
-        "value": Field(2, Kind.UNION, {_STRING_TYPE: "String", **_NUMBER_TYPES}),
+        "key": Field(0, FieldType.STRING),
+        "valueType": Field(1, FieldType.SCALAR, "B"),
+        "value": Field(2, FieldType.UNION, {_STRING_TYPE: "String", **_NUMBER_TYPES}),
     },
-    "String": {"text": Field(0, Kind.STRING)},
-    **{letter: {"number": Field(0, Kind.SCALAR, letter)} for letter in _NUMBER_TYPES.values()},
+    "String": {"text": Field(0, FieldType.STRING)},
+    **{letter: {"number": Field(0, FieldType.SCALAR, letter)} for letter in _NUMBER_TYPES.values()},
 }
 
 

@@ -28,12 +28,12 @@ def extract_parts(graph: Graph, parts: Sequence[Part]) -> tuple[Graph, list[Subg
     # Options name subgraphs by index, so those that are called keep their places, with empty ones between them.
     called = graph.subgraphs_called(op for part in parts for op in part.ops)
     subgraphs = {index: graph.subgraphs[index] for index in called}
-    own = []
+    extracted = []
     for part in parts:
         # LiteRT applies XNNPACK to no subgraph if the first is empty.
         index = max(subgraphs) + 1 if 0 in subgraphs else 0
         subgraphs[index] = _subgraph_of(graph, part, index)
-        own.append(subgraphs[index])
+        extracted.append(subgraphs[index])
     count = max(subgraphs, default=0) + 1
     model = replace(
         graph,
@@ -45,7 +45,7 @@ def extract_parts(graph: Graph, parts: Sequence[Part]) -> tuple[Graph, list[Subg
         archive=None,
         notes=(),
     )
-    return model, own
+    return model, extracted
 
 
 def _subgraph_of(graph: Graph, part: Part, index: int) -> Subgraph:

@@ -51,7 +51,7 @@ class _Scales(Constant):
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         parts = [np.empty(0, self.dtype)]
-        for first, last in self._quantized.spans(start=start, stop=stop):
+        for first, last in self._quantized.row_runs(start=start, stop=stop):
             parts.append(self._quantized.encode(first, last)[1])
             self._quantized.release(first, last)
         return np.concatenate(parts).reshape(stop - start, *self.shape[1:])

@@ -78,14 +78,14 @@ class Encoded(Mapped):
     def stored_rows(self, start: int, stop: int) -> np.ndarray:
         qparams = self._qparams
         if not qparams.per_channel:
-            own = slice(0, 1)
+            channels = slice(0, 1)
         elif qparams.axis == 0 and len(qparams.zero_point) == qparams.scale_count:
-            own = slice(start, stop)
+            channels = slice(start, stop)
         else:  # the kernel takes only groups that are runs of memory
             return super().stored_rows(start, stop)
-        scale = qparams.scale[own]
+        scale = qparams.scale[channels]
         groups = self.source.rows(start, stop).reshape(len(scale), -1)
-        return kernels.encode_with_qparams(groups, scale, qparams.zero_point[own], self.dtype, self.is_narrow)
+        return kernels.encode_with_qparams(groups, scale, qparams.zero_point[channels], self.dtype, self.is_narrow)
 
 
 class Decoded(Mapped):

@@ -65,16 +65,16 @@ def _inline_far_data(model: Any, source: ModelSource) -> None:
     """Turn data that lies behind a file offset into views, as inline data is. An offset of 1 is a placeholder."""
     for buffer in model.buffers or ():
         if buffer.offset > 1:
-            buffer.data = _span(source, buffer.offset, buffer.size)
+            buffer.data = _bytes_at(source, buffer.offset, buffer.size)
             buffer.offset = buffer.size = 0
     for subgraph in model.subgraphs or ():
         for op in subgraph.operators or ():
             if op.largeCustomOptionsOffset > 1:
-                op.customOptions = _span(source, op.largeCustomOptionsOffset, op.largeCustomOptionsSize)
+                op.customOptions = _bytes_at(source, op.largeCustomOptionsOffset, op.largeCustomOptionsSize)
                 op.largeCustomOptionsOffset = op.largeCustomOptionsSize = 0
 
 
-def _span(source: ModelSource, offset: int, size: int) -> np.ndarray:
+def _bytes_at(source: ModelSource, offset: int, size: int) -> np.ndarray:
     if offset + size > source.size:
         raise Damage("it points past its own end")
     return np.frombuffer(source.content, np.uint8, size, offset)

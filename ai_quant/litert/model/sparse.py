@@ -50,14 +50,14 @@ def _positions(tensor: Tensor) -> np.ndarray:
             if not 0 <= count * level.denseSize <= tensor.size:
                 raise ValueError("a dense level is larger than the tensor")
             repeats = np.full(count, level.denseSize)
-            own = np.tile(np.arange(level.denseSize), count)
+            indices = np.tile(np.arange(level.denseSize), count)
         else:
-            own = np.asarray(level.arrayIndices.values, np.int64)
+            indices = np.asarray(level.arrayIndices.values, np.int64)
             repeats = np.diff(np.asarray(level.arraySegments.values, np.int64))
-            if repeats.sum() != len(own):
+            if repeats.sum() != len(indices):
                 raise ValueError("its segments and indices disagree")
-        coordinates = {a: np.repeat(values, repeats) for a, values in coordinates.items()} | {axis: own}
-        count = len(own)
+        coordinates = {a: np.repeat(values, repeats) for a, values in coordinates.items()} | {axis: indices}
+        count = len(indices)
     if sparsity.blockMap is not None:  # the levels past the rank lie within blocks
         for block, axis in enumerate(map(int, sparsity.blockMap), rank):
             coordinates[axis] = coordinates[axis] * sizes[block] + coordinates[block]

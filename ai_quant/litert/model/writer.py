@@ -145,7 +145,7 @@ def _write_payloads(file: BinaryIO, payloads: Sequence[Payload], positions: Sequ
             by_products[data.key].append(position)
             file.seek(end)
         elif _is_threaded(data):
-            pieces += (_Piece(data, position, *span) for span in data.spans(_PIECE_ELEMENTS))
+            pieces += (_Piece(data, position, *rows) for rows in data.row_runs(_PIECE_ELEMENTS))
             file.seek(end)
         else:
             written = sum(file.write(piece.data) for piece in data.stored_bytes())

@@ -23,8 +23,8 @@ def find_indices(
     """
 
     def has_few_levels(rounding: Op) -> bool:
-        span = ranges.get(graph.tensors[rounding.outputs[0]].label)
-        return span is not None and span[1] - span[0] < _FEW_LEVELS
+        bounds = ranges.get(graph.tensors[rounding.outputs[0]].label)
+        return bounds is not None and bounds[1] - bounds[0] < _FEW_LEVELS
 
     ends = [op for op in graph.ops("CAST") if graph.tensors[op.outputs[0]].dtype in _INDEX_TYPES]
     ends += [*graph.ops(*_DIVISIONS), *filter(has_few_levels, graph.ops(*_ROUNDINGS)), *_counting_ops(graph)]

@@ -24,9 +24,9 @@ _ANY_SCALE = {"int16": {"potScaleInt16": False}}
 
 def _row(name: str, inputs: tuple[Role, ...], outputs: tuple[Role, ...], /, **fields: Any) -> OpSpec:
     """Build a row. A keyword that is no field of `OpSpec` names a kernel, and gives the op version that it needs."""
-    own = {key: value for key, value in fields.items() if key in OpSpec.__annotations__}
-    versions = {key: value for key, value in fields.items() if key not in own}
-    return OpSpec(name, inputs, outputs, versions, **own)
+    facts = {key: value for key, value in fields.items() if key in OpSpec.__annotations__}
+    versions = {key: value for key, value in fields.items() if key not in facts}
+    return OpSpec(name, inputs, outputs, versions, **facts)
 
 
 def _unary(name: str, output: Role = ACT, **fields: Any) -> OpSpec:

@@ -35,7 +35,7 @@ def weight_roles(graph: Graph) -> dict[int, WeightRole]:
     roles: dict[int, WeightRole] = {}
     for ops, found in candidates:
         if found:
-            role = next((own for own in found if own not in taken), found[0])
+            role = next((candidate for candidate in found if candidate not in taken), found[0])
             roles |= dict.fromkeys((op.id for op in ops), role)
     return roles
 

@@ -127,10 +127,10 @@ class _RowSampler:
         self._sums += peaks, np.square(peaks, dtype=np.float64)
         np.maximum(self._second_peaks, np.minimum(self._peaks, peaks), out=self._second_peaks)
         np.maximum(self._peaks, peaks, out=self._peaks)
-        reach = self._peaks.max(0)
+        abs_max = self._peaks.max(0)
         seen = rows if len(rows) <= _ROWS_SEEN else rows[random.integers(len(rows), size=_ROWS_SEEN)]
         # A value is judged against the geometric mean of its channel's peak and the tensor's.
-        yardstick = np.sqrt(reach) * np.sqrt(reach.max()) + np.float32(1e-30)
+        yardstick = np.sqrt(abs_max) * np.sqrt(abs_max.max()) + np.float32(1e-30)
         interest = _PLAIN_ROW + (np.minimum(np.abs(seen), _MASK) / yardstick).max(1) ** 4
         priority = interest / (1 - random.random(len(seen)))
         kept = priority > self._threshold
@@ -158,7 +158,9 @@ class _RowSampler:
         mean, squares = self._sums / self._samples
         margin = 1 + 2 / self._samples
         expected = mean + _HEADROOM * np.sqrt(np.maximum(squares - mean**2, 0))
-        likely = np.stack([_like_channels_reach(*side) for side in zip(self._peaks, self._second_peaks, strict=True)])
+        likely = np.stack(
+            [_peaks_of_like_channels(*side) for side in zip(self._peaks, self._second_peaks, strict=True)]
+        )
         below, above = np.maximum(np.maximum(self._peaks, expected) * margin, likely).astype(np.float32)
         rows = np.concatenate([*self._first_rows, self._rows[0]])
         weights = np.pad(weights / weights.sum(), (len(self._first_rows), 0)).astype(np.float32)
@@ -182,7 +184,7 @@ def _bandwidth(peaks: np.ndarray) -> float:
     return float(min(deviation * len(peaks) ** -0.2, _WIDEST_BANDWIDTH))
 
 
-def _like_channels_reach(peaks: np.ndarray, second_peaks: np.ndarray) -> np.ndarray:
+def _peaks_of_like_channels(peaks: np.ndarray, second_peaks: np.ndarray) -> np.ndarray:
     """Return, for each channel, the highest peak of any channel that looked no larger until one sample raised it.
 
     A channel that fires on few inputs looks small on a few samples, and its own peaks cannot tell. But the other

@@ -15,9 +15,9 @@ _MOST_TRIALS = 40
 Ends = Literal["low", "high", "both"]
 
 
-def rounded(values: np.ndarray, span: Range, steps: int, symmetric: bool = False) -> np.ndarray:
-    """Return the values after fake quantization to `steps` intervals that cover `span`."""
-    low, high = span
+def rounded(values: np.ndarray, bounds: Range, steps: int, symmetric: bool = False) -> np.ndarray:
+    """Return the values after fake quantization to `steps` intervals that cover `bounds`."""
+    low, high = bounds
     if symmetric:
         high = max(-low, high)
         low = -high
@@ -27,9 +27,9 @@ def rounded(values: np.ndarray, span: Range, steps: int, symmetric: bool = False
     return np.clip(np.rint(values / scale), first, first + steps) * scale
 
 
-def narrowed(span: Range, loss: Callable[[Range], float], symmetric: bool = False) -> Range:
-    """Return the part of `span`, which includes zero, with the least loss. Each end moves inward while that helps."""
-    best = min(span[0], 0.0), max(span[1], 0.0)
+def narrowed(bounds: Range, loss: Callable[[Range], float], symmetric: bool = False) -> Range:
+    """Return the part of `bounds`, which includes zero, with the least loss. Each end moves inward while that helps."""
+    best = min(bounds[0], 0.0), max(bounds[1], 0.0)
     least = loss(best)
     for ratio, patience in _ROUNDS:
         for ends in _order_of_ends(best, symmetric):
@@ -49,15 +49,15 @@ def narrowed(span: Range, loss: Callable[[Range], float], symmetric: bool = Fals
     return best
 
 
-def _order_of_ends(span: Range, symmetric: bool) -> tuple[Ends, ...]:
+def _order_of_ends(bounds: Range, symmetric: bool) -> tuple[Ends, ...]:
     """Return the ends to move, the one farther from zero first."""
     if symmetric:
         return ("both",)
-    return ("low", "high") if -span[0] > span[1] else ("high", "low")
+    return ("low", "high") if -bounds[0] > bounds[1] else ("high", "low")
 
 
-def _shrunk(span: Range, ends: Ends, ratio: float) -> Range:
-    low, high = span
+def _shrunk(bounds: Range, ends: Ends, ratio: float) -> Range:
+    low, high = bounds
     if ends == "low":
         return low * ratio, high
     if ends == "high":

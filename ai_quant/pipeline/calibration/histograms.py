@@ -32,8 +32,8 @@ class Histogram:
         ends = np.nan_to_num(np.array([np.fmin.reduce(values), np.fmax.reduce(values)])).astype(np.float64)
         if not np.abs(values).max() < 2.0**_HIGHEST_EXPONENT:
             values = values[np.abs(values) < 2.0**_HIGHEST_EXPONENT]
-        reach = max(float(values.max(initial=0)), -float(values.min(initial=0)), 2.0**_LOWEST_EXPONENT)
-        _, exponent = math.frexp(reach)
+        abs_max = max(float(values.max(initial=0)), -float(values.min(initial=0)), 2.0**_LOWEST_EXPONENT)
+        _, exponent = math.frexp(abs_max)
         counts = np.zeros(BINS, np.int64)
         for start in range(0, values.size, _CHUNK):
             bins = np.floor(values[start : start + _CHUNK].astype(np.float64) * (BINS / 2 * 2.0**-exponent))

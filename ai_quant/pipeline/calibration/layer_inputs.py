@@ -38,7 +38,7 @@ class WantedHessian(NamedTuple):
 
 
 class _Summary(NamedTuple):
-    span: Range
+    bounds: Range
     mu2: np.ndarray
     row_count: int
 
@@ -98,7 +98,7 @@ def collect_hessians(
                 if summary is None:
                     continue
                 label = graph.tensors[tensor].label
-                ranges[label] = summary.span
+                ranges[label] = summary.bounds
                 extras[label] = {MU2: summary.mu2, COUNT: cache.sample_count(tensor)}
                 if is_full:
                     yield label, (width, width), _hessian_strips(cache, tensor, width, memory)

@@ -196,8 +196,8 @@ class Observer:
         highs = (self._highs + 0).tolist()
         seen = (tensor for tensor in self._graph.tensors.values() if lows[tensor.id] <= highs[tensor.id])
         ranges = {tensor.label: finite_range(lows[tensor.id], highs[tensor.id]) for tensor in seen}
-        own = Statistics.load(self._plugin_results)
-        return Statistics({**ranges, **own.ranges}, self._sample_count, extras=own.extras)
+        of_plugins = Statistics.load(self._plugin_results)
+        return Statistics({**ranges, **of_plugins.ranges}, self._sample_count, extras=of_plugins.extras)
 
     def _widen(self, tensors: Sequence[int], lows: np.ndarray, highs: np.ndarray) -> None:
         self._lows[tensors] = np.fmin(self._lows[tensors], lows)

@@ -31,11 +31,11 @@ def apply_range_methods(graph: Graph, rules: RuleMatches, statistics: Statistics
             continue
         config = configs[static_ops[0].origin]
         label = graph.tensors[tensor].label
-        span = statistics.ranges.get(label)
-        if config.range_method is RangeMethod.MIN_MAX or span is None or bounded.ranges[label] != span:
+        bounds = statistics.ranges.get(label)
+        if config.range_method is RangeMethod.MIN_MAX or bounds is None or bounded.ranges[label] != bounds:
             continue
         if histogram := Histogram.from_entry(statistics.extras.get(label, {})):
-            low, high = np.clip(range_of(histogram, span, config), *span).tolist()
+            low, high = np.clip(range_of(histogram, bounds, config), *bounds).tolist()
             ranges[label] = low, high
     if not ranges and not any(map(Histogram.from_entry, statistics.extras.values())):
         raise DataError(
@@ -45,8 +45,8 @@ def apply_range_methods(graph: Graph, rules: RuleMatches, statistics: Statistics
     return bounded.with_ranges(ranges)
 
 
-def range_of(histogram: Histogram, span: Range, config: TensorQuantizationConfig) -> Range:
-    """Return the range that the config's method chooses. `span` is the true minimum and maximum."""
+def range_of(histogram: Histogram, bounds: Range, config: TensorQuantizationConfig) -> Range:
+    """Return the range that the config's method chooses. `bounds` is the true minimum and maximum."""
     if config.range_method is RangeMethod.MOVING_AVERAGE:
         return float(histogram.average.min()), float(histogram.average.max())
     if config.range_method is RangeMethod.PERCENTILE:
@@ -60,7 +60,7 @@ def range_of(histogram: Histogram, span: Range, config: TensorQuantizationConfig
         width = 2 * max(-trial[0], trial[1]) if config.symmetric else trial[1] - trial[0]
         return loss(centres, histogram.counts, trial, width / intervals)
 
-    return narrowed(span, loss_at, config.symmetric) if histogram.counts.any() else span
+    return narrowed(bounds, loss_at, config.symmetric) if histogram.counts.any() else bounds
 
 
 def _percentiles(histogram: Histogram, percentile: float) -> Range:
@@ -73,16 +73,16 @@ def _percentiles(histogram: Histogram, percentile: float) -> Range:
     return min(float(edges[below]), 0.0), max(float(edges[-1 - above]), 0.0)
 
 
-def _squared_error(centres: np.ndarray, counts: np.ndarray, span: Range, scale: float) -> float:
-    """Return the summed squared error: that of clipping beyond `span`, and of uniform rounding within it."""
-    beyond = np.maximum(np.abs(centres - np.clip(centres, *span)) - (centres[1] - centres[0]) / 2, 0)
+def _squared_error(centres: np.ndarray, counts: np.ndarray, bounds: Range, scale: float) -> float:
+    """Return the summed squared error: that of clipping beyond `bounds`, and of uniform rounding within it."""
+    beyond = np.maximum(np.abs(centres - np.clip(centres, *bounds)) - (centres[1] - centres[0]) / 2, 0)
     return float(counts @ np.maximum(beyond**2, scale**2 / 12))
 
 
-def _divergence(centres: np.ndarray, counts: np.ndarray, span: Range, scale: float) -> float:
+def _divergence(centres: np.ndarray, counts: np.ndarray, bounds: Range, scale: float) -> float:
     """Return the KL divergence from the clipped histogram to the one that quantized values show (Migacz, 2017)."""
     width = centres[1] - centres[0]
-    start, stop = np.searchsorted(centres, (span[0] - width / 2, span[1] + width / 2))
+    start, stop = np.searchsorted(centres, (bounds[0] - width / 2, bounds[1] + width / 2))
     inside = counts[start:stop].astype(np.float64)
     if scale < width or not inside.any():  # with levels finer than the bins, any range would look perfect
         return np.inf

@@ -145,10 +145,10 @@ def _parse(content: Any, where: str) -> Statistics:
         if others := {key: value for key, value in entry.items() if key not in ("min", "max")}:
             extras[label] = others
         if "min" in entry or "max" in entry:
-            span = _parse_range(entry)
-            if span is None:
+            bounds = _parse_range(entry)
+            if bounds is None:
                 raise DataError(f'{where}: the min and max of "{label}" are missing, NaN or reversed; {fix}')
-            ranges[label] = span
+            ranges[label] = bounds
     count = metadata.get("num_samples_calibrated")
     model_id = metadata.get("model_id")
     return Statistics(

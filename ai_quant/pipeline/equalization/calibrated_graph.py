@@ -33,21 +33,21 @@ class CalibratedGraph:
 
     def statistics_of(self, tensor: int) -> ChannelStatistics | None:
         """Return a tensor's channel statistics, unless it has none or the samples had other channels than the file."""
-        own = self.graph.tensors[tensor]
-        stats = self.channel_statistics.get(own.label)
-        return stats if stats and own.shape[-1:] == stats.low.shape and own.label in self.ranges else None
+        found = self.graph.tensors[tensor]
+        stats = self.channel_statistics.get(found.label)
+        return stats if stats and found.shape[-1:] == stats.low.shape and found.label in self.ranges else None
 
-    def span(self, tensor: int) -> Range:
+    def range_of(self, tensor: int) -> Range:
         """Return the range that a tensor's qparams must cover, which includes zero."""
         low, high = self.ranges[self.graph.tensors[tensor].label]
         return min(low, 0), max(high, 0)
 
     def is_given(self, tensor: int) -> bool:
         """Tell whether the user or training has chosen the tensor's qparams."""
-        own = self.graph.tensors[tensor]
-        if own.label in self.overridden:
+        found = self.graph.tensors[tensor]
+        if found.label in self.overridden:
             return True
-        return not own.is_constant and qparams_in_model(self.graph, tensor) is not None
+        return not found.is_constant and qparams_in_model(self.graph, tensor) is not None
 
     def is_builtin(self, op: Op) -> bool:
         return self.rules[op.origin].plugin_for(op) is None
@@ -85,12 +85,12 @@ class CalibratedEdit(Edit):
         self._ranges = dict(calibrated.ranges)
         self._statistics = dict(calibrated.channel_statistics)
 
-    def set_statistics(self, tensor: int, span: Range, stats: ChannelStatistics) -> None:
+    def set_statistics(self, tensor: int, bounds: Range, stats: ChannelStatistics) -> None:
         label = self.tensors[tensor].label
-        self._ranges[label] = span
+        self._ranges[label] = bounds
         self._statistics[label] = stats
 
-    def add_activation(self, like: int, span: Range, stats: ChannelStatistics, shape: Shape | None = None) -> int:
+    def add_activation(self, like: int, bounds: Range, stats: ChannelStatistics, shape: Shape | None = None) -> int:
         """Add a tensor like `like`, but with the channels of `stats`, or else with the whole `shape` given."""
         model = self.tensors[like]
         signature = model.shape_signature
@@ -101,7 +101,7 @@ class CalibratedEdit(Edit):
             shape = (*model.shape[:-1], channels)
             signature = signature and (*signature[:-1], channels)
         tensor = self.copy_tensor(model, "part", shape=shape, shape_signature=signature)
-        self.set_statistics(tensor, span, stats)
+        self.set_statistics(tensor, bounds, stats)
         return tensor
 
     def mark(self, tensor: int, how: str) -> None:

@@ -86,9 +86,9 @@ def clips(op: Op) -> bool:
 
 def _carrying(graph: Graph, tensor: int) -> tuple[bool, int, bool]:
     """Rank an operand of a product, so that the signal comes before a constant or a gate."""
-    own = graph.tensors[tensor]
+    operand = graph.tensors[tensor]
     producer = graph.producers.get(tensor)
-    return not own.is_constant, own.size, not (producer and producer.kind in _GATES)
+    return not operand.is_constant, operand.size, not (producer and producer.kind in _GATES)
 
 
 def _placed(width: int, start: int, count: int) -> np.ndarray:

@@ -14,7 +14,7 @@ from ai_quant.litert.ops.table import OPS
 from ai_quant.pipeline.equalization.calibrated_graph import CalibratedGraph
 from ai_quant.pipeline.equalization.channels import clips, routes
 from ai_quant.pipeline.equalization.importance import TINY, channel_importance
-from ai_quant.pipeline.equalization.rescale import Factors, rescaled, scaled_span
+from ai_quant.pipeline.equalization.rescale import Factors, rescaled, scaled_range
 from ai_quant.pipeline.equalization.scale_groups import PINNED, ChannelScaleGroups, Region
 from ai_quant.recipes.config import QuantGranularity
 
@@ -39,21 +39,21 @@ def equalize_channels(calibrated: CalibratedGraph) -> CalibratedGraph:
         noises = _noises(calibrated, region, importance, candidates)
         best = int(noises.argmin())
         if noises[best] < _MIN_GAIN * noises[0]:
-            factors |= {i: own for i, own in candidates[best].items() if own.max() > 1}
+            factors |= {i: factor for i, factor in candidates[best].items() if factor.max() > 1}
     return rescaled(calibrated, groups.ends, factors) if factors else calibrated
 
 
 def _room(calibrated: CalibratedGraph, groups: ChannelScaleGroups, short_side: float) -> np.ndarray:
     """Return the largest factor of each group at which all its channels stay within their tensors' ranges."""
     room = np.full(groups.count, MAX_FACTOR)
-    for tensor, own in groups.of.items():
-        stats = calibrated.statistics_of(tensor) if own.any() else None
+    for tensor, group_ids in groups.of.items():
+        stats = calibrated.statistics_of(tensor) if group_ids.any() else None
         if stats:
-            low, high = calibrated.span(tensor)
+            low, high = calibrated.range_of(tensor)
             least = 0 if clips(calibrated.graph.producers[tensor]) else short_side * max(-low, high)
-            for bound, reach in ((-low, -stats.low), (high, stats.high)):
-                needed = np.minimum(reach, bound, dtype=np.float64)
-                np.minimum.at(room, own[needed > 0], max(bound, least) / needed[needed > 0])
+            for bound, channel_peaks in ((-low, -stats.low), (high, stats.high)):
+                needed = np.minimum(channel_peaks, bound, dtype=np.float64)
+                np.minimum.at(room, group_ids[needed > 0], max(bound, least) / needed[needed > 0])
     room[PINNED] = 1
     return np.maximum(room, 1)
 
@@ -62,8 +62,8 @@ def _candidates(
     calibrated: CalibratedGraph, groups: ChannelScaleGroups, region: Region, room: np.ndarray
 ) -> Iterator[np.ndarray]:
     """Yield sets of factors to try for the region. Each has a factor for every group, which is 1 outside it."""
-    own = np.unique(np.concatenate([groups.of[i] for i in region.tensors]))
-    trials = [room[own] ** strength for strength in _STRENGTHS]
+    group_ids = np.unique(np.concatenate([groups.of[i] for i in region.tensors]))
+    trials = [room[group_ids] ** strength for strength in _STRENGTHS]
     layers = [layer for layer in region.ends.values() if layer]
     if not all(_is_per_channel(calibrated, layer) for layer in layers):
         # Weights with one scale fare best if a channel's writers and readers are equally large.
@@ -73,10 +73,10 @@ def _candidates(
             for tensor, axis, side in ((layer.result, 2, written), (layer.source, 1, read)):
                 if tensor in region.tensors:
                     np.maximum.at(side, groups.of[tensor], peaks.max(axis).reshape(-1) / (peaks.max() + TINY))
-        trials.append(np.clip(np.sqrt(read[own]) / written[own], 1, room[own]))
+        trials.append(np.clip(np.sqrt(read[group_ids]) / written[group_ids], 1, room[group_ids]))
     for trial in trials:
         factors = np.ones(groups.count, np.float32)
-        factors[own] = trial
+        factors[group_ids] = trial
         yield factors
 
 
@@ -100,7 +100,7 @@ def _noises(
         producer = graph.producers[tensor]
         factors = factors_of(tensor)
         if calibrated.is_int8(producer) and tensor in importance and not OPS[producer.kind].keeps_values:
-            widths = np.array([np.ptp(scaled_span(calibrated, tensor, factor)) for factor in factors])
+            widths = np.array([np.ptp(scaled_range(calibrated, tensor, factor)) for factor in factors])
             noises += (widths / _INT8_STEPS) ** 2 * (factors**-2.0 @ importance[tensor])
     for op, layer in region.ends.items():
         source = layer.source if layer else routes(graph, op)[0][0]
@@ -123,7 +123,7 @@ def _noises(
         groups = len(weights)
         for number, (before, behind) in enumerate(zip(factors_of(source), factors_of(op.outputs[0]), strict=True)):
             rows = (peaks / before.reshape(groups, 1, -1)).max(2)
-            reaches = rows if is_per_channel else (rows.reshape(-1) * behind).max() / behind.reshape(groups, -1)
+            abs_max = rows if is_per_channel else (rows.reshape(-1) * behind).max() / behind.reshape(groups, -1)
             power = weights.shape[2] * (stats.power * before**2).reshape(groups, -1).sum(1, keepdims=True)
-            noises[number] += after @ ((reaches / levels) ** 2 * power).reshape(-1)
+            noises[number] += after @ ((abs_max / levels) ** 2 * power).reshape(-1)
     return noises

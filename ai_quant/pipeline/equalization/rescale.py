@@ -28,7 +28,7 @@ def rescaled(calibrated: CalibratedGraph, ends: Mapping[Op, Layer | None], facto
         assert stats
         name, label = (text.removesuffix(EQUALIZED) + EQUALIZED for text in (old.name, old.label))
         edit.change_tensor(tensor, name=name, label=label)
-        edit.set_statistics(tensor, scaled_span(calibrated, tensor, factor), stats.mapped(factor))
+        edit.set_statistics(tensor, scaled_range(calibrated, tensor, factor), stats.mapped(factor))
     return edit.finish_calibrated()
 
 
@@ -61,11 +61,11 @@ def _rescale_constants(edit: CalibratedEdit, op: Op, ends: Mapping[Op, Layer | N
     edit.replace_op(op, [replace(op, inputs=tuple(inputs))], why)
 
 
-def scaled_span(calibrated: CalibratedGraph, tensor: int, factor: np.ndarray) -> Range:
+def scaled_range(calibrated: CalibratedGraph, tensor: int, factor: np.ndarray) -> Range:
     """Return the range of a tensor once its channels are multiplied by `factor`."""
     stats = calibrated.statistics_of(tensor)
     assert stats
-    low, high = calibrated.span(tensor)
+    low, high = calibrated.range_of(tensor)
     below = float((np.maximum(stats.low, low) * factor).min())
     above = float((np.minimum(stats.high, high) * factor).max())
     # Channel statistics may come from fewer samples than the range, so it narrows only if some channel shrinks.
@@ -89,8 +89,8 @@ def scaled_weights(layer: Layer, before: np.ndarray | None, behind: np.ndarray) 
     def scale(rows: np.ndarray, first_row: int) -> np.ndarray:
         if layer.is_depthwise:
             return rows * (outputs / inputs[group_of])
-        own = slice(first_row, first_row + len(rows))
-        ratios = outputs[own, None] / inputs.reshape(layer.groups, -1)[group_of[own]]
+        row_slice = slice(first_row, first_row + len(rows))
+        ratios = outputs[row_slice, None] / inputs.reshape(layer.groups, -1)[group_of[row_slice]]
         return rows * ratios.reshape(len(rows), *(1,) * (rows.ndim - 2), -1)
 
     return Mapped(layer.weights, "float32", ("equalized", inputs.tobytes(), outputs.tobytes()), scale, is_pure=True)

@@ -47,7 +47,7 @@ class ChannelScaleGroups:
         for members in self._equal.sets():
             roots[members] = min(members)
         roots[np.isin(roots, roots[np.concatenate(self._pinned)])] = PINNED
-        self.of = {tensor: roots[own] for tensor, own in self.of.items()}
+        self.of = {tensor: roots[groups] for tensor, groups in self.of.items()}
 
     def _trace(self, op: Op) -> None:
         """Give the op's outputs their groups, and pin the channels that it cannot take scaled."""
@@ -72,13 +72,13 @@ class ChannelScaleGroups:
             if tensor in self.of and tensor not in taken:
                 self._pin(self.of[tensor])
         for tensor in (i for i in op.outputs if i != ABSENT and graph.tensors[i].shape):
-            own = np.arange(self.count, self.count + graph.tensors[tensor].shape[-1])
-            self.of[tensor] = own
-            self.count += len(own)
+            groups = np.arange(self.count, self.count + graph.tensors[tensor].shape[-1])
+            self.of[tensor] = groups
+            self.count += len(groups)
             if taken and op not in self.ends:
                 self._follow(tensor, [(i, channels) for i, channels in found if i in self.of])
             if not (taken and calibrated.statistics_of(tensor)):
-                self._pin(own)
+                self._pin(groups)
 
     def _may_change(self, layer: Layer) -> bool:
         tensors = self._calibrated.graph.tensors
@@ -98,15 +98,17 @@ class ChannelScaleGroups:
 
     def _follow(self, result: int, sources: list[tuple[int, np.ndarray]]) -> None:
         """Put each channel of `result` in one group with the channels that it comes from."""
-        own = self.of[result]
-        is_set = np.zeros(len(own), bool)
+        groups = self.of[result]
+        is_set = np.zeros(len(groups), bool)
         for source, channels in sources:
             self._near.union(source, result)
-            theirs = self.of[source][channels]
+            source_groups = self.of[source][channels]
             is_routed = channels != FRESH
-            for pair in zip(own[is_set & is_routed].tolist(), theirs[is_set & is_routed].tolist(), strict=True):
+            for pair in zip(
+                groups[is_set & is_routed].tolist(), source_groups[is_set & is_routed].tolist(), strict=True
+            ):
                 self._equal.union(*pair)
-            own[is_routed] = theirs[is_routed]
+            groups[is_routed] = source_groups[is_routed]
             is_set |= is_routed
 
     def _pin(self, groups: np.ndarray) -> None:

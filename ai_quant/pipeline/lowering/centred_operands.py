@@ -19,17 +19,21 @@ def with_centred_operands(plan: Plan, ranges: Mapping[str, Range]) -> Plan:
     """Return the plan with a symmetric encoding for each such operand, unless an override has set its own."""
     ops = dict(plan.ops)
     for product in plan.graph.ops("BATCH_MATMUL"):
-        own = ops[product.id]
+        op_plan = ops[product.id]
         slot = Slot(product.id, False, 1)
-        encoding = own.encodings.get(slot)
+        encoding = op_plan.encodings.get(slot)
         qparams = encoding.qparams if encoding and encoding.dtype == "int8" and not encoding.data else None
-        if not (qparams and qparams.zero_point.any()) or slot in own.quant_specs or own.plugin_result is not None:
+        if (
+            not (qparams and qparams.zero_point.any())
+            or slot in op_plan.quant_specs
+            or op_plan.plugin_result is not None
+        ):
             continue
         step, zero_point = float(qparams.scale[0]), int(qparams.zero_point[0])
         whole = (-128 - zero_point) * step, (127 - zero_point) * step
         low, high = ranges.get(plan.graph.tensors[product.inputs[1]].label, whole)
         # The same step rounds nothing, so it stays if the values fit, as small probabilities do.
         scale = max(step, min(-low, -whole[0]) / 128, min(high, whole[1]) / 127)
-        encodings = {**own.encodings, slot: Encoding("int8", QParams.single(scale), symmetric=True)}
-        ops[product.id] = replace(own.because(_WHY), encodings=encodings)
+        encodings = {**op_plan.encodings, slot: Encoding("int8", QParams.single(scale), symmetric=True)}
+        ops[product.id] = replace(op_plan.because(_WHY), encodings=encodings)
     return replace(plan, ops=ops)

@@ -38,8 +38,8 @@ def _turn(edit: Edit, tensor: Tensor) -> list[Op]:
         chain.append(graph.tensors[conversion.outputs[0]])
     readers = graph.consumers(chain[-1].id)
     if readers and all(_is_needless(graph, op) for op in readers):
-        for own in chain:
-            _transpose_shape(edit, own)
+        for converted in chain:
+            _transpose_shape(edit, converted)
         for op in readers:
             edit.remove_op(op)
             edit.redirect(op.outputs[0], chain[-1].id)

@@ -68,16 +68,16 @@ def join_tied_tables(uses: Uses, plans: Mapping[int, OpPlan]) -> list[dict[Slot,
                     (key, plans[slot.op], request)
                 )
     for key, requests in uses.items():
-        for slot, own in requests.items():
+        for slot, of_lookup in requests.items():
             lookup = plans[slot.op]
             if lookup.op.kind != "EMBEDDING_LOOKUP":
                 continue
-            for layer_key, layer, request in layers.get((own.weights.key, own.weights.shape), ()):
+            for layer_key, layer, request in layers.get((of_lookup.weights.key, of_lookup.weights.shape), ()):
                 # Under one config the layer may have had to take more bits, which a lookup can read too.
-                is_widened = own.format.block == request.format.block != 0 and lookup.config == layer.config
-                if replace(own.format, narrow_int4=request.format.narrow_int4) == request.format or is_widened:
+                is_widened = of_lookup.format.block == request.format.block != 0 and lookup.config == layer.config
+                if replace(of_lookup.format, narrow_int4=request.format.narrow_int4) == request.format or is_widened:
                     del joined[key][slot]
-                    joined[layer_key][slot] = replace(own, format=request.format)
+                    joined[layer_key][slot] = replace(of_lookup, format=request.format)
                     break
     return [requests for requests in joined.values() if requests]
 

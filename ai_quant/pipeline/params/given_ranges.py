@@ -28,56 +28,56 @@ def has_given_ranges(graph: Graph, overrides: Mapping[str, Override]) -> bool:
 
 def given_ranges(graph: Graph, overrides: Mapping[str, Override]) -> dict[str, Range]:
     """Return the ranges that need no samples, by label. They spread through ops that only move values."""
-    spans: dict[int, Range] = {}
+    ranges: dict[int, Range] = {}
     for name, override in overrides.items():
-        span = _span_of_spec(override.quant_spec) if name in graph.by_name else None
-        if span:
-            spans[graph.by_name[name].id] = span
+        bounds = _range_of_spec(override.quant_spec) if name in graph.by_name else None
+        if bounds:
+            ranges[graph.by_name[name].id] = bounds
     for op in graph.ops(virtual=True):
         for tensor in op.outputs:
-            if tensor in spans:
+            if tensor in ranges:
                 continue
             given = qparams_in_model(graph, tensor)
-            span = _span(given.dtype, given.qparams) if given else _passed_on(graph, op, spans)
-            if span:
-                spans[tensor] = span
+            bounds = _range_of(given.dtype, given.qparams) if given else _passed_on(graph, op, ranges)
+            if bounds:
+                ranges[tensor] = bounds
     # A range also spreads back, as to a convolution when a lone RELU stands between it and the QUANTIZE.
     for op in reversed(list(graph.ops(*FUSIBLE_CLAMPS, *RESHAPES))):
-        if op.outputs[0] in spans and graph.sole_consumer(op.inputs[0]):
-            spans.setdefault(op.inputs[0], spans[op.outputs[0]])
-    return {graph.tensors[tensor].label: span for tensor, span in spans.items() if graph.tensors[tensor].is_float}
+        if op.outputs[0] in ranges and graph.sole_consumer(op.inputs[0]):
+            ranges.setdefault(op.inputs[0], ranges[op.outputs[0]])
+    return {graph.tensors[tensor].label: bounds for tensor, bounds in ranges.items() if graph.tensors[tensor].is_float}
 
 
-def _span(dtype: str, qparams: ScalarQParams) -> Range:
+def _range_of(dtype: str, qparams: ScalarQParams) -> Range:
     first, last = quantized_types.quantized_range(dtype)
     return (first - qparams.zero_point) * qparams.scale, (last - qparams.zero_point) * qparams.scale
 
 
-def _span_of_spec(spec: QuantSpec) -> Range | None:
+def _range_of_spec(spec: QuantSpec) -> Range | None:
     if spec.scale:
         dtype = spec.type or "int8"
         zero_point = spec.zero_point[0] if spec.zero_point else quantized_types.centre(dtype)
-        return _span(dtype, ScalarQParams(max(spec.scale), zero_point))
+        return _range_of(dtype, ScalarQParams(max(spec.scale), zero_point))
     return (min(spec.low), max(spec.high)) if spec.low and spec.high else None
 
 
-def _passed_on(graph: Graph, op: Op, spans: Mapping[int, Range]) -> Range | None:
+def _passed_on(graph: Graph, op: Op, ranges: Mapping[int, Range]) -> Range | None:
     """Return the range of the op's result, if its kernel fixes it or it follows from the known ranges."""
     spec = OPS.get(op.kind)
     if spec is None or not spec.outputs:
         return None
     result = spec.outputs[0]
     if isinstance(result, Fixed):
-        return _span("int8", ScalarQParams(*result.qparams_by_type["int8"]))
+        return _range_of("int8", ScalarQParams(*result.qparams_by_type["int8"]))
     if not isinstance(result, Shared):
         return None
     known = []
     for tensor in spec.shared_inputs(op):
         data = graph.constant(tensor)
-        span = data.bounds() if data else spans.get(tensor)
-        if span is None:
+        bounds = data.bounds() if data else ranges.get(tensor)
+        if bounds is None:
             return None
-        known.append(span)
+        known.append(bounds)
     return (min(low for low, _ in known), max(high for _, high in known)) if known else None
 
 

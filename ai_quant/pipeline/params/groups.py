@@ -16,7 +16,7 @@ from ai_quant.recipes.quant_spec import QuantSpec
 MAX_COARSENING = 1.5
 
 
-class Kind(NamedTuple):
+class IntegerType(NamedTuple):
     """The integer type of a group, and whether its zero point must be 0."""
 
     dtype: str
@@ -27,7 +27,7 @@ class Kind(NamedTuple):
 class Group:
     """Activations that share one scale and zero point, with all that constrains them."""
 
-    kind: Kind
+    kind: IntegerType
     low: float = 0.0
     high: float = 0.0
     pin: ScalarQParams | None = None  # set by a kernel, or by the model's own quantized tensors
@@ -40,8 +40,8 @@ class Group:
     def width(self) -> float:
         return 2 * max(-self.low, self.high) if self.kind.symmetric else self.high - self.low
 
-    def cover(self, span: Range) -> None:
-        self.low, self.high = min(self.low, span[0]), max(self.high, span[1])
+    def cover(self, bounds: Range) -> None:
+        self.low, self.high = min(self.low, bounds[0]), max(self.high, bounds[1])
 
     def qparams(self) -> ScalarQParams:
         """Return the group's qparams: pinned, overridden, or else from its range."""
@@ -80,7 +80,7 @@ class Groups:
         self._sets: DisjointSets[Hashable] = DisjointSets()
         self._groups: dict[Hashable, Group] = {}
 
-    def add(self, node: Hashable, kind: Kind) -> Group:
+    def add(self, node: Hashable, kind: IntegerType) -> Group:
         return self._groups.setdefault(self._sets.find(node), Group(kind))
 
     def __getitem__(self, node: Hashable) -> Group:
@@ -101,7 +101,7 @@ class Groups:
         """Join those of the nodes that are free to have one scale, and lose little by it."""
         free = [node for node in nodes if not (self[node].pin or self[node].override)]
         free.sort(key=lambda node: self[node].width)
-        narrowest: dict[Kind, Hashable] = {}
+        narrowest: dict[IntegerType, Hashable] = {}
         for node in free:
             group = self[node]
             group.finest = min(group.finest, group.width)

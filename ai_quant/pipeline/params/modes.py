@@ -151,10 +151,10 @@ def _check_static(graph: Graph, plan: OpPlan, ranges: Mapping[str, Range]) -> Op
 
 def range_problem(tensor: Tensor, ranges: Mapping[str, Range], saturates: bool = False) -> str | None:
     """Return the reason why no scale can be chosen for a tensor, if there is one."""
-    span = tensor.dense.bounds() if tensor.dense else ranges.get(tensor.label)
-    if span is None:
+    bounds = tensor.dense.bounds() if tensor.dense else ranges.get(tensor.label)
+    if bounds is None:
         return UNCALIBRATED if tensor.size else "it has an empty operand"
-    if math.isnan(span[0]) or not (saturates or max(map(abs, span)) < UNBOUNDED):
+    if math.isnan(bounds[0]) or not (saturates or max(map(abs, bounds)) < UNBOUNDED):
         return "an operand holds NaN, infinity or a stand-in for it, which no scale can cover"
     return None
 

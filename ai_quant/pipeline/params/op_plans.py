@@ -30,7 +30,9 @@ def _plan_op(graph: Graph, op: Op, request: Request, statistics: Statistics) -> 
     plugin = match.plugin_for(op)
     if not (plugin and match.rule):
         if request.target:
-            return nearest_plan(graph, request, request.target, lambda own: decide(graph, op, own, statistics.ranges))
+            return nearest_plan(
+                graph, request, request.target, lambda other: decide(graph, op, other, statistics.ranges)
+            )
         return decide(graph, op, request, statistics.ranges)
     result = plugin.plan(graph, op, match.rule.op_config, statistics)
     if any(slot.is_output or not encoding.data for slot, encoding in result.encodings.items()):

@@ -16,7 +16,7 @@ from ai_quant.litert.ops.table import COMPARISONS
 from ai_quant.numerics import quantized_types
 from ai_quant.pipeline.calibration.pixel_inputs import pixel_qparams
 from ai_quant.pipeline.calibration.statistics import Range
-from ai_quant.pipeline.params.groups import Group, Groups, Kind
+from ai_quant.pipeline.params.groups import Group, Groups, IntegerType
 from ai_quant.pipeline.params.modes import activation_operands, weight_operands
 from ai_quant.pipeline.params.plan import OpPlan
 from ai_quant.pipeline.params.quant_specs import as_signed, encode_operand, encoded
@@ -72,7 +72,7 @@ class _Solver:
                 if slot not in floats:
                     self._add(plan, slot, tensor, role, tensor.dense.bounds() if tensor.dense else ranges[tensor.label])
 
-    def _add(self, plan: OpPlan, slot: Slot, tensor: Tensor, role: Act, span: Range) -> None:
+    def _add(self, plan: OpPlan, slot: Slot, tensor: Tensor, role: Act, bounds: Range) -> None:
         """Give an operand its node, and pin its group if an override, the kernel or the model sets the qparams."""
         config = plan.config.activations
         quant_spec = plan.quant_specs.get(slot)
@@ -80,14 +80,16 @@ class _Solver:
         self._types[slot] = dtype
         is_symmetric = config.symmetric if dtype in (config.storage, role.dtype) else dtype.endswith("16")
         # An unsigned type is its signed counterpart with another zero point, so it is solved as that.
-        kind = Kind(quantized_types.signed(dtype), role.symmetric or is_symmetric or dtype in quantized_types.FLOAT8)
+        kind = IntegerType(
+            quantized_types.signed(dtype), role.symmetric or is_symmetric or dtype in quantized_types.FLOAT8
+        )
         quant_spec = quant_spec if quant_spec and quant_spec.sets_qparams and quant_spec.axis is None else None
         node = slot if tensor.dense or tensor.is_variable else (tensor.id, kind, quant_spec and quant_spec.where)
         self._nodes[slot] = node
         self._tensors[slot] = tensor
         self._operands[slot.op].append((slot, role))
         group = self._groups.add(node, kind)
-        group.cover(span)
+        group.cover(bounds)
         group.readers = len(self._graph.consumers(tensor.id))
         if quant_spec:
             quant_spec.check_zero_points(dtype)
@@ -98,12 +100,12 @@ class _Solver:
         elif isinstance(role, Fixed) and kind.dtype in role.qparams_by_type:
             group.pin = ScalarQParams(*role.qparams_by_type[kind.dtype])
         elif isinstance(role, CellState):
-            reach = min(max(_CELL_HEADROOM * group.width / 2, _CELL_LIMITS[0]), _CELL_LIMITS[1])
-            group.pin = ScalarQParams(2.0 ** (math.ceil(math.log2(reach)) - 15), 0)
+            abs_max = min(max(_CELL_HEADROOM * group.width / 2, _CELL_LIMITS[0]), _CELL_LIMITS[1])
+            group.pin = ScalarQParams(2.0 ** (math.ceil(math.log2(abs_max)) - 15), 0)
         elif group.pin is None:
             group.pin = self._qparams_from_model(tensor, kind)
 
-    def _qparams_from_model(self, tensor: Tensor, kind: Kind) -> ScalarQParams | None:
+    def _qparams_from_model(self, tensor: Tensor, kind: IntegerType) -> ScalarQParams | None:
         """Return the qparams that the model's own ops give the tensor, if a kernel of this kind can use them."""
         given = qparams_in_model(self._graph, tensor.id)
         if given is None or given.dtype != kind.dtype or (kind.symmetric and given.qparams.zero_point):

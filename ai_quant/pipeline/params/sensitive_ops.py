@@ -125,7 +125,7 @@ class _Finder:
             return
         if self._width(op.outputs[0]):
             terms = min(map(self._width, op.inputs))
-            smallest = max(self._span(op.outputs[0])[0], 0)
+            smallest = max(self._range_of(op.outputs[0])[0], 0)
             if terms <= self._width(op.outputs[0]) or smallest * levels > MIN_STEPS * terms:
                 return
         why = "it takes a variance as the difference of two averages, whose rounding errors would outweigh it"
@@ -147,7 +147,7 @@ class _Finder:
             return
         scale, zero_point = role.qparams_by_type[plan.kernel]
         floor = (dtypes.integer_range(plan.kernel)[0] - zero_point) * scale
-        low, width = self._span(op.outputs[0])[0], self._width(op.outputs[0])
+        low, width = self._range_of(op.outputs[0])[0], self._width(op.outputs[0])
         if low < floor * _HARMLESS_CLIPPING < 0:
             why = f"its results reach {low:.3g}, and its {plan.kernel} kernel gives none below {floor:.3g}"
             yield SensitiveOp(op, why, (op,), (op,))
@@ -257,16 +257,16 @@ class _Finder:
     def _name(self, tensor: int) -> str:
         return text.shortened(self._graph.tensors[tensor].label, 60)
 
-    def _span(self, tensor: int) -> Range:
+    def _range_of(self, tensor: int) -> Range:
         data = self._graph.constant(tensor)
         return data.bounds() if data else self._ranges.get(self._graph.tensors[tensor].label, (0, 0))
 
     def _width(self, tensor: int) -> float:
-        low, high = self._span(tensor)
+        low, high = self._range_of(tensor)
         return max(high, 0) - min(low, 0)
 
     def _nears_zero(self, tensor: int, levels: float) -> bool:
-        low, high = self._span(tensor)
+        low, high = self._range_of(tensor)
         return max(low, -high) * levels <= MIN_STEPS * self._width(tensor)
 
     def _upstream(self, tensor: int) -> tuple[Op, ...]:

@@ -25,8 +25,8 @@ def tie_tables(graph: Graph, plans: Mapping[int, OpPlan]) -> dict[int, OpPlan]:
     for reader, layer, weights, table in _ties(graph, plans.values()):
         wanted = layer.formats[weights]
         if reader.mode is not Mode.STATIC:
-            for slot, own in reader.formats.items():
-                if replace(own, axis=wanted.axis) == wanted and None not in (own.axis, wanted.axis):
+            for slot, form in reader.formats.items():
+                if replace(form, axis=wanted.axis) == wanted and None not in (form.axis, wanted.axis):
                     tied[reader.op.id] = replace(reader, formats={slot: wanted})
         elif (reader.formats or reader.kernel == "int8") and replace(wanted, axis=None) == _ONE_SCALE != wanted:
             scales = min_max_qparams(table, wanted)[0].astype(np.float64)

@@ -123,12 +123,12 @@ def _agreed(requests: Mapping[Slot, WeightRequest]) -> Mapping[Slot, WeightReque
         return requests
     first = next(iter(requests.values()))
     natural = min_max_qparams(first.weights, first.format)[0]
-    own = {slot: np.maximum(natural, request.min_scale) for slot, request in requests.items()}
-    widest = np.maximum.reduce(list(own.values()))
+    least = {slot: np.maximum(natural, request.min_scale) for slot, request in requests.items()}
+    widest = np.maximum.reduce(list(least.values()))
     agreed = {}
     for slot, request in requests.items():
-        is_harmless = np.all(widest <= np.maximum(own[slot], _NEGLIGIBLE * natural.max()))
-        floor = widest if is_harmless else own[slot]
+        is_harmless = np.all(widest <= np.maximum(least[slot], _NEGLIGIBLE * natural.max()))
+        floor = widest if is_harmless else least[slot]
         agreed[slot] = replace(request, min_scale=np.where(floor > natural, floor, 0))
     return agreed
 

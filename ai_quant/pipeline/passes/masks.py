@@ -134,21 +134,21 @@ class _Tracer:
         """Return how a tensor is masked, or None if it holds no mask."""
         if (tensor, sign) not in self._known:
             self._known[tensor, sign] = None
-            span = self._span(tensor, sign)
-            if span and span[0] <= DEFAULT_FLOOR / 2 and depth < _MAX_PATH:
-                self._known[tensor, sign] = self._explain(_Masked(tensor, sign, span, reader), depth + 1)
+            bounds = self._range_of(tensor, sign)
+            if bounds and bounds[0] <= DEFAULT_FLOOR / 2 and depth < _MAX_PATH:
+                self._known[tensor, sign] = self._explain(_Masked(tensor, sign, bounds, reader), depth + 1)
         found = self._known[tensor, sign]
         return found and replace(found, reader=reader)
 
-    def _span(self, tensor: int, sign: int) -> Range | None:
+    def _range_of(self, tensor: int, sign: int) -> Range | None:
         """Return the range of `sign` times a float tensor, if it is known."""
         if tensor == ABSENT or not self._graph.tensors[tensor].is_float:
             return None
         data = self._graph.constant(tensor)
-        span = data.bounds() if data else self._ranges.get(self._graph.tensors[tensor].label)
-        if span is None or sign > 0:
-            return span
-        return -span[1], -span[0]
+        bounds = data.bounds() if data else self._ranges.get(self._graph.tensors[tensor].label)
+        if bounds is None or sign > 0:
+            return bounds
+        return -bounds[1], -bounds[0]
 
     def _explain(self, masked: _Masked, depth: int) -> _Masked | None:
         """Return `masked` with its clean range and its parts, or None if its low values are no mask."""
@@ -189,11 +189,11 @@ class _Tracer:
     def _picked(self, masked: _Masked, sources: list[tuple[int, Op]], depth: int) -> _Masked | None:
         """Trace a tensor each of whose values is one of the values of `sources`."""
         traced = [self.trace(tensor, masked.sign, reader, depth) for tensor, reader in sources]
-        spans = [
-            part.clean if part else self._span(t, masked.sign) for part, (t, _) in zip(traced, sources, strict=True)
+        ranges = [
+            part.clean if part else self._range_of(t, masked.sign) for part, (t, _) in zip(traced, sources, strict=True)
         ]
-        known = [span for span in spans if span]
-        if not known or len(known) < len(spans):
+        known = [bounds for bounds in ranges if bounds]
+        if not known or len(known) < len(ranges):
             return None
         clean = min(low for low, _ in known), max(high for _, high in known)
         return self._joined(masked, clean, [(part, 1.0, 0.0) for part in traced if part])
@@ -202,7 +202,9 @@ class _Tracer:
         """Trace a sum or a difference, whose terms have these signs."""
         terms = list(zip(op.inputs, signs, strict=True))
         traced = [self.trace(tensor, sign, op, depth) for tensor, sign in terms]
-        first, second = (part.clean if part else self._span(*term) for part, term in zip(traced, terms, strict=True))
+        first, second = (
+            part.clean if part else self._range_of(*term) for part, term in zip(traced, terms, strict=True)
+        )
         if not (first and second):
             return None
         parts = [(part, 1.0, other[1]) for part, other in zip(traced, (second, first), strict=True) if part]
@@ -212,13 +214,13 @@ class _Tracer:
         """Trace a mask times a scalar, or a mask value times an indicator of 0 and 1."""
         orders = [op.inputs, op.inputs[::-1]] if op.kind == "MUL" else [op.inputs]
         for tensor, other in orders:
-            span = self._span(other, 1)
-            if span is None:
+            bounds = self._range_of(other, 1)
+            if bounds is None:
                 continue
-            is_indicator = op.kind == "MUL" and span in ((0, 1), (-1, 0)) and self._graph.constant(tensor)
-            if not is_indicator and span[0] != span[1]:
+            is_indicator = op.kind == "MUL" and bounds in ((0, 1), (-1, 0)) and self._graph.constant(tensor)
+            if not is_indicator and bounds[0] != bounds[1]:
                 continue
-            gain = sum(span) if is_indicator else span[0]
+            gain = sum(bounds) if is_indicator else bounds[0]
             if not gain:
                 continue
             part = self.trace(tensor, masked.sign if gain > 0 else -masked.sign, op, depth)
@@ -236,10 +238,10 @@ def bound_padding(graph: Graph, statistics: Statistics) -> Statistics:
     for op in graph.ops("PADV2"):
         source, padded = (graph.tensors[tensor].label for tensor in (op.inputs[0], op.outputs[0]))
         value = graph.constant(op.input(2))
-        span = statistics.ranges.get(source)
+        bounds = statistics.ranges.get(source)
         is_pooled = all(reader.kind in ("MAX_POOL_2D", "REDUCE_MAX") for reader in graph.consumers(op.outputs[0]))
-        if value and span and is_pooled and value.bounds()[1] <= span[0]:
-            ranges[padded] = span
+        if value and bounds and is_pooled and value.bounds()[1] <= bounds[0]:
+            ranges[padded] = bounds
     return statistics.with_ranges(ranges) if ranges else statistics
 
 
@@ -250,10 +252,10 @@ def bound_gates(graph: Graph, statistics: Statistics, is_int8: Callable[[Op], bo
         tensor = op.inputs[0]
         while graph.sole_consumer(tensor):
             label = graph.tensors[tensor].label
-            span = statistics.ranges.get(label)
-            if span is None or not span[1] - span[0] > _WIDEST_GATE:
+            bounds = statistics.ranges.get(label)
+            if bounds is None or not bounds[1] - bounds[0] > _WIDEST_GATE:
                 break
-            low, high = np.clip(span, *FLAT_OUTSIDE[op.kind]).tolist()
+            low, high = np.clip(bounds, *FLAT_OUTSIDE[op.kind]).tolist()
             ranges[label] = low, high
             # An op that only moves values shares its input's scale, so that range must end there too.
             maker = graph.producers.get(tensor)

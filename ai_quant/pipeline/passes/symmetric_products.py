@@ -20,8 +20,8 @@ def with_symmetric_products(graph: Graph, rules: RuleMatches, statistics: Statis
         movers = graph.upstream(product.inputs[1:], through=_moved)
         tensors = [product.inputs[1], *(i for op in movers for i in _moved(op))]
         labels = [graph.tensors[i].label for i in tensors if graph.tensors[i].label in statistics.ranges]
-        reach = max((abs(end) for label in labels for end in statistics.ranges[label]), default=0.0)
-        ranges |= dict.fromkeys(labels, (-reach * _LOWEST_OVER_HIGHEST, reach))
+        abs_max = max((abs(end) for label in labels for end in statistics.ranges[label]), default=0.0)
+        ranges |= dict.fromkeys(labels, (-abs_max * _LOWEST_OVER_HIGHEST, abs_max))
     return statistics.with_ranges(ranges)
 
 

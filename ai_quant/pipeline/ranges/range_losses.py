@@ -66,13 +66,13 @@ class _ReaderLoss:
         self._row_weights = np.outer(list(chances.values()), reading.row_weights).reshape(-1)
         self._wanted = reading.view(self._rows)
         self.growth = max(chances)
-        self.reach = float(self._rows.min()), float(self._rows.max())
+        self.extremes = float(self._rows.min()), float(self._rows.max())
 
-    def at(self, span: Range, symmetric: bool, rounds: bool) -> float:
+    def at(self, bounds: Range, symmetric: bool, rounds: bool) -> float:
         rows = self._rows
-        reach = max(-span[0], span[1])
-        low, high = (-reach, reach) if symmetric else span
-        stored = rounded(rows, span, _STEPS, symmetric) if rounds else rows.clip(low, high)
+        abs_max = max(-bounds[0], bounds[1])
+        low, high = (-abs_max, abs_max) if symmetric else bounds
+        stored = rounded(rows, bounds, _STEPS, symmetric) if rounds else rows.clip(low, high)
         errors = self._reading.view(stored) - self._wanted
         if self._reading.clipping_harm != 1:
             errors[(rows < low) | (rows > high)] *= self._reading.clipping_harm
@@ -86,13 +86,13 @@ class RangeLoss:
         self._parts = parts
         self._symmetric = symmetric
         self.growth = max(part.growth for part in parts)  # of the strongest samples that are expected
-        self.reach = min(part.reach[0] for part in parts), max(part.reach[1] for part in parts)
+        self.extremes = min(part.extremes[0] for part in parts), max(part.extremes[1] for part in parts)
 
-    def total(self, span: Range) -> float:
-        return sum(part.at(span, self._symmetric, rounds=True) for part in self._parts)
+    def total(self, bounds: Range) -> float:
+        return sum(part.at(bounds, self._symmetric, rounds=True) for part in self._parts)
 
-    def of_clipping(self, span: Range) -> float:
-        return sum(part.at(span, self._symmetric, rounds=False) for part in self._parts)
+    def of_clipping(self, bounds: Range) -> float:
+        return sum(part.at(bounds, self._symmetric, rounds=False) for part in self._parts)
 
 
 class RangeLosses:
@@ -104,32 +104,32 @@ class RangeLosses:
         self.importance = channel_importance(calibrated)
         self._uses = uses
 
-    def of(self, producer: Op, uses: Sequence[Use], span: Range, symmetric: bool) -> RangeLoss | None:
-        """Return the loss of the producer's result, or None if one of the readers needs all of `span`."""
+    def of(self, producer: Op, uses: Sequence[Use], bounds: Range, symmetric: bool) -> RangeLoss | None:
+        """Return the loss of the producer's result, or None if one of the readers needs all of `bounds`."""
         parts = []
         for tensor, reader in uses:
             stats = self._calibrated.statistics_of(tensor)
-            reading = self._reading(tensor, stats, reader, span) if stats else None
+            reading = self._reading(tensor, stats, reader, bounds) if stats else None
             if not (stats and reading):
                 return None
             parts.append(_ReaderLoss(stats.rows, self._new_samples(producer, tensor, stats), reading))
         return RangeLoss(parts, symmetric)
 
     def _new_samples(self, producer: Op, tensor: int, stats: ChannelStatistics) -> _NewSamples:
-        is_exposed = self._uses.is_exposed(tensor)
+        reaches_output = self._uses.reaches_output(tensor)
         possible = result_limits(producer)
         centre = 0.0
         bandwidth = stats.bandwidth
-        if is_exposed and possible == ANY and (Layer.of(self._graph, producer) or producer.kind == "CONCATENATION"):
+        if reaches_output and possible == ANY and (Layer.of(self._graph, producer) or producer.kind == "CONCATENATION"):
             # A score that was negative on all samples is positive on the first that has what the model looks for.
             centre = stats.mean
             bandwidth = stats.spread_bandwidth
         chances: defaultdict[float, float] = defaultdict(float)  # without a bandwidth, all gains are one
-        for deviation, chance in (_DEVIATIONS if is_exposed else _DEVIATIONS | _HEAVY_TAIL).items():
+        for deviation, chance in (_DEVIATIONS if reaches_output else _DEVIATIONS | _HEAVY_TAIL).items():
             chances[math.exp(bandwidth * deviation)] += chance
         return _NewSamples(chances, centre, possible)
 
-    def _reading(self, tensor: int, stats: ChannelStatistics, reader: Op, span: Range) -> _Reading | None:
+    def _reading(self, tensor: int, stats: ChannelStatistics, reader: Op, bounds: Range) -> _Reading | None:
         importance = self.importance.get(tensor)
         if importance is None:
             return None
@@ -138,7 +138,9 @@ class RangeLosses:
             is_final = self._graph.tensors[tensor].size == len(stats.low)
             weaker = _LESS_SURE if is_final else {}
             return _Reading(lambda rows: _softmax(gain * rows), weights, np.ones_like(stats.low), weaker=weaker)
-        if stats.low.min() < min(-MASK_MAGNITUDE, 2 * span[0]) or stats.high.max() > max(MASK_MAGNITUDE, 2 * span[1]):
+        if stats.low.min() < min(-MASK_MAGNITUDE, 2 * bounds[0]) or stats.high.max() > max(
+            MASK_MAGNITUDE, 2 * bounds[1]
+        ):
             return None  # a mask
         channel_weights = np.minimum(importance, 1e30).astype(np.float32)
         if typical := self._uses.typical_power.get(tensor):
@@ -167,7 +169,7 @@ class RangeLosses:
         stats = self._calibrated.statistics_of(others[0])
         if not stats or len(stats.high) != channels:
             return None
-        return -np.minimum(stats.high, np.float32(self._calibrated.span(others[0])[1]))
+        return -np.minimum(stats.high, np.float32(self._calibrated.range_of(others[0])[1]))
 
 
 def _softmax(rows: np.ndarray) -> np.ndarray:

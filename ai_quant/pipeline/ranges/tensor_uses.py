@@ -24,20 +24,20 @@ class TensorUses:
         self.has_class_token = any(_picks_first_row(graph, op) for op in graph.ops(*_PICKS))
         # A norm's second stage cancels any error in the gain of its first, so these ops depend on no value.
         self.gain_ops = {other for op in graph.ops("MUL") for other in gain_ops(graph, op)}
-        self._exposed: set[int] = set()
+        self._reaching_output: set[int] = set()
         self.typical_power: dict[int, float] = {}  # of the rows of the norm that a tensor is added into
         self.softmax_gain: dict[int, float] = {}  # by which a tensor is multiplied on its one way, into a softmax
         for op in reversed(list(graph.ops(virtual=True))):
-            self._note_exposure(op)
+            self._note_output_path(op)
             if op.inputs and op.outputs:
                 self._note_norm(op)
                 self._note_softmax(op)
 
-    def is_exposed(self, tensor: int) -> bool:
+    def reaches_output(self, tensor: int) -> bool:
         """Tell whether the tensor's rare extremes may be the very thing that a user looks for."""
-        return tensor in self._exposed and tensor not in self.softmax_gain
+        return tensor in self._reaching_output and tensor not in self.softmax_gain
 
-    def _note_exposure(self, op: Op) -> None:
+    def _note_output_path(self, op: Op) -> None:
         """Mark the op's inputs if a single extreme value of theirs can reach an output, or an op that needs it."""
         spec = OPS.get(op.kind)
         if op.kind in _MIXING or (spec is not None and spec.weight is not None):
@@ -46,8 +46,8 @@ class TensorUses:
             return
         is_moving = spec is not None and any(isinstance(role, Shared) for role in spec.outputs)
         is_tolerant = is_moving or op.kind in _TOLERANT
-        if not is_tolerant or not self._exposed.isdisjoint(op.outputs):
-            self._exposed.update(op.inputs)
+        if not is_tolerant or not self._reaching_output.isdisjoint(op.outputs):
+            self._reaching_output.update(op.inputs)
 
     def _note_norm(self, op: Op) -> None:
         """Carry the typical power of a norm's rows back through the sums that lead to it."""

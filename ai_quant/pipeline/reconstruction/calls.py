@@ -6,7 +6,7 @@ from typing import Protocol
 from ai_quant.algorithms.base import Encoding, WeightRequest
 from ai_quant.data.samples import DataLike
 from ai_quant.litert.model.graph import Graph
-from ai_quant.pipeline.reconstruction.allowance import Allowance
+from ai_quant.pipeline.reconstruction.round_budget import RoundBudget
 from ai_quant.recipes.settings import Settings
 
 
@@ -22,6 +22,6 @@ class Driver(Protocol):
         """The calls that calibration is to see, or None if the user gave no items."""
 
     def fit(
-        self, graph: Graph, requests: Mapping[Hashable, WeightRequest], settings: Settings, allowance: Allowance
+        self, graph: Graph, requests: Mapping[Hashable, WeightRequest], settings: Settings, budget: RoundBudget
     ) -> dict[Hashable, Encoding] | None:
         """Return encodings by the keys of the weights, or None if the layers are to be fitted on the calls."""

@@ -15,14 +15,14 @@ from ai_quant.litert.runtime.by_segment import CachedInputs
 from ai_quant.pipeline.calibration.layer_inputs import hessian_of, layer_input
 from ai_quant.pipeline.params.apply_transforms import apply_transforms
 from ai_quant.pipeline.params.plan import Plan
-from ai_quant.pipeline.reconstruction.allowance import Allowance
 from ai_quant.pipeline.reconstruction.calls import Driver
 from ai_quant.pipeline.reconstruction.driver import solve_by_segment
+from ai_quant.pipeline.reconstruction.round_budget import RoundBudget
 from ai_quant.recipes.settings import Settings
 
 
 @dataclass(eq=False)
-class _Matrix:
+class _PendingWeights:
     """Weights that wait for their inputs, with all the operands that read them."""
 
     request: WeightRequest
@@ -36,7 +36,7 @@ def reconstruct_layer_by_layer(
     state: StatePairs,
     settings: Settings,
     driver: Driver | None,
-    allowance: Allowance,
+    budget: RoundBudget,
 ) -> Plan:
     """Return the plan with its pending encodings replaced.
 
@@ -47,20 +47,20 @@ def reconstruct_layer_by_layer(
         return plan
     layers = [matrix for matrix in matrices if matrix.inputs]
     solver = LayerwiseSolver(layers, layerwise.SYNTHETIC_DAMPING if samples is None else layerwise.DAMPING)
-    solved: dict[_Matrix, Encoding] = {}
+    solved: dict[_PendingWeights, Encoding] = {}
     warnings: list[str] = []
     by_key = {matrix.request.weights.key: matrix for matrix in layers}
     requests = {key: matrix.request for key, matrix in by_key.items()}
-    fitted = driver.fit(plan.graph, requests, settings, allowance) if driver and layers else None
+    fitted = driver.fit(plan.graph, requests, settings, budget) if driver and layers else None
     if fitted is not None:
         solved = {by_key[key]: encoding for key, encoding in fitted.items()}
     elif layers:
         if samples is None:
             samples, warnings = synthetic_text(plan.graph, state)
         inlined = _with_layers_inlined(plan, layers)
-        solved = solve_by_segment(solver, inlined, samples, state, settings.memory, "fitting", allowance.take)
+        solved = solve_by_segment(solver, inlined, samples, state, settings.memory, "fitting", budget.take)
     unreached = [plan.ops[matrix.slots[0].op].op for matrix in layers if matrix not in solved]
-    if unreached and not allowance.is_cut_short:
+    if unreached and not budget.is_cut_short:
         names = listing(map(plan.graph.describe, unreached), 2)
         warnings.append(f"{names}: no sample shows their input, so they are rounded without error feedback")
     encodings = {matrix: solved.get(matrix) or mse.encode(matrix.request) for matrix in matrices}
@@ -70,7 +70,7 @@ def reconstruct_layer_by_layer(
 def with_stand_in_bases(plan: Plan) -> Plan:
     """Return a plan whose model has the size that the fit will give, at no cost. Its values mean nothing."""
     layers = [matrix for matrix in _pending_matrices(plan) if matrix.inputs]
-    groups: dict[int, list[_Matrix]] = {}
+    groups: dict[int, list[_PendingWeights]] = {}
     for matrix in layers:
         groups.setdefault(max(matrix.inputs), []).append(matrix)
     encodings = {}
@@ -82,7 +82,7 @@ def with_stand_in_bases(plan: Plan) -> Plan:
     return LayerwiseSolver(layers, 0).apply(plan, encodings)
 
 
-def _with_layers_inlined(plan: Plan, layers: list[_Matrix]) -> Plan:
+def _with_layers_inlined(plan: Plan, layers: list[_PendingWeights]) -> Plan:
     """Open the composites that hold layers, so that segments reach those. Each matrix gains the inputs found there."""
     graph = plan.graph
     matrices = {plan.ops[slot.op].op.origin: matrix for matrix in layers for slot in matrix.slots}
@@ -103,27 +103,27 @@ class LayerwiseSolver:
 
     reads_quantized_inputs = False
 
-    def __init__(self, matrices: list[_Matrix], damping: float) -> None:
+    def __init__(self, matrices: list[_PendingWeights], damping: float) -> None:
         self._matrices = matrices
         self._damping = damping
 
-    def inputs(self) -> dict[_Matrix, set[int]]:
+    def inputs(self) -> dict[_PendingWeights, set[int]]:
         return {matrix: matrix.inputs for matrix in self._matrices}
 
-    def solve(self, inputs: CachedInputs[_Matrix]) -> dict[_Matrix, Encoding]:
+    def solve(self, inputs: CachedInputs[_PendingWeights]) -> dict[_PendingWeights, Encoding]:
         # Matrices with the same inputs, such as attention's projections, share one Hessian and one column scaling.
-        groups: dict[tuple[tuple[int, ...], int, Hashable], list[_Matrix]] = {}
+        groups: dict[tuple[tuple[int, ...], int, Hashable], list[_PendingWeights]] = {}
         for matrix, sources in inputs.ready.items():
             key = tuple(sources), matrix.request.weights.shape[1], matrix.request.params.get("damping")
             groups.setdefault(key, []).append(matrix)
-        solved: dict[_Matrix, Encoding] = {}
+        solved: dict[_PendingWeights, Encoding] = {}
         for (tensors, width, _), group in groups.items():
             if hessian := hessian_of(inputs.floats, tensors, width):
                 encodings = layerwise.encode_together([matrix.request for matrix in group], hessian, self._damping)
                 solved.update(zip(group, encodings, strict=True))
         return solved
 
-    def apply(self, plan: Plan, solutions: Mapping[_Matrix, Encoding]) -> Plan:
+    def apply(self, plan: Plan, solutions: Mapping[_PendingWeights, Encoding]) -> Plan:
         ops = dict(plan.ops)
         for matrix, encoding in solutions.items():
             for slot in matrix.slots:
@@ -131,13 +131,13 @@ class LayerwiseSolver:
         return apply_transforms(replace(plan, ops=ops))
 
 
-def _pending_matrices(plan: Plan) -> list[_Matrix]:
-    matrices: dict[WeightRequest, _Matrix] = {}
+def _pending_matrices(plan: Plan) -> list[_PendingWeights]:
+    matrices: dict[WeightRequest, _PendingWeights] = {}
     for op_plan in plan.ops.values():
         for slot, encoding in op_plan.encodings.items():
             if encoding.pending is None:
                 continue
-            matrix = matrices.setdefault(encoding.pending, _Matrix(encoding.pending))
+            matrix = matrices.setdefault(encoding.pending, _PendingWeights(encoding.pending))
             matrix.slots.append(slot)
             if source := layer_input(plan.graph, op_plan.op):
                 matrix.inputs.add(source.tensor)

@@ -11,10 +11,10 @@ from ai_quant.data.split import Split
 from ai_quant.litert.model.calls import Sample, StatePairs
 from ai_quant.litert.runtime.isolation import run_isolated
 from ai_quant.pipeline.params.plan import Plan
-from ai_quant.pipeline.reconstruction.allowance import Allowance
 from ai_quant.pipeline.reconstruction.calls import Driver
 from ai_quant.pipeline.reconstruction.driver import solve_by_segment
 from ai_quant.pipeline.reconstruction.layerwise import reconstruct_layer_by_layer
+from ai_quant.pipeline.reconstruction.round_budget import RoundBudget
 from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, Settings
 
 
@@ -25,20 +25,20 @@ def reconstruct(
     settings: Settings,
     driver: Driver | None = None,
     *,
-    allowance: Allowance,
+    budget: RoundBudget,
 ) -> Plan:
     """Encode the weights whose algorithm runs the model, then apply the recovery steps that fit to samples."""
-    plan = reconstruct_layer_by_layer(plan, split.fit() if split else None, state, settings, driver, allowance)
+    plan = reconstruct_layer_by_layer(plan, split.fit() if split else None, state, settings, driver, budget)
     if split and any(step in RECONSTRUCTION_STEPS for step in settings.steps):
-        plan = _solve_least_squares(plan, split.fit_subset, state, settings, allowance)
-    if allowance.is_cut_short and settings.fit_rounds is None:
-        warning = f"the time budget ended recovery after {allowance.taken} of its rounds; allow more time for the rest"
+        plan = _solve_least_squares(plan, split.fit_subset, state, settings, budget)
+    if budget.is_cut_short and settings.fit_rounds is None:
+        warning = f"the time budget ended recovery after {budget.taken} of its rounds; allow more time for the rest"
         plan = replace(plan, warnings=(*plan.warnings, warning))
     return plan
 
 
 def _solve_least_squares(
-    plan: Plan, samples: Sequence[Sample], state: StatePairs, settings: Settings, allowance: Allowance
+    plan: Plan, samples: Sequence[Sample], state: StatePairs, settings: Settings, budget: RoundBudget
 ) -> Plan:
     from ai_quant.pipeline.reconstruction.least_squares import LayerSolution, LeastSquaresSolver
 
@@ -46,10 +46,10 @@ def _solve_least_squares(
 
     def solve(stream: Iterable[Sample]) -> tuple[dict[int, LayerSolution], int, bool]:
         with reproducible():
-            solutions = solve_by_segment(solver, plan, stream, state, settings.memory, "fitting", allowance.take)
-        return solutions, allowance.taken, allowance.is_cut_short
+            solutions = solve_by_segment(solver, plan, stream, state, settings.memory, "fitting", budget.take)
+        return solutions, budget.taken, budget.is_cut_short
 
     wanted = int(np.clip(solver.samples_wanted(), WANTED_PICTURES, MOST_PICTURES))
     # The count comes back from the child process.
-    solutions, allowance.taken, allowance.is_cut_short = run_isolated(plan.graph, solve, augmented(samples, wanted))
+    solutions, budget.taken, budget.is_cut_short = run_isolated(plan.graph, solve, augmented(samples, wanted))
     return solver.apply(plan, solutions)

@@ -121,14 +121,14 @@ def _match(calibrated: CalibratedGraph, root: Op, source: int) -> Norm | None:
             continue
         last, gamma, beta = found
         needed = set(graph.upstream(last.outputs, through=ops.__contains__, borders=(source,)))
-        own = tuple(op for op in ops if op in needed)
+        parts = tuple(op for op in ops if op in needed)
         if not is_centred:
-            return Norm(source, last, root, gamma, beta, None, own, has_flat_rows)
-        if centring := _giving(own, values, inner):
-            rest = own[own.index(centring) + 1 :]
+            return Norm(source, last, root, gamma, beta, None, parts, has_flat_rows)
+        if centring := _giving(parts, values, inner):
+            rest = parts[parts.index(centring) + 1 :]
             return Norm(centring.outputs[0], last, root, gamma, beta, None, rest, has_flat_rows)
-        if mean := _giving(own, values, means):
-            return Norm(source, last, root, gamma, beta, mean, own, has_flat_rows)
+        if mean := _giving(parts, values, means):
+            return Norm(source, last, root, gamma, beta, mean, parts, has_flat_rows)
     return None
 
 

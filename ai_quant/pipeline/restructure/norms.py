@@ -37,10 +37,10 @@ def fuse_norm(op: Op, new: Rewriter[CalibratedEdit]) -> Declined | None:
     if not (before and after) or new.graph.tensors[source].shape != result.shape or len(result.shape) > _MAX_RANK:
         return Declined("its norm has no statistics, changes the shape, or has too many axes")
     # The op's result has a scale of 1/128 of a row's length. That pays only where the input's scale is coarse too.
-    if len(before.low) * before.typical_power / 128**2 > (2 * np.ptp(calibrated.span(source)) / 255) ** 2:
+    if len(before.low) * before.typical_power / 128**2 > (2 * np.ptp(calibrated.range_of(source)) / 255) ** 2:
         return Declined("its norm's input has fine steps")
     if norm.mean:
-        source, before = _centred(new, source, calibrated.span(norm.mean.outputs[0]), before)
+        source, before = _centred(new, source, calibrated.range_of(norm.mean.outputs[0]), before)
     unit = edit.add_activation(source, UNIT, before.normalized())
     new.add("L2_NORMALIZATION", [source], unit, schema.L2NormOptionsT())
 
@@ -51,15 +51,15 @@ def fuse_norm(op: Op, new: Rewriter[CalibratedEdit]) -> Declined | None:
         # A convolution rounds once, and has an exact gain for each channel.
         image = (result.size // channels, 1, 1, channels)
         first = edit.add_activation(unit, UNIT, before.normalized(), image)
-        second = edit.add_activation(result.id, calibrated.span(result.id), after, image)
+        second = edit.add_activation(result.id, calibrated.range_of(result.id), after, image)
         new.reshape(unit, first, free_axis=0)
         new.depthwise([first, gamma.reshape(1, 1, 1, -1), beta], second)
         new.reshape(second, result.id)
         new.main = -2
     elif beta.any():
-        low, high = calibrated.span(result.id)
-        span = low - float(beta.max()), high - float(beta.min())
-        scaled = new.add("MUL", [unit, gamma], edit.add_activation(result.id, span, after.mapped(offset=-beta)))
+        low, high = calibrated.range_of(result.id)
+        bounds = low - float(beta.max()), high - float(beta.min())
+        scaled = new.add("MUL", [unit, gamma], edit.add_activation(result.id, bounds, after.mapped(offset=-beta)))
         new.add("ADD", [scaled, beta], result.id)
     else:
         new.add("MUL", [unit, gamma], result.id)
@@ -67,15 +67,15 @@ def fuse_norm(op: Op, new: Rewriter[CalibratedEdit]) -> Declined | None:
 
 
 def _centred(
-    new: Rewriter[CalibratedEdit], source: int, mean_span: Range, stats: ChannelStatistics
+    new: Rewriter[CalibratedEdit], source: int, mean_range: Range, stats: ChannelStatistics
 ) -> tuple[int, ChannelStatistics]:
     """Write the ops that subtract each row's mean, and return their result with its statistics."""
-    low, high = new.edit.calibrated.span(source)
-    lowest, highest = mean_span
+    low, high = new.edit.calibrated.range_of(source)
+    lowest, highest = mean_range
     means = stats.rows.mean(1, keepdims=True)
     mean_stats = replace(stats, low=np.full(1, lowest, np.float32), high=np.full(1, highest, np.float32), rows=means)
     centred_stats = replace(stats, low=stats.low - highest, high=stats.high - lowest, rows=stats.rows - means)
-    mean = new.edit.add_activation(source, mean_span, mean_stats)
+    mean = new.edit.add_activation(source, mean_range, mean_stats)
     centred = new.edit.add_activation(source, (low - highest, high - lowest), centred_stats)
     new.reduce("MEAN", source, [-1], mean)
     return new.add("SUB", [source, mean], centred), centred_stats

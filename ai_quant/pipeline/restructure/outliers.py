@@ -37,18 +37,18 @@ def split_outliers(calibrated: CalibratedGraph) -> CalibratedGraph:
     opened = _with_open_centring(calibrated, norms)
     groups = ChannelScaleGroups(opened, through_norms=True)
     copies = np.ones(groups.count, np.int64)
-    for tensor, own in wanted.items():
+    for tensor, counts in wanted.items():
         if tensor in groups.of:
-            np.maximum.at(copies, groups.of[tensor], own)
+            np.maximum.at(copies, groups.of[tensor], counts)
     copies[PINNED] = 1
     factors = {}
     for region in groups.regions():
         if not all(_keeps_scale(opened.graph.producers[tensor], opened) for tensor in region.tensors):
             continue
         for tensor in region.tensors:
-            own = copies[groups.of[tensor]]
-            if own.max() > 1:
-                factors[tensor] = (own**-0.5).astype(np.float32)
+            counts = copies[groups.of[tensor]]
+            if counts.max() > 1:
+                factors[tensor] = (counts**-0.5).astype(np.float32)
     if not factors:
         return calibrated
     scaled = rescaled(opened, groups.ends, factors)
@@ -90,7 +90,7 @@ def _with_open_centring(calibrated: CalibratedGraph, norms: list[Op]) -> Calibra
         if stats is None:
             continue
         channels = graph.tensors[source].shape[-1]
-        spread = edit.add_activation(source, calibrated.span(average), stats.picked(np.zeros(channels, np.intp)))
+        spread = edit.add_activation(source, calibrated.range_of(average), stats.picked(np.zeros(channels, np.intp)))
         options = schema.FullyConnectedOptionsT(keepNumDims=True)
         why = "written with a FULLY_CONNECTED, so that its channels can be scaled"
 
@@ -116,7 +116,7 @@ def _repeat(calibrated: CalibratedGraph, edit: CalibratedEdit, norm: Op, copies:
     rank = len(calibrated.graph.tensors[source].shape)
     channels = np.arange(len(copies), dtype=np.int32)
     picks = np.concatenate([channels, np.repeat(channels, copies - 1)])
-    wide = edit.add_activation(source, calibrated.span(source), stats.picked(picks))
+    wide = edit.add_activation(source, calibrated.range_of(source), stats.picked(picks))
     unit = edit.add_activation(result, UNIT, stats.picked(picks).normalized())
     sizes = np.array([*[-1] * (rank - 1), len(channels)], np.int32)
     new = Rewriter(edit, norm)

@@ -102,7 +102,7 @@ def _open_swish(op: Op, new: Rewriter[CalibratedEdit]) -> Declined | None:
 
 def _write_swish(new: Rewriter[CalibratedEdit], layer: Layer, stats: ChannelStatistics) -> None:
     edit = new.edit
-    low, high = edit.calibrated.span(layer.result)
+    low, high = edit.calibrated.range_of(layer.result)
     ones = np.ones(layer.outputs, np.float32)
     constants = {1: edit.add_constant("part", scaled_weights(layer, None, ones / 6))}
     if bias := new.graph.constant(layer.bias):

@@ -55,7 +55,9 @@ def _is_worthwhile(calibrated: CalibratedGraph, stream: Stream) -> bool:
     hosts = [reader.norm.last for reader in stream.readers if not reader.layers]
     hosts += [op for op in stream.carriers for i in op.inputs if i in stream.entries]
     is_wide = graph.tensors[stream.tensors[0]].shape[-1] >= _FEWEST_CHANNELS
-    layers = [writer.layer for writer in stream.writers] + [own for reader in stream.readers for own in reader.layers]
+    layers = [writer.layer for writer in stream.writers] + [
+        layer for reader in stream.readers for layer in reader.layers
+    ]
     is_static = 2 * sum(calibrated.is_open(layer.op) for layer in layers) > len(layers)
     has_hosts = all(calibrated.may_become_layer(op) or calibrated.rules[op.origin].mode is Mode.FLOAT for op in hosts)
     return is_wide and is_static and has_hosts and len(stream.readers) > max(len(hosts), 1)

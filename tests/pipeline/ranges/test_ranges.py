@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ai_quant
-from ai_quant.pipeline.ranges import grids
+from ai_quant.pipeline.ranges import scale_alignment
 from tests.pipeline.equalization.test_recovery import STATIC, gain, image_net
 from tests.support import litert
 from tests.support.nets import RELU, RELU6, Net, ints, options
@@ -101,23 +101,23 @@ def residual_stage(kind="ADD", between=None):
     return net.model(net.conv(stream, 16, 1)), net.data
 
 
-def is_on_grid(op):
+def is_aligned(op):
     ratios = np.array([tensor.scale[0] / op.outputs[0].scale[0] for tensor in op.inputs])
     return np.allclose(ratios, ratios.round(), atol=1e-5)
 
 
 @pytest.mark.parametrize(("kind", "between"), [("ADD", None), ("SUB", None), ("ADD", "PRELU"), ("ADD", "LEAKY_RELU")])
-def test_sums_on_their_operands_grid_lose_less(kind, between, monkeypatch):
+def test_sums_with_aligned_scales_lose_less(kind, between, monkeypatch):
     model, data = residual_stage(kind, between)
     won, result = gain(model, data, "ranges", rewrites="off")
-    assert sum(map(is_on_grid, litert.ops(result, kind))) >= 3
+    assert sum(map(is_aligned, litert.ops(result, kind))) >= 3
     assert any("less to round" in reason for row in result.report.explanation.ops for reason in row.reasons)
-    monkeypatch.setattr(grids, "alignments", lambda members: ())
+    monkeypatch.setattr(scale_alignment, "alignments", lambda candidates: ())
     assert won > gain(model, data, "ranges", rewrites="off")[0] + 0.5
 
 
 @pytest.mark.parametrize("kind", ["ADD", "SUB"])
-def test_a_sum_on_the_grid_is_exact_in_litert(kind):
+def test_a_sum_with_aligned_scales_is_exact_in_litert(kind):
     net = Net()
     model = net.model(net.binary(kind, net.feed("a", (1, 256)), net.feed("b", (1, 256))))
     steps = {"a": 1 / 128, "b": 1 / 64, "y0": 1 / 128}
@@ -127,16 +127,16 @@ def test_a_sum_on_the_grid_is_exact_in_litert(kind):
     assert litert.worst_snr(model, result, data) > 90
 
 
-def test_a_tensor_that_matters_elsewhere_is_not_coarsened_for_a_grid():
+def test_a_tensor_that_matters_elsewhere_is_not_coarsened_for_alignment():
     net = Net(samples=64)
     x = net.feed("x", (1, 64, 16))
     fine = net.dense(x, weights=net.normal(16, 16, scale=0.5))
     total = net.binary("ADD", net.dense(x, weights=net.normal(16, 16, scale=1.5)), fine)
     result = ai_quant.quantize(net.model(net.dense(total), net.dense(fine)), STATIC, net.data, recovery="ranges")
-    assert not is_on_grid(litert.ops(result, "ADD")[0])
+    assert not is_aligned(litert.ops(result, "ADD")[0])
 
 
-def test_a_grid_leaves_an_overridden_range_alone():
+def test_alignment_leaves_an_overridden_range_alone():
     model, data = residual_stage()
     name = litert.ops(model, "ADD")[2].outputs[0].name
     result = ai_quant.quantize(model, STATIC, data, recovery="ranges", overrides={name: {"min": -7, "max": 7}})

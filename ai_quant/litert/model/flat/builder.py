@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ai_quant.litert.model.flat.layout import Field, Kind, layout_of
+from ai_quant.litert.model.flat.layout import Field, FieldType, layout_of
 from ai_quant.litert.model.schema import encode, table_name
 
 _WIDEST_ALIGNMENT = 16
@@ -88,14 +88,14 @@ class FlatBuilder:
         return None if tables is None else self.tables([self.pack(table) for table in tables])
 
     def _packed(self, value: Any, field: Field) -> Any:
-        if value is None or field.kind is Kind.SCALAR:
+        if value is None or field.kind is FieldType.SCALAR:
             return value
-        if field.kind is Kind.VECTOR:
+        if field.kind is FieldType.VECTOR:
             array = np.asarray(memoryview(value) if isinstance(value, bytes) else value, "<" + field.of)
             return self.vector(array.tobytes(), array.itemsize, _WIDEST_ALIGNMENT if array.itemsize == 1 else 4)
-        if field.kind is Kind.STRING:
+        if field.kind is FieldType.STRING:
             return self.string(value)
-        return self.pack_all(value) if field.kind is Kind.TABLES else self.pack(value)
+        return self.pack_all(value) if field.kind is FieldType.TABLES else self.pack(value)
 
     def _new_template(self, key: tuple[str, ...]) -> _Template:
         """Write the vtable for `key`, which is a table's name followed by the names of its fields."""
@@ -113,7 +113,7 @@ class FlatBuilder:
         alignment = max(struct.calcsize(letter) for letter in letters[1:])
         self._align(0, 2)
         vtable = self._add(struct.pack(f"<{len(entries) + 2}H", 2 * len(entries) + 4, size, *entries))
-        order = [(name, 0 if layout[name].kind is Kind.SCALAR else places[name]) for name in names]
+        order = [(name, 0 if layout[name].kind is FieldType.SCALAR else places[name]) for name in names]
         template = self._templates[key] = _Template(vtable, struct.Struct(letters).pack, size, alignment, places, order)
         return template
 

@@ -17,7 +17,7 @@ _UNIONS = {
 }
 
 
-class Kind(enum.Enum):
+class FieldType(enum.Enum):
     """What a field holds."""
 
     SCALAR = enum.auto()  # `of` is its letter for `struct`
@@ -32,14 +32,14 @@ class Field(NamedTuple):
     """One field of a table, at its slot in the vtable."""
 
     slot: int
-    kind: Kind
+    kind: FieldType
     of: Any = None
     default: Any = None
 
     @property
     def letter(self) -> str:
         """The `struct` letter of what the table itself holds: a value, or an offset."""
-        return self.of if self.kind is Kind.SCALAR else "I"
+        return self.of if self.kind is FieldType.SCALAR else "I"
 
 
 class Layout(NamedTuple):
@@ -69,12 +69,12 @@ def _field(table: str, name: str, default: Any) -> Field:
     result = read(0) if is_vector else read()
     if name in _UNIONS:
         members = enum_names(getattr(schema, _UNIONS[name]))
-        return Field(spy.slot, Kind.UNION, {code: member for code, member in members.items() if code})
+        return Field(spy.slot, FieldType.UNION, {code: member for code, member in members.items() if code})
     if hasattr(result, "_tab"):
-        return Field(spy.slot, Kind.TABLES if is_vector else Kind.TABLE, type(result).__name__)
+        return Field(spy.slot, FieldType.TABLES if is_vector else FieldType.TABLE, type(result).__name__)
     if spy.letter:
-        return Field(spy.slot, Kind.VECTOR if is_vector else Kind.SCALAR, spy.letter, default)
-    return Field(spy.slot, Kind.STRING)
+        return Field(spy.slot, FieldType.VECTOR if is_vector else FieldType.SCALAR, spy.letter, default)
+    return Field(spy.slot, FieldType.STRING)
 
 
 class _Spy:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ai_quant.litert.model.flat.layout import Field, Kind, Layout
+from ai_quant.litert.model.flat.layout import Field, FieldType, Layout
 
 MAX_TABLES = 4_000_000
 MAX_TEXT_BYTES = 1 << 28
@@ -91,16 +91,16 @@ class FlatReader:
             [key for _, key, _ in present],
             struct.Struct(letters).unpack_from,
             [(key, place, read, field.of) for place, key, field in present if (read := self._reader_for(field))],
-            [(key, place, field.of) for place, key, field in present if field.kind is Kind.UNION],
+            [(key, place, field.of) for place, key, field in present if field.kind is FieldType.UNION],
         )
         return template
 
     def _reader_for(self, field: Field) -> Callable[[int, Any], Any] | None:
-        readers: dict[Kind, Callable[[int, Any], Any]] = {
-            Kind.VECTOR: self._vector,
-            Kind.STRING: self._string,
-            Kind.TABLE: self.table,
-            Kind.TABLES: self._tables,
+        readers: dict[FieldType, Callable[[int, Any], Any]] = {
+            FieldType.VECTOR: self._vector,
+            FieldType.STRING: self._string,
+            FieldType.TABLE: self.table,
+            FieldType.TABLES: self._tables,
         }
         return readers.get(field.kind)
 

@@ -6,7 +6,7 @@ from ai_quant.base.deadline import Deadline
 from ai_quant.recipes.rules import Recipe
 
 
-class Allowance:
+class RoundBudget:
     """Counts the rounds of a fit, which are its layers, until a deadline or a given number."""
 
     def __init__(self, deadline: Deadline, most_rounds: int | None = None) -> None:
