@@ -1,5 +1,6 @@
 """GPTQ: round a layer's columns one by one, and let the later ones make up for the errors of the earlier.
 
+It minimizes |(W - Q) @ X|^2 over the quantized weights Q, for the layer's inputs X.
 Frantar et al., "GPTQ: Accurate Post-Training Quantization for Generative Pre-trained Transformers", 2022.
 """
 

@@ -1,5 +1,6 @@
-"""Rotate the columns by a Hadamard matrix, which spreads each outlier over many weights, then clip as OCTAV does.
+"""QuaRot for one layer: W @ x  ->  (W @ H) @ (H.T @ x), with a Hadamard matrix H. OCTAV then clips the weights.
 
+The rotation spreads each outlier over many weights.
 Ashkboos et al., "QuaRot: Outlier-Free 4-Bit Inference in Rotated LLMs", 2024.
 """
 

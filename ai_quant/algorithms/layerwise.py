@@ -1,5 +1,8 @@
 """The algorithm of `llm_wi4` and `llm_wi8`: a better basis for the columns, a search for each scale, and damped GPTQ.
 
+    W @ x  ->  gptq(W @ S @ H) @ (H.T @ inverse(S) @ x)
+
+S scales the columns as in AWQ (Lin et al., 2023), and H rotates them as in QuaRot (Ashkboos et al., 2024).
 The constants were chosen on SmolLM2-135M, by the KL divergence that each layer adds on text that the fit did not see.
 """
 

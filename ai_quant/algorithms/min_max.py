@@ -1,4 +1,4 @@
-"""Round to nearest, with the smallest scales that clip no weight."""
+"""Round to nearest (RTN), with the smallest scales that clip no weight: max|W| over the top integer if symmetric."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Search for the scale with the least squared error: coarsely, then finely, then by least squares."""
+"""MSE clipping: the scale s with the least |W - s * round(W / s)|^2, by a coarse and a fine search, then a fit."""
 
 from dataclasses import replace
 

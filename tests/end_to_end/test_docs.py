@@ -21,7 +21,7 @@ from ai_quant.litert.targets import files
 from ai_quant.litert.targets.facts import FACTS
 from ai_quant.litert.targets.workarounds import WORKAROUNDS
 from ai_quant.recipes import config, library, qdq, quant_spec
-from ai_quant.recipes.settings import Settings
+from ai_quant.recipes.settings import RECOVERY_STEPS, Settings
 from tests.support.custom_kernel import build_library, custom_net
 from tests.support.outside import PROJECT
 
@@ -30,7 +30,7 @@ PAGES = [*sorted(PROJECT.glob("*.md")), PROJECT / "third_party/README.md", *sort
 # The examples of the other pages need large models, or the reader's own data.
 RUNNABLE = (
     *("api", "choosing-a-recipe", "custom-ops", "diagnosis", "migrating"),
-    *("overrides", "qdq", "recipes", "recovery", "targets"),
+    *("overrides", "qdq", "recipes", "methods", "targets"),
 )
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
@@ -101,7 +101,7 @@ def expanded(word):
     ("name", "words"),
     [
         ("recipes", library.builtin_names()),
-        ("recipes", list(AlgorithmName)),
+        ("methods", [*set(AlgorithmName) - {"no_quantize"}, *RECOVERY_STEPS]),
         ("recipes", field_names(Settings, config.OpQuantizationConfig, config.TensorQuantizationConfig)),
         ("qdq", field_names(qdq.QdqOptions)),
         ("overrides", quant_spec.SPEC_KEYS),

@@ -1,8 +1,10 @@
-"""Scale small channels up until they fill their tensor's range, and undo it in the weights that read them.
+"""Cross-layer equalization (Nagel et al., 2019) and SmoothQuant (Xiao et al., 2023), as one method.
 
-One scale serves a whole activation, so its small channels get few levels. Between convolutions this is
-cross-layer equalization (Nagel et al., 2019), and after a norm it is smoothing (Xiao et al., 2023).
-No channel outgrows the longer side of the calibrated range, so the limit of a RELU6 still holds.
+    W2 @ f(W1 @ x)  ->  (W2 / s) @ f((s * W1) @ x), for any f with f(s * x) = s * f(x)
+
+One scale serves a whole activation, so its small channels get few levels. A channel's factor s is room ** strength,
+where `room` is the factor at which it would fill its tensor's range. Each region takes the strength with the least
+estimated noise. No channel outgrows the longer side of the calibrated range, so the limit of a RELU6 still holds.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,7 +20,7 @@ from ai_quant.pipeline.equalization.rescale import Factors, rescaled, scaled_ran
 from ai_quant.pipeline.equalization.scale_groups import PINNED, ChannelScaleGroups, Region
 from ai_quant.recipes.config import QuantGranularity
 
-MAX_FACTOR = 32.0
+MAX_FACTOR = 32.0  # an equalized channel has less room for inputs unlike the samples
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)  # exponents of the largest factors that fit
 _SHORT_SIDE = 0.3  # of a range's longer side; the other may grow to it, as after a PRELU
 _MIN_GAIN = 0.9  # the share of the estimated noise that may remain

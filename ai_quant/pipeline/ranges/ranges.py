@@ -1,4 +1,10 @@
-"""Choose each int8 range for new samples: narrower if its readers cannot tell, and wider if it is likely to clip."""
+"""MSE range calibration, for samples that calibration has not seen, and with the error as each reader sees it.
+
+A range is first narrowed to what its readers can tell apart, such as -6.5 to 6.5 before a LOGISTIC. Within that it is
+the one with the least expected error on new samples, which may be stronger than the known ones. So some tensors are
+clipped and others widened, the more so the fewer and the more varied the samples are. One that reaches an output is
+never clipped, as its rare extremes may be the very detections. Scale alignment follows.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,9 @@
-"""Choose one layer's rounding and bias, to give the float model's result from the quantized model's input."""
+"""Layer-wise reconstruction: make one layer give the float model's result from the quantized model's input.
+
+It minimizes |W @ x - Q @ x' - b|^2, where x is the float input and x' the quantized one. A ridge regression moves W
+towards that, GPTQ (Frantar et al., 2022) rounds it to Q, and bias correction (Nagel et al., 2019) sets b to the mean
+error. The regression is followed only as far as its fit on one half of the samples helps the other.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

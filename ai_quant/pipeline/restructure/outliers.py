@@ -1,4 +1,4 @@
-"""Shrink the few huge channels that transformers carry into their norms.
+"""Outlier channel splitting (after Zhao et al., 2019), for the few huge channels that enter a transformer's norms.
 
 Such a channel leaves the others a level or two, and plain equalization would change the norm. But m copies of
 x / sqrt(m) have the length of x. So the channel is scaled down, and repeated just for the L2_NORMALIZATION.

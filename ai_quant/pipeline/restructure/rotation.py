@@ -1,8 +1,11 @@
-"""Rotate a transformer's residual stream, so that its few huge channels spread over all the others.
+"""QuaRot: rotate a transformer's residual stream, so that its few huge channels spread over all the others.
 
-A row keeps its length under a rotation, so a norm commutes with it. The layers that write the stream take the rotation
-into their weights, and those that read its norms take the inverse, as in QuaRot (Ashkboos et al., 2024). The writers
-also take a layer norm's centring, as in SliceGPT (Ashkboos et al., 2024), which leaves an RMS norm.
+A row keeps its length under a rotation R, so norm(x @ R) = norm(x) @ R. The layers that write the stream take R into
+their weights, and those that read its norms take the inverse (Ashkboos et al., 2024). The writers also take a layer
+norm's centring, as in SliceGPT (Ashkboos et al., 2024), which leaves an RMS norm.
+
+A stream gets one more FULLY_CONNECTED where something other than a layer or a table enters it, or reads a norm's
+result. It stays as it is if anything but norms reads it, as in BERT, whose norms lie on the stream itself.
 """
 
 import functools
