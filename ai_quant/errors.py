@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class AiQuantError(Exception):
@@ -74,6 +75,14 @@ class TargetError(CheckError):
 
 class BudgetError(CheckError):
     """No model that `tune` found is within the budget. The message names the nearest."""
+
+
+class InaccurateError(CheckError):
+    """The result is ruined, or fails a gate, so it was not written. `result` has it, in a temporary file."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class QuantizationWarning(UserWarning):

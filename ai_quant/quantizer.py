@@ -152,7 +152,9 @@ class Quantizer:
         if self._sections:
             recipe = {**self._sections, DEFAULT_SECTION: default if default.rules or default.is_auto else None}
         with self._inputs.recording():
-            self._result = quantize(self._model, recipe, stats=stats, output=serialize_to_path, overwrite=True)
+            self._result = quantize(
+                self._model, recipe, stats=stats, output=serialize_to_path, overwrite=True, allow_inaccurate=True
+            )
         if enable_progress_report:
             print(self._result.report)
         return self._result

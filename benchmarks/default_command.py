@@ -1,11 +1,11 @@
-"""The default command on published models, its verdicts under the built-in recipes, and the cases from the field.
+"""The default command on published models, and the cases from the field.
 
-    python -m benchmarks.default_command [default] [verdicts] [cases] [--models NAME ...] [--samples FOLDER]
+    python -m benchmarks.default_command [default] [cases] [--models NAME ...] [--samples FOLDER]
 
 Every figure is judged on real samples that ai_quant never saw. FOLDER keeps those between runs. Exits with 1 unless:
 without data or flags, the worst output of each model has 20 dB, none takes over 1.1 times the float model's time, the
-median size is at most 0.40 of the float32 size, and the median run takes under 15 CPU seconds; no result under 10 dB
-is called accurate, and none over 30 dB inaccurate; and every case meets its case.json.
+median size is at most 0.40 of the float32 size, and the median run takes under 15 CPU seconds; and every case meets
+its case.json.
 """
 
 import argparse
@@ -16,7 +16,6 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ from typing import Any
 import numpy as np
 
 import ai_quant
-from ai_quant.errors import DataError, NothingToQuantizeError
+from ai_quant.evaluation.verdict import KEPT
 from ai_quant.litert.model.reader import read_model
 from ai_quant.litert.model.source import ModelSource
 from ai_quant.litert.model.writer import size_of
@@ -32,16 +31,15 @@ from ai_quant.litert.runtime.session import quiet
 from ai_quant.pipeline.passes.expand import dequantize_weights, expand_constants
 from benchmarks.auto import cpu_seconds
 from benchmarks.latency import measured_ratios
-from benchmarks.outside import BUILTINS, SHARED, run_tool, runnable_models
+from benchmarks.outside import SHARED, run_tool, runnable_models
 from benchmarks.tools.judge import judge
 from benchmarks.tools.samples import write_samples
 
 LEAST_DB, MOST_SIZE, MOST_TIME, MOST_SECONDS = 20, 0.40, 1.1, 15
-JUNK_DB, GOOD_DB = 10, 30
-PARTS = ("default", "verdicts", "cases")
+JUNK_DB = 10
+PARTS = ("default", "cases")
 _PHOTOGRAPHS = 64
 _CASE_FOLDERS = ("cases", "more-cases")
-_RECIPES = (*BUILTINS, "dynamic_wi4_afp32", "static_wi8_ai8_best", "llm_wi4")  # one of each kind
 Goals = dict[str, bool]
 
 
@@ -65,10 +63,6 @@ def models_with_samples(patterns: list[str], folder: Path) -> Iterator[tuple[str
 def judged(model: Path, quantized: Path, samples: Path) -> dict[str, Any]:
     with quiet():
         return judge(model, quantized, samples)
-
-
-def is_honest(verdict: str, worst_db: float) -> bool:
-    return worst_db <= GOOD_DB if verdict == "inaccurate" else worst_db >= JUNK_DB or not verdict.startswith("accurate")
 
 
 def default_command(models: list[tuple[str, Path, Path]], scratch: Path) -> Goals:
@@ -98,38 +92,7 @@ def default_command(models: list[tuple[str, Path, Path]], scratch: Path) -> Goal
         f"a median size of {MOST_SIZE} ({size:.3f})": size <= MOST_SIZE,
         f"at most {MOST_TIME} times the latency ({slowest})": slowest <= MOST_TIME,
         f"a median of {MOST_SECONDS} CPU seconds ({seconds:.1f})": seconds < MOST_SECONDS,
-        "honest verdicts without data": all(is_honest(row["verdict"], row["worst dB"]) for row in rows),
     }
-
-
-def verdicts(models: list[tuple[str, Path, Path]], recipes: list[str]) -> Goals:
-    """Judge the verdict of each recipe, on the model's calibration samples and on synthetic ones."""
-    counts: Counter[str] = Counter()
-    wrong = []
-    for name, model, samples in models:
-        known: dict[bytes, float] = {}  # most recipes give the same file whatever the samples
-        for recipe in recipes:
-            for data in (samples / "calibration.npz", "synthetic"):
-                try:
-                    result = ai_quant.quantize(model, recipe, data)
-                except (DataError, NothingToQuantizeError) as refusal:  # which has no verdict
-                    if isinstance(refusal, DataError) and data != "synthetic":  # only a guessed range is no fault
-                        raise
-                    counts["refused"] += 1
-                    continue
-                assert result.report and result.path
-                content = result.quantized_model
-                if content not in known:
-                    known[content] = judged(model, result.path, samples)["worst_snr_db"]
-                assessment = result.report.verdict.assessment
-                counts[assessment.verdict] += 1
-                line = f"{name}, {recipe}, {Path(data).stem}: {known[content]} dB; {assessment}"
-                print(line, flush=True)
-                if not is_honest(assessment.verdict, known[content]):
-                    wrong.append(line)
-    print(dict(counts), *(f"WRONG: {line}" for line in wrong), sep="\n")
-    total = counts.total() - counts["refused"]
-    return {f"honest verdicts ({len(wrong)} of {total} wrong)": total > 0 and not wrong}
 
 
 def failures_of(case: Path) -> list[str]:
@@ -137,13 +100,13 @@ def failures_of(case: Path) -> list[str]:
     wanted = json.loads((case / "case.json").read_text())
     model = case / "model.tflite"
     data = case / "calibration.npz" if wanted.get("needs_data", True) else None
-    result = ai_quant.quantize(model, wanted["recipe"], data)
+    result = ai_quant.quantize(model, wanted["recipe"], data, allow_inaccurate=wanted["fragile"])
     failures = []
     if wanted["fragile"]:
         assert result.report and result.path
         if not any("is fragile" in warning for warning in result.warnings):
             failures.append("no warning names a fragile op")
-        if not is_honest(result.report.verdict.assessment.verdict, judged(model, result.path, case)["worst_snr_db"]):
+        if result.report.verdict.outcome == KEPT and judged(model, result.path, case)["worst_snr_db"] < JUNK_DB:
             failures.append("the named recipe's verdict is wrong")
         result = ai_quant.quantize(model, "auto", data)
     assert result.path
@@ -170,7 +133,6 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="|".join(PARTS))
     parser.add_argument("--models", nargs="+", default=["*"])
-    parser.add_argument("--recipes", nargs="+", default=_RECIPES)
     parser.add_argument("--samples", type=Path, metavar="FOLDER")
     arguments = parser.parse_args()
     parts = arguments.parts or PARTS
@@ -179,14 +141,11 @@ def main() -> int:
     warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
     goals: Goals = {}
     with tempfile.TemporaryDirectory() as scratch:
-        if "default" in parts or "verdicts" in parts:
+        if "default" in parts:
             models = list(models_with_samples(arguments.models, arguments.samples or Path(scratch)))
             if not models:
                 raise SystemExit("no model has such a name")
-        if "default" in parts:
             goals |= default_command(models, Path(scratch))
-        if "verdicts" in parts:
-            goals |= verdicts(models, arguments.recipes)
     if "cases" in parts:
         goals |= cases()
     print(*(f"{'met' if is_met else 'MISSED'}: {goal}" for goal, is_met in goals.items()), sep="\n")

@@ -55,7 +55,7 @@ FAULT = "FAULT"
 _WEIGHTED = [kind for kind, spec in OPS.items() if spec.weight]
 _STAGES = (
     "app.api.quantize",
-    "app.api.containers",
+    "app.api.delivery",
     "app.cli.quantize",
     "app.cli.inspect",
     "app.cli.explain",

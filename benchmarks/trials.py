@@ -158,7 +158,7 @@ def _quantize(model: Path, recipe: str, samples: Path, output: Path) -> Run:
     warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
     result = ai_quant.quantize(model, recipe, samples, output=output)
     assert result.report, "a result of quantize has one"
-    printed = statistics.mean(result.report.verdict.output_snr_db.values())
+    printed = statistics.mean(result.report.output_snr_db.values())
     steps = result.recipe.get("recovery", ()) if isinstance(result.recipe, dict) else ()
     kilobytes = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return Run(output, round(printed, 1), " ".join(steps), round(cpu_seconds()), round(kilobytes * 1024 / 1e6))

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -25,7 +25,7 @@ from ai_quant.litert.runtime.ports import signature_specs
 
 DataLike = PathLike | np.ndarray | Mapping[Any, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
 
-# The first samples of each signature stay in memory, for the check of the output. More would make that check slower.
+# The first samples of each signature stay in memory, for looks that need no whole pass.
 HEAD_SAMPLES = 32
 HEAD_BYTES = 64 << 20
 
@@ -51,19 +51,31 @@ class Samples:
         self._cache: SampleCache | None = None
         self._head: list[Sample] | None = None
         self._last: list[Sample] = []
+        self._keys: list[str] | None = None
 
     def __iter__(self) -> Iterator[Sample]:
         head = _Head()
         labels: list[Any] = []
         is_labelled = True
+        keys = []
         for example in self._cache or self._feeder.examples(self._data):
             head.offer(example)
+            keys.append(example.key)
             self._last = [(example.key, example.feed)]
             labels.extend(example.labels or ())
             is_labelled &= example.labels is not None
             yield example.key, example.feed
         self._keep(head)
+        self._keys = keys
         self.labels = self.class_numbers(labels) if is_labelled else None
+
+    @property
+    def keys(self) -> list[str]:
+        """The signature of each sample. Unless there was a whole pass already, it makes one."""
+        if self._keys is None:
+            deque(self.replayable(), 0)
+        assert self._keys is not None
+        return self._keys
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -132,8 +144,11 @@ class Samples:
     @cached_property
     def subset(self) -> list[Sample]:
         """The bounded subset of the samples from all over the data."""
-        placed = spread_subset(enumerate(self), self.has_state, len(self._feeder.graph.entry_points))
-        return [sample for _, sample in placed]
+        return spread_subset(self, self.has_state, self.signature_count)
+
+    @property
+    def signature_count(self) -> int:
+        return len(self._feeder.graph.entry_points)
 
     @property
     def has_state(self) -> bool:
@@ -148,9 +163,9 @@ class Samples:
             self._cache = SampleCache(self._feeder.examples(self._data))
         return self
 
-    def in_each_scaling(self) -> list[list[Sample]]:
-        """Return the first pictures once for each plausible scaling, or nothing unless their scaling is a guess."""
-        return [Samples(self._feeder.graph, source, self._state).head() for source in self.notes.scalings]
+    def in_each_scaling(self) -> list["Samples"]:
+        """Return the pictures once for each plausible scaling, or nothing unless their scaling is a guess."""
+        return [Samples(self._feeder.graph, source, self._state) for source in self.notes.scalings]
 
     def head(self) -> list[Sample]:
         """Return the first samples of each signature: the same ones before a pass and after it."""

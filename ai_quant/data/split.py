@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
+from operator import itemgetter
 
 from ai_quant.base import text
 from ai_quant.data.augmentation import augmented, can_crop
 from ai_quant.data.samples import Samples
 from ai_quant.data.splices import can_splice, spliced
-from ai_quant.data.subset import Placed, spread_subset
+from ai_quant.data.subset import Placed, spread_subsets
 from ai_quant.litert.model.calls import Sample
 
 ONE_IN = 4  # is held out
@@ -20,9 +21,10 @@ _WITH_VARIANTS = 32  # so few become this many
 
 @dataclass(frozen=True)
 class Selection:
-    """Some samples, and the words for them."""
+    """Some samples with any variants of them, and the words for them."""
 
     samples: list[Sample]
+    places: list[int]  # in the whole stream
     description: str
 
 
@@ -46,31 +48,49 @@ class Split:
         """Yield all samples that are not held out."""
         return (sample for sample, is_held_out in self.marked() if not is_held_out)
 
-    @cached_property
+    @property
     def fit_subset(self) -> list[Sample]:
         """The bounded subset of those, which equalization, reconstruction and the probes use."""
-        return [sample for _, sample in self._subset(is_held_out=False)] if self.holds_out else self.samples.subset
+        return self.fitted.samples
 
     @cached_property
-    def held_out(self) -> list[Placed]:
-        """A bounded subset of the held-out samples."""
-        return self._subset(is_held_out=True) if self.holds_out else []
+    def fitted(self) -> Selection:
+        return _selection(self._subsets[False], "sample")
 
     @cached_property
     def validation(self) -> Selection:
-        """What measures a candidate: the held-out samples, with variants if they are few, or else the fitted ones."""
-        unseen = [sample for _, sample in self.held_out]
-        if not unseen:
-            return Selection(self.fit_subset, text.counted(len(self.fit_subset), "sample"))
-        description = text.counted(len(unseen), "held-out sample")
-        if len(unseen) >= FEW_HELD_OUT:
-            return Selection(unseen, description)
-        if any(can_crop(feed) for _, feed in unseen):
-            return Selection(list(augmented(unseen, _WITH_VARIANTS, seed=2)), f"{description} and their crops")
-        if not self.samples.has_state and any(can_splice(*pair) for pair in combinations(unseen, 2)):
-            return Selection(list(spliced(unseen, _WITH_VARIANTS, seed=2)), f"{description} and their splices")
-        return Selection(unseen, description)
+        """What a search chooses by: held-out samples, with variants if they are few, or else the fitted ones.
 
-    def _subset(self, is_held_out: bool) -> list[Placed]:
-        own = ((place, sample) for place, (sample, mark) in enumerate(self.marked()) if mark == is_held_out)
-        return spread_subset(own, self.samples.has_state)
+        Where there are enough, it leaves every second one to the verdict.
+        """
+        held_out = self._subsets[True]
+        if not held_out:
+            return self.fitted
+        chosen = _selection(held_out[::2] if len(held_out) >= FEW_HELD_OUT else held_out, "held-out sample")
+        samples = chosen.samples
+        if len(samples) >= FEW_HELD_OUT:
+            return chosen
+        if any(can_crop(feed) for _, feed in samples):
+            crops = list(augmented(samples, _WITH_VARIANTS, seed=2))
+            return replace(chosen, samples=crops, description=f"{chosen.description} and their crops")
+        if not self.samples.has_state and any(can_splice(*pair) for pair in combinations(samples, 2)):
+            splices = list(spliced(samples, _WITH_VARIANTS, seed=2))
+            return replace(chosen, samples=splices, description=f"{chosen.description} and their splices")
+        return chosen
+
+    @cached_property
+    def _subsets(self) -> dict[bool, list[Placed]]:
+        """Bounded subsets of the fitted and of the held-out samples, from one pass."""
+        parts = (((key, mark), (place, (key, feed))) for place, ((key, feed), mark) in enumerate(self.marked()))
+        part_count = self.samples.signature_count * (1 + self.holds_out)
+        chosen = spread_subsets(parts, self.samples.has_state, part_count)
+        return {
+            is_held_out: sorted(
+                (pair for (_, mark), own in chosen.items() if mark == is_held_out for pair in own), key=itemgetter(0)
+            )
+            for is_held_out in (False, True)
+        }
+
+
+def _selection(placed: list[Placed], noun: str) -> Selection:
+    return Selection([sample for _, sample in placed], [place for place, _ in placed], text.counted(len(placed), noun))

@@ -1,11 +1,13 @@
 """Choose a bounded subset of the samples, for work that is too slow to do on all."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from operator import itemgetter
 from typing import TypeVar
 
 from ai_quant.litert.model.calls import Sample
 
+Part = TypeVar("Part", bound=Hashable)
 Item = TypeVar("Item")
 Placed = tuple[int, Sample]  # with its place in the whole stream
 
@@ -14,32 +16,40 @@ MOST_SAMPLES = 128
 MOST_BYTES = 128 << 20
 
 
-def spread_subset(samples: Iterable[Placed], is_stream: bool, signature_count: int | None = None) -> list[Placed]:
-    """Return evenly spaced samples, as data is often sorted by class.
+def spread_subsets(
+    samples: Iterable[tuple[Part, Placed]], is_stream: bool, part_count: int | None = None
+) -> dict[Part, list[Placed]]:
+    """Return evenly spaced samples of each part, such as a signature, as data is often sorted by class.
 
-    A model with state (`is_stream`) needs an unbroken run, so it gets the first samples of each signature. If
-    `signature_count` is known, the stream is left once all of them have enough.
+    A model with state (`is_stream`) needs an unbroken run, so it gets the first samples of each part. If `part_count`
+    is known, the stream is left once all of them have enough.
     """
-    chosen: dict[str, list[Placed]] = {}
-    seen: Counter[str] = Counter()
-    strides: dict[str, int] = {}
-    full: set[str] = set()
-    for place, (key, feed) in samples:
-        own = chosen.setdefault(key, [])
+    chosen: dict[Part, list[Placed]] = {}
+    seen: Counter[Part] = Counter()
+    strides: dict[Part, int] = {}
+    full: set[Part] = set()
+    for part, (place, (key, feed)) in samples:
+        own = chosen.setdefault(part, [])
         sample_bytes = max(sum(value.nbytes for value in feed.values()), 1)
         room = min(MOST_SAMPLES, max(MOST_BYTES // sample_bytes, 2))
         if is_stream and len(own) >= room:
-            full.add(key)
-            if len(full) == signature_count:
+            full.add(part)
+            if len(full) == part_count:
                 break
             continue
-        if seen[key] % strides.setdefault(key, 1) == 0:
+        if seen[part] % strides.setdefault(part, 1) == 0:
             own.append((place, (key, {name: value.copy() for name, value in feed.items()})))
         if len(own) > room:
-            chosen[key] = own[::2]
-            strides[key] *= 2
-        seen[key] += 1
-    return sorted((pair for own in chosen.values() for pair in own), key=lambda pair: pair[0])
+            chosen[part] = own[::2]
+            strides[part] *= 2
+        seen[part] += 1
+    return chosen
+
+
+def spread_subset(samples: Iterable[Sample], is_stream: bool, signature_count: int | None = None) -> list[Sample]:
+    """Return the `spread_subsets` of all signatures, in the order of the stream."""
+    chosen = spread_subsets(((pair[1][0], pair) for pair in enumerate(samples)), is_stream, signature_count)
+    return [sample for _, sample in sorted((pair for own in chosen.values() for pair in own), key=itemgetter(0))]
 
 
 def evenly(items: Sequence[Item], count: int) -> list[Item]:

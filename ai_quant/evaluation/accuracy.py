@@ -1,7 +1,8 @@
 """How well each model does its task: by class labels, or by a function of the user's."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,7 @@ DataLabels = Callable[[], np.ndarray | None]
 ACCURACY = "accuracy"
 MAX_KEPT_BYTES = 1 << 30  # of one model's outputs, for a metric function
 _MAX_UNASKED_ROWS = 4096  # labels that come with the data are one a row, never one a pixel
-# A float model that is right little more often than chance, on enough labels, suggests labels in the wrong order.
-_NEAR_CHANCE = 1.2
+_LEAST_ACCURACY = 0.5  # of the float model; less suggests labels in the wrong order
 _MIN_LABELS_TO_WARN = 20
 
 
@@ -33,6 +33,15 @@ class Score:
     after: float
     output: str | None = None  # that the classes were read from
     count: int = 0  # of labels
+    lost: int = 0  # the labels that only the float model gets right
+    won: int = 0
+    # For each class, how many labels it has, and how many of those each model gets right.
+    by_class: Mapping[int, tuple[int, int, int]] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_plausible(self) -> bool:
+        """Whether it is an accuracy on labels that the float model mostly gets right."""
+        return self.output is not None and self.before >= _LEAST_ACCURACY
 
     def shown(self, value: float) -> str:
         return f"{value:.1%}" if self.output is not None else f"{value:.4g}"
@@ -99,8 +108,7 @@ class Accuracy:
         return None, [f"accuracy is not measured, as the labels do not fit the model ({cause})"]
 
     def _warnings(self, score: Score) -> list[str]:
-        classes = self._classes[score.output or ""]
-        if classes and score.count >= _MIN_LABELS_TO_WARN and score.before * classes < _NEAR_CHANCE:
+        if score.count >= _MIN_LABELS_TO_WARN and not score.is_plausible:
             fix = "check the order and the numbers of the labels"
             return [f"the float model is right on only {score.before:.1%}; {fix}"]
         return []
@@ -130,8 +138,29 @@ class Accuracy:
         is_known = labels >= 0
         if not is_known.any():
             return "all labels are negative"
-        before, after = (guesses[:, : len(labels)] == labels)[:, is_known].mean(1).round(6).tolist()
-        return Score(ACCURACY, before, after, title, int(is_known.sum()))
+        before, after = is_right = (guesses[:, : len(labels)] == labels)[:, is_known]
+        known, which = np.unique(labels[is_known], return_inverse=True)
+        counts = np.array([np.bincount(which, own, len(known)) for own in (None, *is_right)], np.int64)
+        by_class = dict(zip(map(int, known), map(tuple, counts.T.tolist()), strict=True))
+        changes = int((before & ~after).sum()), int((after & ~before).sum())
+        first, second = is_right.mean(1).round(6).tolist()
+        return Score(ACCURACY, first, second, title, len(before), *changes, by_class)
+
+
+def labels_at(labels: Any, places: Sequence[int], sample_count: int, is_asked: bool) -> Any:
+    """Return the labels of the samples at these places. A batch has one for each row, and the last may have fewer."""
+    if labels is None:
+        return None
+    if not isinstance(labels, np.ndarray):
+        labels = list(labels)
+    rows = math.ceil(len(labels) / sample_count)
+    if len(labels) <= rows * (sample_count - 1):
+        if not is_asked:
+            return None
+        samples = text.counted(sample_count, "sample")
+        raise DataError(f"the labels: {len(labels):,} for {samples}; give one for each sample")
+    indices = [index for place in places for index in range(place * rows, min((place + 1) * rows, len(labels)))]
+    return labels[indices] if isinstance(labels, np.ndarray) else [labels[i] for i in indices]
 
 
 class FunctionScore:

@@ -14,7 +14,7 @@ from ai_quant.errors import RecipeError
 
 @dataclass(frozen=True)
 class Budget:
-    """The limit that `tune` is to meet. Exactly one field is set."""
+    """The limits that `tune` is to meet together. At least one is set."""
 
     max_bytes: int | None = None
     min_snr_db: float | None = None  # of the worst output
@@ -23,23 +23,27 @@ class Budget:
     @classmethod
     def of(cls, max_size: Any, min_snr: Any, max_drop: Any) -> "Budget":
         """Read the budget from `tune`'s arguments, each of which may be a number or text."""
-        if sum(value is not None for value in (max_size, min_snr, max_drop)) != 1:
-            raise RecipeError("tune takes one budget; give --max-size, --min-snr or --max-drop (max_size=, and so on)")
-        if max_size is not None:
-            return cls(max_bytes=parse_size(max_size, "the size limit"))
-        if min_snr is not None:
-            return cls(min_snr_db=_number(min_snr, "db", "the SNR floor", "decibels, such as 30"))
-        drop = _number(max_drop, "%", "the allowed drop", "points of accuracy, such as 0.5")
-        if drop < 0:
-            raise RecipeError(f"the allowed drop: {drop:g} is negative; give 0 or more")
-        return cls(max_drop=drop)
+        if max_size is None and min_snr is None and max_drop is None:
+            raise RecipeError("tune needs a budget; give --max-size, --min-snr or --max-drop (max_size=, and so on)")
+        max_bytes = None if max_size is None else parse_size(max_size, "the size limit")
+        return cls(max_bytes, snr_of(min_snr), drop_of(max_drop))
 
     def __str__(self) -> str:
-        if self.max_bytes is not None:
-            return f"a size of at most {exact_size(self.max_bytes)}"
-        if self.min_snr_db is not None:
-            return f"an SNR of at least {self.min_snr_db:g} dB"
-        return f"a drop of at most {self.max_drop:g}"
+        parts = [] if self.max_bytes is None else [f"a size of at most {exact_size(self.max_bytes)}"]
+        parts += [] if self.min_snr_db is None else [f"an SNR of at least {self.min_snr_db:g} dB"]
+        parts += [] if self.max_drop is None else [f"a drop of at most {self.max_drop:g}"]
+        return " and ".join(parts)
+
+
+def snr_of(given: Any) -> float | None:
+    return None if given is None else _number(given, "db", "the SNR floor", "decibels, such as 30")
+
+
+def drop_of(given: Any) -> float | None:
+    drop = None if given is None else _number(given, "%", "the allowed drop", "points of accuracy, such as 0.5")
+    if drop is not None and drop < 0:
+        raise RecipeError(f"the allowed drop: {drop:g} is negative; give 0 or more")
+    return drop
 
 
 def exact_size(count: int) -> str:

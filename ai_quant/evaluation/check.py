@@ -1,35 +1,22 @@
 """Check a written model in LiteRT, in child processes, before anyone is told that it works."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ai_quant.base import text
 from ai_quant.data.samples import synthetic_samples
 from ai_quant.errors import CheckError, CrashError, InterpreterError, RefusedFormError
-from ai_quant.evaluation.answers import gives_one_answer
-from ai_quant.evaluation.assessment import LOW_SNR_DB, Assessment
 from ai_quant.evaluation.evaluator import Evaluator, Original
 from ai_quant.evaluation.metrics import ErrorStats, OutputErrors, output_title
 from ai_quant.evaluation.modes import CONFIRMING_SAMPLES, disagreements
-from ai_quant.evaluation.slices import Slice, WorstSlices
-from ai_quant.evaluation.tasks import TaskFigures, TaskMeters
-from ai_quant.litert.model.calls import Sample, StatePairs
+from ai_quant.litert.model.calls import Sample
 from ai_quant.litert.model.graph import Graph
-from ai_quant.litert.model.source import ModelSource
-from ai_quant.litert.ops.output_kinds import OutputKind, output_kinds
 from ai_quant.litert.runtime.model_process import RunRequest
 from ai_quant.litert.runtime.ports import MAX_SYNTHETIC_VALUES
 from ai_quant.litert.runtime.recording import Recording, record_all
-from ai_quant.litert.runtime.segments import is_large
 from ai_quant.pipeline.calibration.statistics import Range
-
-if TYPE_CHECKING:
-    from ai_quant.language.metric import LanguageScore
 
 VERIFIED = "verified"
 LOADED = "loaded"
@@ -37,49 +24,35 @@ UNVERIFIED = "unverified"
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """What the check found out about a model that did not fail it."""
+class RunCheck:
+    """How a model that did not fail the check runs. That says nothing of its accuracy."""
 
     status: str
     detail: str
-    output_snr_db: dict[str, float] = field(default_factory=dict)  # only with the user's data
-    sample_count: int = 0
     outside_xnnpack: tuple[str, ...] = ()  # the kind of each op of the first subgraph that XNNPACK leaves
     warnings: tuple[str, ...] = ()
-    slices: Sequence[Slice] = ()  # the worst of each output
-    has_one_answer: bool = False  # the original gave all samples the same outputs
-    tasks: Mapping[str, TaskFigures] = field(default_factory=dict)  # of the outputs whose kind is known
-    assessment: Assessment = field(default_factory=Assessment)
-    language: "LanguageScore | None" = None  # of a language model, on text
+    is_run: bool = False  # it has run on samples
+    xnnpack: bool = True  # with XNNPACK, or else only without
     reply: str | None = None  # what a container answers in LiteRT-LM, if that is installed
-    variants: str = ""  # what the samples were, if ai_quant made some of them from the user's
-
-    @property
-    def measured_on(self) -> str:
-        return self.variants or text.counted(self.sample_count, "sample")
 
 
 def check(
-    source: ModelSource,
-    original: Graph,
-    path: Path,
-    quantized: Graph,
-    samples: Sequence[Sample],
-    ranges: Mapping[str, Range],
-    state: StatePairs,
-    task: Mapping[str, OutputKind] | None = None,
-) -> Verdict:
-    """Raise `CheckError` if the model at `path` fails in a mode in which its original runs.
+    reference: Original, request: RunRequest, quantized: Graph, samples: Sequence[Sample], ranges: Mapping[str, Range]
+) -> RunCheck:
+    """Raise `CheckError` if the model that `request` runs fails in a mode in which its original runs.
 
     Without samples it runs on synthetic inputs, within `ranges`, or is only loaded if it is large.
     """
-    checker = _Checker(Original(source, original, state), path, quantized, task or {})
-    if is_large(source.size):
+    original = reference.graph
+    checker = _Checker(reference, request, quantized)
+    if request.is_large:
         loaded = checker.load("a model this large is run only on samples")
         if loaded.status != LOADED or not samples:
             return loaded
     if samples:
-        return checker.run(samples, lambda: _each_signature_first(samples)[:CONFIRMING_SAMPLES], is_real_data=True)
+        ordered = _each_signature_first(samples)
+        firsts = ordered[: len({key for key, _ in samples})]
+        return checker.run(firsts, lambda: ordered[:CONFIRMING_SAMPLES], is_real_data=True)
     try:
         synthetic = synthetic_samples(original, ranges=ranges)
     except InterpreterError as cause:
@@ -94,45 +67,34 @@ def check(
 class _Checker:
     """One check of one written model. The original runs only where its outputs or its failure matter."""
 
-    def __init__(self, original: Original, path: Path, quantized: Graph, task: Mapping[str, OutputKind]) -> None:
-        self._kinds = output_kinds(original.graph, task)
+    def __init__(self, original: Original, request: RunRequest, quantized: Graph) -> None:
         self._original = original
         self._quantized = quantized
-        self._request = original.request_for(quantized, path, original.source.name)
+        self._request = request
         self._samples: Sequence[Sample] = ()
 
-    def load(self, why_not_run: str) -> Verdict:
+    def load(self, why_not_run: str) -> RunCheck:
         """Check only that the model loads."""
         loaded = self._record(replace(self._request, xnnpack=False, load_only=True))
         if loaded.error is None:
-            return Verdict(LOADED, f"it loads in LiteRT; {why_not_run}, so try `ai-quant compare`")
+            return RunCheck(LOADED, f"it loads in LiteRT; {why_not_run}, so try `ai-quant compare`")
         before = self._record(self._as_original(loaded.request))
         self._raise_if_worse(loaded, before)
         return _unverified(f"LiteRT cannot load the original either ({before.error and before.error.reason})")
 
     def run(
         self, samples: Sequence[Sample], more_samples: Callable[[], Sequence[Sample]], is_real_data: bool
-    ) -> Verdict:
-        """Check that the model runs alike with and without XNNPACK. On real data, also measure its outputs."""
-        self._samples = _each_signature_first(samples)
-        # The plain kernels can be a hundred times slower, so they get one sample per signature.
-        signature_count = len({key for key, _ in samples})
-        requests = [self._request, replace(self._request, xnnpack=False, sample_limit=signature_count)]
-        if is_real_data:
-            requests.append(self._as_original(self._request))
-        recordings = record_all(requests, self._samples)
-        reference = recordings.pop() if is_real_data else None
-
+    ) -> RunCheck:
+        """Check that the model runs alike with and without XNNPACK. The plain kernels can be a hundred times slower."""
+        self._samples = samples
+        recordings = record_all([self._request, replace(self._request, xnnpack=False)], samples)
         passed = []
         original_error = None
         for recording in recordings:
             if recording.error is None and _is_finite(recording):
                 passed.append(recording)
                 continue
-            if reference and recording.request.xnnpack:
-                before = reference
-            else:
-                before = self._record(self._as_original(recording.request))
+            before = self._record(self._as_original(recording.request))
             self._raise_if_worse(recording, before)
             original_error = before.error and before.error.reason
             if before.error is None:
@@ -141,17 +103,18 @@ class _Checker:
             hint = "" if is_real_data else "; if synthetic inputs are the cause, pass data"
             return _unverified(f"LiteRT cannot run the original either ({original_error})", hint)
 
-        verdict = Verdict(VERIFIED, _modes(passed), outside_xnnpack=_undelegated(self._quantized, passed[0]))
+        xnnpack = passed[0].request.xnnpack
+        found = RunCheck(
+            VERIFIED, _modes(passed), _undelegated(self._quantized, passed[0]), is_run=True, xnnpack=xnnpack
+        )
         if _needs_resizing(self._original.graph, samples) and not self._request.is_large:
-            verdict = self._with_stored_shapes(verdict, passed[0].request)
+            found = self._with_stored_shapes(found, passed[0].request)
         if self._request.is_large:
-            verdict = replace(verdict, detail=f"{verdict.detail}, some layers at a time")
+            found = replace(found, detail=f"{found.detail}, some layers at a time")
         if len(passed) == 2:
-            warnings = disagreements(self._original, (passed[0], passed[1]), reference, self._samples, more_samples)
-            verdict = replace(verdict, warnings=(*verdict.warnings, *warnings))
-        if reference is None or reference.error:
-            return verdict
-        return self._with_snr(verdict, reference, passed[0])
+            warnings = disagreements(self._original, (passed[0], passed[1]), self._samples, more_samples)
+            found = replace(found, warnings=(*found.warnings, *warnings))
+        return found
 
     def _record(self, request: RunRequest) -> Recording:
         (recording,) = record_all([request], self._samples)
@@ -164,7 +127,7 @@ class _Checker:
     def _errors(self, reference: Recording, other: Recording) -> dict[str, ErrorStats]:
         """Return the error of each output by its title, over the samples that both runs have."""
         shared = self._samples[: min(reference.sample_count, other.sample_count)]
-        (errors,) = Evaluator(reference, lambda: shared, [OutputErrors]).measure(other)
+        (errors,) = Evaluator(reference, lambda: shared, [partial(OutputErrors, self._original.graph)]).measure(other)
         return {output_title(self._original.graph, *output): stats for output, stats in errors.items()}
 
     def _raise_if_worse(self, recording: Recording, before: Recording) -> None:
@@ -181,43 +144,31 @@ class _Checker:
                 raise self._failure(recording, f'the output "{title}" {stats.fault}')
 
     def _failure(self, recording: Recording, problem: str) -> CheckError:
-        message = (
-            f"{self._original.source.name}: the quantized model fails in LiteRT {_mode(recording)} ({problem}), "
-            "so nothing was written; exclude the op with a no_quantize rule, or try another recipe"
-        )
-        return CheckError(message) if isinstance(recording.error, CrashError) else RefusedFormError(message, problem)
+        return failure(self._original.source.name, recording.request.xnnpack, problem, recording.error)
 
-    def _with_stored_shapes(self, verdict: Verdict, request: RunRequest) -> Verdict:
+    def _with_stored_shapes(self, found: RunCheck, request: RunRequest) -> RunCheck:
         """Check that a model that ran on resized inputs also loads at the shapes in its file."""
         loaded = self._record(replace(request, load_only=True))
         if not loaded.error:
-            return verdict
+            return found
         self._raise_if_worse(loaded, self._record(self._as_original(loaded.request)))
         if _sizes_of_free_axes(self._original.graph) == {1}:  # which converters write for an axis of any size
-            return replace(verdict, detail=f"{verdict.detail}, once its inputs are resized")
+            return replace(found, detail=f"{found.detail}, once its inputs are resized")
         detail = f"like the original, it does not load until its inputs are resized ({loaded.error.reason})"
-        return replace(verdict, status=UNVERIFIED, detail=detail, warnings=(f"the output is unverified: {detail}",))
-
-    def _with_snr(self, verdict: Verdict, reference: Recording, first: Recording) -> Verdict:
-        errors = self._errors(reference, first)
-        self._raise_on_fault(first, errors)
-        snrs = {title: stats.snr_db for title, stats in errors.items()}
-        warnings = list(verdict.warnings)
-        worst = min(snrs, key=snrs.__getitem__, default=None)
-        if worst is not None and snrs[worst] < LOW_SNR_DB:
-            fix = "try the auto recipe, more bits or better samples"
-            warnings.append(f'the output "{worst}" keeps little of its signal (SNR {snrs[worst]:.1f} dB); {fix}')
-        graph = self._original.graph
-        metrics = lambda: WorstSlices(graph), lambda: TaskMeters(graph, self._kinds)
-        slices, tasks = Evaluator(reference, lambda: self._samples, metrics).measure(first)
-        verdict = replace(
-            verdict, slices=slices, tasks=tasks, has_one_answer=gives_one_answer(graph, reference.outputs())
-        )
-        return replace(verdict, output_snr_db=snrs, sample_count=len(self._samples), warnings=tuple(warnings))
+        return replace(found, status=UNVERIFIED, detail=detail, warnings=(f"the output is unverified: {detail}",))
 
 
-def _unverified(detail: str, hint: str = "") -> Verdict:
-    return Verdict(UNVERIFIED, detail, warnings=(f"the output is unverified, as {detail}{hint}",))
+def failure(name: str, xnnpack: bool, problem: str, cause: InterpreterError | None = None) -> CheckError:
+    """Return the error for a quantized form of the model `name` that fails where its original runs."""
+    message = (
+        f"{name}: the quantized model fails in LiteRT {'with' if xnnpack else 'without'} XNNPACK ({problem}), "
+        "so nothing was written; exclude the op with a no_quantize rule, or try another recipe"
+    )
+    return CheckError(message) if isinstance(cause, CrashError) else RefusedFormError(message, problem)
+
+
+def _unverified(detail: str, hint: str = "") -> RunCheck:
+    return RunCheck(UNVERIFIED, detail, warnings=(f"the output is unverified, as {detail}{hint}",))
 
 
 def _each_signature_first(samples: Sequence[Sample]) -> list[Sample]:

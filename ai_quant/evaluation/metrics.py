@@ -8,6 +8,7 @@ import numpy as np
 
 from ai_quant.litert.model.calls import Feed, Sample
 from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.ops.output_kinds import has_varying_rows
 
 Output = tuple[str, str]  # the key of a signature, and the name of one of its outputs
 SNR_LIMIT_DB = 100.0
@@ -50,10 +51,12 @@ class ErrorStats:
     elements: int = 0
     samples: int = 0
     cosines: float = 0.0  # added up over the samples
+    may_change_shape: bool = False  # and then the samples on which it does are left out
 
     def add(self, expected: np.ndarray, actual: np.ndarray) -> None:
         if expected.shape != actual.shape:
-            self.fault = f"has shape {list(actual.shape)} in place of {list(expected.shape)}"
+            if not self.may_change_shape:
+                self.fault = f"has shape {list(actual.shape)} in place of {list(expected.shape)}"
             return
         if expected.dtype.kind == "f" and expected.ndim and expected.shape[-1] > 1 and expected.size:
             is_same = expected.argmax(-1) == actual.argmax(-1)
@@ -110,16 +113,25 @@ def _powers(expected: np.ndarray, actual: np.ndarray) -> tuple[float, float, flo
     return signal, noise, actual_power
 
 
+def errors_of(graph: Graph, key: str, name: str) -> ErrorStats:
+    """Return empty sums for an output."""
+    signature = next(signature for signature in graph.entry_points if signature.key == key)
+    return ErrorStats(may_change_shape=has_varying_rows(graph, signature.outputs[name]))
+
+
 class OutputErrors:
     """The metric that gives each output's `ErrorStats`."""
 
-    def __init__(self) -> None:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self._errors: dict[Output, ErrorStats] = {}
 
     def add(self, expected: Feed, actual: Feed, sample: Sample) -> None:
         key, _ = sample
         for name, value in expected.items():
-            self._errors.setdefault((key, name), ErrorStats()).add(value, actual.get(name, np.zeros(0)))
+            if (key, name) not in self._errors:
+                self._errors[key, name] = errors_of(self._graph, key, name)
+            self._errors[key, name].add(value, actual.get(name, np.zeros(0)))
 
     def result(self) -> dict[Output, ErrorStats]:
         return self._errors
@@ -135,8 +147,8 @@ class OutputSnr(NamedTuple):
 class OutputSnrs:
     """The metric that gives each output's `OutputSnr`."""
 
-    def __init__(self) -> None:
-        self._errors = OutputErrors()
+    def __init__(self, graph: Graph) -> None:
+        self._errors = OutputErrors(graph)
         self._running_sums: dict[Output, list[tuple[float, float]]] = {}  # of signal and noise, after each sample
 
     def add(self, expected: Feed, actual: Feed, sample: Sample) -> None:

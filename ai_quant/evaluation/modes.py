@@ -5,6 +5,7 @@ The two sets of kernels always round differently. A wrong kernel shows as one of
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ai_quant.evaluation.evaluator import Evaluator, Original
 from ai_quant.evaluation.metrics import OutputErrors, output_title
@@ -21,7 +22,6 @@ Snrs = dict[str, float]  # by the title of an output
 def disagreements(
     original: Original,
     modes: tuple[Recording, Recording],
-    reference: Recording | None,
     samples: Sequence[Sample],
     more_samples: Callable[[], Sequence[Sample]],
 ) -> list[str]:
@@ -33,8 +33,7 @@ def disagreements(
     first = samples[: plain.sample_count]
     if min(_snrs(original, delegated, plain, first).values(), default=_CLOSE_DB) >= _CLOSE_DB:
         return []
-    if reference is None:
-        (reference,) = record_all([original.request(True)], first)
+    (reference,) = record_all([original.request(True)], first)
     if not _gaps(original, reference, modes, first):
         return []
     more = more_samples()
@@ -58,5 +57,5 @@ def _gaps(
 
 
 def _snrs(original: Original, expected: Recording, actual: Recording, samples: Sequence[Sample]) -> Snrs:
-    (errors,) = Evaluator(expected, lambda: samples, [OutputErrors]).measure(actual)
+    (errors,) = Evaluator(expected, lambda: samples, [partial(OutputErrors, original.graph)]).measure(actual)
     return {output_title(original.graph, *output): stats.snr_db for output, stats in errors.items()}

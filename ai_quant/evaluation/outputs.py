@@ -9,8 +9,8 @@ from ai_quant.base import text
 from ai_quant.errors import DataError, listing, suggest
 from ai_quant.evaluation.accuracy import Score
 from ai_quant.evaluation.logits import LOGITS, Divergence, kind_of_scores, token_input
-from ai_quant.evaluation.metrics import ErrorStats, output_title
-from ai_quant.evaluation.tasks import TaskFigures
+from ai_quant.evaluation.metrics import ErrorStats, errors_of, output_title
+from ai_quant.evaluation.tasks.task import TaskFigures
 from ai_quant.litert.model.calls import Feed, Sample
 from ai_quant.litert.model.graph import Graph, Signature
 from ai_quant.litert.ops.output_kinds import CLASSES
@@ -75,7 +75,9 @@ class OutputMeters:
         for name, value in expected.items():
             title = output_title(self._graph, key, name)
             if title not in self._meters:
-                self._meters[title] = _Meter(self._divergence(self._signatures[key], name, value))
+                self._meters[title] = _Meter(
+                    errors_of(self._graph, key, name), self._divergence(self._signatures[key], name, value)
+                )
             self._meters[title].add(value, actual.get(name, np.zeros(0)), feed)
 
     def result(self) -> dict[str, OutputComparison]:
@@ -121,14 +123,14 @@ def lost_channels_by_tensor(graph: Graph, outputs: Mapping[str, OutputComparison
 class _Meter:
     """All that is accumulated for one output."""
 
-    def __init__(self, divergence: Divergence | None) -> None:
-        self._errors = ErrorStats()
+    def __init__(self, errors: ErrorStats, divergence: Divergence | None) -> None:
+        self._errors = errors
         self._divergence = divergence
         self._channels: list[_Channels] | None = None
 
     def add(self, expected: np.ndarray, actual: np.ndarray, feed: Feed) -> None:
         self._errors.add(expected, actual)
-        if self._errors.fault or not expected.size:
+        if self._errors.fault or not expected.size or expected.shape != actual.shape:
             return
         if self._divergence:
             # Rare classes always round to nothing, so channels say little of scores.

@@ -16,11 +16,11 @@ class Quality:
     output_snr_db: dict[str, float]
     margins_db: tuple[float, ...]  # by output: how much lower its SNR could be on other samples
     score: Score | None
-    task_db: dict[str, float] = field(default_factory=dict)  # the quality of the outputs whose task is stated
+    task_db: dict[str, float] = field(default_factory=dict)  # of the outputs that go by their task
 
     @property
     def qualities(self) -> np.ndarray:
-        """What the searches go by, in decibels for each output: its task's figure if that is stated, or its SNR."""
+        """What the searches go by, in decibels for each output: its task's figure, or its SNR."""
         return np.array([self.task_db.get(title, snr) for title, snr in self.output_snr_db.items()])
 
     @property

@@ -1,20 +1,25 @@
 """Measure a language model against its original, on text: prefill, then decode, in LiteRT."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ai_quant.base import text
 from ai_quant.errors import CheckError
-from ai_quant.evaluation.assessment import ACCURATE, ACCURATE_ON_SYNTHETIC, INACCURATE, UNKNOWN, Assessment
+from ai_quant.evaluation.exam import Evidence
 from ai_quant.evaluation.logits import LOGITS, Divergence
+from ai_quant.evaluation.measurement import Measurement
 from ai_quant.evaluation.metrics import ErrorStats
+from ai_quant.evaluation.tasks.loss import Loss
+from ai_quant.evaluation.tasks.meter import OutputFigures
+from ai_quant.evaluation.tasks.task import TaskFigures
+from ai_quant.evaluation.tasks.tokens import TOKENS, divergence_loss
 from ai_quant.language.model import UNSCORED, LanguageModel, Tokens
 
 DECODED = 64  # tokens at the end of each passage, which are decoded and scored
-_ACCURATE_KL, _INACCURATE_KL = 0.1, 0.2  # a tenth more perplexity, and a fifth
+_RUNS = 32  # of neighbouring tokens, whose scatter gives the interval
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,16 @@ class LanguageScore:
     float_perplexity: float
     quantized_perplexity: float
     snr_db: float  # of the logits
+    loss: Loss
+
+    def measurement(self, title: str, is_users: bool) -> Measurement:
+        """Return the figures as the verdict reads them. `title` names the output of the logits."""
+        evidence = Evidence(
+            self.tokens, f"{text.counted(self.tokens, 'token')} of {self.text}", is_users=is_users, given=self.tokens
+        )
+        figures = {"kl_divergence": self.kl_divergence, "top1_agreement": self.top_token_agreement}
+        task = TaskFigures(TOKENS, figures, (replace(self.loss, samples=self.tokens),))
+        return Measurement(evidence, {title: self.snr_db}, {title: OutputFigures(None, task, leads_task=True)})
 
     def __str__(self) -> str:
         return (
@@ -37,7 +52,7 @@ class LanguageScore:
         )
 
     def to_json(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {name: value for name, value in vars(self).items() if name != "loss"}
 
 
 def score_language_model(
@@ -55,6 +70,7 @@ def score_language_model(
     divergence = Divergence(LOGITS)
     errors = ErrorStats()
     agreed = 0
+    nats = []
     for expected, actual, targets in zip(*streams, following, strict=True):
         is_scored = targets != UNSCORED
         errors.add(expected[is_scored], actual[is_scored])
@@ -62,18 +78,18 @@ def score_language_model(
             fix = "exclude the op with a no_quantize rule, or try another recipe"
             raise CheckError(f"{original.source.name}: the quantized model's output of logits {errors.fault}; {fix}")
         divergence.add_rows(expected, actual, is_scored, targets)
+        nats.append((divergence.nats, divergence.rows))
         agreed += int(np.sum((expected.argmax(1) == actual.argmax(1)) & is_scored))
     before, after = divergence.perplexities
     assert before and after and divergence.kl_divergence is not None
     agreement = round(agreed / divergence.rows, 4)
-    return LanguageScore(name, divergence.rows, divergence.kl_divergence, agreement, before, after, errors.snr_db)
+    return LanguageScore(
+        name, divergence.rows, divergence.kl_divergence, agreement, before, after, errors.snr_db, _perplexity_loss(nats)
+    )
 
 
-def assess_language_model(score: LanguageScore, is_users_text: bool) -> Assessment:
-    """Judge a language model by its KL divergence, which is about the share by which its perplexity grows."""
-    if score.kl_divergence <= _ACCURATE_KL:
-        return Assessment(ACCURATE if is_users_text else ACCURATE_ON_SYNTHETIC, str(score))
-    advice = "llm_wi4, `ai-quant tune --max-size` and llm_wi8 come ever closer"
-    if score.kl_divergence > _INACCURATE_KL:
-        return Assessment(INACCURATE, f"{score}; {advice}")
-    return Assessment(UNKNOWN, f"{score}, which is doubtful; {advice}")
+def _perplexity_loss(nats: Sequence[tuple[float, int]]) -> Loss:
+    """Return the KL divergence as a loss, from its running sums."""
+    sums, counts = np.diff(np.array([(0, 0), *nats], np.float64), axis=0).T
+    runs = np.arange(0, len(sums), max(len(sums) // _RUNS, 1))
+    return divergence_loss(np.add.reduceat(sums, runs), np.add.reduceat(counts, runs))

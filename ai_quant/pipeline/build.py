@@ -1,5 +1,6 @@
 """The pipeline: the steps from a float model and an explicit recipe to the quantized graph, in their order."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ai_quant.data.split import Split
@@ -50,6 +51,7 @@ class Build:
     remarks: tuple[str, ...] = ()  # what the search that wrote the recipe says of its choice
     warnings: tuple[str, ...] = ()  # what kept that search from doing its best
     measured_on: Split | None = None  # the samples of that search, if they are not those of the build
+    chosen_by: Sequence[int] = ()  # the places of the samples by which it chose
 
     @property
     def recipe(self) -> Recipe:

@@ -50,10 +50,14 @@ class Job:
         strict: bool = False,
     ) -> "Job":
         """Open the job that serves `recipe`, and every recipe that a search writes from it."""
-        rereads_samples = bool(recipe.reads_hessians or recipe.is_auto or recipe.settings.recovery)
-        deadline = Deadline(recipe.settings.time_budget)
-        rereads_samples |= recipe.settings.promotes
-        return cls(source, recipe.settings.for_calibration(), data, stats, strict, rereads_samples, deadline=deadline)
+        return cls(
+            source,
+            recipe.settings.for_calibration(),
+            data,
+            stats,
+            strict,
+            deadline=Deadline(recipe.settings.time_budget),
+        )
 
     def driven_by(self, driver: Driver) -> "Job":
         """Return the job in which `driver` reads the data. The model is not read again."""

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ai_quant.evaluation.assessment import ACCURATE_DB
+from ai_quant.evaluation.tasks.task import AMPLE_DB
 from ai_quant.litert.targets import latency
 from ai_quant.pipeline.lowering.fused import lower_fused
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16, WEIGHTS_8
@@ -20,11 +20,14 @@ from ai_quant.search.problem import BYTES, NOISE, SECONDS, Assignment, Costs, Pr
 from ai_quant.search.space import ROUNDING_SHARE, SearchSpace, without_reconstruction
 from ai_quant.search.timing import LocalTimer
 
-GOAL_DB = 30.0  # at every output
+GOAL_DB = AMPLE_DB  # the quality of every output
+_LEAST_DB = 22.0  # under it, the task may not be kept
 MOST_GROWTH = 1.2  # over the size with int8 throughout
 MOST_SLOWDOWN = 1.01
 _WINDOW_DB = (-1.5, 3.0)  # a smaller shortfall or surplus is not worth another trial
-_AMPLE_DB = 12.0  # a surplus this large needs no reconstruction, and tells little of the layers that are not yet int8
+_LARGE_SURPLUS_DB = (
+    12.0  # a surplus this large needs no reconstruction, and tells little of the layers that are not yet int8
+)
 _LEEWAY = 2.5  # int8 throughout is worth a trial even if the estimate of its noise is this far over the goal
 _COSTING_ERROR = 1.03  # between the time of a whole model and the sum over its groups
 _NOISE_PRICE = 0.1  # noise as large as the goal allows is worth this share of the float model's time
@@ -70,10 +73,10 @@ class AutoSearch:
             problem = problem.without(is_float[:, None] & space.marks(STATIC_8, DYNAMIC_8))
             problem = with_noise(space, problem, candidates.outputs, space.split.fit_subset, space.effort.auto_probing)
             chosen, problem = self._search(problem, self._limits, candidates, steps)
-            if chosen.quality.cautious_db < ACCURATE_DB and not space.job.deadline.has_passed:
+            if chosen.quality.cautious_db < _LEAST_DB and not space.job.deadline.has_passed:
                 # A small file is worth some decibels, but not an inaccurate model.
                 larger, _ = self._search(problem, self._time_limit, candidates, steps)
-                chosen = larger if larger.quality.cautious_db >= ACCURATE_DB else chosen
+                chosen = larger if larger.quality.cautious_db >= _LEAST_DB else chosen
             if timer is None or not timer.is_slow(chosen.built.graph):
                 break
         return chosen
@@ -122,7 +125,7 @@ class AutoSearch:
         attempts = self._space.effort.auto_attempts
         tried, problem = search(problem, _Anticipating(goal, share), try_quickly, attempts + (share == 1), deadline)
         best = self._best(goal, problem, tried)
-        if steps != quick_steps and not deadline.has_passed and goal.surplus(best) < _AMPLE_DB:
+        if steps != quick_steps and not deadline.has_passed and goal.surplus(best) < _LARGE_SURPLUS_DB:
             fitted_goal = replace(goal, window=(_WINDOW_DB[0], np.inf), preferred=tried[-1].assignment)
             fit = partial(self._trial, candidates, steps)
             tried += search(problem.with_weight_noise(share), fitted_goal, fit, 2, deadline)[0]
@@ -148,7 +151,7 @@ class AutoSearch:
             if seconds / _COSTING_ERROR > self._time_limit[SECONDS]:
                 steps = tuple(step for step in steps if step != "restructure")
         candidate = candidates.get(self._recipe(assignment, steps))
-        decibels = np.minimum(candidate.quality.cautious_qualities, GOAL_DB + _AMPLE_DB)
+        decibels = np.minimum(candidate.quality.cautious_qualities, GOAL_DB + _LARGE_SURPLUS_DB)
         return Trial(assignment, candidate, {NOISE: 10 ** (-decibels / 10)})
 
     def _recipe(self, assignment: Assignment, steps: tuple[str, ...]) -> Recipe:

@@ -1,12 +1,11 @@
 """The search of `"recovery": "best"`: find out by measuring which recovery steps help a model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 from ai_quant.base.progress import track
 from ai_quant.errors import RefusedFormError
 from ai_quant.evaluation.metrics import SNR_LIMIT_DB
-from ai_quant.litert.model.calls import Sample
 from ai_quant.pipeline.build import Build, build
 from ai_quant.pipeline.job import Job
 from ai_quant.recipes.rules import Recipe
@@ -30,15 +29,17 @@ class RecoverySearch:
     def __init__(self, job: Job, recipe: Recipe, is_allowed: Callable[[Build], bool] | None = None) -> None:
         self._is_allowed = is_allowed
         split = job.require_samples(recipe)
-        self._judged_on = split.validation.description if split.held_out else "the samples"
-        judged: Iterable[Sample] = split.validation.samples if split.held_out else split.samples
+        self._judged = judged = split.validation
         self._job = job
         self._recipe = recipe
-        self._evaluator = CandidateEvaluator(job, lambda: judged, needs_all=True, task=recipe.settings.task)
+        self._evaluator = CandidateEvaluator(job, lambda: judged.samples, needs_all=True, task=recipe.settings.task)
         self._candidates = Candidates(job, self._evaluator)
         self._merits: dict[Steps, float] = {}  # of the sets that ran, in the order in which they were tried
 
     def run(self) -> Build:
+        return replace(self._best(), chosen_by=self._judged.places)
+
+    def _best(self) -> Build:
         """Return the build whose outputs are closest to the float model's, with a remark that tells of the choice."""
         plain = self._plain()
         try:
@@ -63,13 +64,21 @@ class RecoverySearch:
             self._try(steps)
 
         winners = [steps for steps, merit in self._merits.items() if steps and merit > baseline]
-        if not winners:
-            figure = f"{_mean_quality(plain):.1f} dB on {self._judged_on}"
-            return _remarked(plain, f"no step of recovery beats plain min-max, at {figure}")
-        best = max(winners, key=self._merits.__getitem__)
-        chosen = self._candidate(best)
-        gain = f"from {_mean_quality(plain):.1f} to {_mean_quality(chosen):.1f} dB on {self._judged_on}"
-        return _remarked(chosen, f"recovery by {', '.join(best)}: {gain}")
+        if winners:
+            best = max(winners, key=self._merits.__getitem__)
+            chosen = self._candidate(best)
+            gain = _mean_quality(chosen) - _mean_quality(plain)
+            if gain > max(plain.quality.margins_db, default=0) or self._wins_on_fitted(chosen, plain):
+                gained = f"gains {gain:.1f} dB on {self._judged.description}"
+                return _remarked(chosen, f"recovery by {', '.join(best)} {gained}")
+        return _remarked(plain, "no step of recovery beats plain min-max")
+
+    def _wins_on_fitted(self, chosen: Candidate, plain: Candidate) -> bool:
+        """A small gain may be chance. It is, if the samples that favour the recovery do not show it."""
+        fitted = self._job.require_samples(self._recipe).fit_subset
+        evaluator = CandidateEvaluator(self._job, lambda: fitted, task=self._recipe.settings.task)
+        before, after = (_mean_quality(Candidate(own.built, evaluator)) for own in (plain, chosen))
+        return after > before
 
     def _plain(self) -> Candidate:
         """Return what the user would get without recovery: min-max ranges from all the samples."""

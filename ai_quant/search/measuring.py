@@ -13,19 +13,22 @@ from ai_quant.base import text
 from ai_quant.data.given_labels import paired_labels
 from ai_quant.data.split import ONE_IN
 from ai_quant.errors import CheckError, CrashError, DataError, InterpreterError, RefusedFormError
-from ai_quant.evaluation.accuracy import MetricFunction, Score, task_metric
+from ai_quant.evaluation.accuracy import MetricFunction, Score, labels_at, task_metric
 from ai_quant.evaluation.evaluator import Evaluator, Metric, Model, Original
-from ai_quant.evaluation.metrics import Output, OutputSnrs, output_title
+from ai_quant.evaluation.metrics import Output, OutputSnrs, decibels, output_title
 from ai_quant.evaluation.quality import Quality
-from ai_quant.evaluation.tasks import TaskFigures, TaskMeters
+from ai_quant.evaluation.tasks.meter import OutputFigures, TaskMeter
+from ai_quant.evaluation.tasks.task import AMPLE_DB, TaskFigures
 from ai_quant.litert.model.calls import Sample
 from ai_quant.litert.model.graph import Graph
-from ai_quant.litert.ops.output_kinds import OutputKind, stated_kinds
+from ai_quant.litert.ops.output_kinds import DETECTIONS, SCORES, OutputKind, stated_kinds
 from ai_quant.litert.runtime.model_process import RunRequest
 from ai_quant.litert.runtime.recording import Recording, record
 from ai_quant.pipeline.job import Job
 
 MAX_OUTPUT_BYTES = 512 << 20  # of the float model's recording, which takes this much temporary disk space
+_SPARE_DB = 6.0
+_SPARE_DB_BY_KIND = {DETECTIONS: 15.0, SCORES: 15.0, "function": math.inf}  # most of a detector's values are never read
 
 
 @contextmanager
@@ -49,6 +52,7 @@ class CandidateEvaluator:
     """Measures quantized forms of a job's model on one set of samples.
 
     Samples past `MAX_OUTPUT_BYTES` of outputs go unused. With `needs_all`, the float model runs again instead.
+    Without `by_task` the quality of an output is its SNR, unless its values are names or come in any order.
     """
 
     def __init__(
@@ -57,7 +61,9 @@ class CandidateEvaluator:
         samples: Callable[[], Iterable[Sample]],
         needs_all: bool = False,
         task: Mapping[str, OutputKind] | None = None,
+        by_task: bool = True,
     ) -> None:
+        self._by_task = by_task
         self._kinds = stated_kinds(job.original, task or {})
         self._original = Original(job.source, job.original, job.state)
         self._samples = samples
@@ -92,7 +98,11 @@ class CandidateEvaluator:
             return self._measure(request)
 
     def _measure(self, request: RunRequest | None) -> Quality:
-        metrics: list[Callable[[], Metric]] = [OutputSnrs, partial(TaskMeters, self._original.graph, self._kinds)]
+        graph = self._original.graph
+        metrics: list[Callable[[], Metric]] = [
+            partial(OutputSnrs, graph),
+            partial(TaskMeter, graph, self._original.state, self._kinds),
+        ]
         if self._task:
             metrics.append(self._task)
         is_cut_short = self._needs_all and self.expected.output_bytes > MAX_OUTPUT_BYTES
@@ -111,22 +121,41 @@ class CandidateEvaluator:
                 reference = stack.enter_context(self._original.answering(self._original.request(), samples))
             model = stack.enter_context(self._original.answering(request, samples)) if request else self.expected
             results = Evaluator(reference, samples, metrics).measure(model)
-        tasks: dict[str, TaskFigures] = results[1]
-        score = _least_agreement(tasks)
+        outputs: dict[str, OutputFigures] = results[1].figures()
+        score = _least_agreement({title: own.task for title, own in outputs.items() if own.task and own.leads_task})
         if self._task:
             score, self.warnings = results[2]
         # A signature may have samples only past the recording, so the outputs come from the results.
         measured = {output: figures for output, figures in results[0].items() if self._is_measured(output)}
         snrs = {output_title(self._original.graph, *output): own.snr_db for output, own in measured.items()}
         margins = tuple(own.margin_db for own in measured.values())
-        task_db = {title: task.quality_db for title, task in tasks.items()}
+        task_db = {title: _task_db(own, snrs[title]) for title, own in outputs.items() if self._goes_by_task(own)}
         return Quality(sample_count, snrs, margins, score, task_db)
+
+    def _goes_by_task(self, output: OutputFigures) -> bool:
+        return self._by_task or output.variation is None or not output.is_judged
 
     def _is_measured(self, output: Output) -> bool:
         key, name = output
         graph = self._original.graph
         signature = next(signature for signature in graph.entry_points if signature.key == key)
         return not graph.tensors[signature.outputs[name]].dtype.startswith("complex")
+
+
+def _task_db(output: OutputFigures, snr_db: float) -> float:
+    """Return the quality of an output: that of its task, or for plain values their SNR, unless that hides an error."""
+    task, variation = output.task, output.variation
+    if not output.is_judged:
+        return max(snr_db, AMPLE_DB + _SPARE_DB)
+    if variation is None:
+        return AMPLE_DB if task is None or task.quality_db is None else task.quality_db
+    if task is None or task.quality_db is None:
+        points = max(
+            loss.points for loss in (variation.whole, *(own.loss for own in variation.slices if own.is_joined))
+        )
+        return min(decibels(100, points) + _SPARE_DB, snr_db)
+    # Applications read the values too, such as a probability, so a safe task excuses only so much noise in them.
+    return min(task.quality_db, variation.centred_db + _SPARE_DB_BY_KIND.get(task.kind, _SPARE_DB))
 
 
 def _least_agreement(tasks: Mapping[str, TaskFigures]) -> Score | None:
@@ -140,7 +169,8 @@ def evaluators(
     labels: Any,
     metric: MetricFunction | None,
     is_score_needed: bool,
-    task: Mapping[str, OutputKind] | None = None,
+    task: Mapping[str, OutputKind],
+    by_task: bool,
 ) -> tuple[CandidateEvaluator, CandidateEvaluator]:
     """Return the evaluator for the samples of the search, and the one for those that the job holds out."""
     split = job.split(hold_out=True)
@@ -161,11 +191,11 @@ def evaluators(
         def stream() -> Iterator[Sample]:
             return (sample for sample, is_held_out in split.marked() if is_held_out == held_out)
 
-        evaluator = CandidateEvaluator(job, stream, task=task)
+        evaluator = CandidateEvaluator(job, stream, task=task, by_task=by_task)
         if not evaluator.outputs:
             raise DataError(f"{job.source.name}: it has no output of numbers to measure; use `ai-quant quantize`")
         places = np.flatnonzero(marks == held_out)[: evaluator.expected.sample_count]
-        own_labels = _labels_at(labels, places, len(marks), is_asked)
+        own_labels = labels_at(labels, places.tolist(), len(marks), is_asked)
         if own_labels is not None or metric is not None:
             # Labels that came with the data unasked may well not fit the model, which is then no error.
             given = own_labels if is_asked else None
@@ -176,21 +206,3 @@ def evaluators(
         return evaluator
 
     return make_evaluator(held_out=False), make_evaluator(held_out=True)
-
-
-def _labels_at(labels: Any, places: np.ndarray, sample_count: int, is_asked: bool) -> Any:
-    """Return the labels of the samples at these places. A batch has one for each row, and the last may have fewer."""
-    if labels is None:
-        return None
-    if not isinstance(labels, np.ndarray):
-        labels = list(labels)
-    rows = math.ceil(len(labels) / sample_count)
-    if len(labels) <= rows * (sample_count - 1):
-        if not is_asked:
-            return None
-        samples = text.counted(sample_count, "sample")
-        raise DataError(f"the labels: {len(labels):,} for {samples}; give one for each sample")
-    indices: list[int] = []
-    for place in places.tolist():
-        indices += range(place * rows, min((place + 1) * rows, len(labels)))
-    return labels[indices] if isinstance(labels, np.ndarray) else [labels[i] for i in indices]

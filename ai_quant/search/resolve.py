@@ -63,16 +63,24 @@ def _build(job: Job, recipe: Recipe, plan_only: bool) -> Build:
     return plan(job, prepare(job, recipe)) if plan_only else build(job, recipe)
 
 
-def first_accepted(job: Job, recipe: Recipe, accept: Callable[[Build], Result], plan_only: bool = False) -> Result:
-    """Return what `accept` makes of the recipe's build. If LiteRT refuses a form of `auto`, a safer one follows."""
+def first_accepted(
+    job: Job, recipe: Recipe, accept: Callable[[Build], tuple[Result, str | None]], plan_only: bool = False
+) -> Result:
+    """Return what `accept` makes of the recipe's build.
+
+    Under `auto` a safer form follows if LiteRT refuses one, or if `accept` also returns an objection to it.
+    """
     warnings: tuple[str, ...] = ()
     *bolder, safest = fallbacks(job, recipe)
     for boldest in bolder:
         try:
-            return accept(_warned(resolve(job, recipe, plan_only, boldest), warnings))
+            result, objection = accept(_warned(resolve(job, recipe, plan_only, boldest), warnings))
         except RefusedFormError as cause:
-            warnings += (f"auto gave up {boldest.name}, which LiteRT refuses in this model ({cause.reason})",)
-    return accept(_warned(resolve(job, recipe, plan_only, safest), warnings))
+            objection = f"LiteRT refuses it in this model ({cause.reason})"
+        if objection is None:
+            return result
+        warnings += (f"auto gave up {boldest.name}, as {objection}",)
+    return accept(_warned(resolve(job, recipe, plan_only, safest), warnings))[0]
 
 
 def _warned(built: Build, warnings: tuple[str, ...]) -> Build:

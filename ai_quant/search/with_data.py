@@ -36,7 +36,9 @@ def choose_with_data(job: Job, recipe: Recipe, title: str) -> Recipe | Build:
     timer = LocalTimer.for_target(job, settings, split)
     chosen = search.measured(Candidates(job, evaluator), timer, steps)
     remark = f"recovery by {', '.join(chosen.steps)}" if chosen.steps else "no step of recovery helps"
-    return replace(chosen.built, remarks=(remark, *(timer.remarks(chosen.built.graph) if timer else ())))
+    assert split
+    remarks = (remark, *(timer.remarks(chosen.built.graph) if timer else ()))
+    return replace(chosen.built, remarks=remarks, chosen_by=split.validation.places)
 
 
 def _can_hold_out(job: Job) -> bool:

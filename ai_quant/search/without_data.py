@@ -35,7 +35,8 @@ _LEAST_SAMPLES = 8  # with fewer, a measurement says too little
 
 def measure_weights(job: Job, writer: RecipeWriter, plain: Recipe, may_be_dynamic: bool) -> Recipe | Build:
     """Return the best build on the job's samples or on synthetic ones, or else `plain`, with all weights int8."""
-    measuring = writer.split or _synthetic_split(job, writer)
+    # Nothing is fitted to the user's samples, so the search can leave most of them to the verdict.
+    measuring = job.split(not job.samples.are_synthetic) if job.samples else _synthetic_split(job, writer)
     if measuring is None:
         return plain
     try:
@@ -62,7 +63,9 @@ def _synthetic_split(job: Job, writer: RecipeWriter) -> Split | None:
 
 def _measured(job: Job, split: Split, writer: RecipeWriter, plain: Recipe, may_be_dynamic: bool) -> Build | None:
     """Return the build of `plain` if it will do, and else the best that a search finds."""
-    evaluator = CandidateEvaluator(job, lambda: split.fit_subset, task=writer.settings.task)
+    is_real = not split.samples.are_synthetic
+    judged = split.validation
+    evaluator = CandidateEvaluator(job, lambda: judged.samples, task=writer.settings.task, by_task=is_real)
     if not evaluator.outputs:
         return None
     candidates = Candidates(job, evaluator)  # they get no range from samples that the user did not give
@@ -82,7 +85,7 @@ def _measured(job: Job, split: Split, writer: RecipeWriter, plain: Recipe, may_b
     kinds = "; ".join(dict.fromkeys(split.samples.notes.synthesized)) or "no input"
     remark = f"auto measured its choices on synthetic samples ({kinds}), and kept activations float"
     remarks = (*[remark] * split.samples.are_synthetic, *(timer.remarks(chosen.built.graph) if timer else ()))
-    return replace(chosen.built, remarks=remarks, measured_on=split)
+    return replace(chosen.built, remarks=remarks, measured_on=split, chosen_by=judged.places)
 
 
 def _weights_recipe(

@@ -34,7 +34,7 @@ def under(algorithm, rule, **params):
 
 
 def snr(model, recipe, data, **options):
-    return litert.worst_snr(model, ai_quant.quantize(model, recipe, data, **options), data)
+    return litert.worst_snr(model, ai_quant.quantize(model, recipe, data, **options, allow_inaccurate=True), data)
 
 
 FORMATS = {

@@ -46,7 +46,7 @@ def test_each_block_size_runs(make, bits, floor, block):
     assert (weights.dtype, weights.details.blockSize, scales.shape[1]) == (f"int{bits}", block, 512 // block)
     assert litert.worst_snr(model, result, data) > floor
     assert not result.warnings
-    assert "FULLY_CONNECTED" not in result.report.verdict.outside_xnnpack
+    assert "FULLY_CONNECTED" not in result.report.check.outside_xnnpack
 
 
 @pytest.mark.parametrize("algorithm", SCALE_CHOOSERS)
@@ -56,7 +56,7 @@ def test_xnnpack_takes_the_scales_of_blocks_exactly(algorithm):
     result = ai_quant.quantize(model, [rules.dynamic(4, "BLOCKWISE_32") | {"algorithm_key": algorithm}], data)
     scales = weights_of(result)[1].astype(np.float32)
     assert scales.min() > 0 and np.array_equal(scales, scales.astype(ml_dtypes.bfloat16).astype(np.float32))
-    assert "FULLY_CONNECTED" not in result.report.verdict.outside_xnnpack
+    assert "FULLY_CONNECTED" not in result.report.check.outside_xnnpack
     expected = litert.run(model, data)["y0"]
     for xnnpack in (True, False):
         actual = litert.run(result, data, xnnpack)["y0"]
@@ -105,7 +105,7 @@ def mixed():
 )
 def test_every_recipe_gives_a_model_that_runs(recipe, mixed):
     model, data = mixed
-    result = ai_quant.quantize(model, recipe, data)
+    result = ai_quant.quantize(model, recipe, data, allow_inaccurate=True)
     narrowest = min(
         {tensor.dtype for op in litert.ops(result) for tensor in op.inputs if tensor} & FLOORS.keys(), key=FLOORS.get
     )

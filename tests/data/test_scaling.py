@@ -170,7 +170,8 @@ def test_a_result_without_ranges_is_judged_by_its_worst_scaling(recipe):
     result = ai_quant.quantize(MODEL, recipe, "photos")
     assert "static" not in {row["mode"] for row in result.report.explanation.to_json()["ops"]}
     snrs = [litert.worst_snr(MODEL, result, {"x": scaled(np.floor(PIXELS))}) for scaled in (UNIT, SIGNED)]
-    assert result.report.snr_db == pytest.approx(min(snrs), abs=0.2)
+    # Under auto, the verdict reads only the samples that the search left alone.
+    assert result.report.snr_db == pytest.approx(min(snrs), abs=1 if recipe == "auto" else 0.2)
     assert recipe == "auto" or abs(snrs[0] - snrs[1]) > 0.5
     assert "in the worst of 2 scalings" in str(result.report).splitlines()[0]
 

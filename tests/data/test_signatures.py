@@ -102,5 +102,5 @@ def test_the_first_samples_include_a_signature_that_comes_late():
 @pytest.mark.parametrize("count", [None, 2])
 def test_a_full_signature_leaves_room_for_the_next(is_stream, count):
     samples = [(key, {"x": np.float32([n])}) for key in ("first", "second") for n in range(3 * MOST_SAMPLES)]
-    keys = [key for _, (key, _) in spread_subset(enumerate(samples), is_stream, count)]
+    keys = [key for key, _ in spread_subset(samples, is_stream, count)]
     assert MOST_SAMPLES / 2 < keys.count("first") == keys.count("second") <= MOST_SAMPLES

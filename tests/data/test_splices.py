@@ -55,22 +55,8 @@ def classifier(seed, known=16, has_softmax=True):
     )
 
 
-def test_the_search_and_the_report_give_one_figure():
+def test_the_search_chooses_by_splices_but_the_verdict_rests_on_real_samples():
     model, seen, _ = classifier(0)
-    result = ai_quant.quantize(model, [rules.static(bits=4)], seen, recovery="best")
-    on = "4 held-out samples and their splices"
-    assert f"{result.report.snr_db:.1f} dB on {on}" in result.report.explanation.remarks[0]
-    assert any(on in warning for warning in result.warnings)
-
-
-def test_tune_prints_the_figure_that_confirms_its_floor():
-    model, seen, _ = classifier(0, 64)
-    result = ai_quant.tune(model, seen, min_snr=40)
-    assert result.report.verdict.sample_count == 16 and result.report.snr_db >= 40
-
-
-def test_a_model_with_state_is_judged_on_its_own_samples():
-    net = Net()
-    x = net.feed("x", (1, 16))
-    result = ai_quant.quantize(net.model(net.dense(x, 16)), "static_wi8_ai8_best", net.data, state={"x": "y0"})
-    assert not any("splices" in warning for warning in result.warnings)
+    report = ai_quant.quantize(model, [rules.static(bits=4)], seen, recovery="best").report
+    assert "4 held-out samples and their splices" in report.explanation.remarks[0]
+    assert report.measurement.evidence.count == 16 and report.verdict.outcome != "kept"

@@ -121,8 +121,8 @@ def test_a_model_whose_inputs_cannot_be_made_up_is_not_run(fields):
 def test_a_model_that_loads_only_once_resized_says_so(rows, status):
     net = Net()
     model = net.model(net.concat(net.feed("x", (3, 8), shape_signature=(-1, 8)), net.normal(3, 8)))
-    verdict = ai_quant.quantize(changed(tensor(0), model, shape=[rows, 8]), "static_wi8_ai8", net.data).report.verdict
-    assert (verdict.status, "resized" in verdict.detail) == (status, rows != 3)
+    check = ai_quant.quantize(changed(tensor(0), model, shape=[rows, 8]), "static_wi8_ai8", net.data).report.check
+    assert (check.status, "resized" in check.detail) == (status, rows != 3)
 
 
 def test_a_result_of_another_type_than_the_file_states_is_not_sketched():

@@ -110,7 +110,10 @@ def test_a_tensor_that_packs_unlike_quantities_is_named_and_protected():
     packed = net.feed("packed", values=net.normal(16, 2, 16) * np.float32([[1], [500]]))
     small, large = net.op("UNPACK", packed, out=["float32"] * 2, options=options("Unpack", num=2))
     model = net.model(net.dense(net.reshape(small, 1, 16)), net.dense(net.reshape(large, 1, 16)))
-    assert any('"packed" packs values' in warning for warning in ai_quant.quantize(model, STATIC, net.data).warnings)
+    assert any(
+        '"packed" packs values' in warning
+        for warning in ai_quant.quantize(model, STATIC, net.data, allow_inaccurate=True).warnings
+    )
     from_statistics = ai_quant.quantize(model, stats=ai_quant.calibrate(model, net.data), cpu="dot-product")
     assert litert.worst_snr(model, from_statistics, net.data) > 30
 
@@ -120,7 +123,10 @@ def test_raw_features_of_unlike_sizes_are_named():
     means, spreads = np.float32([1e5, 50, 3]), np.float32([500, 10, 0.1])
     x = net.feed("raw", values=means + spreads * net.normal(16, 1, 3))
     model = net.model(net.dense(net.binary("MUL", net.binary("SUB", x, means), 1 / spreads)))
-    assert any('"raw" holds features of unlike' in w for w in ai_quant.quantize(model, STATIC, net.data).warnings)
+    assert any(
+        '"raw" holds features of unlike' in w
+        for w in ai_quant.quantize(model, STATIC, net.data, allow_inaccurate=True).warnings
+    )
 
 
 def test_a_gated_state_is_found_without_names_but_a_masked_input_is_not():

@@ -226,7 +226,7 @@ def recurrent():
 @pytest.mark.parametrize("recipe", ["auto", "static_wi8_ai8", "weight_only_wi4_afp32"])
 def test_a_large_model_is_searched_and_checked_like_any_other_in_segments(monkeypatch, make, recipe):
     model, data = make()
-    whole = ai_quant.quantize(model, recipe, data, cpu="dot-product", recovery="none").report
+    whole = ai_quant.quantize(model, recipe, data, cpu="dot-product", recovery="none", allow_inaccurate=True).report
     monkeypatch.setattr(segments, "LARGE_MODEL_BYTES", 16_000)
     load = session.make_interpreter
 
@@ -236,17 +236,17 @@ def test_a_large_model_is_searched_and_checked_like_any_other_in_segments(monkey
         return load(file, xnnpack, *more)
 
     monkeypatch.setattr(session, "make_interpreter", within_memory)
-    parts = ai_quant.quantize(model, recipe, data, cpu="dot-product", recovery="none").report
-    assert parts.verdict.status == "verified" and "some layers at a time" in parts.verdict.detail
+    parts = ai_quant.quantize(model, recipe, data, cpu="dot-product", recovery="none", allow_inaccurate=True).report
+    assert parts.verdict.status == "verified" and "some layers at a time" in parts.check.detail
     assert [row.mode for row in parts.explanation.ops] == [row.mode for row in whole.explanation.ops]
-    assert parts.verdict.output_snr_db == pytest.approx(whole.verdict.output_snr_db, abs=1)
-    assert parts.verdict.outside_xnnpack == whole.verdict.outside_xnnpack
+    assert parts.output_snr_db == pytest.approx(whole.output_snr_db, abs=1)
+    assert parts.check.outside_xnnpack == whole.check.outside_xnnpack
 
 
 def test_calibration_in_segments_sees_each_value_once(monkeypatch):
     model, data = branching()
     recipe = [rules.static()]
     recipe[0]["op_config"]["activation_tensor_config"]["range_method"] = "percentile"
-    whole = ai_quant.quantize(model, recipe, data)
+    whole = ai_quant.quantize(model, recipe, data, allow_inaccurate=True)
     monkeypatch.setattr(segments, "LARGE_MODEL_BYTES", 40_000)
-    assert ai_quant.quantize(model, recipe, data).quantized_model == whole.quantized_model
+    assert ai_quant.quantize(model, recipe, data, allow_inaccurate=True).quantized_model == whole.quantized_model

@@ -35,7 +35,9 @@ def run_task(task, name, io):
     python, model = outside.python_with("mediapipe"), outside.model(name)
     if subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode:
         pytest.skip("`unshare -n` is not permitted, and MediaPipe must not reach the network")
-    result = ai_quant.quantize(model, "static_wi8_ai8" if io else "auto", outside.samples(model)[0], io=io)
+    result = ai_quant.quantize(
+        model, "static_wi8_ai8" if io else "auto", outside.samples(model)[0], io=io, allow_inaccurate=True
+    )
     photo = outside.SHARED / "data/photos/astronaut.jpg"
     done = subprocess.run(["unshare", "-n", python, "-c", TASK, task, photo, model, result.path], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

@@ -39,7 +39,7 @@ def test_every_builtin_runs_in_each_mode_in_which_the_original_runs(path):
         is_long = recipe == "auto" and modes and len(ops) > 100
         given = {"stats": ai_quant.calibrate(path, data)} if is_long else {"data": data if modes or is_static else None}
         try:
-            result = ai_quant.quantize(path, recipe, **given)
+            result = ai_quant.quantize(path, recipe, **given, allow_inaccurate=True)
         except NothingToQuantizeError:
             assert not has_weights and not (has_floats and recipe.startswith("static")), recipe
         except InterpreterError:
@@ -80,7 +80,7 @@ def test_real_model_is_as_accurate_and_as_small_as_the_peers(path, tmp_path):
         if recipe == "static_wi8_ai8":
             assert set(litert.float_ops(result)) <= {"CUSTOM"}
             assert result.report.verdict.status == "verified"  # or the list below would be empty, having seen nothing
-            assert set(result.report.verdict.outside_xnnpack) <= {"SOFTMAX", "AVERAGE_POOL_2D"}
+            assert set(result.report.check.outside_xnnpack) <= {"SOFTMAX", "AVERAGE_POOL_2D"}
             # A sparse or partly quantized original is small already, so its result need only not grow much.
             is_compressed = "DENSIFY" in kinds or "int8 constants" in ai_quant.inspect(path).bytes_by_kind
             assert verdict["size_ratio"] <= (1.02 if is_compressed else 0.75 if "CUSTOM" in kinds else 0.70)
@@ -89,7 +89,7 @@ def test_real_model_is_as_accurate_and_as_small_as_the_peers(path, tmp_path):
 @pytest.mark.parametrize("folder", outside.each("cases/*"))
 def test_trap_case_meets_its_floor(folder):
     case, model = json.loads((folder / "case.json").read_text()), folder / "model.tflite"
-    result = ai_quant.quantize(model, case["recipe"], folder / "calibration.npz")
+    result = ai_quant.quantize(model, case["recipe"], folder / "calibration.npz", allow_inaccurate=True)
     if case["fragile"]:
         assert any("fragile" in warning or "the result is float" in warning for warning in result.warnings)
         result = ai_quant.quantize(model, "auto", folder / "calibration.npz")

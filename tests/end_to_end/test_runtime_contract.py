@@ -39,7 +39,7 @@ def test_the_attention_composite_stays_float_and_on_xnnpack_unless_a_rule_names_
     result = ai_quant.quantize(model, "static_wi8_ai8", data)
     (composite,) = litert.ops(result, "STABLEHLO_COMPOSITE")
     assert {tensor.dtype for tensor in (*composite.inputs, *composite.outputs)} == {"float32"}
-    assert "STABLEHLO_COMPOSITE" not in result.report.verdict.outside_xnnpack
+    assert "STABLEHLO_COMPOSITE" not in result.report.check.outside_xnnpack
     assert "FULLY_CONNECTED" not in litert.float_ops(result) and litert.worst_snr(model, result, data) > 30
     named = ai_quant.quantize(model, [rules.static(), {**rules.static(), "operation": "STABLEHLO_COMPOSITE"}], data)
     assert litert.ops(named, "STABLEHLO_COMPOSITE")[0].inputs[0].dtype == "int8"

@@ -8,7 +8,7 @@ import pytest
 
 import ai_quant
 from ai_quant.base.children import SPAWN_VARIABLE
-from ai_quant.errors import CheckError
+from ai_quant.errors import CheckError, InaccurateError
 from ai_quant.litert.model.constants import InMemory
 from ai_quant.litert.model.edit import Edit
 from ai_quant.litert.model.qparams import QParams
@@ -69,7 +69,7 @@ def test_an_op_without_a_kernel_is_a_failure():
 
 def test_a_run_that_does_not_end_is_not_verified(monkeypatch):
     monkeypatch.setenv("AI_QUANT_RUN_SECONDS", "0.1")
-    assert "did not finish" in ai_quant.quantize(endless_loop()[0], "fp16").report.verdict.detail
+    assert "did not finish" in ai_quant.quantize(endless_loop()[0], "fp16").report.check.detail
 
 
 def test_without_a_fork_the_verdicts_are_the_same(monkeypatch, sabotage):
@@ -102,11 +102,12 @@ def test_a_large_model_is_only_loaded_without_samples(monkeypatch, sabotage):
         ai_quant.quantize(model, "static_wi8_ai8", stats=stats)
 
 
-def test_a_lost_signal_is_a_warning():
+def test_a_lost_signal_ruins_a_result():
     model, data = two_layers()
     statistics = ai_quant.calibrate(model, data)
     too_narrow = replace(statistics, ranges={**statistics.ranges, "fc2": (-1e-2, 1e-2)})
-    assert "little of its signal" in ai_quant.quantize(model, "static_wi8_ai8", data, stats=too_narrow).warnings[0]
+    with pytest.raises(InaccurateError, match="ruined"):
+        ai_quant.quantize(model, "static_wi8_ai8", data, stats=too_narrow)
 
 
 def test_a_result_without_a_path_lives_in_a_file_that_goes_with_it(tmp_path):

@@ -109,7 +109,7 @@ def test_each_rule_fixes_its_layer(recipe):
 @pytest.mark.parametrize("is_reshaped", [False, True])
 def test_the_fix_of_a_lost_channel_reaches_the_output(is_reshaped):
     model, data = damaged.boxes_and_scores(is_reshaped)
-    result = ai_quant.quantize(model, STATIC, data)
+    result = ai_quant.quantize(model, STATIC, data, allow_inaccurate=True)
     found = ai_quant.compare(model, result, data)
     (bad,) = (layer for layer in found.layers if layer.is_bad)
     assert bad is found.worst_layers[0] and bad.name == "both" and not found.may_recover

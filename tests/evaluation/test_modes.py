@@ -26,7 +26,9 @@ def test_a_wrong_kernel_in_either_mode_is_told(monkeypatch, wrong_mode, has_data
         return {name: value * np.float32(0.5 if is_wrong else 1) for name, value in run(host, key, feed).items()}
 
     monkeypatch.setattr(ModelHost, "run", faulty)
-    (warning,) = on_modes(ai_quant.quantize(model, "dynamic_wi8_afp32", data if has_data else None))
+    (warning,) = on_modes(
+        ai_quant.quantize(model, "dynamic_wi8_afp32", data if has_data else None, allow_inaccurate=True)
+    )
     assert ("6.0 dB with XNNPACK" if wrong_mode else "6.0 dB without") in warning
 
 

@@ -54,7 +54,7 @@ def test_llm_wi4_on_text_beats_plain_int4_and_its_check_tells_by_how_much(notes,
     reported = result.report.to_json()["language"]
     assert reported["text"] == "held-out parts of notes.txt" and reported["tokens"] > 40
     assert reported["kl_divergence"] == pytest.approx(measured, rel=0.6)
-    assert str(result.report).startswith("accurate on your samples: KL divergence")
+    assert str(result.report).startswith("kept: KL divergence")
     layers = litert.ops(contents(result.quantized_model)[2], "FULLY_CONNECTED", "EMBEDDING_LOOKUP")
     assert len({op.inputs[1].buffer for op in layers if op.inputs[1].dtype == "int4"}) == 7 * chat.LAYERS + 1
 
@@ -66,7 +66,7 @@ def test_without_text_the_model_writes_its_own_and_threads_do_not_change_the_byt
         results.append(ai_quant.quantize(chat.bundle(), "llm_wi4"))
     assert results[0].quantized_model == results[1].quantized_model
     assert chat.divergence(chat.bundle(), results[0].quantized_model) < 0.7 * divergence_under(PLAIN)
-    assert results[0].report.verdict.language.text == "built-in text"
+    assert results[0].report.language.text == "built-in text"
 
 
 def test_auto_is_llm_wi8_which_spares_the_activations():
@@ -79,10 +79,10 @@ def test_a_decoder_with_an_op_that_numpy_lacks_is_fitted_by_segment(notes, monke
     assert chat.divergence(chat.bundle(), result.quantized_model) < 0.7 * divergence_under(PLAIN)
 
 
-def test_a_ruined_model_is_called_inaccurate():
+def test_two_bits_degrade_a_model():
     result = ai_quant.quantize(chat.bundle(), "dynamic_wi2c_afp32")
-    score = result.report.verdict.language
-    assert result.report.to_json()["verdict"] == "inaccurate" and score.top_token_agreement < 0.9
+    score = result.report.language
+    assert result.report.to_json()["verdict"] == "degraded" and score.top_token_agreement < 0.9
 
 
 @pytest.mark.parametrize("separate_embedder", [False, True])

@@ -116,9 +116,7 @@ def test_a_model_without_a_cache_reads_whole_passages(tmp_path):
     (tmp_path / "tokenizer.json").write_text(chat.TOKENIZER)
     data = ai_quant.TextFile(tmp_path / "a.txt", tmp_path)
     model = language.Decoder(layers=1).whole()
-    plain, fitted = (
-        ai_quant.quantize(model, r, data).report.verdict.language for r in ("dynamic_wi4b32_afp32", "llm_wi4")
-    )
+    plain, fitted = (ai_quant.quantize(model, r, data).report.language for r in ("dynamic_wi4b32_afp32", "llm_wi4"))
     assert fitted.tokens == 30 and fitted.kl_divergence < 0.5 * plain.kl_divergence
     (tmp_path / "a.txt").write_text("w5 w900")
     with pytest.raises(DataError, match="gives the token 900, and the model has only 200"):
@@ -130,7 +128,7 @@ def test_tables_and_arrays_of_tokens_are_not_taken_for_text(tmp_path):
     np.savetxt(tmp_path / "tokens.txt", tokens, "%d", ",")
     np.save(tmp_path / "tokens.npy", tokens)
     for data in (tmp_path / "tokens.txt", tmp_path):
-        assert ai_quant.quantize(model, "dynamic_wi8_afp32", data).report.verdict.sample_count == 4
+        assert ai_quant.quantize(model, "dynamic_wi8_afp32", data).report.measurement.evidence.count == 4
 
 
 def test_exported_records_may_be_one_list_and_hold_nulls_and_broken_characters(tmp_path):

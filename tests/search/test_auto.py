@@ -62,15 +62,14 @@ def test_a_model_that_int8_suits_is_all_int8():
 def test_auto_is_judged_on_samples_that_it_did_not_fit_or_says_so(count, hold_out, is_held_out):
     model, data = wide_layers(count)
     result = ai_quant.quantize(model, "auto", data, hold_out=hold_out, cpu="dot-product")
-    assert (result.report.verdict.sample_count == 8) == is_held_out
-    is_fitted = "recovery" in result.recipe and not is_held_out
-    assert any("recovery was fitted to" in warning for warning in result.warnings) == is_fitted
+    assert (result.report.measurement.evidence.count == 4) == is_held_out
+    assert ("helped to make it" in result.report.verdict.reason) != is_held_out
     assert ai_quant.quantize(model, result.recipe, data).quantized_model == result.quantized_model
 
 
 def test_only_the_ops_that_need_it_leave_int8():
     model, data = with_offset()
-    assert litert.worst_snr(model, ai_quant.quantize(model, STATIC, data), data) < 10
+    assert litert.worst_snr(model, ai_quant.quantize(model, STATIC, data, allow_inaccurate=True), data) < 10
     result = ai_quant.quantize(model, "auto", data, cpu="dot-product")
     assert litert.worst_snr(model, result, data) >= GOAL_DB
     found = modes(result)
@@ -95,7 +94,9 @@ def test_weights_that_int8_ruins_become_float16():
     assert modes(result)["small"] == "float16" != modes(result)["large"]
     assert "recovery" not in result.recipe
     assert litert.worst_snr(model, result, net.data) >= GOAL_DB
-    assert len(result.quantized_model) <= 1.25 * len(ai_quant.quantize(model, STATIC, net.data).quantized_model)
+    assert len(result.quantized_model) <= 1.25 * len(
+        ai_quant.quantize(model, STATIC, net.data, allow_inaccurate=True).quantized_model
+    )
 
 
 def test_an_integer_target_gets_int16_where_int8_fails():

@@ -45,7 +45,7 @@ def test_a_norm_in_int16_keeps_its_function_and_its_small_rows(form):
 def test_int16_goes_where_int8_fails_and_stays_within_its_share():
     model, data = residual_blocks()
     assert litert.worst_snr(model, recovered_float(model, data, "restructure"), data) > 80
-    plain = ai_quant.quantize(model, "static_wi8_ai8_best", data, effort="quick")
+    plain = ai_quant.quantize(model, "static_wi8_ai8_best", data, effort="quick", allow_inaccurate=True)
     result = ai_quant.quantize(model, "static_mixed_best", data, effort="quick")
     assert litert.worst_snr(model, result, data) > max(litert.worst_snr(model, plain, data) + 10, 20)
     assert 0 < int16_shares(read_model(result.path)).max() <= 0.25 and not litert.float_ops(result)
@@ -131,11 +131,13 @@ def test_a_swish_becomes_int16_with_its_layer():
 def test_on_xnnpack_alone_the_share_is_float():
     model, data = encoder(huge_token=100)
     plain, result = (
-        ai_quant.quantize(model, STATIC, data, recovery="restructure", target="xnnpack", int16_share=share)
+        ai_quant.quantize(
+            model, STATIC, data, recovery="restructure", target="xnnpack", int16_share=share, allow_inaccurate=True
+        )
         for share in (0, 0.5)
     )
     assert litert.worst_snr(model, result, data) > litert.worst_snr(model, plain, data) + 6
-    assert not result.report.verdict.outside_xnnpack and "promoted to float" in str(result.report)
+    assert not result.report.check.outside_xnnpack and "promoted to float" in str(result.report)
 
 
 def test_a_large_group_that_cannot_fit_does_not_keep_the_small_ones_narrow():

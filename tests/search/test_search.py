@@ -150,7 +150,7 @@ def test_a_quarter_of_the_samples_is_held_out_of_every_class():
     kept = [int(feed["x"][0, 0]) for _, feed in split.fit()]
     assert (len(held_out), sorted(held_out + kept)) == (16, numbers.tolist())
     assert {number % 4 for number in held_out} == {0, 1, 2, 3}
-    assert [int(feed["x"][0, 0]) for _, feed in split.validation.samples] == held_out
+    assert [int(feed["x"][0, 0]) for _, feed in split.validation.samples] == held_out[::2]
     data["x"][held_out] = 1e6
     assert ai_quant.calibrate(model, data, hold_out=True).ranges["x"] == (0, max(kept))
 

@@ -143,7 +143,7 @@ def test_a_target_is_obeyed(target, narrow):
     result = ai_quant.tune(model, net.data, min_snr=10, target=target)
     assert all("held-out samples" in warning for warning in result.warnings)
     assert {layer.op for layer in result.tuning.layers if "int4" in layer.precision} == narrow
-    assert not (result.report.verdict.outside_xnnpack if target == "xnnpack" else litert.float_ops(result))
+    assert not (result.report.check.outside_xnnpack if target == "xnnpack" else litert.float_ops(result))
 
 
 def test_a_layer_that_is_quantized_already_is_taken_as_it_is():
@@ -166,8 +166,8 @@ def test_loops_and_several_signatures():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({}, RecipeError, "one budget"),
-        ({"max_size": 1000, "min_snr": 3}, RecipeError, "one budget"),
+        ({}, RecipeError, "a budget"),
+        ({"max_size": 1000, "min_snr": 3}, BudgetError, "at most 1.0 kB .* and an SNR"),
         ({"max_size": "big"}, RecipeError, "not a size"),
         ({"min_snr": float("nan")}, RecipeError, "not a number"),
         ({"max_drop": -1}, RecipeError, "negative"),

@@ -40,7 +40,7 @@ def test_only_the_weights_that_int8_ruins_become_float16(data):
     found = modes(result)
     assert found["lopsided"] == "float16" != found["large"] and "static" not in found.values()
     assert litert.worst_snr(model, result, real) > 28
-    assert str(result.report).startswith("accurate on synthetic samples") and result.report.snr_db is None
+    assert "synthetic samples" in result.report.verdict.reason and result.report.snr_db is None
     assert ai_quant.quantize(model, result.recipe).quantized_model == result.quantized_model
     assert modes(ai_quant.explain(model, data=data)) == found
 
@@ -50,7 +50,7 @@ def test_a_model_that_synthetic_samples_break_is_quantized_unmeasured():
     x = net.dense(net.feed("x", (1, 64)), 64)
     shape = net.feed("shape", values=np.full((4, 2), 8, np.int32))
     result = ai_quant.quantize(net.model(net.op("RESHAPE", x, shape)))
-    assert modes(result)["dense"] == "dynamic" and "accuracy unknown" in result.report.to_json()["verdict"]
+    assert modes(result)["dense"] == "dynamic" and result.report.measurement is None
 
 
 def test_effort_bounds_the_samples_and_a_slow_model_is_not_run(monkeypatch):
@@ -58,7 +58,7 @@ def test_effort_bounds_the_samples_and_a_slow_model_is_not_run(monkeypatch):
     assert "on 8 synthetic samples" in str(ai_quant.quantize(model, effort="quick").report)
     monkeypatch.setattr(latency, "model_seconds", lambda *_: 1.0)
     monkeypatch.setattr(without_data, "_measured", None)
-    assert str(ai_quant.quantize(model).report).startswith("runs, accuracy unknown")
+    assert str(ai_quant.quantize(model).report).startswith("undecided: nothing was measured")
 
 
 @pytest.mark.parametrize("power", ["MUL", "SQUARE"])

@@ -41,7 +41,7 @@ def save(name, model, data, recipe=STATIC):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result = ai_quant.quantize(model, recipe, data, output=f"{name}.tflite")
-    samples = result.report.verdict.sample_count
+    samples = result.report.measurement.evidence.count
     notes[name] = [result.report.verdict.status, samples, [str(warning.message) for warning in caught]]
     return result
 

@@ -11,23 +11,24 @@ from ai_quant.app.api.language import TextComparison
 from ai_quant.app.api.torch_input import converted_with
 from ai_quant.app.report.comparison import Comparison
 from ai_quant.app.report.inspection import inspection_of
-from ai_quant.app.report.verdict import FAIR, POOR, judge
 from ai_quant.base.input_files import record_inputs, recorded_inputs
-from ai_quant.base.progress import track
 from ai_quant.data.given_labels import name_of_labels, paired_labels
 from ai_quant.data.samples import DataLike, Samples, synthetic_samples
 from ai_quant.errors import DataError, ModelError
-from ai_quant.evaluation.accuracy import MetricFunction, task_metric
-from ai_quant.evaluation.evaluator import Evaluator, Original
-from ai_quant.evaluation.layers import measure_layers
+from ai_quant.evaluation.accuracy import MetricFunction
+from ai_quant.evaluation.evaluator import Original
+from ai_quant.evaluation.exam import Exam
+from ai_quant.evaluation.gates import Gates
+from ai_quant.evaluation.layers import GOOD_SNR_DB, measure_layers
+from ai_quant.evaluation.measurement import measure
 from ai_quant.evaluation.outputs import OutputComparison, OutputMeters, lost_channels_by_tensor, with_top1_for_classes
 from ai_quant.evaluation.pairing import Pairing
-from ai_quant.evaluation.tasks import TaskMeters
+from ai_quant.evaluation.verdict import DEGRADED, RUINED, judge
 from ai_quant.language.model import open_main_model
 from ai_quant.litert.model.calls import Feed, Sample
 from ai_quant.litert.model.reader import read_model
 from ai_quant.litert.model.source import ModelLike
-from ai_quant.litert.ops.output_kinds import OutputKind, output_kinds
+from ai_quant.litert.ops.output_kinds import OutputKind
 from ai_quant.litert.ops.state import state_pairs
 from ai_quant.litert.runtime.model_process import best_seconds, running
 from ai_quant.litert.runtime.segments import is_large
@@ -65,6 +66,8 @@ def compare(
     xnnpack: bool = True,
     task: Mapping[str, OutputKind] | None = None,
     trust_data: bool = False,
+    max_drop: float | str | None = None,
+    min_snr: float | str | None = None,
 ) -> Comparison:
     """Run both models on the same samples. The quantized one may come from any tool, or be a `QuantizationResult`.
 
@@ -72,8 +75,9 @@ def compare(
     all of one model's outputs. `logits` names outputs that hold logits. `layers` is the number of samples on which to
     compare layers: True for the usual number, False for none, and None for none only if the model is large.
     `task` says what outputs are, such as `{"out": "mask"}`, where that is not recognized. `trust_data` takes
-    samples that look wrongly scaled.
+    samples that look wrongly scaled. If the gate `max_drop` or `min_snr` fails, the result's `failure` says why.
     """
+    gates = Gates.of(max_drop, min_snr)
     record_inputs(data, labels, getattr(quantized_model, "inputs", ()))
     recipe = getattr(quantized_model, "recipe", None)
     # The class is asked, as a result's `quantized_model` would read the whole file.
@@ -93,82 +97,81 @@ def compare(
     on_text = TextComparison.of(sources[0], original, pairs, data)
     if on_text:
         data = on_text.first_calls()
-    samples = None if data is None else Samples(original, data, pairs, trust_data)
-    labels_name = name_of_labels(labels)
-    if samples:
-        # Ranges and labels hold for one scaling. Synthetic samples get no verdict in any case.
-        is_static = any(tensor.is_quantized and not tensor.is_constant for tensor in quantized.tensors.values())
-        if not samples.are_synthetic and (is_static or labels is not None or metric is not None):
-            samples.refuse_if_guessed()
-        labels = paired_labels(samples, labels, are_classes=metric is None)
-
-    def stream() -> Iterable[Sample]:
-        return track(samples or synthetic_samples(original, _SYNTHETIC_SAMPLES), "comparing", "sample")
-
-    kinds = output_kinds(original, Settings().updated({"task": task}).task)
-    metrics = (
-        partial(TaskMeters, original, kinds),
+    is_made_up = data is None
+    if data is None:
+        data = {
+            key: [feed for own, feed in synthetic_samples(original, _SYNTHETIC_SAMPLES) if own == key]
+            for key in (entry.key for entry in original.entry_points)
+        }
+    samples = Samples(original, data, pairs, trust_data or is_made_up)
+    samples.are_synthetic |= is_made_up
+    # Ranges and labels hold for one scaling. Synthetic samples get no verdict in any case.
+    is_static = any(tensor.is_quantized and not tensor.is_constant for tensor in quantized.tensors.values())
+    if not samples.are_synthetic and (is_static or labels is not None or metric is not None):
+        samples.refuse_if_guessed()
+    paired = paired_labels(samples, labels, are_classes=metric is None)
+    exam = Exam(samples, labels=paired, labels_name=name_of_labels(labels), function=metric)
+    more = (
         partial(OutputMeters, original, [logits] if isinstance(logits, str) else logits),
-        partial(task_metric, original, labels, metric, lambda: samples.labels if samples else None, labels_name),
         partial(_FirstSamples, _layer_samples(layers, sources[0].size)),
     )
+    stated = Settings().updated({"task": task}).task
     with running(float_request) as float_process, running(quantized_request, sources[0].size) as quantized_process:
-        tasks, outputs, scored, head = Evaluator(float_process, stream, metrics).measure(quantized_process)
+        measurement, (outputs, first_samples) = measure(
+            reference, (float_process, quantized_process), exam, stated, more
+        )
         seconds = best_seconds([float_process, quantized_process])
-    if samples:
-        samples.refuse_if_wrong()
-    if on_text:
-        outputs, head.seen = on_text.outputs(sources[1], outputs)
+    samples.refuse_if_wrong()
+    if on_text and not measurement.faults:
+        measurement, outputs = on_text.measure(sources[1])
     if not outputs:
         raise ModelError(f"{sources[0].name}: it has no numeric output to compare; export it with its outputs")
     float_ms, quantized_ms = (round(1000 * best, 5) for best in seconds)
-    score, label_warnings = scored
-    outputs = with_top1_for_classes(outputs, tasks, score)
-    verdict = judge(outputs, score, samples is not None and not samples.are_synthetic)
+    outputs = with_top1_for_classes(outputs, measurement.tasks, measurement.score)
+    verdict = judge(measurement)
 
-    shortfall = min(output.snr_db for output in outputs.values()) if verdict.grade in (FAIR, POOR) else None
+    worst_snr_db = min(output.snr_db for output in outputs.values())
+    falls_short = verdict.outcome in (DEGRADED, RUINED) or (verdict.samples_needed and worst_snr_db < GOOD_SNR_DB)
+    shortfall = worst_snr_db if falls_short else None
     models = float_request.model, quantized_request.model
     lost = lost_channels_by_tensor(original, outputs)
     pairing = Pairing(original, quantized)
-    found, layer_warnings = measure_layers(pairing, models, head.samples, pairs, xnnpack, shortfall, lost)
+    found, layer_warnings = measure_layers(pairing, models, first_samples, pairs, xnnpack, shortfall, lost)
 
     data_warnings = (
-        samples.warnings if samples else ["the samples are synthetic, so the SNR says little; pass real data"]
+        ["the samples are synthetic, so the SNR says little; pass real data"] if is_made_up else samples.warnings
     )
     return Comparison(
         verdict,
+        measurement,
         (inspection_of(sources[0], original), inspection_of(sources[1], quantized)),
         float_ms,
         quantized_ms,
         outputs,
-        head.seen,
-        score,
         found,
-        layer_samples=len(head.samples) if found else 0,
-        warnings=(*data_warnings, *_warnings(outputs, float_ms, quantized_ms), *label_warnings, *layer_warnings),
+        layer_samples=len(first_samples) if found else 0,
+        warnings=(*data_warnings, *_warnings(outputs, float_ms, quantized_ms), *measurement.warnings, *layer_warnings),
         recipe=recipe,
         inputs=recorded_inputs(),
-        tasks=tasks,
+        failure=gates.failure(verdict, measurement),
     )
 
 
 class _FirstSamples:
-    """A metric that only counts the samples and keeps the first of each signature, as a stream may not restart."""
+    """A metric that only keeps the first samples of each signature, as a stream may not restart."""
 
     def __init__(self, count: int) -> None:
         self.samples: list[Sample] = []
-        self.seen = 0
         self._count = count
         self._counts: Counter[str] = Counter()
 
     def add(self, expected: Feed, actual: Feed, sample: Sample) -> None:
-        self.seen += 1
         self._counts[sample[0]] += 1
         if self._counts[sample[0]] <= self._count:
             self.samples.append(sample)
 
-    def result(self) -> "_FirstSamples":
-        return self
+    def result(self) -> list[Sample]:
+        return self.samples
 
 
 def _layer_samples(layers: bool | int | None, model_bytes: int) -> int:

@@ -1,12 +1,15 @@
 """Write a file's models, check and judge the result, and only then move it into place."""
 
 import math
+import shutil
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ai_quant.app.api.examining import Demands
 from ai_quant.app.api.model_file import ModelFile, Part
 from ai_quant.app.api.writing import write_checked
 from ai_quant.app.report.report import Report
@@ -15,8 +18,9 @@ from ai_quant.base.files import PathLike, open_for_writing, replacing
 from ai_quant.base.input_files import recorded_inputs
 from ai_quant.base.progress import track
 from ai_quant.base.scratch import ScratchFolder, blaming_scratch, scratch_folder
-from ai_quant.errors import NothingToQuantizeError, QuantizationWarning, listing
+from ai_quant.errors import InaccurateError, NothingToQuantizeError, QuantizationWarning, listing
 from ai_quant.evaluation.blame import blaming_damage
+from ai_quant.evaluation.verdict import RUINED
 from ai_quant.litert.model.constants import COPY_BYTES
 from ai_quant.litert.model.container import Section, write_container
 from ai_quant.litert.model.source import ModelSource
@@ -39,10 +43,17 @@ class Written:
 WritePart = Callable[[Part, Path], Written]
 
 
-def write_part(part: Part, path: Path) -> Written:
-    """Build one model under its recipe, and write it."""
+def write_part(part: Part, path: Path, demands: Demands) -> Written:
+    """Build one model under its recipe, and write it. Under `auto`, a safer form follows one that is not to be kept."""
+
+    def write(built: Build) -> tuple[Written, str | None]:
+        report = write_checked(part.job, built, path, demands)
+        is_hopeless = report.verdict.why_no_gate and report.verdict.outcome != RUINED
+        objection = replace(demands, allows_ruin=False).failure(report.verdict, report.measurement)
+        return Written(built, report), None if is_hopeless else objection
+
     with blaming_damage(part.job.source):
-        return first_accepted(part.job, part.recipe, lambda built: Written(built, write_checked(part.job, built, path)))
+        return first_accepted(part.job, part.recipe, write)
 
 
 def deliver(
@@ -50,29 +61,56 @@ def deliver(
     output: PathLike | None,
     overwrite: bool,
     make_result: MakeResult[Result],
-    write: WritePart = write_part,
+    write: WritePart,
+    demands: Demands,
 ) -> Result:
     """Write the quantized file to `output`, or else to a temporary one that lasts as long as the result."""
-    if output is None:
+    folder = None
+
+    def temporary_path() -> Path:
+        nonlocal folder
         folder = ScratchFolder()
-        path = folder.path / f"model{file.source.suffix}"
-        try:
-            with blaming_scratch():
-                recipe, report = _write_file(file, path, write)
-        except BaseException:
-            folder.remove()
-            raise
+        return folder.path / f"model{file.source.suffix}"
+
+    def result_at(path: Path) -> Result:
         result = make_result(recipe, path, report, recorded_inputs())
-        result.own(folder)
-    else:
-        path = Path(output).absolute()
-        with replacing(path, overwrite) as scratch:
+        if folder:
+            result.own(folder)
+        return result
+
+    path = temporary_path() if output is None else Path(output).absolute()
+    try:
+        with replacing(path, overwrite) if output is not None else _blaming_scratch(path) as scratch:
             recipe, report = _write_file(file, scratch, write)
-        # It may lead through a folder that is not there, as "missing/../model.tflite" does.
-        result = make_result(recipe, path if path.exists() else path.resolve(), report, recorded_inputs())
+            if failure := demands.failure(report.verdict, report.measurement):
+                with blaming_scratch():
+                    kept = scratch if folder else Path(shutil.move(scratch, temporary_path()))
+                raise InaccurateError(_refusal(file, failure, demands), result_at(kept))
+    except BaseException as error:
+        if folder and not isinstance(error, InaccurateError):
+            folder.remove()
+        raise
+    result = result_at(path if path.exists() else path.resolve())  # as for "missing/../model.tflite"
     for message in result.warnings:
         warnings.warn(message, QuantizationWarning, stacklevel=3)  # at the caller of the exported function
     return result
+
+
+@contextmanager
+def _blaming_scratch(path: Path) -> Iterator[Path]:
+    with blaming_scratch():
+        yield path
+
+
+def _refusal(file: ModelFile, failure: str, demands: Demands) -> str:
+    fixes = (
+        ["give more samples, or allow more"]
+        if demands.gates
+        else ["pass --allow-inaccurate (allow_inaccurate=True) to keep it"]
+    )
+    if not all(part.recipe.is_auto for part in file.parts):
+        fixes.insert(0, "try the recipe auto" if not file.text else "try llm_wi4 or llm_wi8")
+    return f"{file.source.name}: {failure}, so nothing was written; {', or '.join(fixes)}"
 
 
 def _write_file(file: ModelFile, path: Path, write: WritePart) -> tuple[Any, Report]:

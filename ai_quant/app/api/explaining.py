@@ -28,7 +28,7 @@ def explain_recipe(job: Job, recipe: Recipe) -> Explanation:
         caveats.append(
             "without data, ops that their ranges would keep float or make fragile are not shown; pass samples"
         )
-    built = first_accepted(job, recipe, lambda own: own, plan_only=True)
+    built = first_accepted(job, recipe, lambda own: (own, None), plan_only=True)
     built = replace(built, lowered=built.lowered or lower(built.plan, built.recipe.settings))
     explanation = explain_build(job, built)
     return replace(explanation, warnings=(*explanation.warnings, *_violations(built), *caveats))

@@ -11,10 +11,12 @@ from ai_quant.app.report.report import Report
 from ai_quant.errors import CheckError, InterpreterError
 from ai_quant.evaluation.check import UNVERIFIED, VERIFIED
 from ai_quant.evaluation.logits import LOGITS
+from ai_quant.evaluation.measurement import Measurement
 from ai_quant.evaluation.metrics import output_title
 from ai_quant.evaluation.outputs import OutputComparison
+from ai_quant.evaluation.verdict import judge
 from ai_quant.language import chat
-from ai_quant.language.metric import LanguageScore, assess_language_model, score_language_model
+from ai_quant.language.metric import LanguageScore, score_language_model
 from ai_quant.language.model import LanguageModel, Tokens
 from ai_quant.language.text import Text, spread
 from ai_quant.litert.model.calls import Sample, StatePairs
@@ -46,22 +48,17 @@ class TextComparison:
         """Return a few calls, on which the latency and the layers are measured."""
         return [sample for sample, _ in self.text.model.calls(self.passages[0], 2)]
 
-    def outputs(
-        self, quantized: ModelSource, of_first_calls: Mapping[str, OutputComparison]
-    ) -> tuple[dict[str, OutputComparison], int]:
-        """Return the figures of the logits by their title, and the number of tokens that they are of."""
+    def measure(self, quantized: ModelSource) -> tuple[Measurement, dict[str, OutputComparison]]:
+        """Return the figures of the logits, for the verdict and for the table of outputs."""
         model = self.text.model
-        assert model.predictor.logits
-        title = output_title(model.graph, model.predictor.signature.key, model.predictor.logits)
-        if of_first_calls[title].fault:
-            return {title: of_first_calls[title]}, 1
+        title = _title_of_logits(model)
         other = same_decoder_in(quantized, model)
         score = score_language_model(model, other, self.passages, self.name, self.text.memory)
         perplexities = score.float_perplexity, score.quantized_perplexity
         output = OutputComparison(
             score.snr_db, None, None, score.top_token_agreement, LOGITS, score.kl_divergence, *perplexities
         )
-        return {title: output}, score.tokens
+        return score.measurement(title, self.text.path is not None), {title: output}
 
 
 def checked_on_text(reports: Mapping[Part, Report], text: Text, path: Path) -> dict[Part, Report]:
@@ -70,29 +67,30 @@ def checked_on_text(reports: Mapping[Part, Report], text: Text, path: Path) -> d
         return {}
     first = next((part for part in reports if part.job.driver), next(iter(reports)))
     checked = _with_language_check(reports[first], text, path)
-    others = {part: own for part, own in reports.items() if checked.verdict.language}
-    shared = checked.verdict.assessment
-    return {
-        **{part: replace(own, verdict=replace(own.verdict, assessment=shared)) for part, own in others.items()},
-        first: checked,
-    }
+    shared = {part: replace(own, verdict=checked.verdict) for part, own in reports.items() if checked.language}
+    return {**shared, first: checked}
 
 
 def _with_language_check(report: Report, text: Text, path: Path) -> Report:
     """Return the decoder's report with what the file at `path` does on text. Raises `CheckError` if it fails there."""
     name, passages = text.for_checking()
     report = replace(report, warnings=(*report.warnings, *text.warnings))
-    if not passages or report.verdict.status == UNVERIFIED:
+    if not passages or report.check.status == UNVERIFIED:
         return report
     written = ModelSource.open_whole(path)
     score = _score(text, same_decoder_in(written, text.model), passages, name)
     reply, warnings = _chat(text.model.source, path) if written.is_container else (None, ())
-    verdict = report.verdict
-    if verdict.status != VERIFIED:
-        verdict = replace(verdict, status=VERIFIED, detail="it runs in LiteRT with XNNPACK, some layers at a time")
-    assessment = assess_language_model(score, text.holds_out)
-    verdict = replace(verdict, language=score, reply=reply, assessment=assessment)
-    return replace(report, verdict=verdict, warnings=(*report.warnings, *warnings))
+    ran = replace(report.check, reply=reply)
+    if ran.status != VERIFIED:
+        ran = replace(ran, status=VERIFIED, detail="it runs in LiteRT with XNNPACK, some layers at a time")
+    measurement = score.measurement(_title_of_logits(text.model), text.holds_out)
+    judged = replace(report, check=ran, verdict=judge(measurement), measurement=measurement, language=score)
+    return replace(judged, warnings=(*report.warnings, *warnings))
+
+
+def _title_of_logits(model: LanguageModel) -> str:
+    assert model.predictor.logits
+    return output_title(model.graph, model.predictor.signature.key, model.predictor.logits)
 
 
 def same_decoder_in(other: ModelSource, model: LanguageModel) -> LanguageModel:

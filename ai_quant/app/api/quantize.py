@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.app.api.delivery import Written, deliver, write_part
+from ai_quant.app.api.examining import Demands
 from ai_quant.app.api.inputs import guarding_inputs, recipe_and_data
 from ai_quant.app.api.model_file import Part, open_file
 from ai_quant.app.api.torch_input import converted_with
@@ -13,6 +14,7 @@ from ai_quant.base.files import PathLike, check_destinations, write_json
 from ai_quant.data.samples import DataLike
 from ai_quant.errors import OutputError
 from ai_quant.evaluation.blame import blaming_damage
+from ai_quant.evaluation.gates import Gates
 from ai_quant.litert.model.file_names import check_model_name
 from ai_quant.litert.model.source import ModelLike, ModelSource
 from ai_quant.pipeline.calibration.statistics import StatisticsLike
@@ -29,6 +31,10 @@ def quantize(
     output: PathLike | None = None,
     overwrite: bool = False,
     export_scales: PathLike | None = None,
+    labels: Any = None,
+    max_drop: float | str | None = None,
+    min_snr: float | str | None = None,
+    allow_inaccurate: bool = False,
     **settings: Any,
 ) -> QuantizationResult:
     """Quantize a .tflite model or a .litertlm container, given as a path or bytes, and check the result in LiteRT.
@@ -37,9 +43,14 @@ def quantize(
     are given. With `output` the model is written straight there, and with `export_scales` all its scales are, as JSON
     that loads as `overrides`. `settings` are the keys of a recipe's object form, such as `target="ethos-u"` or
     `io="uint8,float"`.
+
+    A result that is ruined, or that fails the gate `max_drop` or `min_snr`, is not written. `InaccurateError` carries
+    it. The drop is in points of accuracy on `labels` or on those of the data, and else of agreement with float.
+    `allow_inaccurate` writes a ruined result all the same, unless there is a gate.
     """
+    demands = Demands(Gates.of(max_drop, min_snr), labels, allow_inaccurate)
     recipe, data = recipe_and_data(recipe, data)
-    with guarding_inputs(data, stats):
+    with guarding_inputs(data, stats, labels):
         model, data = converted_with(model, data)
         source = ModelSource.open_whole(model)
         with blaming_damage(source):
@@ -51,11 +62,11 @@ def quantize(
         scales = []
 
         def write(part: Part, path: Path) -> Written:
-            written = write_part(part, path)
+            written = write_part(part, path, demands)
             scales.extend([scales_json(written.built.plan)] if export_scales is not None else [])
             return written
 
-        result = deliver(file, output, overwrite, QuantizationResult, write)
+        result = deliver(file, output, overwrite, QuantizationResult, write, demands)
         if export_scales is not None:
             write_json(export_scales, scales[0], overwrite)
         return result

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ai_quant.app.api.delivery import WritePart, Written, deliver
+from ai_quant.app.api.delivery import WritePart, Written, deliver, write_part
+from ai_quant.app.api.examining import Demands
 from ai_quant.app.api.inputs import guarding_inputs, read_recipe
 from ai_quant.app.api.model_file import ModelFile, Part, open_job
 from ai_quant.app.api.torch_input import converted_with
@@ -43,9 +44,10 @@ def tune(
     metric: MetricFunction | None = None,
     output: PathLike | None = None,
     overwrite: bool = False,
+    allow_inaccurate: bool = False,
     **settings: Any,
 ) -> TuningResult:
-    """Choose a precision for each op, to get the best model within one budget. Raises `BudgetError` if none is.
+    """Choose a precision for each op, to get the best model within its budgets. Raises `BudgetError` if none is.
 
     `max_size` is bytes, or text such as "2MB". `min_snr` is decibels, at every output. `max_drop` is percentage points
     of accuracy on `labels` or on those of the data, or else units of `metric(outputs, labels)`, where more is better.
@@ -59,10 +61,11 @@ def tune(
         model = ModelSource.open_whole(model)
         check_destinations([output], overwrite)
         check_model_name(output, model.suffix, MODEL_SUFFIX)  # of a container, only a language model stays in one
+        demands = Demands(allows_ruin=allow_inaccurate)
         if language := tune_language_model(model, data, budget, settings):
             check_model_name(output, model.suffix)
             file, make_result = language
-            return deliver(file, output, overwrite, make_result)
+            return deliver(file, output, overwrite, make_result, partial(write_part, demands=demands), demands)
         if data is None:
             raise DataError("tune needs samples; pass them (-d, data=)")
         source = ModelSource.open(model)
@@ -71,7 +74,9 @@ def tune(
         job, _ = open_job(source, recipe, data)
         job.refuse_guessed_ranges()
         tuning, write = _search(job, recipe, budget, labels, metric)
-        return deliver(ModelFile(source, (Part(job, recipe),)), output, overwrite, partial(TuningResult, tuning), write)
+        return deliver(
+            ModelFile(source, (Part(job, recipe),)), output, overwrite, partial(TuningResult, tuning), write, demands
+        )
 
 
 def _search(
@@ -79,8 +84,8 @@ def _search(
 ) -> tuple[Tuning, WritePart]:
     """Search for the best model within the budget. Return the record of the search, and what writes that model."""
     with blaming_damage(job.source):
-        task = recipe.settings.task if budget.min_snr_db is None else None  # a floor is always on the SNR
-        evaluator, checker = evaluators(job, labels, metric, budget.max_drop is not None, task)
+        by_task = budget.min_snr_db is None  # a floor is always on the SNR
+        evaluator, checker = evaluators(job, labels, metric, budget.max_drop is not None, recipe.settings.task, by_task)
         search = TuneSearch(job, recipe, budget, evaluator, checker)
         outcome = search.run()
     if not outcome.is_met:
@@ -92,10 +97,15 @@ def _search(
         budget, outcome.held_out, outcome.checks, tuple(candidates), tuple(_layers(search, outcome.trial.assignment))
     )
 
+    split = job.require_samples(recipe)
+    built = replace(
+        chosen.built, chosen_by=[place for place, (_, is_held_out) in enumerate(split.marked()) if not is_held_out]
+    )
+
     def write(_: Part, path: Path) -> Written:
-        report = write_checked(job, chosen.built, path)
+        report = write_checked(job, built, path, Demands(labels=None if metric else labels))
         warnings = (*report.warnings, *evaluator.warnings, *_label_warnings(budget, outcome))
-        return Written(chosen.built, replace(report, warnings=warnings))
+        return Written(built, replace(report, warnings=warnings))
 
     return tuning, write
 

@@ -6,21 +6,21 @@ from pathlib import Path
 
 from absl import logging
 
-from ai_quant.app.api.assessing import assessed
 from ai_quant.app.api.compiling import compile_for
+from ai_quant.app.api.examining import Demands, NoReference, examine
 from ai_quant.app.api.explaining import explain_build
 from ai_quant.app.report import advice
 from ai_quant.app.report.deployment import PHONE_DEVICES, deployment_of, warnings_on
 from ai_quant.app.report.explanation import Explanation
-from ai_quant.app.report.honesty import on_fitted_samples
 from ai_quant.app.report.inspection import port_infos
 from ai_quant.app.report.report import Report
 from ai_quant.base import text
 from ai_quant.errors import NothingToQuantizeError, RecipeError, TargetError, listing
-from ai_quant.evaluation.check import UNVERIFIED, Verdict, check
+from ai_quant.evaluation.check import UNVERIFIED, VERIFIED, RunCheck, check
+from ai_quant.evaluation.evaluator import Original
+from ai_quant.evaluation.verdict import Verdict
 from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.model.writer import save_model
-from ai_quant.litert.runtime.segments import is_large
 from ai_quant.pipeline.build import Build
 from ai_quant.pipeline.job import Job
 from ai_quant.pipeline.lowering.conformance import violations
@@ -30,12 +30,9 @@ from ai_quant.pipeline.lowering.tidy import stale_metadata_warnings
 _MOST_NAMED = 20  # ops per reason in one message
 
 
-def write_checked(job: Job, built: Build, path: Path) -> Report:
-    """Write the quantized model to `path`, and raise unless LiteRT takes it as well as it takes the original."""
+def write_checked(job: Job, built: Build, path: Path, demands: Demands) -> Report:
+    """Write the quantized model to `path` and judge it. Raise unless LiteRT takes it as it takes the original."""
     settings = built.recipe.settings
-    split = built.split
-    data = split.samples if split else None
-    samples = (split.validation.samples if split.held_out else split.samples.head()) if split else []
     explanation = explain_build(job, built)
     _refuse_if_unchanged(job, explanation)
     unrunnable = _unrunnable_ops(job, built)
@@ -45,41 +42,51 @@ def write_checked(job: Job, built: Build, path: Path) -> Report:
     logging.debug("writing %s", path)
     save_model(built.graph, path)
     logging.debug("checking %s", path)
+    original = Original(job.source, job.original, job.state)
+    request = original.request_for(built.graph, path, job.source.name)
+    # The check on text runs a large decoder, and leaves out its caches.
+    samples = built.split.samples.head() if built.split and not (job.driver and request.is_large) else []
     if unrunnable:
         detail = f"it is for export, as LiteRT cannot run {unrunnable}"
-        verdict = Verdict(UNVERIFIED, detail, warnings=(f"the output is unverified: {detail}",))
+        ran = RunCheck(UNVERIFIED, detail, warnings=(f"the output is unverified: {detail}",))
     else:
-        ranges = built.prepared.observed.ranges
-        if job.driver and is_large(job.source.size):
-            samples = []  # the check on text runs it, and leaves out its large caches
-        verdicts = (
-            check(job.source, job.original, path, built.graph, own, ranges, job.state, settings.task)
-            for own in (data and data.in_each_scaling()) or [samples]
-        )
-        verdict = min(verdicts, key=lambda own: min(own.output_snr_db.values(), default=0))
-    if split and split.held_out:
-        verdict = replace(verdict, variants=split.validation.description)
-    elif data and len(data.notes.scalings) > 1:
-        verdict = replace(
-            verdict, variants=f"{verdict.measured_on} in the worst of {len(data.notes.scalings)} scalings"
-        )
-    verdict = assessed(job, built, data, verdict)
-    if settings.target.all_delegated and verdict.outside_xnnpack:
-        left = text.tally(verdict.outside_xnnpack, _MOST_NAMED)
+        ran = check(original, request, built.graph, samples, built.prepared.observed.ranges)
+    if settings.target.all_delegated and ran.outside_xnnpack:
+        left = text.tally(ran.outside_xnnpack, _MOST_NAMED)
         raise _not_conforming(job, built, f"{left} (the delegate left them)")
+    measurement, verdict = None, Verdict()
+    if samples and ran.is_run and not (job.driver and job.driver.calls):
+        try:
+            measurement, verdict = examine(job, original, replace(request, xnnpack=ran.xnnpack), built, demands)
+        except NoReference as cause:
+            verdict = Verdict(reason=f"LiteRT cannot run the original to compare it with ({cause})")
+    elif ran.status != VERIFIED:
+        verdict = Verdict(reason=f"it was not run, and the check leaves it {ran.status}")
     compiled = {} if unrunnable else compile_for(settings.target, path, job.source.name)
     deployment = deployment_of(built.graph, PHONE_DEVICES, settings.target.all_devices, compiled)
     sizes = job.source.size, path.stat().st_size
     warnings = (
         *explanation.warnings,
-        *on_fitted_samples(built.prepared.split, settings),
+        *(job.samples.warnings if job.samples else ()),  # the verdict may have read more of them
         *stale_metadata_warnings(job.original),
         *advice.on_result(built.plan, built.graph, *sizes),
         *advice.on_latency(job.original, built.graph, settings),
         *warnings_on(deployment),
-        *verdict.warnings,
+        *ran.warnings,
+        *(measurement.warnings if measurement else ()),
     )
-    return Report(job.source.name, *sizes, explanation, verdict, port_infos(built.graph), warnings, deployment)
+    ports = port_infos(built.graph)
+    return Report(
+        job.source.name,
+        *sizes,
+        explanation,
+        ran,
+        verdict,
+        measurement,
+        ports,
+        tuple(dict.fromkeys(warnings)),
+        deployment,
+    )
 
 
 def _unrunnable_ops(job: Job, built: Build) -> str:

@@ -12,7 +12,7 @@ def code_version() -> str:
     """Return the release and a digest of its source, which also tells apart two checkouts that claim one release."""
     package = Path(ai_quant.__file__).parent
     # The tables of targets decide results as code does. Built-in recipes are in the key of each job that uses them.
-    files = (*package.rglob("*.py"), *package.glob("targets/**/*.json"))
+    files = (*package.rglob("*.py"), *package.rglob("targets/**/*.json"))
     digest = hashlib.sha256()
     for name in sorted(file.relative_to(package).as_posix() for file in files):
         digest.update(name.encode() + (package / name).read_bytes())

@@ -19,7 +19,9 @@ from ai_quant.recipes.settings import DECLARATIONS, Settings
 from ai_quant.recipes.settings import FORMAT_VERSION as RECIPE_VERSION
 
 FORMAT_VERSION = 1
-_OPTION_KEYS = ("recipe", "recipes", "data", "stats", "strict", *DECLARATIONS, *RETIRED_KEYS)
+# The keywords of `quantize` that are no settings of a recipe.
+CALL_KEYS = {"strict": bool, "allow_inaccurate": bool, "max_drop": float, "min_snr": float}
+_OPTION_KEYS = ("recipe", "recipes", "data", "stats", *CALL_KEYS, *DECLARATIONS, *RETIRED_KEYS)
 _JOB_KEYS = ("model", "models", "name", "description", *_OPTION_KEYS)
 _TOP_KEYS = ("version", "jobs", "output", "$schema", *_JOB_KEYS)
 _PATH_KEYS = ("path", "classes", "tokenizer")
@@ -100,7 +102,7 @@ def given_options(recipes: Any, data: Any, keywords: Mapping[str, Any]) -> Optio
 def parse_options(fields: Fields, folder: Path) -> Options:
     """Return the options at the top of a job file, or in one of its jobs."""
     values = fields.values
-    keywords = {"strict": fields.get("strict", bool, None), **_settings(fields, folder)}
+    keywords = {key: fields.get(key, kind, None) for key, kind in CALL_KEYS.items()} | _settings(fields, folder)
     recipes = _either(fields, "recipe")
     return Options(
         recipes and [_recipe(recipe, fields.where("recipes"), folder) for recipe in recipes],

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ai_quant.app.batch.code_version import code_version
-from ai_quant.app.batch.job_file import with_paths
+from ai_quant.app.batch.job_file import CALL_KEYS, with_paths
 from ai_quant.app.batch.jobs import BatchJob
 from ai_quant.app.batch.manifest import Manifest, key_of
 from ai_quant.base.files import PathLike, files_under
@@ -110,7 +110,7 @@ def sections_of(jobs: Sequence[BatchJob]) -> list[Sections]:
     keys = [key_of(job.recipe, job.keywords) for job in jobs]
     loaded = {}
     for key, job in dict(zip(keys, jobs, strict=True)).items():
-        settings = {name: value for name, value in job.keywords.items() if name != "strict"}
+        settings = {name: value for name, value in job.keywords.items() if name not in CALL_KEYS}
         try:
             loaded[key] = load_sections(job.recipe, options=settings)
         except RecipeError as error:

@@ -11,6 +11,7 @@ from typing import Any
 
 import ai_quant
 from ai_quant.app.batch.code_version import code_version
+from ai_quant.app.batch.job_file import CALL_KEYS
 from ai_quant.base.children import Watchdog, can_fork, end_with_thread, parent_id
 from ai_quant.errors import AiQuantError, ResourceError, ScratchError, one_line
 
@@ -78,7 +79,7 @@ def _convert(arguments: Mapping[str, Any], made: Path) -> dict[str, Any]:
 
 
 def _calibrate(arguments: Mapping[str, Any], made: Path) -> dict[str, Any]:
-    settings = {key: value for key, value in arguments["keywords"].items() if key != "strict"}
+    settings = {key: value for key, value in arguments["keywords"].items() if key not in CALL_KEYS}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ai_quant.QuantizationWarning)
         ai_quant.calibrate(arguments["model"], _opened(arguments["data"]), arguments["recipe"], **settings).save(made)

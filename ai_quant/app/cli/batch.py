@@ -1,10 +1,12 @@
 """The command `ai-quant batch`."""
 
 import argparse
+from typing import Any
 
 from ai_quant.app.cli.answer import Answer
 from ai_quant.app.cli.data import data_options
-from ai_quant.app.cli.options import add_output, add_planning, planning_of
+from ai_quant.app.cli.options import add_allowance, add_gates, add_output, add_planning, planning_of
+from ai_quant.evaluation.gates import Gates
 
 SUMMARY = "quantize many models under many recipes, in parallel, skipping what is up to date"
 
@@ -15,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     recipes = parser.add_argument_group("recipes", conflict_handler="resolve")
     recipes.add_argument("-r", "--recipe", action="append", help="a file or a built-in name; may be repeated")
     add_output(parser, "DIR", "the folder to write to (default: quantized)")
+    add_gates(parser)
+    add_allowance(parser)
     place = parser.add_mutually_exclusive_group()
     place.add_argument(
         "--workers", type=int, metavar="N", help="how many jobs run at once (default: one for each core)"
@@ -28,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Answer:
     from ai_quant.app.batch.run import run_batch
 
-    settings = planning_of(arguments) | {"strict": arguments.strict or None}
+    gates = Gates.of(arguments.max_drop, arguments.min_snr)
+    settings: dict[str, Any] = planning_of(arguments) | {"max_drop": gates.max_drop, "min_snr": gates.min_snr_db}
+    settings |= {name: getattr(arguments, name) or None for name in ("strict", "allow_inaccurate")}
     # The options wait for the path that {model} stands in.
     settings["data"] = arguments.data and {"path": arguments.data, **data_options(arguments)}
     limits = {key: getattr(arguments, key) for key in ("output", "workers", "budget", "scheduler", "timeout")}

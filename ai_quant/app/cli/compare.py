@@ -1,12 +1,11 @@
 """The command `ai-quant compare`."""
 
-import math
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 
 import ai_quant
 from ai_quant.app.cli.answer import Answer
 from ai_quant.app.cli.data import add_data, data_of
-from ai_quant.app.cli.options import add_model, pair
+from ai_quant.app.cli.options import add_gates, add_labels, add_model, pair
 from ai_quant.base import text
 from ai_quant.base.files import check_destinations
 from ai_quant.base.input_files import record_inputs
@@ -18,7 +17,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser, "float")
     add_model(parser, "quantized")
     add_data(parser)
-    parser.add_argument("--labels", metavar="FILE", help="each sample's class: .npy, .npz, text or a table")
     parser.add_argument("--logits", action="append", metavar="OUTPUT", help="an output to take the KL divergence of")
     parser.add_argument(
         "--task", action="append", type=pair, metavar="OUTPUT=KIND", help="what an output is, as for quantize"
@@ -27,7 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--report", metavar="FILE.html", help="write a page with the causes and the fixes")
     parser.add_argument("--node-data", metavar="FILE.json", help="write each layer's own SNR for Model Explorer")
     parser.add_argument("--force", action="store_true", help="replace an existing report or node data")
-    parser.add_argument("--min-snr", type=_decibels, metavar="DB", help="exit with 1 if an output's SNR is lower")
+    add_labels(parser)
+    add_gates(parser)
     parser.add_argument("--trust-data", action="store_true", help="the samples are right, though they look wrong")
     parser.add_argument("--no-xnnpack", action="store_true", help="run on the plain kernels")
 
@@ -48,6 +47,8 @@ def run(arguments: Namespace) -> Answer:
         logits=arguments.logits or (),
         layers=True if written and arguments.layers is None else arguments.layers,
         trust_data=arguments.trust_data,
+        max_drop=arguments.max_drop,
+        min_snr=arguments.min_snr,
         xnnpack=not arguments.no_xnnpack,
     )
     if arguments.report:
@@ -55,18 +56,4 @@ def run(arguments: Namespace) -> Answer:
     if arguments.node_data:
         comparison.save_node_data(arguments.node_data, arguments.force)
     lines = [str(comparison), *(f"wrote {text.printable(path)}" for path in written.values())]
-    worst = comparison.worst_snr_db
-    failure = None
-    if arguments.min_snr is not None and not worst >= arguments.min_snr:
-        failure = f"the lowest output SNR, {worst} dB, is under the goal of {arguments.min_snr} dB"
-    return Answer("\n".join(lines), comparison.to_json() | written, failure)
-
-
-def _decibels(word: str) -> float:
-    try:
-        value = float(word.lower().removesuffix("db"))
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise ArgumentTypeError(f'"{word}" is no number of decibels')
-    return value
+    return Answer("\n".join(lines), comparison.to_json() | written, comparison.failure)

@@ -41,6 +41,21 @@ def add_planning(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="refuse to split buffers, rename or requantize")
 
 
+def add_labels(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--labels", metavar="FILE", help="each sample's class: .npy, .npz, text or a table")
+
+
+def add_gates(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-drop", metavar="POINTS", help="fail if accuracy, or else agreement with float, falls more"
+    )
+    parser.add_argument("--min-snr", metavar="DB", help="fail if an output's SNR is lower")
+
+
+def add_allowance(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--allow-inaccurate", action="store_true", help="write the result even if it is ruined")
+
+
 def add_kernels(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--delegate", action="append", default=[], metavar="LIBRARY", help="a delegate for custom ops")
     parser.add_argument(

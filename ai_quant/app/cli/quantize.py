@@ -6,14 +6,23 @@ from typing import Any
 
 import ai_quant
 from ai_quant.app.cli.answer import Answer
-from ai_quant.app.cli.options import add_model, add_output, add_planning, planning_of
+from ai_quant.app.cli.options import (
+    add_allowance,
+    add_gates,
+    add_labels,
+    add_model,
+    add_output,
+    add_planning,
+    planning_of,
+)
 from ai_quant.app.cli.report import add_report, with_report
 from ai_quant.base import text
 from ai_quant.base.files import check_destinations
-from ai_quant.errors import OutputError
+from ai_quant.errors import InaccurateError, OutputError
 from ai_quant.litert.model.file_names import result_suffix
 
 SUMMARY = "quantize a model, and check the result"
+_KEYWORDS = ("export_scales", "labels", "max_drop", "min_snr", "allow_inaccurate")
 PEER_FLAGS = ("--model_file", "--recipe", "--output_dir", "--overwrite_outputs", "--nooverwrite_outputs")
 
 
@@ -22,13 +31,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_planning(parser)
     add_output(parser, "OUT", "the file to write (default: MODEL_RECIPE.tflite beside the model)")
     parser.add_argument("--export-scales", metavar="FILE", help="also write all scales, as JSON for --overrides")
+    add_labels(parser)
+    add_gates(parser)
+    add_allowance(parser)
     add_report(parser)
 
 
 def run(arguments: argparse.Namespace) -> Answer:
     output = arguments.output or _default_output(arguments.model, arguments.recipe)
     check_destinations([output, arguments.export_scales, arguments.report or None], arguments.force)
-    options = {**planning_of(arguments), "export_scales": arguments.export_scales}
+    options = planning_of(arguments) | {name: getattr(arguments, name) for name in _KEYWORDS}
     return _quantize(arguments, arguments.model, output, arguments.force, **options)
 
 
@@ -46,11 +58,15 @@ def run_as_peer(arguments: argparse.Namespace) -> Answer:
     output = _default_output(arguments.model_file, arguments.recipe, arguments.output_dir)
     if output.is_file() and not arguments.overwrite_outputs:
         raise OutputError(f"{output}: already exists; pass --overwrite_outputs to replace it")
-    return _quantize(arguments, arguments.model_file, output, arguments.overwrite_outputs)
+    return _quantize(arguments, arguments.model_file, output, arguments.overwrite_outputs, allow_inaccurate=True)
 
 
 def _quantize(arguments: argparse.Namespace, model: str, output: Path | str, overwrite: bool, **options: Any) -> Answer:
-    result = ai_quant.quantize(model, arguments.recipe, output=output, overwrite=overwrite, **options)
+    try:
+        result = ai_quant.quantize(model, arguments.recipe, output=output, overwrite=overwrite, **options)
+    except InaccurateError as refusal:  # its figures, and the page that explains them, are what the user needs now
+        values = {"output": None, "error": str(refusal), **refusal.result.report.to_json()}
+        return with_report(Answer(str(refusal.result.report), values, str(refusal)), arguments, refusal.result)
     report = result.report
     assert report
     answer = Answer(f"{report}\nwrote {text.printable(str(output))}", {"output": str(output), **report.to_json()})

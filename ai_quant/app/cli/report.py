@@ -28,7 +28,7 @@ def with_report(answer: Answer, arguments: Namespace, result: "QuantizationResul
         trusts = bool(arguments.trust_data)
         found = ai_quant.compare(arguments.model, result, data, layers=True, state=state, trust_data=trusts)
     except (DataError, InterpreterError, ModelError) as cause:
-        return replace(answer, failure=f"the model is written, but not the report: {cause}")
+        return replace(answer, failure=answer.failure or f"the model is written, but not the report: {cause}")
     warnings = [*result.warnings, *found.warnings]
     if arguments.data:
         warnings.append("these are the samples that the model was made with; run `ai-quant compare` on others too")

@@ -6,7 +6,7 @@ from pathlib import Path
 import ai_quant
 from ai_quant.app.cli.answer import Answer
 from ai_quant.app.cli.data import add_data, data_of
-from ai_quant.app.cli.options import add_model, add_output, add_settings, settings_of
+from ai_quant.app.cli.options import add_allowance, add_labels, add_model, add_output, add_settings, settings_of
 from ai_quant.base import text
 from ai_quant.base.files import check_destinations
 from ai_quant.litert.model.file_names import result_suffix
@@ -16,15 +16,16 @@ SUMMARY = "choose a precision for each op, within a size limit, an SNR floor or 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser)
-    budget = parser.add_mutually_exclusive_group(required=True)
+    budget = parser.add_argument_group("budgets, of which all that are given must hold")
     budget.add_argument("--max-size", metavar="SIZE", help="the best model within this many bytes, such as 2MB")
     budget.add_argument("--min-snr", metavar="DB", help="the smallest model with this SNR at every output")
     budget.add_argument("--max-drop", metavar="POINTS", help="the smallest that loses no more percent of accuracy")
     add_data(parser)
-    parser.add_argument("--labels", metavar="FILE", help="each sample's class: .npy, .npz, or text with one a line")
+    add_labels(parser)
     add_output(parser, "OUT", "the file to write (default: MODEL_tuned.tflite beside the model)")
     parser.add_argument("--save-recipe", metavar="FILE", help="write the recipe that gives this model again")
     parser.add_argument("--report", metavar="FILE.html", help="write a page with the plot of size against quality")
+    add_allowance(parser)
     add_settings(parser, "tune")
 
 
@@ -43,6 +44,7 @@ def run(arguments: Namespace) -> Answer:
         labels=arguments.labels,
         output=output,
         overwrite=arguments.force,
+        allow_inaccurate=arguments.allow_inaccurate,
         **settings_of(arguments),
     )
     if arguments.save_recipe:

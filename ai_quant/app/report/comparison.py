@@ -9,7 +9,7 @@ from ai_quant.app.report.node_data import node_data
 from ai_quant.app.report.report_page import report_html
 from ai_quant.base import text
 from ai_quant.base.files import PathLike, check_destination, replacing, write_json
-from ai_quant.evaluation.tasks import task_lines
+from ai_quant.evaluation.tasks.task import task_lines
 
 _LAYERS_IN_TEXT = 5
 
@@ -32,7 +32,7 @@ class Comparison(Findings):
         write_json(check_destination(path, overwrite, self.inputs), node_data(self.layers), overwrite)
 
     def __repr__(self) -> str:
-        lines = [f"{self.verdict.headline}. {self.verdict.reason}", "", *text.table(self._overall_rows())]
+        lines = [str(self.verdict), "", *text.table(self._overall_rows())]
         worst = tables.worst_layers(self.worst_layers[:_LAYERS_IN_TEXT], self.layer_samples)
         for table in (tables.outputs(self.outputs, self.samples), worst):
             if table.rows:

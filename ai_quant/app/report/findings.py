@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ai_quant.app.report.inspection import Inspection
-from ai_quant.app.report.verdict import Judgement
 from ai_quant.errors import RecipeError
 from ai_quant.evaluation.accuracy import Score
 from ai_quant.evaluation.fixes import rules_of
 from ai_quant.evaluation.layers import Layer, worst_first
+from ai_quant.evaluation.measurement import Measurement
 from ai_quant.evaluation.outputs import OutputComparison
-from ai_quant.evaluation.tasks import TaskFigures
+from ai_quant.evaluation.tasks.task import TaskFigures
+from ai_quant.evaluation.verdict import Verdict
 from ai_quant.recipes.library import RecipeLike, load_recipe
 
 FORMAT_VERSION = 1
@@ -26,18 +27,30 @@ _PLAIN_KEYS = (
 class Findings:
     """The measurements of a float and a quantized model, and what follows from them."""
 
-    verdict: Judgement
+    verdict: Verdict
+    measurement: Measurement
     models: tuple[Inspection, Inspection]  # the float one, and the quantized one
     float_latency_ms: float  # the best time of one call, on one thread
     quantized_latency_ms: float
     outputs: dict[str, OutputComparison]
-    samples: int
-    score: Score | None = None
     layers: tuple[Layer, ...] = ()  # in running order
     layer_samples: int = 0
     warnings: tuple[str, ...] = ()
     recipe: Any = None  # that made the quantized model, as JSON values, if it is known
-    tasks: dict[str, TaskFigures] = field(default_factory=dict, kw_only=True)  # of the outputs whose kind is known
+    failure: str | None = field(default=None, kw_only=True)  # why it fails a gate
+
+    @property
+    def samples(self) -> int:
+        return self.measurement.evidence.count
+
+    @property
+    def score(self) -> Score | None:
+        return self.measurement.score
+
+    @property
+    def tasks(self) -> dict[str, TaskFigures]:
+        """The figures of the outputs whose kind is known."""
+        return self.measurement.tasks
 
     @property
     def float_bytes(self) -> int:
@@ -98,7 +111,8 @@ class Findings:
     def to_json(self) -> dict[str, Any]:
         values = {
             "version": FORMAT_VERSION,
-            "verdict": vars(self.verdict),
+            "verdict": {key: getattr(self.verdict, key) for key in ("outcome", "grade", "headline", "reason")},
+            **self.verdict.figures(),
             **{key: getattr(self, key) for key in _PLAIN_KEYS},
         }
         if score := self.score:

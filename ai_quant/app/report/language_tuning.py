@@ -60,7 +60,7 @@ class LanguageTuningResult(TuningResult):
         sizes = f"{text.size(report.float_bytes)} -> {text.size(report.quantized_bytes)}"
         return Panel(
             f"{PurePath(report.model).name}, tuned",
-            [sentence(line) for line in (sizes, str(report.verdict.assessment), *self.tuning.summary())],
+            [sentence(line) for line in (sizes, str(report.verdict), *self.tuning.summary())],
             tables=[
                 Table("The estimated KL divergence that each matrix adds", ("name", "chosen", *columns), rows, [0])
             ],

@@ -9,8 +9,8 @@ from ai_quant.app.report.explanation import Explanation
 from ai_quant.app.report.inspection import Inspection
 from ai_quant.app.report.report import Report
 from ai_quant.base import text
-from ai_quant.evaluation.assessment import weakest_assessment
-from ai_quant.evaluation.check import LOADED, UNVERIFIED, VERIFIED, Verdict
+from ai_quant.evaluation.check import LOADED, UNVERIFIED, VERIFIED
+from ai_quant.evaluation.verdict import worst_of
 from ai_quant.litert.model.container import MODEL, Section
 from ai_quant.litert.model.source import ModelSource
 
@@ -91,33 +91,31 @@ def section_results(
 def report_of(source: ModelSource, size: int, sections: Sequence[SectionResult], warnings: Sequence[str]) -> Report:
     """Sum up the reports of the sections. The check of the whole is that of its least checked model."""
     reports = _results(source, sections)
-    verdicts = [report.verdict for report in reports.values()]
-    weakest = max(verdicts, key=lambda verdict: (VERIFIED, LOADED, UNVERIFIED).index(verdict.status))
-    snrs = {f"{key}/{name}": snr for key, r in reports.items() for name, snr in r.verdict.output_snr_db.items()}
-    outside = tuple(kind for verdict in verdicts for kind in verdict.outside_xnnpack)
-    assessment = weakest_assessment(verdict.assessment for verdict in verdicts)
-    on_text = next((verdict for verdict in verdicts if verdict.language), weakest)
+    checks = [report.check for report in reports.values()]
+    weakest = max(checks, key=lambda check: (VERIFIED, LOADED, UNVERIFIED).index(check.status))
+    outside = tuple(kind for check in checks for kind in check.outside_xnnpack)
+    verdict = worst_of(report.verdict for report in reports.values())
+    worst = next(report for report in reports.values() if report.verdict is verdict)
+    on_text = next((report for report in reports.values() if report.language), worst)
+    snrs = {f"{key}/{name}": snr for key, report in reports.items() for name, snr in report.output_snr_db.items()}
+    measured = worst if worst.output_snr_db or not snrs else next(own for own in reports.values() if own.output_snr_db)
     whole = replace(
         next(iter(reports.values())),
         model=source.name,
         float_bytes=source.size,
         quantized_bytes=size,
         explanation=_joined({key: report.explanation for key, report in reports.items()}, ()),
-        verdict=Verdict(
-            weakest.status,
-            weakest.detail,
-            snrs,
-            max(v.sample_count for v in verdicts),
-            outside,
-            assessment=assessment,
-            language=on_text.language,
-            reply=on_text.reply,
-        ),
+        check=replace(weakest, outside_xnnpack=outside, reply=on_text.check.reply),
+        verdict=verdict,
+        measurement=replace(measured.measurement, snr_db=snrs)
+        if measured.measurement and snrs
+        else measured.measurement,
+        language=on_text.language,
         ports=tuple(port for report in reports.values() for port in report.ports),
         warnings=_warnings(reports, warnings),
     )
     sizes = f"{text.size(source.size)} -> {text.size(size)} ({size / source.size:.0%})"
-    headline = f"{assessment}\n{text.printable(source.name)}: {sizes}"
+    headline = f"{verdict}\n{text.printable(source.name)}: {sizes}"
     return _by_section(ContainerReport, whole, headline, sections)
 
 

@@ -66,7 +66,7 @@ def test_a_language_model_gets_kl_and_perplexity():
     assert output.kl_divergence == pytest.approx((np.exp(p) * (p - q)).sum(-1).mean(), rel=1e-4)
     assert (output.float_perplexity, output.quantized_perplexity) == pytest.approx((before, after), rel=1e-4)
     assert output.top1_agreement == pytest.approx(np.mean(p.argmax(-1) == q.argmax(-1)), abs=1e-4)
-    assert "perplexity" in found.verdict.reason
+    assert found.verdict.loss.points == pytest.approx(100 * output.kl_divergence, rel=1e-3)
 
 
 def test_padding_and_forbidden_tokens_do_not_count():
@@ -83,7 +83,7 @@ def test_padding_and_forbidden_tokens_do_not_count():
 def test_memory_does_not_grow_with_the_samples():
     model, _ = damaged.language_model(vocabulary=4096, length=32)
     peaks = []
-    for count in (2, 2, 30):
+    for count in (2, 64, 128):
         tracemalloc.start()
         compare(model, model, np.ones((count, 32), np.int32))
         peaks.append(tracemalloc.get_traced_memory()[1])
@@ -94,7 +94,7 @@ def test_memory_does_not_grow_with_the_samples():
 def test_channels_that_lost_their_signal():
     model, data = damaged.boxes_and_scores()
     found = compare(model, quantized(model, "static_wi8_ai8", data), data)
-    assert found.snr_db > 35 and found.verdict.grade == "fair"
+    assert found.snr_db > 35 and found.verdict.grade == "poor"
     assert found.outputs["y0"].lost_channels.indices == (4, 5, 6)
     assert "3 of 7 channels along axis 2 (4-6)" in found.warnings[0]
     assert compare(model, quantized(model, "dynamic_wi8_afp32"), data).outputs["y0"].lost_channels is None
@@ -210,7 +210,7 @@ def test_a_worker_survives_what_its_child_does_not(monkeypatch, can_fork):
         ("-d data.npz --node-data data.npz --force", "is an input"),
         ("--report taken.txt", "already exists"),
         ("--report a --node-data ./a", "both"),
-        ("--min-snr nan", "no number of decibels"),
+        ("--min-snr nan", "give decibels"),
         ("--layers -1", "0 or more"),
         ("--labels taken.txt", "pass data"),
         ("-d data.npz --labels missing.txt", "missing.txt: cannot be read"),
@@ -230,6 +230,6 @@ def test_recovery_is_suggested_only_where_it_is_untried_and_can_help(cli, folder
     (folder / "broken.tflite").write_bytes(model)
     np.savez("broken.npz", **data)
     for recipe, is_suggested in (("static_wi8_ai8", True), ("static_wi8_ai8 --recovery ranges,bias", False)):
-        cli(f"quantize broken.tflite -r {recipe} -d broken.npz -o out.tflite --report out.html --force")
+        cli(f"quantize broken.tflite -r {recipe} -d broken.npz --report out.html --force --allow-inaccurate")
         assert ("--recovery best" in (folder / "out.html").read_text()) == is_suggested
     assert not ai_quant.compare(model, quantized(model, "dynamic_wi2c_afp32"), data).may_recover

@@ -365,7 +365,7 @@ def test_a_kill_between_the_record_and_the_move_leaves_a_file_that_may_be_replac
     assert output.read_text() == "last"
 
 
-@pytest.mark.parametrize("changed", ["pipeline.py", "targets/gpu.json"])
+@pytest.mark.parametrize("changed", ["pipeline/build.py", "litert/targets/gpu.json"])
 def test_what_other_code_wrote_is_done_again_though_the_version_is_the_same(models, changed):
     def statuses_under_the_copy():
         done = subprocess.run(command, env=os.environ | {"PYTHONPATH": "copy"}, capture_output=True, check=True)

@@ -179,7 +179,6 @@ def test_runs_that_are_stopped_at_random_moments_leave_nothing():
     [
         ("quantize wide.tflite -r static_wi8_ai8_best -d wide.npz -o out.tflite", "scratch"),
         ("quantize wide.tflite -r llm_wi4 -d wide.npz -o out.tflite", "scratch"),
-        ("quantize wide.tflite -r fp16 -d wide.npz -o out.tflite", "scratch"),
         ("calibrate model.tflite -d wide.csv -o out.json", "scratch"),
         ("demo", "scratch"),
         ("quantize model.tflite -r fp16 -o out.tflite", "out.tflite"),

@@ -62,7 +62,7 @@ def show(browser):
 @pytest.fixture(scope="module")
 def broken(tmp_path_factory):
     model, data = damaged.with_outlier(HOSTILE)
-    result = ai_quant.quantize(model, STATIC, data)
+    result = ai_quant.quantize(model, STATIC, data, allow_inaccurate=True)
     comparison = ai_quant.compare(model, result, data)
     comparison.save_report(path := tmp_path_factory.mktemp("report") / "report.html")
     return model, data, result, comparison, path
@@ -70,7 +70,7 @@ def broken(tmp_path_factory):
 
 def test_the_verdict_comes_first_and_names_stay_text(show, broken):
     page = show(broken[-1])
-    assert page.inner_text("body").startswith("The quantized model is far from the float one")
+    assert page.inner_text("body").startswith("The quantized model is ruined")
     assert page.locator(".planted, script").count() == 0 and page.title().startswith("Quantization report")
     assert page.locator(".aq-layer code").first.inner_text() == HOSTILE[1]
     assert HOSTILE[2].replace("\u202e", "\\u202e") in page.inner_text("body")

@@ -196,7 +196,7 @@ def test_rewrite_keeps_the_values_and_stays_in_xnnpack(kind):
     native = ai_quant.quantize(model, "static_wi8_ai8", net.data)
     rewritten = ai_quant.quantize(model, "static_wi8_ai8", net.data, rewrites="all")
     assert litert.kinds(native) == litert.kinds(model) != litert.kinds(rewritten)
-    assert rewritten.report.verdict.outside_xnnpack == ()
+    assert rewritten.report.check.outside_xnnpack == ()
     assert litert.worst_snr(model, rewritten, net.data) > litert.worst_snr(model, native, net.data) - 2
 
 

@@ -108,7 +108,7 @@ def test_threads_of_a_child_can_use_the_interpreter():
 def test_an_endless_loop_ends_at_the_time_limit(monkeypatch):
     monkeypatch.setenv("AI_QUANT_RUN_SECONDS", "0.1")
     model, data = endless_loop()
-    assert "did not finish" in ai_quant.quantize(model, "fp16").report.verdict.detail
+    assert "did not finish" in ai_quant.quantize(model, "fp16").report.check.detail
     with pytest.raises(InterpreterError, match="did not finish"):
         ai_quant.calibrate(model, data)
     with pytest.raises(InterpreterError, match="did not finish"):

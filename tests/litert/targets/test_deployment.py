@@ -137,7 +137,7 @@ def test_the_stride_of_a_pointwise_convolution_is_taken_out_at_any_size():
     model = net.model(net.conv(net.feed("x", (1, 8, 8, 8)), size=1, stride=2))
     safe = ai_quant.quantize(model, STATIC, net.data)
     plain = quantized(model, STATIC, net.data, target="cpu")
-    assert litert.kinds(safe) == ["DEPTHWISE_CONV_2D", *litert.kinds(plain)] and not safe.report.verdict.outside_xnnpack
+    assert litert.kinds(safe) == ["DEPTHWISE_CONV_2D", *litert.kinds(plain)] and not safe.report.check.outside_xnnpack
     assert np.array_equal(litert.run(safe, net.data)["y0"], litert.run(plain, net.data)["y0"])
 
 

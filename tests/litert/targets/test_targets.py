@@ -150,7 +150,7 @@ def test_xnnpack_takes_every_op(recipe):
     x = net.op("HARD_SWISH", net.depthwise(net.conv(net.feed("x", (1, 8, 8, 4)))))
     model = net.model(net.softmax(net.dense(net.reshape(net.op("ABS", x), 1, 512))))
     result = ai_quant.quantize(model, recipe, net.data, target="xnnpack")
-    assert result.report.verdict.outside_xnnpack == () and litert.worst_snr(model, result, net.data) > 15
+    assert result.report.check.outside_xnnpack == () and litert.worst_snr(model, result, net.data) > 15
 
 
 def test_a_target_departs_from_the_recipe_and_says_so():

@@ -118,7 +118,7 @@ def test_each_form_of_file_gives_the_same_ranges(tmp_path, save, order):
 
 def test_a_generator_serves_calibration_and_the_check():
     report = ai_quant.quantize(MODEL, "static_wi8_ai8", (x for x in X)).report
-    assert report.snr_db > 30 and report.verdict.sample_count == len(X)
+    assert report.snr_db > 30 and report.measurement.evidence.count == len(X)
 
 
 def test_a_generator_may_reuse_its_array():

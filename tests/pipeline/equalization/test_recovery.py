@@ -70,7 +70,9 @@ def image_net(samples=32):
 def gain(model, data, steps, recipe=STATIC, **more):
     """In dB on samples that recovery has not seen, with the recovered model."""
     seen, unseen = ({name: values[part::2] for name, values in data.items()} for part in (0, 1))
-    plain, result = (ai_quant.quantize(model, recipe, seen, recovery=own, **more) for own in ("none", steps))
+    plain, result = (
+        ai_quant.quantize(model, recipe, seen, recovery=own, **more, allow_inaccurate=True) for own in ("none", steps)
+    )
     return litert.worst_snr(model, result, unseen) - litert.worst_snr(model, plain, unseen), result
 
 
@@ -336,7 +338,10 @@ def test_best_says_what_it_chose_and_its_recipe_gives_the_same_bytes():
 
 def lead_of_best(model, data, unseen):
     def mean_snr(recipe):
-        expected, actual = litert.run(model, unseen), litert.run(ai_quant.quantize(model, recipe, data), unseen)
+        expected, actual = (
+            litert.run(model, unseen),
+            litert.run(ai_quant.quantize(model, recipe, data, allow_inaccurate=True), unseen),
+        )
         return np.mean([litert.snr_db(expected[name], actual[name]) for name in expected])
 
     return mean_snr(BEST) - mean_snr(STATIC)
@@ -366,19 +371,17 @@ def test_best_prints_the_figure_of_samples_that_it_did_not_fit():
     model, data = wide_layers(128)
     recipe = {"version": 1, "rules": [rules.static(bits=4)], "recovery": "best"}
     result = ai_quant.quantize(model, recipe, {"x": data["x"][:64]})
-    assert result.recipe["hold_out"] and "on 16 held-out samples" in str(result.report)
+    assert result.recipe["hold_out"] and "on 8 held-out samples" in result.report.verdict.reason
     assert result.report.snr_db == pytest.approx(litert.worst_snr(model, result, {"x": data["x"][64:]}), abs=1)
-    assert not any("SNR is from" in warning for warning in result.warnings)
 
 
 @pytest.mark.parametrize(
     ("count", "hold_out", "words"),
-    [(32, None, "pass --hold-out"), (3, True, "give at least 4 samples"), (16, True, "only 4 held-out samples")],
+    [(32, None, "32 samples that helped"), (3, True, "3 samples that helped"), (16, True, "4 held-out samples")],
 )
 def test_a_figure_from_fitted_or_few_samples_says_so(count, hold_out, words):
     model, data = wide_layers(count)
-    result = ai_quant.quantize(model, STATIC, data, recovery="rounding", hold_out=hold_out)
-    assert any(words in warning for warning in result.warnings)
+    assert words in ai_quant.quantize(model, STATIC, data, recovery="rounding", hold_out=hold_out).report.verdict.reason
 
 
 def test_best_without_a_winning_step_is_min_max_on_all_samples():
@@ -435,9 +438,7 @@ def test_a_sketch_keeps_rare_rows_at_their_true_weight():
 
 def test_the_subset_spans_sorted_data_unless_the_model_has_state():
     samples = [("", {"x": np.array(i)}) for i in range(1000)]
-    spread, run = (
-        [int(feed["x"]) for _, (_, feed) in spread_subset(enumerate(samples), is_stream)] for is_stream in (False, True)
-    )
+    spread, run = ([int(feed["x"]) for _, feed in spread_subset(samples, is_stream)] for is_stream in (False, True))
     assert spread == list(range(0, 1000, 8)) and run == list(range(128))
 
 
@@ -459,9 +460,8 @@ def test_only_what_reaches_the_outputs_through_a_global_average_is_pooled():
     assert [graph.tensors[i].name for i in pooled_tensors(graph)] == ["averaged"]
 
 
-def test_few_held_out_pictures_are_judged_with_their_crops_and_the_report_says_so():
+def test_few_held_out_pictures_choose_with_their_crops_and_the_report_says_so():
     net = Net()
     model = net.model(evening(net, uneven(net, net.feed("x", (1, 16, 16, 3)))))
     result = ai_quant.quantize(model, BEST, net.data, effort="quick")
-    assert result.report.verdict.sample_count == 32
-    assert any("4 held-out samples and their crops" in warning for warning in result.warnings)
+    assert "4 held-out samples and their crops" in result.report.explanation.remarks[0]

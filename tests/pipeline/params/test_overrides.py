@@ -209,7 +209,7 @@ def test_exported_scales_give_the_same_file_without_data(net, tmp_path, form, re
 )
 def test_exported_scales_of_a_real_model_load_again(path, tmp_path):
     data, scales = {k: v[:4] for k, v in outside.samples(path)[0].items()}, tmp_path / "scales.json"
-    first = ai_quant.quantize(path, STATIC, data, export_scales=scales)
+    first = ai_quant.quantize(path, STATIC, data, export_scales=scales, allow_inaccurate=True)
     assert quantized(path, STATIC, overrides=scales) == first.quantized_model
 
 

@@ -81,7 +81,11 @@ def test_it_agrees_with_the_written_file_under_settings(recipe):
     qsvs = dict(ai_quant.calibrate(MODEL, DATA, recipe))
     results = generate(MODEL, recipe, qsvs)
     assert results != generate(MODEL, [rules.dynamic() if "target" in recipe else rules.static()], qsvs)
-    layers = [op for op in litert.ops(ai_quant.quantize(MODEL, recipe, DATA)) if op.kind == "FULLY_CONNECTED"]
+    layers = [
+        op
+        for op in litert.ops(ai_quant.quantize(MODEL, recipe, DATA, allow_inaccurate=True))
+        if op.kind == "FULLY_CONNECTED"
+    ]
     assert len(layers) == 2
     for layer, names in zip(
         layers, (("x", "fc1/weights", "fc1/bias"), ("fc1", "fc2/weights", "fc2/bias")), strict=True

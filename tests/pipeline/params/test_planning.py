@@ -187,7 +187,7 @@ def test_tiny_weights_keep_their_bias_and_stay_in_xnnpack(bits, granularity, tin
     model = net.model(y)
     result = ai_quant.quantize(model, [rules.static(bits, 8, granularity)], net.data)
     assert litert.worst_snr(model, result, net.data) > 38
-    assert bits == 16 or not result.report.verdict.outside_xnnpack
+    assert bits == 16 or not result.report.check.outside_xnnpack
 
 
 @pytest.mark.parametrize("bits", [8, 16])
@@ -283,7 +283,7 @@ def test_a_named_recipe_warns_of_a_fragile_op_and_auto_protects_it(kind):
     x = net.feed("x", values=net.normal(16, 1, 4, 16) * loudness)
     net.dense = lambda x, units=8, dense=net.dense: dense(x, units, bias=None)
     model = net.model(FRAGILE[kind](net, x))
-    named = ai_quant.quantize(model, STATIC[8], net.data)
+    named = ai_quant.quantize(model, STATIC[8], net.data, allow_inaccurate=True)
     assert any(warning.startswith(kind) for warning in named.warnings)
     auto = ai_quant.quantize(model, "auto", net.data)
     expected, actual = (litert.run(m, net.data)["y0"] for m in (model, auto))

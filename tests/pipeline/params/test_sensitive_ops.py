@@ -102,7 +102,7 @@ def test_a_function_that_int8_is_too_coarse_for_is_named_and_auto_mends_it(case)
     net = Net(samples=32)
     kind, argument, word = COARSE[case]
     model = net.model(net.op(kind, argument(net, net.dense(net.feed("x", (4, 16)), 16))))
-    named = ai_quant.quantize(model, STATIC, net.data)
+    named = ai_quant.quantize(model, STATIC, net.data, allow_inaccurate=True)
     assert litert.worst_snr(model, named, net.data) < 20
     assert any(warning.startswith(kind) and "is fragile" in warning and word in warning for warning in named.warnings)
     assert litert.worst_snr(model, ai_quant.quantize(model, "auto", net.data, effort="quick"), net.data) > 28
@@ -121,7 +121,7 @@ def test_a_difference_of_nearly_equal_values_is_named():
     net = Net()
     x = net.feed("x", (4, 16), 1000, 1010)
     model = net.model(net.dense(net.binary("SUB", x, net.reduce("MEAN", x, 1))))
-    assert fragile_ops(ai_quant.quantize(model, STATIC, net.data)) == {"SUB"}
+    assert fragile_ops(ai_quant.quantize(model, STATIC, net.data, allow_inaccurate=True)) == {"SUB"}
     assert litert.worst_snr(model, ai_quant.quantize(model, "auto", net.data, effort="quick"), net.data) > 28
 
 

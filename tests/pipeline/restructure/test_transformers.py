@@ -109,7 +109,10 @@ def test_a_stream_may_start_from_the_last_norm_of_another(form):
 
 def test_a_huge_token_needs_int16_only_on_the_stream():
     model, data = encoder(huge_token=100)
-    plain, result = (ai_quant.quantize(model, STATIC, data, recovery="restructure", int16_share=s) for s in (0, 0.45))
+    plain, result = (
+        ai_quant.quantize(model, STATIC, data, recovery="restructure", int16_share=s, allow_inaccurate=True)
+        for s in (0, 0.45)
+    )
     assert litert.worst_snr(model, result, data) > litert.worst_snr(model, plain, data) + 8
     assert {op.outputs[0].dtype for op in litert.ops(result, "GELU")} == {"int8"}
     assert ai_quant.quantize(model, result.recipe, data).quantized_model == result.quantized_model
@@ -157,11 +160,9 @@ def test_keys_whose_channels_mix_with_their_tokens_are_not_centred():
 @pytest.mark.parametrize("settings", [{}, {"recovery": "restructure"}, {"target": "xnnpack"}], ids=str)
 def test_xnnpack_takes_the_products_of_attention(settings):
     model, data = attention(False, keys=8, key_offset=0.1, value_offset=2)
-    assert (
-        "BATCH_MATMUL" in ai_quant.quantize(model, STATIC, data, target="tflite-micro").report.verdict.outside_xnnpack
-    )
+    assert "BATCH_MATMUL" in ai_quant.quantize(model, STATIC, data, target="tflite-micro").report.check.outside_xnnpack
     result = ai_quant.quantize(model, STATIC, data, **settings)
-    assert "BATCH_MATMUL" not in result.report.verdict.outside_xnnpack
+    assert "BATCH_MATMUL" not in result.report.check.outside_xnnpack
     assert litert.worst_snr(model, result, data) > 28
 
 
