@@ -14,7 +14,8 @@ from ai_quant.app.api.inputs import guarding_inputs
 from ai_quant.base.fields import member
 from ai_quant.base.files import PathLike, check_destination, write_json
 from ai_quant.base.input_files import record_inputs, recorded_inputs
-from ai_quant.data.samples import DataLike, Samples, synthetic_samples
+from ai_quant.data.samples import DataLike, Samples
+from ai_quant.data.sources.synthetic.calls import SyntheticCalls
 from ai_quant.errors import DataError, suggest
 from ai_quant.evaluation.tensors import Pair, TensorPairs
 from ai_quant.litert.model.graph import Graph, Signature
@@ -166,7 +167,7 @@ def compare_model(
             if expected.size and (not validate_output_tensors_only or tensor.id in signatures[key].outputs.values()):
                 scores[key].setdefault(tensor.label, []).append([measure(actual, expected) for measure in measures])
 
-    samples = synthetic_samples(graph, 4) if test_data is None else Samples(graph, test_data, state)
+    samples = SyntheticCalls.plain(graph, 4) if test_data is None else Samples(graph, test_data, state)
     if isinstance(samples, Samples):
         samples.refuse_if_guessed()
     for key, feed in samples:

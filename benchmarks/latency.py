@@ -24,7 +24,8 @@ import numpy as np
 
 import ai_quant
 from ai_quant.base import text
-from ai_quant.data.samples import Samples, synthetic_samples
+from ai_quant.data.samples import Samples
+from ai_quant.data.sources.synthetic.calls import SyntheticCalls
 from ai_quant.litert.model.builder import Builder
 from ai_quant.litert.model.graph import Graph
 from ai_quant.litert.model.reader import read_model
@@ -163,7 +164,7 @@ def cases(kinds: Sequence[str]) -> Iterator[Graph]:
 
 
 def runner(model: bytes | Path, graph: Graph) -> Callable[[], None]:
-    key, made_up = synthetic_samples(graph)[0]
+    key, made_up = next(iter(SyntheticCalls.plain(graph)))
     session = Session(model, signature_specs(graph))
     session.run(key, {name: np.full(value.shape, 1.5, np.float32) for name, value in made_up.items()})
     return session.interpreter.invoke

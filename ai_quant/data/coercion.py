@@ -11,11 +11,6 @@ from ai_quant.litert.model.graph import Tensor
 from ai_quant.numerics import dtypes
 
 
-def accepted_shape(tensor: Tensor) -> Shape:
-    """Return the input's shape, with -1 for an axis of any size."""
-    return tensor.shape_signature or tensor.shape
-
-
 def matches(shape: Shape, accepted: Shape) -> bool:
     """Return whether a shape is the accepted one, in which -1 stands for any size."""
     return len(shape) == len(accepted) and all(b in (a, -1) for a, b in zip(shape, accepted, strict=True))
@@ -23,7 +18,7 @@ def matches(shape: Shape, accepted: Shape) -> bool:
 
 def coerced_shape(shape: Shape, tensor: Tensor) -> Shape | None:
     """Return the shape to feed a sample in, or None. It may lack the batch axis, or differ by axes of size 1."""
-    accepted = accepted_shape(tensor)
+    accepted = tensor.stated_shape
     without_batch = shape[1:] if shape[:1] == (1,) else shape
     for candidate in (shape, (1, *shape), (1, *shape, 1), without_batch):
         if matches(candidate, accepted):
@@ -38,14 +33,14 @@ def coerced_shape(shape: Shape, tensor: Tensor) -> Shape | None:
 
 def row_shape(tensor: Tensor) -> Shape:
     """Return the shape of a sample without the batch axis. At most one axis is -1, for any size."""
-    accepted = accepted_shape(tensor)
+    accepted = tensor.stated_shape
     shape = accepted[1:] if len(accepted) > 1 or accepted == (-1,) else accepted
     return tuple(1 if size == -1 and -1 in shape[i + 1 :] else size for i, size in enumerate(shape))
 
 
 def rows_per_feed(shape: Shape, tensor: Tensor) -> int | None:
     """Return how many rows of an array are stacked into one feed: 0 if each is a feed as it is, None if none fit."""
-    accepted = accepted_shape(tensor)
+    accepted = tensor.stated_shape
     if coerced_shape(shape[1:], tensor) is not None:
         return 0
     if accepted and accepted[0] > 1 and matches(shape[1:], accepted[1:]):
@@ -69,7 +64,7 @@ def holds_samples(shape: Shape, tensor: Tensor) -> bool:
 
 def shape_error(shape: Shape, tensor: Tensor, where: str) -> DataError:
     """Return the error for a sample of the wrong shape, with the likeliest fix."""
-    accepted = accepted_shape(tensor)
+    accepted = tensor.stated_shape
     fix = "give one array per input, with samples along its first axis"
     if _is_channels_first(shape, accepted):
         fix = "the data looks channels-first, so move that axis last, as with numpy.moveaxis(data, -3, -1)"

@@ -17,12 +17,12 @@ from ai_quant.data import coercion, items
 from ai_quant.data.arrays import Column, appended_arrays, open_arrays
 from ai_quant.data.frames import with_frames_read
 from ai_quant.data.keys import Keys, is_addressed_to
-from ai_quant.data.kinds import channel_axis
 from ai_quant.data.labels import LABEL, Labels, classes_of
 from ai_quant.data.sources.base import DataSource, Notes, Part, Wanted
 from ai_quant.errors import DataError, listing, suggest
 from ai_quant.litert.model.calls import Feed, StatePairs
 from ai_quant.litert.model.graph import Graph, Signature
+from ai_quant.litert.ops.inputs import channel_axis
 
 Signatures = tuple[Signature, ...]
 Opened = list[tuple[Signatures, Callable[[], Iterable[Part]]]]  # whom each source feeds, and what starts a pass over it

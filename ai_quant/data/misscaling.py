@@ -13,12 +13,12 @@ import numpy as np
 from ai_quant.data import scaling
 from ai_quant.data.doubts import Doubt
 from ai_quant.data.first_layer import FirstLayer, first_layer
-from ai_quant.data.kinds import Kind, channel_axis, kind_of
 from ai_quant.data.metadata import input_metadata
 from ai_quant.data.normalization import IMAGENET, SIGNED, UNIT, Normalization
 from ai_quant.data.rescaling import Finding, Rescaling, try_rescaled
 from ai_quant.litert.model.calls import Sample, StatePairs
 from ai_quant.litert.model.graph import Graph, Tensor
+from ai_quant.litert.ops.inputs import Kind, channel_axis, input_roles
 
 # The spreads of a first layer's outputs. Published image models have up to 8.
 _MOST_SPREAD = 25.0
@@ -63,19 +63,19 @@ def suspicions(graph: Graph, samples: Sequence[Sample]) -> Iterator[tuple[str, s
         for name, index in signature.inputs.items():
             given = (feed.get(name) for key, feed in samples if key == signature.key)
             values = [value for value in given if value is not None and value.dtype.kind == "f" and value.size]
-            suspicion = _suspicion(graph, name, graph.tensors[index], values) if values else None
+            suspicion = _suspicion(graph, graph.tensors[index], values) if values else None
             if suspicion:
                 yield signature.key, name, suspicion
 
 
-def _suspicion(graph: Graph, name: str, tensor: Tensor, values: Sequence[np.ndarray]) -> Suspicion | None:
+def _suspicion(graph: Graph, tensor: Tensor, values: Sequence[np.ndarray]) -> Suspicion | None:
     low = min(float(value.min()) for value in values)
     high = max(float(value.max()) for value in values)
     if not -1e8 < low < high < 1e8:  # a constant, or an attention mask
         return None
     found = f"its values run from {low:.3g} to {high:.3g}"
     axis = channel_axis(values[0].shape)
-    is_picture = axis is not None and kind_of(graph, name, tensor) is Kind.PICTURE
+    is_picture = axis is not None and input_roles(graph)[tensor.id].kind is Kind.PICTURE
     stated = _stated_range(graph, tensor, values[0].shape[axis or -1] if values[0].ndim else 1, is_picture)
     if stated and np.allclose(stated, (low, high), atol=_END_TOLERANCE * (high - low), rtol=0):
         return None

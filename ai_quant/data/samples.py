@@ -21,7 +21,6 @@ from ai_quant.data.variety import variety_doubts
 from ai_quant.errors import DataError
 from ai_quant.litert.model.calls import Sample, StatePairs
 from ai_quant.litert.model.graph import Graph
-from ai_quant.litert.runtime.ports import signature_specs
 
 DataLike = PathLike | np.ndarray | Mapping[Any, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
 
@@ -208,21 +207,3 @@ def _is_steady(data: Any) -> bool:
     if isinstance(data, Mapping | list | tuple):
         return all(map(_is_steady, data.values() if isinstance(data, Mapping) else data))
     return hasattr(data, "shape") or isinstance(data, int | float | str | os.PathLike)
-
-
-def synthetic_samples(
-    graph: Graph, count: int = 1, ranges: Mapping[str, tuple[float, float]] | None = None
-) -> list[Sample]:
-    """Return seeded samples for a model without data: floats within `ranges` or from 0.1 to 1, and zero integers."""
-    random = np.random.default_rng(0)
-    samples = []
-    for signature, spec in zip(graph.entry_points, signature_specs(graph), strict=True):
-        for _ in range(count):
-            feed = {name: port.zeros() for name, port in spec.inputs.items()}
-            for name, value in feed.items():
-                if value.dtype.kind == "f":
-                    low, high = (ranges or {}).get(graph.tensors[signature.inputs[name]].label, (0.1, 1))
-                    low, high = np.clip((low, high), -1e9, 1e9)
-                    feed[name] = np.asarray(random.uniform(low, high, value.shape), value.dtype)
-            samples.append((spec.key, feed))
-    return samples

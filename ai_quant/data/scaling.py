@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ai_quant.data.coercion import accepted_shape
 from ai_quant.data.first_layer import first_layer, standardization
-from ai_quant.data.kinds import channel_axis
 from ai_quant.data.metadata import input_metadata
 from ai_quant.data.normalization import IMAGENET, RAW, SIGNED, UNIT, Normalization
 from ai_quant.litert.model.graph import Graph, Tensor
+from ai_quant.litert.ops.inputs import channel_axis
 from ai_quant.numerics import dtypes
 
 _PIXEL_SPREAD = 0.27  # the standard deviation of photographs, as a share of their range
@@ -38,7 +37,7 @@ def plausible_normalizations(graph: Graph, tensor: Tensor, channels: int) -> Seq
     """Return the usual normalizations that the first layer does not rule out. It tells apart only a factor of 255."""
     if takes_raw_pixels(graph, tensor):
         return (RAW,)
-    is_from_pytorch = channels == 3 and channel_axis(accepted_shape(tensor)) == -3
+    is_from_pytorch = channels == 3 and channel_axis(tensor.stated_shape) == -3
     return (IMAGENET, UNIT, SIGNED) if is_from_pytorch else (UNIT, SIGNED)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ai_quant.data.samples import synthetic_samples
+from ai_quant.data.sources.synthetic.calls import SyntheticCalls
 from ai_quant.errors import CheckError, CrashError, InterpreterError, RefusedFormError
 from ai_quant.evaluation.evaluator import Evaluator, Original
 from ai_quant.evaluation.metrics import ErrorStats, OutputErrors, output_title
@@ -54,13 +54,13 @@ def check(
         firsts = ordered[: len({key for key, _ in samples})]
         return checker.run(firsts, lambda: ordered[:CONFIRMING_SAMPLES], is_real_data=True)
     try:
-        synthetic = synthetic_samples(original, ranges=ranges)
+        synthetic = list(SyntheticCalls.plain(original, ranges=ranges))
     except InterpreterError as cause:
         if any(original.tensors[i].size > MAX_SYNTHETIC_VALUES for i in original.subgraphs[0].inputs):
             return _unverified(cause.reason)  # loading it would ask for all that memory
         return checker.load("no inputs can be synthesized for it")
     return checker.run(
-        synthetic, partial(synthetic_samples, original, CONFIRMING_SAMPLES, ranges=ranges), is_real_data=False
+        synthetic, lambda: list(SyntheticCalls.plain(original, CONFIRMING_SAMPLES, ranges)), is_real_data=False
     )
 
 

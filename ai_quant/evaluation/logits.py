@@ -8,7 +8,7 @@ import numpy as np
 from ai_quant.evaluation.metrics import rounded
 from ai_quant.litert.model.calls import Feed
 from ai_quant.litert.model.graph import Graph, Signature
-from ai_quant.litert.ops.decoder import vocabulary_of
+from ai_quant.litert.ops.inputs import input_roles
 
 LOGITS = "logits"
 PROBABILITIES = "probabilities"
@@ -35,7 +35,7 @@ def token_input(graph: Graph, signature: Signature, output: str) -> str | None:
         tensor = graph.tensors[tensor_id]
         # A table of positions can be as long as an embedding is wide.
         may_be_positions = width <= max(tensor.shape, default=0)
-        if not may_be_positions and vocabulary_of(graph, name, tensor_id) == width:
+        if not may_be_positions and input_roles(graph)[tensor_id].vocabulary == width:
             return name
     return None
 

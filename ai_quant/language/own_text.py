@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ai_quant.base.progress import track
-from ai_quant.data.tokens import zipf_tokens
+from ai_quant.data.sources.synthetic.signals import token_ids
 from ai_quant.language.batched_decoder import BatchedDecoder
 from ai_quant.language.batched_ops import softmax
 from ai_quant.language.documents import Document
@@ -94,7 +94,7 @@ def _prompts(
     """Yield prompts without end: three openings for each request, or without a tokenizer one common token."""
     if tokenizer is None:
         while True:
-            yield zipf_tokens(random, vocabulary, (1,)).tolist()
+            yield token_ids(random, (1,), vocabulary).tolist()
     openings = itertools.cycle(_OPENINGS)
     for request in itertools.cycle(_REQUESTS):
         documents: list[Document] = [[{"role": "user", "content": request}], *itertools.islice(openings, 3)]

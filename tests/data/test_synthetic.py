@@ -5,10 +5,10 @@ import pytest
 
 import ai_quant
 from ai_quant import SyntheticData
-from ai_quant.data.kinds import Kind, kind_of
 from ai_quant.data.samples import Samples
 from ai_quant.errors import DataError
 from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.ops.inputs import Kind, input_roles
 from tests.support import litert
 from tests.support.nets import RELU, Net, ints, options, two_layers
 
@@ -44,7 +44,7 @@ def test_each_kind_of_input_is_recognized_and_gets_varied_values(name, shape, ki
     net = Net()
     model = net.model(net.conv(net.feed(name, shape)))
     graph = read_model(model)
-    assert kind_of(graph, name, graph.by_name[name]) is kind
+    assert input_roles(graph)[graph.by_name[name].id].kind is kind
     values = columns(model)[0][name]
     assert values.shape == (32, *shape) and values.dtype == np.float32
     assert np.isfinite(values).all() and len({value.tobytes() for value in values}) == 32

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ai_quant.data.samples import synthetic_samples
+from ai_quant.data.sources.synthetic.calls import SyntheticCalls
 from ai_quant.litert.model.reader import read_model
 from ai_quant.litert.model.writer import model_bytes
 from benchmarks.outside import PROJECT, SHARED
@@ -47,7 +47,7 @@ def networks():
 def outside_models():
     for path in sorted(SHARED.glob("models/*/*.tflite")):
         if path.stat().st_size < _MAX_OUTSIDE_BYTES and path.stem != "embedding_lookup":
-            (_, feed), *_ = synthetic_samples(read_model(path))
+            (_, feed), *_ = SyntheticCalls.plain(read_model(path))
             yield path.stem, path.read_bytes(), {name: value[None] for name, value in feed.items()}
 
 

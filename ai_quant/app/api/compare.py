@@ -13,7 +13,8 @@ from ai_quant.app.report.comparison import Comparison
 from ai_quant.app.report.inspection import inspection_of
 from ai_quant.base.input_files import record_inputs, recorded_inputs
 from ai_quant.data.given_labels import name_of_labels, paired_labels
-from ai_quant.data.samples import DataLike, Samples, synthetic_samples
+from ai_quant.data.samples import DataLike, Samples
+from ai_quant.data.sources.synthetic.calls import SyntheticCalls
 from ai_quant.errors import DataError, ModelError
 from ai_quant.evaluation.accuracy import MetricFunction
 from ai_quant.evaluation.evaluator import Original
@@ -100,7 +101,7 @@ def compare(
     is_made_up = data is None
     if data is None:
         data = {
-            key: [feed for own, feed in synthetic_samples(original, _SYNTHETIC_SAMPLES) if own == key]
+            key: [feed for own, feed in SyntheticCalls.plain(original, _SYNTHETIC_SAMPLES) if own == key]
             for key in (entry.key for entry in original.entry_points)
         }
     samples = Samples(original, data, pairs, trust_data or is_made_up)

@@ -20,7 +20,6 @@ from ai_quant.app.report.weight_groups import (
     weight_groups,
 )
 from ai_quant.base import text
-from ai_quant.data.coercion import accepted_shape
 from ai_quant.litert.model.graph import Graph, Tensor
 from ai_quant.litert.model.source import ModelSource
 from ai_quant.litert.ops.composites import COMPOSITE
@@ -183,7 +182,7 @@ def port_infos(graph: Graph) -> tuple[PortInfo, ...]:
         sides = (("input", signature.inputs, spec.inputs), ("output", signature.outputs, spec.outputs))
         for side, tensors, ports in sides:
             for name, port in ports.items():
-                shape = accepted_shape(graph.tensors[tensors[name]])
+                shape = graph.tensors[tensors[name]].stated_shape
                 qparams = (port.scale, port.zero_point) if port.scale else (None, None)
                 infos.append(PortInfo(spec.key, side, name, port.dtype, shape, *qparams))
     return tuple(infos)

@@ -82,7 +82,7 @@ class ArrayFolder(DataSource):
     def _raw(self, file: Path, tensor: Tensor) -> Column:
         """Return the samples in a file of bare values."""
         dtype = self._dtype(tensor)
-        accepted = coercion.accepted_shape(tensor)
+        accepted = tensor.stated_shape
         shape = accepted[1:] if len(accepted) > 1 else accepted
         if -1 in shape or not math.prod(shape):
             raise DataError(f'{self.path}: raw files have no shape, and "{tensor.label}" takes any; save them as .npy')
@@ -115,14 +115,14 @@ class ArrayFolder(DataSource):
 
 
 def _takes_a_fixed_batch(tensor: Tensor) -> bool:
-    accepted = coercion.accepted_shape(tensor)
+    accepted = tensor.stated_shape
     return len(accepted) > 1 and accepted[0] > 1 and -1 not in accepted
 
 
 def _rows(file: Path, tensor: Tensor) -> Column:
     """Return a .npy file as rows of a batch, whether it holds one row, several, or whole batches."""
     stored = open_arrays(file)[file.stem]
-    shape = coercion.accepted_shape(tensor)[1:]
+    shape = tensor.stated_shape[1:]
     if stored.shape[-len(shape) :] != shape:
         raise coercion.shape_error(stored.shape, tensor, str(file))
 

@@ -92,7 +92,7 @@ class ImageFolder(PictureSource):
 
     def _geometry(self, tensor: Tensor, wanted: Wanted) -> tuple[tuple[int, int], int, bool, tuple[int, ...]]:
         """Return the height and width, the number of channels, whether they come first, and the shape of a sample."""
-        accepted = coercion.accepted_shape(tensor)
+        accepted = tensor.stated_shape
         given = self.given_size
         if len(accepted) == 2 and given and accepted[1] in (given[0] * given[1] * n for n in _CHANNEL_COUNTS):
             return given, accepted[1] // math.prod(given), False, accepted[1:]

@@ -1,17 +1,12 @@
 """The roles in a language model's signatures: tokens, positions, masks, KV caches and logits, in prefill and decode."""
 
 import math
-import re
 from dataclasses import dataclass
 
 from ai_quant.litert.model.calls import StatePairs
-from ai_quant.litert.model.graph import ABSENT, Graph, Signature
+from ai_quant.litert.model.graph import Graph, Signature
+from ai_quant.litert.ops.inputs import TEXT_KINDS, Kind, input_roles
 
-POSITION = re.compile("pos|offset|index", re.IGNORECASE)
-MASK = re.compile("mask", re.IGNORECASE)
-_SEGMENT = re.compile("type|segment", re.IGNORECASE)
-_LOOKUPS = {"EMBEDDING_LOOKUP": 0, "GATHER": 1, "GATHER_ND": 1}  # the position of the indices
-_MAX_STEPS_TO_TABLE = 8
 _LEAST_MAGIC_SIZE = 11
 
 
@@ -47,30 +42,26 @@ def find_decoder(graph: Graph, state: StatePairs) -> Decoder | None:
     if decode:
         prefills = [roles for roles in found if roles.length > 1 and roles.caches]
         prefill = min(prefills, key=lambda roles: abs(roles.length - 128), default=None)
-        return Decoder(prefill, decode, _logit_count(graph, decode), _context(graph, decode))
+        return Decoder(prefill, decode, _logit_count(graph, decode), context_of(graph, decode.signature))
     for roles in found:
         if roles.logits and roles.length > 1 and not roles.caches and not roles.takes_embeddings:
             width = _logit_count(graph, roles)
             has_all_rows = graph.tensors[roles.signature.outputs[roles.logits]].size == width * roles.length
-            if has_all_rows and width == vocabulary_of(graph, roles.text, roles.signature.inputs[roles.text]):
+            if has_all_rows and width == input_roles(graph)[roles.signature.inputs[roles.text]].vocabulary:
                 return Decoder(roles, None, width, roles.length)
     return None
 
 
-def vocabulary_of(graph: Graph, name: str, tensor: int) -> int:
-    """Return the rows of the smallest table that an input of tokens indexes, or 0 for any other input."""
-    has_other_role = any(pattern.search(name) for pattern in (POSITION, MASK, _SEGMENT))
-    if has_other_role or graph.tensors[tensor].dtype not in ("int32", "int64"):
-        return 0
-    reached = {tensor}
-    for _ in range(_MAX_STEPS_TO_TABLE):
-        readers = [op for i in reached for op in graph.consumers(i) if op.kind != "SHAPE"]
-        lookups = [op for op in readers if op.kind in _LOOKUPS and op.input(_LOOKUPS[op.kind]) in reached]
-        tables = [graph.tensors[i].shape for op in lookups if (i := op.input(1 - _LOOKUPS[op.kind])) != ABSENT]
-        if tables:
-            return min(shape[0] if shape else 0 for shape in tables)
-        reached = {i for op in readers for i in op.outputs if i != ABSENT and not graph.tensors[i].is_float}
-    return 0
+def context_of(graph: Graph, signature: Signature) -> int:
+    """Return the length of the masks, or without one the axis along which the KV cache is updated."""
+    masks = (graph.tensors[i] for i in signature.inputs.values() if input_roles(graph)[i].kind is Kind.MASK)
+    lengths = [mask.shape[-1] for mask in masks if mask.shape]
+    if not lengths:
+        for op in graph.subgraphs[signature.subgraph].ops:
+            if op.kind == "DYNAMIC_UPDATE_SLICE":
+                axes = zip(*(graph.tensors[i].shape for i in op.inputs[:2]), strict=False)
+                lengths += [whole for whole, part in axes if whole > part]
+    return min(lengths, default=1)
 
 
 def magic_sizes(graph: Graph) -> set[int]:
@@ -94,16 +85,14 @@ def _is_prime(number: int) -> bool:
 
 def _roles(graph: Graph, signature: Signature, caches: tuple[str, ...]) -> Roles | None:
     """Return the roles in a signature, or None if it takes no text, or has an input of another role."""
-    inputs = {name: graph.tensors[i] for name, i in signature.inputs.items() if name not in caches}
-    masks = tuple(name for name in inputs if MASK.search(name))
-    positions = next((name for name in inputs if POSITION.search(name) and name not in masks), None)
-    others = [name for name in inputs if name not in masks and name != positions]
-    if len(others) != 1:
+    kinds = {name: input_roles(graph)[i].kind for name, i in signature.inputs.items() if name not in caches}
+    masks = tuple(name for name in kinds if kinds[name] is Kind.MASK)
+    positions = next((name for name in kinds if kinds[name] is Kind.POSITIONS), None)
+    others = [name for name in kinds if name not in masks and name != positions]
+    if len(others) != 1 or kinds[others[0]] not in TEXT_KINDS:
         return None
-    text = inputs[others[0]]
-    takes_embeddings = "embed" in others[0].lower() and len(text.shape) > 1
-    if not takes_embeddings and not vocabulary_of(graph, others[0], text.id):
-        return None
+    text = graph.tensors[signature.inputs[others[0]]]
+    takes_embeddings = kinds[others[0]] is Kind.EMBEDDINGS
     shape = text.shape[:-1] if takes_embeddings else text.shape
     if not shape or math.prod(shape) != shape[-1]:
         return None
@@ -117,15 +106,3 @@ def _roles(graph: Graph, signature: Signature, caches: tuple[str, ...]) -> Roles
 def _logit_count(graph: Graph, roles: Roles) -> int:
     assert roles.logits
     return graph.tensors[roles.signature.outputs[roles.logits]].shape[-1]
-
-
-def _context(graph: Graph, decode: Roles) -> int:
-    """Return the length of the masks, or without one the axis along which the KV cache is updated."""
-    shapes = [graph.tensors[decode.signature.inputs[name]].shape for name in decode.masks]
-    lengths = [shape[-1] for shape in shapes if shape]
-    if not lengths:
-        for op in graph.subgraphs[decode.signature.subgraph].ops:
-            if op.kind == "DYNAMIC_UPDATE_SLICE":
-                axes = zip(*(graph.tensors[i].shape for i in op.inputs[:2]), strict=True)
-                lengths += [whole for whole, part in axes if whole > part]
-    return min(lengths, default=1)

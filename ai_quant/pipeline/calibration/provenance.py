@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from ai_quant.data.doubts import IF_RIGHT
-from ai_quant.data.kinds import Kind, kind_of
 from ai_quant.data.misscaling import scale_doubts
 from ai_quant.data.samples import Samples
 from ai_quant.errors import DataError
@@ -13,6 +12,7 @@ from ai_quant.litert.model.calls import StatePairs
 from ai_quant.litert.model.constants import Stored
 from ai_quant.litert.model.graph import Graph
 from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.ops.inputs import Kind, input_roles
 from ai_quant.pipeline.calibration.statistics import Provenance, Statistics
 
 _PIECES = 3  # of each constant; training changes all of it
@@ -73,9 +73,9 @@ def _doubts_of_ranges(graph: Graph, state: StatePairs, statistics: Statistics) -
     for signature in graph.entry_points:
         if len(signature.inputs) != 1:
             continue
-        ((name, index),) = signature.inputs.items()
+        (index,) = signature.inputs.values()
         tensor = graph.tensors[index]
         low, high = statistics.ranges.get(tensor.label, (0, 0))
-        if low < high and np.abs([low, high]).max() < 1e8 and kind_of(graph, name, tensor) is Kind.PICTURE:
+        if low < high and np.abs([low, high]).max() < 1e8 and input_roles(graph)[index].kind is Kind.PICTURE:
             pictures = Samples(graph, {signature.key: SyntheticData(range=(low, high), count=_STAND_INS)}, state)
             yield from (doubt.message for doubt in scale_doubts(graph, state, list(pictures)) if doubt.is_sure)

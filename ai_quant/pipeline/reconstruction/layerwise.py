@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from ai_quant.algorithms import layerwise, mse
 from ai_quant.algorithms.base import Encoding, WeightRequest
-from ai_quant.data.tokens import synthetic_text
 from ai_quant.errors import listing
 from ai_quant.litert.model.calls import Sample, StatePairs
 from ai_quant.litert.model.graph import Op
@@ -56,7 +55,9 @@ def reconstruct_layer_by_layer(
         solved = {by_key[key]: encoding for key, encoding in fitted.items()}
     elif layers:
         if samples is None:
-            samples, warnings = synthetic_text(plan.graph, state)
+            from ai_quant.data.sources.synthetic.source import calls_for_fitting
+
+            samples, warnings = calls_for_fitting(plan.graph, state)
         inlined = _with_layers_inlined(plan, layers)
         solved = solve_by_segment(solver, inlined, samples, state, settings.memory, "fitting", budget.take)
     unreached = [plan.ops[matrix.slots[0].op].op for matrix in layers if matrix not in solved]

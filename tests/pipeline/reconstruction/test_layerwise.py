@@ -8,8 +8,7 @@ import pytest
 import ai_quant
 from ai_quant.base.children import can_fork
 from ai_quant.base.sizes import parse_size
-from ai_quant.data import tokens
-from ai_quant.data.tokens import synthetic_text
+from ai_quant.data.sources.synthetic import source as synthetic
 from ai_quant.errors import InterpreterError, RecipeError
 from ai_quant.litert.model.reader import read_model
 from ai_quant.litert.model.source import ModelSource
@@ -29,8 +28,8 @@ MIN_MAX = "dynamic_wi4b32_afp32"
 
 @pytest.fixture(autouse=True)
 def _less_made_up_text(monkeypatch):
-    monkeypatch.setattr(tokens, "TOKENS", 1024)
-    monkeypatch.setattr(tokens, "MAX_CALLS", 96)
+    monkeypatch.setattr(synthetic, "_FITTED_TOKENS", 1024)
+    monkeypatch.setattr(synthetic, "_MOST_FITTED_CALLS", 96)
 
 
 def graph_of(model):
@@ -167,7 +166,7 @@ def test_signatures_with_kv_caches_share_their_fitted_weights(samples):
 
 def test_synthetic_calls_have_valid_tokens_positions_and_masks():
     graph = graph_of(Decoder(layers=1).cached())
-    calls, warnings = synthetic_text(graph, state_pairs(graph))
+    calls, warnings = synthetic.calls_for_fitting(graph, state_pairs(graph))
     assert not warnings
     for _, feed in calls:
         start, length = feed["input_pos"][0], len(feed["tokens"])

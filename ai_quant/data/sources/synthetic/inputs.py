@@ -1,25 +1,20 @@
 """Make the values of one input: a signal of its kind, in the range that is stated or else in each plausible one."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from ai_quant.data import scaling
-from ai_quant.data.coercion import accepted_shape
 from ai_quant.data.first_layer import FirstLayer, first_layer
-from ai_quant.data.kinds import Kind, channel_axis, kind_of, vocabulary_of
 from ai_quant.data.metadata import input_metadata
 from ai_quant.data.normalization import RAW, Normalization
 from ai_quant.data.sources.picture_source import PictureSource
 from ai_quant.data.sources.synthetic import signals
+from ai_quant.data.sources.synthetic.makers import Bounds, Maker, Turn
 from ai_quant.data.sources.synthetic.signals import Shape
 from ai_quant.litert.model.graph import Graph, Tensor
+from ai_quant.litert.ops.inputs import Kind, channel_axis, input_roles
 from ai_quant.numerics.mask_values import SYNTHETIC_MASK_VALUE
-
-Bounds = tuple[float, float]
 
 # The sizes of axes that the model leaves open.
 _OPEN_SIDE = 224
@@ -30,34 +25,16 @@ _USUAL_GAINS = (0.25, 4.0)  # of a first layer that was trained on values with a
 _SIGMAS = 3  # of a normal signal, between the middle of a stated range and its ends
 
 
-class Turn(NamedTuple):
-    """What the inputs of one sample have in common."""
-
-    random: "np.random.Generator"
-    number: int
-    filled: float  # the share of a sequence that is no padding
-
-
-@dataclass(frozen=True, eq=False)
-class Maker:
-    """The maker of one input's values."""
-
-    kind: Kind
-    shape: Shape
-    make: Callable[[Turn], np.ndarray]
-    guess: str | None = None  # the range, in words, if nothing stated it
-
-
-def maker_of(graph: Graph, name: str, tensor: Tensor, options: PictureSource, bounds: Bounds | None) -> Maker:
+def maker_of(graph: Graph, tensor: Tensor, options: PictureSource, bounds: Bounds | None) -> Maker:
     """Return the maker for an input. `options` and `bounds` are the user's, and outrank what the model states."""
-    kind = kind_of(graph, name, tensor)
+    role = input_roles(graph)[tensor.id]
+    kind = role.kind
     if kind is Kind.PICTURE:
         return _pictures(graph, tensor, options, bounds)
     shape = _shape(tensor, _OPEN_LENGTHS.get(kind, _OPEN_TOKENS))
     if kind is Kind.TOKENS:
-        vocabulary = vocabulary_of(graph, tensor)
         return Maker(
-            kind, shape, lambda turn: signals.token_ids(turn.random, shape, vocabulary) * _unpadded(shape, turn)
+            kind, shape, lambda turn: signals.token_ids(turn.random, shape, role.vocabulary) * _unpadded(shape, turn)
         )
     if kind is Kind.MASK:
         return Maker(kind, shape, lambda turn: _mask(graph, tensor, shape, turn))
@@ -78,7 +55,7 @@ def maker_of(graph: Graph, name: str, tensor: Tensor, options: PictureSource, bo
 
 def _shape(tensor: Tensor, length: int) -> Shape:
     """Return the input's shape, with `length` for each open axis, but the batch, that the file stores as 1."""
-    sizes = enumerate(zip(tensor.shape, accepted_shape(tensor), strict=False))
+    sizes = enumerate(zip(tensor.shape, tensor.stated_shape, strict=False))
     is_batched = len(tensor.shape) > 1
     return tuple(
         length if (size, accepted) == (1, -1) and (axis or not is_batched) else size for axis, (size, accepted) in sizes
@@ -86,7 +63,7 @@ def _shape(tensor: Tensor, length: int) -> Shape:
 
 
 def _pictures(graph: Graph, tensor: Tensor, options: PictureSource, bounds: Bounds | None) -> Maker:
-    accepted = accepted_shape(tensor)
+    accepted = tensor.stated_shape
     axis = channel_axis(accepted)
     assert axis is not None
     shape = list(tensor.shape)

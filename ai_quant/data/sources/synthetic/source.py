@@ -1,23 +1,21 @@
 """The source of samples for a model that comes without any: `-d synthetic`."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-import numpy as np
-
 from ai_quant.base.files import PathLike
-from ai_quant.data.kinds import Kind
 from ai_quant.data.normalization import HOW_TO_STATE
 from ai_quant.data.sources.base import SYNTHETIC, Part, Wanted
 from ai_quant.data.sources.picture_source import PictureSource
-from ai_quant.data.sources.synthetic.inputs import Bounds, Maker, Turn, maker_of
-from ai_quant.data.tokens import synthetic_text
+from ai_quant.data.sources.synthetic.calls import SyntheticCalls
+from ai_quant.data.sources.synthetic.inputs import maker_of
+from ai_quant.data.sources.synthetic.makers import Bounds, Maker
 from ai_quant.errors import DataError
-from ai_quant.litert.model.calls import Sample
-from ai_quant.litert.model.graph import Graph, Signature, Tensor
+from ai_quant.litert.model.calls import StatePairs
+from ai_quant.litert.model.graph import Graph, Signature
+from ai_quant.litert.ops.inputs import Kind, input_roles
 from ai_quant.litert.runtime.ports import MAX_SYNTHETIC_VALUES
 from ai_quant.numerics import dtypes
 
@@ -26,7 +24,8 @@ MAX_COUNT = 100_000
 _LEAST_COUNT = 4
 _USUAL_VALUES = 1 << 24  # of all samples; unless a count is given, large inputs get fewer samples
 _KEPT_VALUES = 1 << 25  # up to this, the samples are made once and kept in memory
-_LEAST_FILLED = 0.3  # of a sequence with padding
+_FITTED_TOKENS = 8192  # of all calls, where layers are fitted without samples
+_MOST_FITTED_CALLS = 512  # of one signature, which limits one that takes a token at a time
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,6 @@ class SyntheticData(PictureSource):
 
     def open(self, wanted: Wanted) -> Callable[[], Iterable[Part]]:
         graph = wanted.graph
-        if any(wanted.state.values()) and any(graph.ops("DYNAMIC_UPDATE_SLICE")):
-            wanted.notes.synthesized.append(Kind.TOKENS.value)
-            return lambda: [Part(SYNTHETIC, self._decoder_calls(wanted))]
         makers = {signature.key: self._makers(signature, wanted) for signature in wanted.signatures}
         every = [maker for own in makers.values() for maker in own.values()]
         self._refuse_idle_options(every)
@@ -65,10 +61,9 @@ class SyntheticData(PictureSource):
         if values > MAX_SYNTHETIC_VALUES:
             raise DataError(f"{self.path}: the inputs of {graph.source} are too large to synthesize; pass samples")
         count = self.count or usual_count(graph)
-        if count * values > _KEPT_VALUES:
-            return lambda: [Part(SYNTHETIC, _samples(wanted, makers, count))]
-        kept = list(_samples(wanted, makers, count))
-        return lambda: [Part(SYNTHETIC, kept)]
+        calls = SyntheticCalls(graph, makers, dict.fromkeys(makers, count))
+        samples = calls if count * values > _KEPT_VALUES else list(calls)
+        return lambda: [Part(SYNTHETIC, samples)]
 
     def _makers(self, signature: Signature, wanted: Wanted) -> dict[str, Maker]:
         """Return the maker of each input but the states, which the model carries from one sample to the next."""
@@ -78,7 +73,7 @@ class SyntheticData(PictureSource):
         for name, tensor in wanted.inputs(signature).items():
             if min(tensor.shape, default=1) < 1 or not dtypes.is_numeric(tensor.dtype):
                 raise DataError(f'{self.path}: no values can be made for the input "{name}"; pass samples')
-            maker = makers[name] = maker_of(wanted.graph, name, tensor, self, bounds)
+            maker = makers[name] = maker_of(wanted.graph, tensor, self, bounds)
             wanted.notes.synthesized.append(f"{maker.kind.value} {maker.guess or ''}".strip())
             if maker.guess:
                 fix = HOW_TO_STATE if maker.kind is Kind.PICTURE else "state it with --range=LOW,HIGH (range=)"
@@ -92,12 +87,6 @@ class SyntheticData(PictureSource):
         if given and all(maker.kind is not Kind.PICTURE for maker in makers):
             raise DataError(f'{self.path}: no input takes pictures, so "{given[0]}" does not apply; use --range')
 
-    def _decoder_calls(self, wanted: Wanted) -> Iterator[Sample]:
-        """Yield the first calls of each signature of a model with a KV cache."""
-        calls, _ = synthetic_text(wanted.graph, wanted.state)
-        for _, own in itertools.groupby(calls, key=lambda sample: sample[0]):
-            yield from itertools.islice(own, self.count or COUNT)
-
 
 def usual_count(graph: Graph, most: int = COUNT) -> int:
     """Return the number of samples for each signature: `most`, or fewer if the inputs are large."""
@@ -105,17 +94,27 @@ def usual_count(graph: Graph, most: int = COUNT) -> int:
     return min(max(_USUAL_VALUES // max(values, 1), _LEAST_COUNT), most)
 
 
-def _samples(wanted: Wanted, makers: Mapping[str, Mapping[str, Maker]], count: int) -> Iterator[Sample]:
-    random = np.random.default_rng(0)
-    for number in range(count):
-        for signature in wanted.signatures:
-            filled = random.uniform(_LEAST_FILLED, 1) if number % 2 else 1
-            turn = Turn(random, number, filled)
-            tensors = wanted.inputs(signature)
-            own = makers[signature.key]
-            yield signature.key, {name: _typed(maker.make(turn), tensors[name]) for name, maker in own.items()}
+def calls_for_fitting(graph: Graph, state: StatePairs) -> tuple[SyntheticCalls, list[str]]:
+    """Return enough calls to fit layers on, and a warning if they are mere noise."""
+    source = SyntheticData()
+    makers = {
+        signature.key: {
+            name: maker_of(graph, graph.tensors[i], source, None)
+            for name, i in signature.inputs.items()
+            if name not in state.get(signature.key, {})
+        }
+        for signature in graph.entry_points
+    }
+    counts = {
+        key: min(math.ceil(_FITTED_TOKENS / (_rows(own) * len(makers))), _MOST_FITTED_CALLS)
+        for key, own in makers.items()
+    }
+    has_tokens = any(role.kind is Kind.TOKENS for role in input_roles(graph).values())
+    warning = "the model takes no tokens, so its weights were fitted to noise; pass samples for a closer result"
+    return SyntheticCalls(graph, makers, counts, is_text=True), [] if has_tokens else [warning]
 
 
-def _typed(values: np.ndarray, tensor: Tensor) -> np.ndarray:
-    """Return the values in the input's type. A quantized input takes real values."""
-    return np.asarray(values).astype(np.float32 if tensor.is_quantized else dtypes.to_numpy(tensor.dtype))
+def _rows(makers: Mapping[str, Maker]) -> int:
+    """Return the rows that one call gives a layer: its tokens, or else the rows of its largest input."""
+    tokens = [math.prod(maker.shape) for maker in makers.values() if maker.kind in (Kind.TOKENS, Kind.POSITIONS)]
+    return max([1, *(tokens or (math.prod(maker.shape[:-1]) for maker in makers.values()))])

@@ -1,11 +1,13 @@
-"""Tell what an input of a model holds, from its type, its shape, its name and the ops that read it."""
+"""Tell what each input of a model holds, from its type, its shape, its name and the ops that read it."""
 
 import enum
 import math
 import re
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from ai_quant.data.coercion import accepted_shape
-from ai_quant.litert.model.graph import Graph, Op, Tensor
+from ai_quant.litert.model.graph import Graph, Op, Signature, Tensor
 from ai_quant.litert.ops.table import LAYERS
 
 CHANNEL_COUNTS = (1, 3, 4)
@@ -18,6 +20,8 @@ _WAVEFORM = re.compile("audio|wave|wav$|pcm|speech", re.IGNORECASE)
 _SPECTROGRAM = re.compile("spectr|(?<![a-z])mel|logmel|mfcc|fbank|stft", re.IGNORECASE)
 _MASK = re.compile("mask", re.IGNORECASE)
 _POSITION = re.compile("pos(?![et])", re.IGNORECASE)
+_PLACE = re.compile("pos(?![et])|offset|index", re.IGNORECASE)
+_EMBEDDINGS = re.compile("embed", re.IGNORECASE)
 _SEGMENT = re.compile("type|segment", re.IGNORECASE)
 
 
@@ -29,30 +33,66 @@ class Kind(enum.Enum):
     SPECTROGRAM = "spectrograms"
     MAGNITUDES = "spectra"
     TOKENS = "token ids"
+    EMBEDDINGS = "embeddings"
     MASK = "masks"
     POSITIONS = "positions"
     FEATURES = "features"
     OTHER = "zeros"
 
 
-def kind_of(graph: Graph, name: str, tensor: Tensor) -> Kind:
-    """Return the kind of the input that a signature calls `name`."""
+TEXT_KINDS = (Kind.TOKENS, Kind.EMBEDDINGS)
+
+
+@dataclass(frozen=True)
+class Role:
+    """What one input holds."""
+
+    kind: Kind
+    vocabulary: int = 0  # of tokens: the rows of the smallest table that they index
+
+
+_known: "weakref.WeakKeyDictionary[Graph, dict[int, Role]]" = weakref.WeakKeyDictionary()
+
+
+def input_roles(graph: Graph) -> Mapping[int, Role]:
+    """Return the role of each input of each signature, by the id of its tensor. `state_pairs` tells which are state."""
+    if graph not in _known:
+        _known[graph] = {i: role for own in graph.entry_points for i, role in _roles_in(graph, own).items()}
+    return _known[graph]
+
+
+def _roles_in(graph: Graph, signature: Signature) -> dict[int, Role]:
+    roles = {i: _role_of(graph, name, graph.tensors[i]) for name, i in signature.inputs.items()}
+    # Only beside a text do these looser names stand for its positions.
+    places = [
+        i
+        for name, i in signature.inputs.items()
+        if _PLACE.search(name) and roles[i].kind in (Kind.TOKENS, Kind.FEATURES, Kind.OTHER)
+    ]
+    if any(role.kind in TEXT_KINDS for i, role in roles.items() if i not in places):
+        roles |= {i: Role(Kind.POSITIONS) for i in places if len(graph.tensors[i].shape) <= 2}
+    return roles
+
+
+def _role_of(graph: Graph, name: str, tensor: Tensor) -> Role:
     is_real = "float" in tensor.dtype or tensor.is_quantized
-    shape = accepted_shape(tensor)
-    is_named_sound = bool(_WAVEFORM.search(name) or _SPECTROGRAM.search(name))
-    if channel_axis(shape) is not None and (is_real or tensor.dtype in ("uint8", "int8")) and not is_named_sound:
-        return Kind.MASK if _MASK.search(name) else Kind.PICTURE
     if _MASK.search(name) and tensor.dtype != "string":
-        return Kind.MASK
+        return Role(Kind.MASK)
+    if is_real and len(tensor.shape) > 1 and _EMBEDDINGS.search(name):
+        return Role(Kind.EMBEDDINGS)
+    is_named_sound = bool(_WAVEFORM.search(name) or _SPECTROGRAM.search(name))
+    may_be_pixels = is_real or tensor.dtype in ("uint8", "int8")
+    if channel_axis(tensor.stated_shape) is not None and may_be_pixels and not is_named_sound:
+        return Role(Kind.PICTURE)
     if not is_real and _SEGMENT.search(name):
-        return Kind.OTHER
+        return Role(Kind.OTHER)
     if "int" in tensor.dtype and not is_real and _POSITION.search(name):
-        return Kind.POSITIONS
-    if vocabulary_of(graph, tensor):
-        return Kind.TOKENS
+        return Role(Kind.POSITIONS)
+    if vocabulary := _vocabulary_of(graph, tensor):
+        return Role(Kind.TOKENS, vocabulary)
     if tensor.dtype == "int16" and not is_real and tensor.size >= _LEAST_WAVEFORM:
-        return Kind.WAVEFORM
-    return _kind_of_reals(graph, name, tensor) if is_real else Kind.OTHER
+        return Role(Kind.WAVEFORM)
+    return Role(_kind_of_reals(graph, name, tensor) if is_real else Kind.OTHER)
 
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:
@@ -70,7 +110,7 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
     return None
 
 
-def vocabulary_of(graph: Graph, tensor: Tensor) -> int:
+def _vocabulary_of(graph: Graph, tensor: Tensor) -> int:
     """Return the rows of the smallest table that the input indexes, as integers or as floats, or else 0."""
 
     def carries_ids(op: Op) -> bool:
@@ -95,7 +135,7 @@ def _table_rows(graph: Graph, lookup: Op) -> int:
 
 
 def _kind_of_reals(graph: Graph, name: str, tensor: Tensor) -> Kind:
-    shape = accepted_shape(tensor)
+    shape = tensor.stated_shape
     axes = [size for size in (shape[1:] or shape) if size != 1]
     before_layers = {op.kind for op in graph.downstream([tensor.id], lambda op: op.kind not in LAYERS)}
     if "RFFT2D" in before_layers:
