@@ -44,6 +44,17 @@ def memory_of_tree(process: "psutil.Process") -> int:
     return total
 
 
+def private_bytes() -> int:
+    """Return the bytes that this process holds beside mapped files, once its heap has given back its free pages."""
+    import ctypes
+
+    import psutil
+
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+    return _private_memory(psutil.Process())
+
+
 def end_with_thread(parent: int) -> None:
     """Have Linux kill this process when the thread that started it ends. Unlike a `Watchdog`, it allows forks."""
     import ctypes

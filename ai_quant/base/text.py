@@ -17,6 +17,12 @@ def size(count: int) -> str:
     return f"{count} B"
 
 
+def duration(seconds: float) -> str:
+    """Return a time with three digits, such as "1.25 ms"."""
+    unit, factor = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{float(f'{seconds * factor:.3g}'):g} {unit}"
+
+
 def counted(count: int, noun: str) -> str:
     """Return a count with its noun, such as "1 sample" or "2 samples"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

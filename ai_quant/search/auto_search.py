@@ -18,7 +18,7 @@ from ai_quant.search.goals import LeastCost
 from ai_quant.search.loop import Trial, search
 from ai_quant.search.problem import BYTES, NOISE, SECONDS, Assignment, Costs, Problem
 from ai_quant.search.space import ROUNDING_SHARE, SearchSpace, without_reconstruction
-from ai_quant.search.timing import LocalTimer
+from ai_quant.search.timing import is_slow, retimed
 
 GOAL_DB = AMPLE_DB  # the quality of every output
 _LEAST_DB = 22.0  # under it, the task may not be kept
@@ -62,11 +62,11 @@ class AutoSearch:
         """Choose by speed and size alone."""
         return self._recipe(self._fastest, steps)
 
-    def measured(self, candidates: Candidates, timer: LocalTimer | None, steps: tuple[str, ...]) -> Candidate:
+    def measured(self, candidates: Candidates, steps: tuple[str, ...]) -> Candidate:
         """Probe the op groups and measure candidates, until the choice is as fast as float by this machine's clock."""
         space = self._space
         assert space.split
-        for problem in self._tables(timer):
+        for problem in self._tables(candidates):
             self._fastest = self._fastest_of(problem)
             # Noise is only ever a reason against integer activations, so what is float for speed needs no probe.
             is_float = np.array([space.precisions[choice] is WEIGHTS_8 for choice in self._fastest])
@@ -77,20 +77,20 @@ class AutoSearch:
                 # A small file is worth some decibels, but not an inaccurate model.
                 larger, _ = self._search(problem, self._time_limit, candidates, steps)
                 chosen = larger if larger.quality.cautious_db >= _LEAST_DB else chosen
-            if timer is None or not timer.is_slow(chosen.built.graph):
+            if not is_slow(chosen):
                 break
         return chosen
 
-    def _tables(self, timer: LocalTimer | None) -> Iterator[Problem]:
+    def _tables(self, candidates: Candidates) -> Iterator[Problem]:
         """Yield the costs to go by: estimated, then timed, and last those of float arithmetic alone."""
         space, problem = self._space, self._allowed
         is_static = problem.is_allowed[:, space.marks(STATIC_8)].any()
-        if timer is None or space.cpu == latency.AVX2 or not is_static:  # other rates of int8 were never measured
+        # Other rates of int8 than AVX2's were never measured.
+        if not candidates.is_timed(space.settings) or space.cpu == latency.AVX2 or not is_static:
             yield problem
-        assert timer
         self._why_slower = _TIMED_SLOWER
         if is_static:
-            yield timer.retimed(space, problem)
+            yield retimed(space, problem, candidates)
         yield problem.without(space.marks(STATIC_8, DYNAMIC_8))
 
     def _fastest_of(self, problem: Problem) -> Assignment:

@@ -4,18 +4,19 @@ from functools import cached_property
 
 from absl import logging
 
+from ai_quant.evaluation.footprint import Footprint
 from ai_quant.evaluation.metrics import Output
 from ai_quant.evaluation.quality import Quality
 from ai_quant.litert.model.writer import size_of
 from ai_quant.pipeline.build import Build, build
 from ai_quant.pipeline.job import Job
 from ai_quant.recipes.rules import Recipe
-from ai_quant.recipes.settings import RECONSTRUCTION_STEPS
+from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, Settings
 from ai_quant.search.measuring import CandidateEvaluator
 
 
 class Candidate:
-    """The build of one explicit recipe. Its size and its quality are measured when first asked for."""
+    """The build of one explicit recipe. Its size, footprint and quality are measured when first asked for."""
 
     def __init__(self, built: Build, evaluator: CandidateEvaluator) -> None:
         self.built = built
@@ -34,6 +35,10 @@ class Candidate:
     def bytes(self) -> int:
         """The size of its file."""
         return size_of(self.built.graph)
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return self._evaluator.footprint(self.built)
 
     @cached_property
     def quality(self) -> Quality:
@@ -55,6 +60,10 @@ class Candidates:
     def outputs(self) -> list[Output]:
         """The outputs that are measured, in the order of their figures."""
         return self._evaluator.outputs
+
+    def is_timed(self, settings: Settings) -> bool:
+        """Tell whether footprints are measured on this machine."""
+        return self._evaluator.meter(settings).is_timed
 
     def get(self, recipe: Recipe) -> Candidate:
         """Return the candidate of an explicit recipe, building it unless it is known."""

@@ -1,8 +1,8 @@
-"""The two goals of the searches: the least noise within limits, and the least cost at a given quality."""
+"""The goals of the searches: the least cost, the least noise within limits, and the least cost at a given quality."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,13 @@ import numpy as np
 from ai_quant.search.candidates import Candidate
 from ai_quant.search.constraint import STEP_DB, Constraint
 from ai_quant.search.loop import Trial
-from ai_quant.search.problem import NOISE, Assignment, Costs, Problem
+from ai_quant.search.problem import BYTES, NOISE, RAM, SECONDS, Assignment, Costs, Problem
 
+_TIE = 1e-4  # a price that only breaks ties
 _QUIET = 1e-7  # noise below which an output has nothing left to gain
 _GROUP_SHARES = (1, 1 / 2, 1 / 4)  # of what a limit leaves, which one group may take
-_FIRST_SLACK = 1e-4  # of a limit, by which the aim falls after a trial has passed it; it grows fourfold each time
+# Of a limit, by which the aim falls after a trial has passed it; it grows fourfold each time. Sizes are the best known.
+_FIRST_SLACK = {BYTES: 1e-4, RAM: 3e-3, SECONDS: 5e-3}
 _FIRST_DB = 24.0  # where a search starts that has only a score to go by
 _LONGEST_STEP_DB = 10.0
 _OVER_FLOOR_DB = 0.35  # where a trial aims
@@ -27,6 +29,26 @@ def is_within(trial: Trial[Any], limits: Costs) -> bool:
 
 
 @dataclass(frozen=True)
+class Leanest:
+    """The assignment that is furthest within limits, whatever its noise. Without any, it is the smallest."""
+
+    limits: Costs
+
+    def solve(self, problem: Problem, tried: Sequence[Trial[Any]]) -> Assignment:
+        size = problem.total(problem.uniform(0), BYTES).sum()
+        shares = {name: 1 / (limit * problem.columns(name).sum()) for name, limit in self.limits.items()}
+        prices = {BYTES: (_TIE if shares else 1) / max(size, 1), NOISE: _TIE**2, **shares}
+        return problem.minimize(prices, self.limits if len(shares) > 1 else {})
+
+    def is_settled(self, tried: Sequence[Trial[Any]]) -> bool:
+        return is_within(tried[-1], self.limits)
+
+    def excess(self, trial: Trial[Any]) -> float:
+        """Return the largest ratio of a cost to its limit."""
+        return max((float(np.max(trial.costs[name] / limit)) for name, limit in self.limits.items()), default=0)
+
+
+@dataclass(frozen=True)
 class LeastNoise:
     """The highest mean SNR within limits. `prices` are shares of the noise. It settles once `fits` trials fit."""
 
@@ -35,9 +57,7 @@ class LeastNoise:
     fits: int = 1
 
     def solve(self, problem: Problem, tried: Sequence[Trial[Any]]) -> Assignment:
-        misses = sum(not is_within(trial, self.limits) for trial in tried)
-        slack = _FIRST_SLACK * (4**misses - 1)
-        limits = {name: limit * (1 - slack) for name, limit in self.limits.items()}
+        limits = _tightened(self.limits, tried)
         assignment = tried[-1].assignment if tried else problem.uniform(0)
         for _ in range(2):  # a decibel is a share of an output's noise, so that noise sets its price
             noises = np.maximum(problem.total(assignment, NOISE), _QUIET)
@@ -46,6 +66,15 @@ class LeastNoise:
 
     def is_settled(self, tried: Sequence[Trial[Any]]) -> bool:
         return sum(is_within(trial, self.limits) for trial in tried) >= self.fits
+
+
+def _tightened(limits: Costs, tried: Sequence[Trial[Any]]) -> Costs:
+    """Return the limits to aim at: each is lower, the more trials have passed it."""
+    aims = {}
+    for name, limit in limits.items():
+        misses = sum(not is_within(trial, {name: limit}) for trial in tried)
+        aims[name] = limit * max(1 - _FIRST_SLACK.get(name, _FIRST_SLACK[BYTES]) * (4**misses - 1), 0.5)
+    return aims
 
 
 def _cheapest_of_parts(problem: Problem, prices: Costs, limits: Costs) -> Assignment:
@@ -81,7 +110,7 @@ class LeastCost:
         leeway = 1 if tried else self.leeway
         if self.preferred and problem.is_within(self.preferred, {**self.limits, NOISE: leeway * noise}):
             return self.preferred
-        assignment = self._cheapest(problem, noise)
+        assignment = replace(self, limits=_tightened(self.limits, tried))._cheapest(problem, noise)
         bracket = self._bracket(tried)
         if len(bracket) == 2 and any(trial.assignment == assignment for trial in tried):
             # The estimates see nothing between the two, so split their difference in cost.

@@ -15,6 +15,7 @@ from ai_quant.data.split import ONE_IN
 from ai_quant.errors import CheckError, CrashError, DataError, InterpreterError, RefusedFormError
 from ai_quant.evaluation.accuracy import MetricFunction, Score, labels_at, task_metric
 from ai_quant.evaluation.evaluator import Evaluator, Metric, Model, Original
+from ai_quant.evaluation.footprint import Footprint
 from ai_quant.evaluation.metrics import Output, OutputSnrs, decibels, output_title
 from ai_quant.evaluation.quality import Quality
 from ai_quant.evaluation.tasks.meter import OutputFigures, TaskMeter
@@ -24,7 +25,10 @@ from ai_quant.litert.model.graph import Graph
 from ai_quant.litert.ops.output_kinds import DETECTIONS, SCORES, OutputKind, stated_kinds
 from ai_quant.litert.runtime.model_process import RunRequest
 from ai_quant.litert.runtime.recording import Recording, record
+from ai_quant.pipeline.build import Build
 from ai_quant.pipeline.job import Job
+from ai_quant.recipes.settings import Settings
+from ai_quant.search.footprint_meter import FootprintMeter
 
 MAX_OUTPUT_BYTES = 512 << 20  # of the float model's recording, which takes this much temporary disk space
 _SPARE_DB = 6.0
@@ -69,6 +73,7 @@ class CandidateEvaluator:
         self._samples = samples
         self._needs_all = needs_all
         self._task: Callable[[], Metric] | None = None
+        self._meter: FootprintMeter | None = None
         self.warnings: list[str] = []  # about the labels
 
     @cached_property
@@ -96,6 +101,15 @@ class CandidateEvaluator:
         """Run a quantized form on the samples. Raises `RefusedFormError` if LiteRT runs only the float model."""
         with refusing_form(self.expected.request.name), self._original.written_form(quantized) as request:
             return self._measure(request)
+
+    def meter(self, settings: Settings) -> FootprintMeter:
+        """Return the meter of time and RAM. All candidates of a search have one target, so the first settings count."""
+        self._meter = self._meter or FootprintMeter(self._original, settings, self._samples)
+        return self._meter
+
+    def footprint(self, built: Build) -> Footprint:
+        with refusing_form(self._original.source.name):
+            return self.meter(built.recipe.settings).of(built.graph)
 
     def _measure(self, request: RunRequest | None) -> Quality:
         graph = self._original.graph

@@ -13,9 +13,11 @@ import numpy as np
 
 from ai_quant.search.mincut import SINK, SOURCE, Network
 
-# The names of costs. Noise has a column for each output, and is a share of its signal.
+# The names of costs. Noise has a column for each output, and is a share of its signal. RAM is a peak: it has a column
+# for each moment of a run that may hold most, so a limit on it bounds them all.
 BYTES = "bytes"
 SECONDS = "seconds"
+RAM = "ram"
 NOISE = "noise"
 Costs = Mapping[str, float | np.ndarray]  # by name: prices, limits or measured values
 Assignment = tuple[int, ...]  # the index of each group's precision
@@ -70,7 +72,8 @@ class Problem:
             extended = np.append(old.if_any, if_any.get(groups, np.zeros(count)))
             conversions.append(ConversionCost(groups, extended, np.pad(old.if_mixed, (0, count))))
         joined = np.concatenate([self.costs, costs], 2)
-        return replace(self, names=(*self.names, *[name] * count), costs=joined, conversions=conversions)
+        fixed = np.pad(nothing + self.fixed, (0, count))
+        return replace(self, names=(*self.names, *[name] * count), costs=joined, conversions=conversions, fixed=fixed)
 
     def uniform(self, precision: int) -> Assignment:
         """Return the assignment with one precision throughout. A group that cannot have it takes its first."""
@@ -88,6 +91,8 @@ class Problem:
         """Return the problem in which the assignment costs what was measured. Noise is scaled, and the rest shifted."""
         predicted = self.cost(assignment)
         actual = self.vector(measured, np.nan)
+        if (moments := self.columns(RAM)).any():
+            predicted[moments] = predicted[moments].max()
         is_scaled = self.columns(NOISE) & ~np.isnan(actual)
         factors = np.where(is_scaled, np.clip(actual / np.maximum(predicted, 1e-10), 1e-3, 1e6), 1)
         fixed = self.fixed + np.where(is_scaled, 0, np.nan_to_num(actual - predicted))

@@ -21,8 +21,10 @@ from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16,
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import EQUALIZATION_STEPS, Settings
 from ai_quant.search.effort import effort_of
+from ai_quant.search.footprint_meter import ram_model
+from ai_quant.search.moments import crowded_moments, ram_by_moment
 from ai_quant.search.op_groups import OpGroup, cut_into_op_groups, has_weights, results_of
-from ai_quant.search.problem import BYTES, SECONDS, Assignment, ConversionCost, Problem
+from ai_quant.search.problem import BYTES, RAM, SECONDS, Assignment, ConversionCost, Problem
 from ai_quant.search.recipes import RecipeWriter
 
 ROUNDING_SHARE = 0.3  # of the noise of weights, about what data-aware rounding leaves
@@ -55,14 +57,15 @@ class SearchSpace:
         self.precisions = precisions
         # Restructuring gives ops that exist only in int8, so other precisions could not be costed on its graph.
         steps = tuple(step for step in recovery if step in ("equalize", "ranges"))
-        self._settings = replace(writer.settings, format="fused", recovery=steps)
+        self.settings = replace(writer.settings, format="fused", recovery=steps)
         self.reference = pipeline.plan(
-            job, pipeline.prepare(job, replace(writer.all_int8, settings=self._settings), writer.split)
+            job, pipeline.prepare(job, replace(writer.all_int8, settings=self.settings), writer.split)
         )
         self.graph = self.reference.plan.graph
         self.groups = cut_into_op_groups(self.graph)
         self._group_of = {op.id: index for index, group in enumerate(self.groups) for op in group.members}
         self.is_timed = writer.settings.cost is not None
+        self._ram = ram_model(writer.settings)
         self.cpu = writer.settings.cpu_kind
         self.float_seconds = latency.model_seconds(job.original, self.cpu)
         self._lowered: dict[Precision, Graph] = {}
@@ -100,12 +103,12 @@ class SearchSpace:
 
     @cached_property
     def problem(self) -> Problem:
-        """The problem with the costs in bytes and time; `estimators.with_noise` adds the noise."""
-        costs, is_allowed = zip(*map(self._costs, self.precisions), strict=True)
+        """The problem with the costs in bytes, time and RAM; `estimators.with_noise` adds the noise."""
+        costs, rams, is_allowed = (np.stack(own, 1) for own in zip(*map(self._costs, self.precisions), strict=True))
         problem = Problem(
             _COLUMNS,
-            np.stack(costs, 1),
-            np.stack(is_allowed, 1),
+            costs,
+            is_allowed,
             np.array([precision.is_int8 for precision in self.precisions]),
             list(self._conversions()),
         )
@@ -116,7 +119,7 @@ class SearchSpace:
             elif self._is_pinned(group):
                 problem.is_allowed[index, 1:] = False
         problem.is_allowed[:, 0] |= ~problem.is_allowed.any(1)
-        return problem
+        return problem.with_columns(RAM, crowded_moments(rams, problem.is_allowed), {}) if self._ram else problem
 
     def _is_pinned(self, group: OpGroup) -> bool:
         """Tell whether an override, or the ranges of training, make a group static. Conversions go with any group."""
@@ -128,7 +131,7 @@ class SearchSpace:
     def lowered(self, precision: Precision) -> Graph:
         """Return the model with this precision throughout, whatever the target."""
         if precision not in self._lowered:
-            self._lowered[precision] = lower_fused(self._uniform(precision, replace(self._settings, target=Target())))
+            self._lowered[precision] = lower_fused(self._uniform(precision, replace(self.settings, target=Target())))
         return self._lowered[precision]
 
     def _uniform(self, precision: Precision, settings: Settings) -> Plan:
@@ -146,25 +149,28 @@ class SearchSpace:
         prepared = self.reference.prepared.under(self.job, replace(recipe, rules=tuple(rules), settings=settings))
         return pipeline.plan(self.job, replace(prepared, graph=self.graph)).plan
 
-    def _costs(self, precision: Precision) -> tuple[np.ndarray, np.ndarray]:
-        """Return what each group costs in a model that has this precision throughout, and whether it can have it."""
+    def _costs(self, precision: Precision) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return each group's costs and RAM with this precision throughout, and whether it can have it."""
         costs = np.zeros((len(self.groups), len(_COLUMNS)))
+        ram = np.zeros((len(self.groups), len(self.groups)))
         try:
-            plan = self.reference.plan if precision is STATIC_8 else self._uniform(precision, self._settings)
+            plan = self.reference.plan if precision is STATIC_8 else self._uniform(precision, self.settings)
             lowered = lower_fused(plan)
         except (PlanError, RecipeError):
-            return costs, np.zeros(len(self.groups), bool)
-        if self._settings.target.is_open:
+            return costs, ram, np.zeros(len(self.groups), bool)
+        if self.settings.target.is_open:
             self._lowered[precision] = lowered
         is_allowed = np.array([self._suits(group, precision, plan) for group in self.groups])
         owners = self._owners(lowered)
         for op, group in owners.items():
             if not self._is_conversion(lowered, op):
                 costs[group] += _bytes(lowered, op), self._seconds(lowered, op)
-        for op, _ in violations(plan, lowered, self._settings.target):
+        for op, _ in violations(plan, lowered, self.settings.target):
             if op in owners and not self._is_conversion(lowered, op):
                 is_allowed[owners[op]] = False
-        return costs, is_allowed
+        if self._ram:
+            ram = ram_by_moment(self._ram, lowered, self.groups, owners)
+        return costs, ram, is_allowed
 
     def _suits(self, group: OpGroup, precision: Precision, plan: Plan) -> bool:
         """Return whether the group gets the precision without a warning, and no other stands for the same."""

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from ai_quant.evaluation.budget import Budget
+from ai_quant.evaluation.footprint import Footprint
 from ai_quant.evaluation.quality import Quality
 from ai_quant.litert.targets import latency
 from ai_quant.pipeline.job import Job
@@ -16,16 +17,16 @@ from ai_quant.search.candidates import Candidate, Candidates
 from ai_quant.search.constraint import Constraint
 from ai_quant.search.effort import steps_of
 from ai_quant.search.estimators import with_noise
-from ai_quant.search.goals import LeastCost, LeastNoise, is_within
+from ai_quant.search.goals import Leanest, LeastCost, LeastNoise, is_within
 from ai_quant.search.loop import Trial, search
 from ai_quant.search.measuring import CandidateEvaluator
-from ai_quant.search.problem import BYTES, NOISE, SECONDS, Assignment, Costs, Problem
+from ai_quant.search.problem import BYTES, NOISE, RAM, SECONDS, Assignment, Costs, Problem
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import SearchSpace, without_reconstruction
 
 TITLE = "tune"
 _LEAST_PROBING_SECONDS = 0.5  # in the cost model; less would save a tiny model no time that a user notices
-_SIZE_CORRECTIONS = 4  # builds that may be too large
+_CORRECTIONS = 4  # builds that may pass a limit
 _CHECKS = 4  # each look at the held-out samples makes them less of an independent check
 _WINDOW_DB = (0.0, 0.7)  # a candidate this little over the floor ends the search
 _OVERFIT_DB = 3.0  # about what reconstructed layers do better on the samples that they were fitted to
@@ -55,7 +56,6 @@ class TuneSearch:
         self._checker = checker
         self._deadline = job.deadline
         self._budget = budget
-        self._limits: Costs = {} if budget.max_bytes is None else {BYTES: budget.max_bytes}
         self._has_floor = budget.min_snr_db is not None or budget.max_drop is not None
         writer = RecipeWriter(job, recipe, TITLE)
         settings = writer.settings
@@ -71,7 +71,25 @@ class TuneSearch:
         self.problem = with_noise(space, space.problem, evaluator.outputs, samples, seconds)
         self._size_price = 1 / max(self.problem.total(self.problem.uniform(0), BYTES).sum(), 1)
         self._time_price = 1 / (space.float_seconds or 1)
+        self._meter = evaluator.meter(settings)
+        self._limits = self._limits_of(budget, job)
         self._measured: dict[Candidate, Trial[Candidate]] = {}
+
+    def _limits_of(self, budget: Budget, job: Job) -> Costs:
+        """Return the limits on the problem's costs. Time counts in the cost model's seconds, whatever the clock's."""
+        ratio = budget.max_time_ratio
+        if budget.max_seconds:
+            ratio = budget.max_seconds / (self._meter.of(job.original).original_seconds or 1)
+        limits = {BYTES: budget.max_bytes, RAM: budget.max_ram_bytes, SECONDS: ratio and self._seconds(ratio)}
+        return {name: limit for name, limit in limits.items() if limit is not None}
+
+    def _seconds(self, time_ratio: float) -> float:
+        return max(time_ratio * (self.space.float_seconds + latency.CALL_SECONDS) - latency.CALL_SECONDS, 1e-12)
+
+    def footprint(self, candidate: Candidate) -> Footprint:
+        """Return a candidate's time and RAM. They are only estimated unless the budget bounds one."""
+        is_bounded = RAM in self._limits or SECONDS in self._limits
+        return candidate.footprint if is_bounded else self._meter.estimate(candidate.built.graph)
 
     @property
     def trials(self) -> list[Trial[Candidate]]:
@@ -81,20 +99,25 @@ class TuneSearch:
     def run(self) -> Outcome:
         """Return the best trial within the budget, or else the nearest to it."""
         # The ends of the frontier tell what is in reach.
-        ends = (self.problem.minimize({BYTES: size, NOISE: noise}, {}) for size, noise in ((1, 1e-3), (1e-12, 1e3)))
-        smallest, _ = (self._try(self._quick_steps, assignment, must_run=True) for assignment in ends)
-        if not is_within(smallest, self._limits):  # recovery adds a few bytes
-            smallest = self._try((), smallest.assignment, must_run=True)
-        if not is_within(smallest, self._limits):
-            return Outcome(self.trials[0], self._check(self.trials[0]), is_met=False)
-        problem = self.problem.corrected(smallest.assignment, {BYTES: smallest.made.bytes})
-        return self._meet_quality(problem) if self._has_floor else self._meet_size(problem, smallest.made.steps)
+        must_run = partial(self._try, self._quick_steps, must_run=True)
+        lean = Leanest(self._limits)
+        tried, _ = search(self.problem, lean, must_run, max(len(self._limits), 1), self._deadline)
+        must_run(self.problem.minimize({BYTES: 1e-12, NOISE: 1e3}, {}))
+        leanest = min(tried, key=lean.excess)
+        if not is_within(leanest, self._limits):  # recovery adds a few bytes and ops
+            leanest = min(leanest, self._try((), leanest.assignment, must_run=True), key=lean.excess)
+        if not is_within(leanest, self._limits):
+            return Outcome(leanest, self._check(leanest), is_met=False)
+        problem = self.problem.corrected(
+            leanest.assignment, {name: leanest.costs[name] for name in (BYTES, *self._limits)}
+        )
+        return self._meet_quality(problem) if self._has_floor else self._meet_limits(problem, leanest.made.steps)
 
-    def _meet_size(self, problem: Problem, steps: tuple[str, ...]) -> Outcome:
+    def _meet_limits(self, problem: Problem, steps: tuple[str, ...]) -> Outcome:
         rounds = self._attempts // 2
         goal = LeastNoise(self._limits, {SECONDS: _TIME_FOR_NOISE * self._time_price}, rounds)
         if not self._deadline.has_passed:
-            search(problem, goal, partial(self._try, steps), rounds + _SIZE_CORRECTIONS, self._deadline)
+            search(problem, goal, partial(self._try, steps), rounds + _CORRECTIONS, self._deadline)
         self._try(self._steps, self._finest().assignment)
         return Outcome(self._finest(), self._check(self._finest()), is_met=True)
 
@@ -134,7 +157,7 @@ class TuneSearch:
 
     def _approach(self, problem: Problem, goal: LeastCost, steps: tuple[str, ...], attempts: int) -> Problem:
         """Try candidates with these steps, ever nearer to the smallest that passes. Return the corrected problem."""
-        if goal.passes(self.trials[0]) or self._deadline.has_passed:
+        if goal.passes(next(own for own in self.trials if is_within(own, self._limits))) or self._deadline.has_passed:
             return problem
         return search(problem, goal, partial(self._try, steps), attempts, self._deadline)[1]
 
@@ -142,14 +165,19 @@ class TuneSearch:
         return next(filter(goal.passes, self.trials), None)
 
     def _try(self, steps: tuple[str, ...], assignment: Assignment, must_run: bool = False) -> Trial[Candidate]:
-        """Build the assignment, and run it unless it is too large."""
+        """Build the assignment, and measure its quality unless it passes a limit."""
         reasons = {
             group: "tune chose float activations"
             for group, chosen in enumerate(assignment)
             if not self.space.precisions[chosen].is_static
         }
         candidate = self._candidates.get(self.space.recipe(assignment, steps, reasons))
-        trial = Trial(assignment, candidate, {BYTES: candidate.bytes})
+        costs: dict[str, float] = {BYTES: candidate.bytes}
+        if RAM in self._limits:
+            costs[RAM] = candidate.footprint.ram_bytes or 0
+        if SECONDS in self._limits:
+            costs[SECONDS] = self._seconds(candidate.footprint.time_ratio or 0)
+        trial = Trial(assignment, candidate, costs)
         if not (must_run or is_within(trial, self._limits)):
             return trial
         quality = candidate.quality

@@ -14,7 +14,7 @@ from ai_quant.search.effort import steps_of
 from ai_quant.search.measuring import CandidateEvaluator
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import SearchSpace
-from ai_quant.search.timing import LocalTimer
+from ai_quant.search.timing import timing_remarks
 
 _FEWEST_TO_HOLD_OUT = FEW_HELD_OUT * ONE_IN  # samples; a quarter of fewer would tell too little to choose by
 
@@ -33,12 +33,10 @@ def choose_with_data(job: Job, recipe: Recipe, title: str) -> Recipe | Build:
     evaluator = CandidateEvaluator(job, lambda: split.validation.samples, task=settings.task) if split else None
     if evaluator is None or not evaluator.outputs:
         return search.unmeasured(steps if settings.recovery else ())
-    timer = LocalTimer.for_target(job, settings, split)
-    chosen = search.measured(Candidates(job, evaluator), timer, steps)
+    chosen = search.measured(Candidates(job, evaluator), steps)
     remark = f"recovery by {', '.join(chosen.steps)}" if chosen.steps else "no step of recovery helps"
     assert split
-    remarks = (remark, *(timer.remarks(chosen.built.graph) if timer else ()))
-    return replace(chosen.built, remarks=remarks, chosen_by=split.validation.places)
+    return replace(chosen.built, remarks=(remark, *timing_remarks(chosen)), chosen_by=split.validation.places)
 
 
 def _can_hold_out(job: Job) -> bool:

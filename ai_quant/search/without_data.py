@@ -28,7 +28,7 @@ from ai_quant.search.op_groups import has_any_weights
 from ai_quant.search.problem import Assignment
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import SearchSpace
-from ai_quant.search.timing import LocalTimer
+from ai_quant.search.timing import is_slow, timing_remarks
 
 _LEAST_SAMPLES = 8  # with fewer, a measurement says too little
 
@@ -69,22 +69,21 @@ def _measured(job: Job, split: Split, writer: RecipeWriter, plain: Recipe, may_b
     if not evaluator.outputs:
         return None
     candidates = Candidates(job, evaluator)  # they get no range from samples that the user did not give
-    timer = LocalTimer.for_target(job, writer.settings, split)
     chosen = candidates.get(plain)
-    is_slow = timer is not None and timer.is_slow(chosen.built.graph)
-    if is_slow or chosen.quality.cautious_db < GOAL_DB:
+    was_slow = is_slow(chosen)
+    if was_slow or chosen.quality.cautious_db < GOAL_DB:
         space = SearchSpace(job, writer.on(split), (STATIC_8, WEIGHTS_8, DYNAMIC_8, FLOAT16), ())
-        barred = space.marks(STATIC_8) if may_be_dynamic and not is_slow else space.marks(STATIC_8, DYNAMIC_8)
+        barred = space.marks(STATIC_8) if may_be_dynamic and not was_slow else space.marks(STATIC_8, DYNAMIC_8)
         is_allowed = space.problem.is_allowed & ~barred
         is_allowed |= ~is_allowed.any(1, keepdims=True) & space.marks(WEIGHTS_8)
         write = partial(_weights_recipe, space, writer)
         search = AutoSearch(space, replace(space.problem, is_allowed=is_allowed), write, np.inf)
-        chosen = search.measured(candidates, timer, ())
+        chosen = search.measured(candidates, ())
     if chosen.quality.worst_snr_db <= -SNR_LIMIT_DB:  # NaN, which real inputs may well not cause
         return None
     kinds = "; ".join(dict.fromkeys(split.samples.notes.synthesized)) or "no input"
     remark = f"auto measured its choices on synthetic samples ({kinds}), and kept activations float"
-    remarks = (*[remark] * split.samples.are_synthetic, *(timer.remarks(chosen.built.graph) if timer else ()))
+    remarks = (*[remark] * split.samples.are_synthetic, *timing_remarks(chosen))
     return replace(chosen.built, remarks=remarks, measured_on=split, chosen_by=judged.places)
 
 

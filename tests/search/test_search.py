@@ -16,7 +16,7 @@ from ai_quant.recipes import precisions as menu
 from ai_quant.search.estimators import with_noise
 from ai_quant.search.measuring import CandidateEvaluator
 from ai_quant.search.op_groups import MAX_GROUPS, cut_into_op_groups, has_weights
-from ai_quant.search.problem import BYTES, NOISE, SECONDS, ConversionCost, Problem
+from ai_quant.search.problem import BYTES, NOISE, RAM, SECONDS, ConversionCost, Problem
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import SearchSpace
 from tests.support import litert
@@ -76,6 +76,16 @@ def test_a_correction_makes_the_estimate_what_was_measured():
     assert corrected.cost(assignment) == pytest.approx([7, problem.cost(assignment)[1], 0.5, 9])
 
 
+def test_a_limit_on_ram_bounds_every_moment_and_is_corrected_by_the_peak():
+    held = np.array([[[1, 0, 0], [4, 0, 0]], [[0, 2, 0], [0, 8, 0]], [[0, 0, 1], [0, 0, 3]]], float)
+    noise = np.array([[[1.0], [0.0]]] * 3)
+    problem = Problem((NOISE,), noise, np.ones((3, 2), bool), np.array([True, False])).with_columns(RAM, held, {})
+    assert problem.minimize({NOISE: 1}, {RAM: 5}) == (1, 0, 1)
+    corrected = problem.corrected((1, 0, 1), {RAM: 6})
+    assert corrected.total((1, 0, 1), RAM).tolist() == [6, 4, 5]
+    assert corrected.minimize({NOISE: 1}, {RAM: 5}) == (0, 0, 1)
+
+
 def test_a_deep_model_has_few_groups_and_keeps_its_layers_apart():
     net = Net()
     x = net.feed("x", (1, 4))
@@ -122,7 +132,7 @@ def test_the_estimates_foretell_the_size_and_the_noise_of_any_mix():
     for assignment in [problem.uniform(0), problem.uniform(1), *random_assignments(problem, 6)]:
         content = model_bytes(build(job, space.recipe(assignment, ())).graph)
         cost = problem.cost(assignment)
-        assert -10 * np.log10(cost[2]) == pytest.approx(litert.worst_snr(model, content, data, modes=[True]), abs=2.5)
+        assert -10 * np.log10(cost[-1]) == pytest.approx(litert.worst_snr(model, content, data, modes=[True]), abs=2.5)
         offsets.append(len(content) - cost[0])
     assert np.ptp(offsets) < 0.04 * len(content)
 

@@ -79,6 +79,33 @@ def test_the_views_show_the_plot_and_escape_names(halfway, tmp_path):
         result.save_report(result.path, overwrite=True)
 
 
+@pytest.fixture(scope="module")
+def wide():
+    """Layers whose weights take 8 MB, and most of its time."""
+    net = Net(samples=8)
+    x = net.feed("x", (8, 512))
+    for index in range(8):
+        x = net.dense(x, weights=net.normal(512, 512, scale=512**-0.5), name=f"fc{index}")
+    return net.model(x), net.data
+
+
+@pytest.mark.parametrize(
+    ("budget", "field", "limit"), [({"max_ram": "5MB"}, "ram_bytes", 5e6), ({"max_latency": "80%"}, "time_ratio", 0.8)]
+)
+def test_a_limit_on_ram_or_time_leaves_some_layers_float(wide, budget, field, limit):
+    result = ai_quant.tune(*wide, cpu="dot-product", recovery="none", **budget)
+    assert 0.7 * limit < getattr(result.tuning.chosen.footprint, field) <= limit
+    assert {"float16"} < {layer.precision for layer in result.tuning.layers}
+    assert f"{'RAM' if 'max_ram' in budget else 'time'} limit" in result._repr_html_()
+
+
+def test_budgets_hold_together_as_measured_here(wide):
+    result = ai_quant.tune(*wide, max_ram="5MB", max_size="3MB", max_latency="1s", min_snr=25, recovery="none")
+    chosen = result.tuning.chosen
+    assert chosen.footprint.is_timed and chosen.footprint.ram_bytes <= 5e6 and chosen.bytes <= 3e6
+    assert litert.worst_snr(wide[0], result, wide[1]) >= 25
+
+
 def test_a_higher_floor_takes_a_larger_model_and_holds_on_new_samples(uneven):
     model, data = uneven
     results = {floor: ai_quant.tune(model, data, min_snr=floor) for floor in (10, 35, 55)}
@@ -168,6 +195,11 @@ def test_loops_and_several_signatures():
     [
         ({}, RecipeError, "a budget"),
         ({"max_size": 1000, "min_snr": 3}, BudgetError, "at most 1.0 kB .* and an SNR"),
+        ({"max_ram": "1kB"}, BudgetError, "RAM of at most 1.0 kB.* of private RAM"),
+        ({"max_latency": "0.001x"}, BudgetError, "0.001 of the original's time.* us"),
+        ({"max_latency": 5}, RecipeError, "such as 5ms"),
+        ({"max_latency": "0ms"}, RecipeError, "above 0"),
+        ({"max_latency": "1ms", "target": "ethos-u"}, RecipeError, "its time on the target ethos-u is not known"),
         ({"max_size": "big"}, RecipeError, "not a size"),
         ({"min_snr": float("nan")}, RecipeError, "not a number"),
         ({"max_drop": -1}, RecipeError, "negative"),

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import ai_quant
-from ai_quant.litert.model.source import ModelSource
+from ai_quant.evaluation.footprint import Footprint
 from ai_quant.litert.targets import latency
-from ai_quant.pipeline.job import Job
 from ai_quant.recipes import settings
-from ai_quant.search import timing, without_data
+from ai_quant.search import without_data
+from ai_quant.search.footprint_meter import FootprintMeter
 from tests.search.test_auto import modes
 from tests.support import litert
 from tests.support.nets import RELU, Net, ints, options, two_layers
@@ -89,21 +89,15 @@ def test_a_transposed_convolution_is_dynamic_only_if_xnnpack_takes_it(cpu, strid
 def test_the_clock_overrules_the_cost_model_on_this_cpu(monkeypatch, has_data, slow):
     def measure(self, graph):
         kernels = {latency.kernel_of(graph, op) for op in graph.ops("CONV_2D")}
-        return 3.0 if slow in kernels else 0.5
+        return Footprint(3.0 if slow in kernels else 0.5, 1.0, is_timed=True)
 
     model, data = convolutions()
     given = {"data": data if has_data else None, "recovery": "none"}
     monkeypatch.setattr(settings, "host_cpu", lambda: latency.DOT_PRODUCT)
-    monkeypatch.setattr(timing.LocalTimer, "_measure", measure)
+    monkeypatch.setattr(FootprintMeter, "_measure", measure)
     result = ai_quant.quantize(model, **given)
     kernels = {{"static": "int8"}.get(mode, mode) for mode in modes(result).values()}
     assert slow not in kernels and (slow or kernels <= {"int8", "dynamic"})
-    monkeypatch.setattr(timing.LocalTimer, "_measure", None)  # neither the recipe nor a named CPU is timed
+    monkeypatch.setattr(FootprintMeter, "_measure", None)  # neither the recipe nor a named CPU is timed
     assert ai_quant.quantize(model, result.recipe, given["data"]).quantized_model == result.quantized_model
     assert "timed" not in str(ai_quant.quantize(model, cpu="dot-product", **given).report)
-
-
-def test_a_real_clock_gives_a_ratio():
-    model, data = convolutions()
-    job = Job(ModelSource.open(model), data=data)
-    assert 0 < timing.LocalTimer.for_target(job, job.settings, job.split(False)).ratio(job.original) < np.inf

@@ -17,7 +17,7 @@ from ai_quant.app.report.tuning import Candidate, LayerChoice, Tuning, TuningRes
 from ai_quant.base import text
 from ai_quant.base.files import PathLike, check_destinations
 from ai_quant.data.samples import DataLike
-from ai_quant.errors import BudgetError, DataError
+from ai_quant.errors import BudgetError, DataError, RecipeError
 from ai_quant.evaluation.accuracy import MetricFunction
 from ai_quant.evaluation.blame import blaming_damage
 from ai_quant.evaluation.budget import Budget, exact_size
@@ -27,6 +27,8 @@ from ai_quant.litert.model.source import ModelLike, ModelSource
 from ai_quant.pipeline.job import Job
 from ai_quant.recipes.precisions import WEIGHTS_4, WEIGHTS_8
 from ai_quant.recipes.rules import Recipe
+from ai_quant.recipes.settings import Settings
+from ai_quant.search.footprint_meter import ram_model
 from ai_quant.search.measuring import evaluators
 from ai_quant.search.op_groups import has_weights
 from ai_quant.search.problem import NOISE, Assignment
@@ -40,6 +42,8 @@ def tune(
     max_size: int | str | None = None,
     min_snr: float | str | None = None,
     max_drop: float | str | None = None,
+    max_ram: int | str | None = None,
+    max_latency: str | None = None,
     labels: Any = None,
     metric: MetricFunction | None = None,
     output: PathLike | None = None,
@@ -49,13 +53,14 @@ def tune(
 ) -> TuningResult:
     """Choose a precision for each op, to get the best model within its budgets. Raises `BudgetError` if none is.
 
-    `max_size` is bytes, or text such as "2MB". `min_snr` is decibels, at every output. `max_drop` is percentage points
-    of accuracy on `labels` or on those of the data, or else units of `metric(outputs, labels)`, where more is better.
+    `max_size` and `max_ram` are bytes, or text such as "2MB". `max_latency` is a time such as "5ms", or a share of the
+    original's such as "0.5x". `min_snr` is decibels, at every output. `max_drop` is percentage points of accuracy on
+    `labels` or on those of the data, or else units of `metric(outputs, labels)`, where more is better.
     A quarter of the samples is held out, to check the result. `settings` are those of `quantize`, such as `target`.
 
     A language model with a KV cache takes text or no data, and `max_size`, and gets the least KL divergence.
     """
-    budget = Budget.of(max_size, min_snr, max_drop)
+    budget = Budget.of(max_size, min_snr, max_drop, max_ram, max_latency)
     with guarding_inputs(data, labels):
         model, data = converted_with(model, data)
         model = ModelSource.open_whole(model)
@@ -73,10 +78,21 @@ def tune(
         recipe = replace(read_recipe(None, {**settings, "hold_out": True}), name=TITLE)
         job, _ = open_job(source, recipe, data)
         job.refuse_guessed_ranges()
+        _refuse_unknown_costs(job, recipe.settings, budget)
         tuning, write = _search(job, recipe, budget, labels, metric)
         return deliver(
             ModelFile(source, (Part(job, recipe),)), output, overwrite, partial(TuningResult, tuning), write, demands
         )
+
+
+def _refuse_unknown_costs(job: Job, settings: Settings, budget: Budget) -> None:
+    for is_bounded, model, cost, flag in (
+        (budget.bounds_time, settings.cost, "time", "--max-latency"),
+        (budget.max_ram_bytes, ram_model(settings), "RAM", "--max-ram"),
+    ):
+        if is_bounded and model is None:
+            where = f"the target {settings.target.name}" if settings.format == "fused" else "a runtime of the QDQ form"
+            raise RecipeError(f"{job.source.name}: its {cost} on {where} is not known here; leave out {flag}")
 
 
 def _search(
@@ -92,7 +108,7 @@ def _search(
         raise BudgetError(_unreachable(job, budget, outcome))
     chosen = outcome.trial.made
     tried = (trial.made for trial in search.trials)
-    candidates = (Candidate(own.bytes, own.quality, own.steps, own is chosen) for own in tried)
+    candidates = (Candidate(own.bytes, own.quality, own.steps, own is chosen, search.footprint(own)) for own in tried)
     tuning = Tuning(
         budget, outcome.held_out, outcome.checks, tuple(candidates), tuple(_layers(search, outcome.trial.assignment))
     )
@@ -113,9 +129,10 @@ def _search(
 def _unreachable(job: Job, budget: Budget, outcome: Outcome) -> str:
     """Return the message for a budget that no candidate met."""
     nearest = outcome.trial.made
+    footprint = f", {nearest.footprint}" if budget.bounds_time or budget.max_ram_bytes else ""
     return (
         f"{job.source.name}: no result has {budget}, so nothing was written; the nearest has "
-        f"{exact_size(nearest.bytes)}, with {nearest.quality} in the search "
+        f"{exact_size(nearest.bytes)}{footprint}, with {nearest.quality} in the search "
         f"and {outcome.held_out} on the held-out samples, so allow that much"
     )
 

@@ -27,10 +27,10 @@ def tune_language_model(
     text = Text.of(LanguageModel.open(source), data, recipe.settings.memory)
     if text is None or text.model.decoder.decode is None:
         return None
-    if budget.max_bytes is None or recipe.settings.has_integer_io:
+    if budget.max_bytes is None or budget.max_ram_bytes or budget.bounds_time or recipe.settings.has_integer_io:
         raise RecipeError(
             f"{source.name}: a language model is tuned to a size, and keeps float inputs and outputs; "
-            "give --max-size (max_size=), and no --io"
+            "give --max-size (max_size=), and no --io, --max-ram or --max-latency"
         )
     search = LanguageSearch(text, recipe, source)
     choices = search.run(budget.max_bytes)

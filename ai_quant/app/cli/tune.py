@@ -11,20 +11,22 @@ from ai_quant.base import text
 from ai_quant.base.files import check_destinations
 from ai_quant.litert.model.file_names import result_suffix
 
-SUMMARY = "choose a precision for each op, within a size limit, an SNR floor or a drop in accuracy"
+SUMMARY = "choose a precision for each op, within limits on size, RAM, time, noise or the drop in accuracy"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser)
     budget = parser.add_argument_group("budgets, of which all that are given must hold")
     budget.add_argument("--max-size", metavar="SIZE", help="the best model within this many bytes, such as 2MB")
+    budget.add_argument("--max-ram", metavar="SIZE", help="the best model that runs in this much RAM")
+    budget.add_argument("--max-latency", metavar="TIME", help="the best within a time, such as 5ms, or 0.5x of float's")
     budget.add_argument("--min-snr", metavar="DB", help="the smallest model with this SNR at every output")
     budget.add_argument("--max-drop", metavar="POINTS", help="the smallest that loses no more percent of accuracy")
     add_data(parser)
     add_labels(parser)
     add_output(parser, "OUT", "the file to write (default: MODEL_tuned.tflite beside the model)")
     parser.add_argument("--save-recipe", metavar="FILE", help="write the recipe that gives this model again")
-    parser.add_argument("--report", metavar="FILE.html", help="write a page with the plot of size against quality")
+    parser.add_argument("--report", metavar="FILE.html", help="write a page that plots the costs against quality")
     add_allowance(parser)
     add_settings(parser, "tune")
 
@@ -41,6 +43,8 @@ def run(arguments: Namespace) -> Answer:
         max_size=arguments.max_size,
         min_snr=arguments.min_snr,
         max_drop=arguments.max_drop,
+        max_ram=arguments.max_ram,
+        max_latency=arguments.max_latency,
         labels=arguments.labels,
         output=output,
         overwrite=arguments.force,

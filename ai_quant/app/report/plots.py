@@ -4,7 +4,7 @@ import contextlib
 import io
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,28 +32,41 @@ _STYLE: dict[Any, Any] = {
 }
 
 
+class Axis(NamedTuple):
+    """A cost that quality is plotted against."""
+
+    label: str
+    limit_label: str
+    is_bytes: bool = True
+
+
+FILE_SIZE = Axis("file size", "size limit")
+
+
 def frontier_svg(
-    points: Sequence[tuple[int, float]],
-    chosen: tuple[int, float],
+    points: Sequence[tuple[float, float]],
+    chosen: tuple[float, float],
     quality_label: str,
-    budget_bytes: int | None = None,
+    limit: float | None = None,
     floor: float | None = None,
+    cost: Axis = FILE_SIZE,
 ) -> str:
-    """Plot size in bytes against quality, for the candidates of a search and the one that it chose."""
+    """Plot a cost against quality, for the candidates of a search and the one that it chose."""
 
     def draw(axes: Any) -> None:
         if points:
             axes.plot(*zip(*sorted(points), strict=True), "o-", color=BLUE, markersize=3.5, label="candidates")
         axes.plot(*chosen, "o", color=ORANGE, markersize=9, label="chosen")
-        if budget_bytes is not None:
-            axes.axvline(budget_bytes, color=GREY, linestyle="--", linewidth=1, label="size limit")
+        if limit is not None:
+            axes.axvline(limit, color=GREY, linestyle="--", linewidth=1, label=cost.limit_label)
         if floor is not None:
             axes.axhline(floor, color=GREY, linestyle=":", linewidth=1.4, label="quality floor")
         axes.locator_params(axis="x", nbins=4)
-        axes.xaxis.set_major_formatter(lambda count, _: _size(count))
-        axes.set(xlabel="file size", ylabel=quality_label)
+        if cost.is_bytes:
+            axes.xaxis.set_major_formatter(lambda count, _: _size(count))
+        axes.set(xlabel=cost.label, ylabel=quality_label)
 
-    return _for_any_width(draw, f"File size against {quality_label}")
+    return _for_any_width(draw, f"{cost.label[:1].upper()}{cost.label[1:]} against {quality_label}")
 
 
 def error_svg(places: Sequence[int], total: Sequence[float], own: Sequence[float], marks: Mapping[int, int]) -> str:

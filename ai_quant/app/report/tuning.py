@@ -1,7 +1,7 @@
 """What `tune` gives back."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from ai_quant.app.report.result import QuantizationResult
 from ai_quant.base import text
 from ai_quant.base.files import PathLike, check_destination, replacing, write_json
 from ai_quant.evaluation.budget import Budget
+from ai_quant.evaluation.footprint import Footprint
 from ai_quant.evaluation.quality import Quality
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Candidate:
     grade: Quality  # on the samples of the search
     recovery: tuple[str, ...]
     is_chosen: bool
+    footprint: Footprint = field(default_factory=Footprint)
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,9 @@ class Tuning:
         for candidate in self.candidates:
             recovery = ", ".join(candidate.recovery) or "none"
             mark = "chosen" if candidate.is_chosen else ""
-            rows.append((f"{candidate.bytes:,}", str(candidate.grade), recovery, mark))
-        return ("bytes", "on the samples of the search", "recovery", ""), rows
+            rows.append((f"{candidate.bytes:,}", str(candidate.footprint), str(candidate.grade), recovery, mark))
+        footprint = "time and RAM" if self.chosen.footprint.is_timed else "estimated time and RAM"
+        return ("bytes", footprint, "on the samples of the search", "recovery", ""), rows
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -83,7 +86,13 @@ class Tuning:
             "held_out": self.held_out.to_json(),
             "held_out_checks": self.checks,
             "candidates": [
-                {"bytes": c.bytes, **c.grade.to_json(), "recovery": list(c.recovery), "chosen": c.is_chosen}
+                {
+                    "bytes": c.bytes,
+                    **c.footprint.to_json(),
+                    **c.grade.to_json(),
+                    "recovery": list(c.recovery),
+                    "chosen": c.is_chosen,
+                }
                 for c in self.candidates
             ],
             "layers": [asdict(layer) for layer in self.layers],
@@ -104,7 +113,7 @@ class TuningResult(QuantizationResult):
         write_json(check_destination(path, overwrite, (*self.inputs, self.path)), self.recipe, overwrite)
 
     def save_report(self, path: PathLike, overwrite: bool = False) -> None:
-        """Write one HTML page with the plot of size against quality, and each layer's sensitivity."""
+        """Write one HTML page with plots of size, RAM and time against quality, and each layer's sensitivity."""
         target = check_destination(path, overwrite, (*self.inputs, self.path))
         page = self._panel().page()
         with replacing(target, overwrite) as scratch:
@@ -132,9 +141,9 @@ class TuningResult(QuantizationResult):
         return Panel(
             f"{PurePath(report.model).name}, tuned",
             [f"{line[:1].upper()}{line[1:]}." for line in lines],
-            [self._plot()],
+            self._plots(),
             [
-                Table("Candidates", *tuning.candidate_table(), [1, 2]),
+                Table("Candidates", *tuning.candidate_table(), [1, 2, 3]),
                 Table(
                     "Output SNR in dB with one layer's weights quantized",
                     ("op", "name", "chosen", *columns),
@@ -145,8 +154,8 @@ class TuningResult(QuantizationResult):
             warnings=report.warnings,
         )
 
-    def _plot(self) -> str:
-        from ai_quant.app.report.plots import frontier_svg
+    def _plots(self) -> list[str]:
+        from ai_quant.app.report.plots import FILE_SIZE, Axis, frontier_svg
 
         budget = self.tuning.budget
         candidates = self.tuning.candidates
@@ -162,8 +171,28 @@ class TuningResult(QuantizationResult):
             label = "mean output SNR (dB)"
             qualities = [candidate.grade.snr_db for candidate in candidates]
             floor = None
-        points = [(candidate.bytes, quality) for candidate, quality in zip(candidates, qualities, strict=True)]
-        return frontier_svg(points, points[candidates.index(self.tuning.chosen)], label, budget.max_bytes, floor)
+        chosen = self.tuning.chosen
+        footprint = chosen.footprint
+        most_ratio = budget.max_seconds / (footprint.original_seconds or 1) if budget.max_seconds else None
+        costs: list[tuple[Axis, list[Any], float | None]] = [
+            (FILE_SIZE, [own.bytes for own in candidates], budget.max_bytes),
+            (
+                Axis(footprint.ram_title, "RAM limit"),
+                [own.footprint.ram_bytes for own in candidates],
+                budget.max_ram_bytes,
+            ),
+            (
+                Axis("time over the original's", "time limit", is_bytes=False),
+                [own.footprint.time_ratio for own in candidates],
+                budget.max_time_ratio or most_ratio,
+            ),
+        ]
+        plots = []
+        for axis, values, limit in costs:
+            if None not in values:
+                points = list(zip(values, qualities, strict=True))
+                plots.append(frontier_svg(points, points[candidates.index(chosen)], label, limit, floor, axis))
+        return plots
 
     def _repr_html_(self) -> str:
         return self._panel().fragment()

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ai_quant.base.children import private_bytes
 from ai_quant.errors import InterpreterError
 from ai_quant.litert.model.calls import Feed, Sample
 from ai_quant.litert.runtime.limits import run_seconds
@@ -102,6 +103,13 @@ class ModelHost:
         self._last_feeds[key] = feed
         outputs = self._session.run(key, feed)
         return {name: value for name, value in outputs.items() if value.dtype.kind in "biufc"}
+
+    def private_bytes(self, samples: Sequence[Sample]) -> int:
+        """Load the model, run the samples, and return the private RAM that this has taken."""
+        before = private_bytes()
+        for key, feed in samples:
+            self.run(key, feed)
+        return private_bytes() - before
 
     def undelegated_ops(self) -> list[int]:
         return self._session.undelegated_ops()

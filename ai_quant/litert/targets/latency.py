@@ -52,8 +52,8 @@ class CostModel:
 
 def op_seconds(graph: Graph, op: Op, cpu: str = AVX2, kernel: str | None = None) -> float:
     """Estimate the time of one op. With `kernel`, estimate it as if the op ran on that kernel."""
-    if op.kind in ("DEQUANTIZE", "DENSIFY") and _stored(graph, op.inputs[0]).is_constant:
-        return 0.0  # it runs once
+    if runs_once(graph, op):
+        return 0.0
     kernel = kernel or kernel_of(graph, op)
     times = [rate * count for rate, count in zip(_rates(op, kernel), counts_of(graph, op), strict=False)]
     of_values, of_products = _shares_with_dot_products(op.kind, kernel) if cpu == DOT_PRODUCT else (1, 1)
@@ -65,6 +65,11 @@ def op_seconds(graph: Graph, op: Op, cpu: str = AVX2, kernel: str | None = None)
 def model_seconds(graph: Graph, cpu: str = AVX2) -> float:
     """Estimate the time of one run of each subgraph."""
     return sum(op_seconds(graph, op, cpu) for op in graph.ops())
+
+
+def runs_once(graph: Graph, op: Op) -> bool:
+    """Tell whether the op unpacks a constant, which it does as the model is loaded."""
+    return op.kind in ("DEQUANTIZE", "DENSIFY") and _stored(graph, op.inputs[0]).is_constant
 
 
 def conversion_seconds(values: int) -> float:
