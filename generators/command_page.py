@@ -45,7 +45,11 @@ def command_page() -> str:
     reading = _rows(add_data)[1:]  # all but -d itself
     planning = [row for row in _rows(add_planning) if row not in reading]
     shared = {"[planning options](#planning-options)": planning, "[reading options](#reading-options)": reading}
-    everywhere = [("`--json`", "print one JSON object"), ("`-v`, `--verbose`", "log each step"), *_rows(add_kernels)]
+    everywhere = [
+        ("`--json`", "print one JSON object"),
+        ("`-v`, `--verbose`", "log each step, and print the whole report"),
+        *_rows(add_kernels),
+    ]
     return page(
         _INTRODUCTION,
         table(_HEADER, everywhere),

@@ -17,6 +17,7 @@ from ai_quant.recipes.rules import MAX_SCOPE_LENGTH, Rule, Scope
 from ai_quant.recipes.support import operation_name, why_unsupported
 
 _MOSTLY = 0.75  # of an error: without that much, the rest is 6 dB smaller
+_SATURATING = {"SOFTMAX", "LOGISTIC", "TANH", "RELU", "RELU6"}
 _MAX_REGEX_LENGTH = 2000
 _BY_LABEL = "|^#$"  # matches nothing, but its "#" has the regex searched in labels, which are unique
 
@@ -92,9 +93,10 @@ def _rule(operation: str, patterns: Sequence[str], template: Rule) -> dict[str, 
 
 
 class Fixer:
-    """Proposes fixes for the layers of one pair of models."""
+    """Proposes fixes for the layers of one pair of models. A device without fast floats gets int16 in their place."""
 
-    def __init__(self, pairing: Pairing) -> None:
+    def __init__(self, pairing: Pairing, has_fast_floats: bool = True) -> None:
+        self._has_fast_floats = has_fast_floats
         self._pairing = pairing
         self._graph = pairing.graph
 
@@ -107,7 +109,33 @@ class Fixer:
         is_narrow = weights and weights.qparams and weights.is_quantized and dtypes.bits(weights.dtype) < 8
         if weights and is_narrow and clipping + rounding < 1 - _MOSTLY:
             return self._widen_weights(tensor, weights.dtype)
+        if not self._has_fast_floats and self._pairing.matches[tensor].is_quantized:
+            return self._compute_in_int16(tensor, clipping, rounding)
         return self._compute_in_float(tensor, clipping, rounding, allowed)
+
+    def saturates(self, tensor: int) -> bool:
+        """Tell whether all readers of a layer are deaf to its far values, so that its range may be cut on purpose."""
+        readers = self._graph.downstream([tensor], lambda op: op.kind in OPS and OPS[op.kind].keeps_values)
+        kinds = {op.kind for op in readers if op.is_boundary or not (op.kind in OPS and OPS[op.kind].keeps_values)}
+        return bool(kinds) and kinds <= _SATURATING
+
+    def _compute_in_int16(self, tensor: int, clipping: float, rounding: float) -> Fix | None:
+        cause = self._cause(tensor, clipping, rounding)
+        if self._pairing.matches[tensor].dtype == "int16" or clipping >= 0.5 or clipping + rounding < 0.5:
+            return Fix(cause, "calibrate on more samples" if clipping >= 0.5 else "try --recovery best", ())
+        wider = _STATIC["int16"]
+        ops = (*self._pairing.layers[tensor], self._graph.producers[tensor], *self._integer_readers(tensor))
+        changes = [
+            Change(name, self._pattern(op), _RISING_PRECISION.index(wider))
+            for op in ops
+            if op.kind in OPS
+            and not why_unsupported(name := operation_name(op.kind), wider.algorithm_key, wider.op_config)
+        ]
+        remedy = "give it and the ops that read it int16 activations"
+        ends = [op for op in ops if op.is_boundary and self._has_integer_port(op)]
+        return self._fix(
+            cause, remedy + (f"; the model's {ends[-1].kind.lower()}s become int16" if ends else ""), changes
+        )
 
     def _widen_weights(self, tensor: int, dtype: str) -> Fix | None:
         if self._computes_in_integers(tensor):
@@ -157,7 +185,7 @@ class Fixer:
         match = self._pairing.matches[tensor]
         weights = self._pairing.stored_weights(tensor)
         if clipping >= 0.5:
-            return "its values leave the chosen range, which calibration on samples like these would widen"
+            return "its values leave the chosen range, which recovery has cut or calibration has not seen"
         if clipping + rounding >= 0.5:
             return f"the steps of {match.dtype} are too coarse over so wide a range"
         if not weights or weights.is_float:

@@ -50,6 +50,7 @@ class Layer:
     histogram: Sequence[int] = field(repr=False)  # of the float values, in even bins over `value_range`
     is_named: bool = True  # its name is neither missing nor repeated in the file
     is_rescaled: bool = False  # its channels were equalized, and the figures are in the new scale
+    is_fitted: bool = False  # its weights are not rounded to the nearest
     loses_channels: bool = False  # whole channels of an output are smaller than its step
     is_bad: bool = False
     fix: Fix | None = None
@@ -81,6 +82,7 @@ def measure_layers(
     xnnpack: bool,
     worst_snr_db: float | None,
     lost: Mapping[int, LostChannels],
+    has_fast_floats: bool = True,
 ) -> tuple[tuple[Layer, ...], list[str]]:
     """Return the layers in running order, and warnings. `worst_snr_db` is that of the outputs, if they fall short."""
     if not samples:
@@ -96,7 +98,7 @@ def measure_layers(
             worst_snr_db = None  # nothing else is wrong
     places = _places(pairing.original)
     name_counts = Counter(tensor.name for tensor in pairing.original.tensors.values())
-    fixer = Fixer(pairing)
+    fixer = Fixer(pairing, has_fast_floats)
     layers = []
     for tensor_id, fields in measures:
         tensor = pairing.graph.tensors[tensor_id]
@@ -107,6 +109,7 @@ def measure_layers(
             pairing.storage(tensor_id),
             is_named=bool(tensor.name) and name_counts[tensor.name] == 1,
             is_rescaled=pairing.is_equalized(tensor_id),
+            is_fitted=pairing.is_fitted(tensor_id),
             loses_channels=tensor_id in too_coarse,
             **fields,
         )
@@ -136,6 +139,8 @@ def _with_fix(layer: Layer, tensor: int, fixer: Fixer, worst_snr_db: float | Non
         return replace(layer, fix=fix, is_bad=fix is not None)
     if not layer.adds_error:
         return layer
+    if (layer.clipping_share or 0) >= 0.5 and (layer.output_snr_db or 0) >= GOOD_SNR_DB and fixer.saturates(tensor):
+        return replace(layer, fix=Fix("its range is cut where the next op no longer tells values apart", "none", ()))
     allowed = 1.0 if layer.output_snr_db is None else 10 ** ((layer.output_snr_db - GOOD_SNR_DB) / 10)
     fix = fixer.fix(tensor, layer.clipping_share or 0, layer.rounding_share or 0, allowed)
     return replace(layer, fix=fix, is_bad=fix is not None and _is_bad(layer, worst_snr_db))

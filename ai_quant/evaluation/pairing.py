@@ -1,7 +1,10 @@
 """A float model and a quantized one, as layers that the two have in common."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+
+import numpy as np
 
 from ai_quant.evaluation.matching import is_equalized, match_tensors, source_of, weights_of
 from ai_quant.evaluation.metrics import ErrorStats
@@ -67,22 +70,34 @@ class Pairing:
 
     def weight_snr_db(self, tensor: int) -> float | None:
         """Return the SNR of a layer's weights, or None if the stored ones are more than a rounding of them."""
+        errors = ErrorStats()
+        for expected, actual, _ in self._weight_chunks(tensor):
+            errors.add(expected, actual)
+        return errors.snr_db if errors.signal and errors.snr_db >= _MIN_WEIGHT_SNR_DB else None
+
+    def is_fitted(self, tensor: int) -> bool:
+        """Tell whether int8 weights were fitted to samples: a few then lie over half a step from the float ones."""
+        stored = self.stored_weights(tensor)
+        for expected, actual, steps in self._weight_chunks(tensor) if stored and stored.dtype == "int8" else ():
+            return 0 < float(np.mean(np.abs(expected - actual) > 0.51 * steps)) < 0.5
+        return False
+
+    def _weight_chunks(self, tensor: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield some float weights, the stored ones and their steps at a time, if the two have one form."""
         ops = self.layers[tensor]
         stored = self.stored_weights(tensor)
         own = [weights for op in ops if (weights := weights_of(self.graph, op))]
         if len(own) != 1 or not (stored and stored.dense and own[0].dense):
-            return None
+            return
         if (own[0].shape[:1], own[0].size) != (stored.shape[:1], stored.size):  # a safe form may add axes of size 1
-            return None
+            return
         ends = (i for op in ops for i in op.operands if i in self.matches)
         if any(op.kind in ("MUL", "SUB") for op in ops) or any(map(self.is_equalized, ends)):
-            return None
-        errors = ErrorStats()
+            return
         for start, rows in own[0].dense.chunks():
-            quantized_rows = stored.dense.rows(start, start + len(rows))
-            expected = real_values(self.graph, own[0], rows, start)
-            errors.add(expected.reshape(-1), real_values(self.quantized, stored, quantized_rows, start).reshape(-1))
-        return errors.snr_db if errors.snr_db >= _MIN_WEIGHT_SNR_DB else None
+            codes = stored.dense.rows(start, start + len(rows))
+            actual, above = (real_values(self.quantized, stored, codes + np.int32(up), start) for up in (0, 1))
+            yield real_values(self.graph, own[0], rows, start).ravel(), actual.ravel(), (above - actual).ravel()
 
     def storage(self, tensor: int) -> str:
         """Say how a layer is stored, such as "int8, int4 weights per channel"."""

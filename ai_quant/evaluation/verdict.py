@@ -57,6 +57,7 @@ class Verdict:
     drop: Loss | None = None  # in accuracy, or without labels the largest on any task
     samples_needed: int | None = None  # to decide it
     why_no_gate: str | None = "there are no samples"  # why no gate can pass on this evidence
+    output_in_db: str | None = None  # whose SNR the reason gives
     status: str = VERIFIED  # of the check that LiteRT runs the model
 
     @property
@@ -114,9 +115,9 @@ def _judge(measurement: Measurement) -> Verdict:
     evidence = measurement.evidence
     for title, fault in measurement.faults.items():
         return Verdict(RUINED, f"{_named(title)} {fault}")
-    findings = [
-        finding for title, output in measurement.outputs.items() for finding in _findings(measurement, title, output)
-    ]
+    findings = {
+        finding: title for title, own in measurement.outputs.items() for finding in _findings(measurement, title, own)
+    }
     if not findings:
         return Verdict(reason="none of its outputs could be compared")
     worst = max(findings, key=lambda finding: finding.rank)
@@ -126,6 +127,8 @@ def _judge(measurement: Measurement) -> Verdict:
     verdict = Verdict(
         worst.outcome, f"{worst.words} on {evidence.description}", worst.loss, drop, None, _why_no_gate(measurement)
     )
+    if worst.loss.measure == losses.VARIATION:
+        verdict = replace(verdict, output_in_db=findings[worst])
     if evidence.is_synthetic:
         return _on_synthetic(measurement, verdict)
     doubt = evidence.doubt or (worst.doubt if worst.outcome != RUINED else None)

@@ -189,7 +189,7 @@ def test_streams_and_recovery_are_no_way_around():
             ai_quant.quantize(MODEL, data=data, **options)
     unaffected = ai_quant.quantize(MODEL, "dynamic_wi8_afp32", PIXELS)
     assert any("wrongly scaled" in warning for warning in unaffected.warnings)
-    assert not str(unaffected.report).startswith("accurate")
+    assert unaffected.report.verdict.outcome != "kept"
 
 
 @pytest.mark.usefixtures("_files")

@@ -20,7 +20,7 @@ def run(name, folder):
 def test_first_steps(tmp_path):
     views, printed = run("first_steps", tmp_path)
     assert len(views) == 5 and all("<table" in view for view in views)
-    assert "stays close to the float one" in views[-1] and "<svg" in views[-1]
+    assert "model keeps its task" in views[-1] and "<svg" in views[-1]
     guesses, labels = re.findall(r"\[.*\]", printed)
     assert guesses == labels
 
@@ -28,8 +28,7 @@ def test_first_steps(tmp_path):
 def test_each_way_rescues_the_model(tmp_path):
     views, printed = run("rescue_a_model", tmp_path)
     assert (
-        "far from the float one" in views[0]
-        and re.search(r"do the most harm.*?<code>(\w+)", views[0], re.S)[1] == "hidden_1"
+        "model is ruined" in views[0] and re.search(r"do the most harm.*?<code>(\w+)", views[0], re.S)[1] == "hidden_1"
     )
     assert re.search("Recovery by .*equalize", views[1])
     accuracy = {name: float(value) for name, value in re.findall(r"(\w+) +accuracy ([\d.]+)%", printed)}

@@ -184,5 +184,5 @@ def test_a_users_function_steers_the_searches(recipe):
         return float(np.abs(expected - actual).max())
 
     result = ai_quant.quantize(model, recipe, data, task={"*": error})
-    assert len(calls) > 2 * result.report.measurement.evidence.count and "error" in str(result.report)
+    assert len(calls) > 2 * result.report.measurement.evidence.count and "error" in result.details()
     assert ai_quant.quantize(model, result.recipe, data).quantized_model == result.quantized_model

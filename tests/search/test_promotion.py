@@ -49,7 +49,7 @@ def test_int16_goes_where_int8_fails_and_stays_within_its_share():
     result = ai_quant.quantize(model, "static_mixed_best", data, effort="quick")
     assert litert.worst_snr(model, result, data) > max(litert.worst_snr(model, plain, data) + 10, 20)
     assert 0 < int16_shares(read_model(result.path)).max() <= 0.25 and not litert.float_ops(result)
-    assert "int16_share" not in result.recipe and "are int16" in str(result.report)
+    assert "int16_share" not in result.recipe and "are int16" in result.details()
     assert ai_quant.quantize(model, result.recipe, data).quantized_model == result.quantized_model
 
 
@@ -137,7 +137,7 @@ def test_on_xnnpack_alone_the_share_is_float():
         for share in (0, 0.5)
     )
     assert litert.worst_snr(model, result, data) > litert.worst_snr(model, plain, data) + 6
-    assert not result.report.check.outside_xnnpack and "promoted to float" in str(result.report)
+    assert not result.report.check.outside_xnnpack and "promoted to float" in result.details()
 
 
 def test_a_large_group_that_cannot_fit_does_not_keep_the_small_ones_narrow():

@@ -74,7 +74,7 @@ def test_the_views_show_the_plot_and_escape_names(halfway, tmp_path):
     result.save_report(tmp_path / "page.html")
     for html in (result._repr_html_(), (tmp_path / "page.html").read_text()):
         assert "<svg" in html and "size limit" in html and "faint&lt;b&gt;" in html and "faint<b>" not in html
-    assert "held-out" in repr(result) and "chosen" in repr(result)
+    assert "held-out" in result.details() and "chosen" in result.details()
     with pytest.raises(OutputError, match="is an input"):
         result.save_report(result.path, overwrite=True)
 

@@ -69,6 +69,7 @@ def compare(
     trust_data: bool = False,
     max_drop: float | str | None = None,
     min_snr: float | str | None = None,
+    target: Any = None,
 ) -> Comparison:
     """Run both models on the same samples. The quantized one may come from any tool, or be a `QuantizationResult`.
 
@@ -77,6 +78,7 @@ def compare(
     compare layers: True for the usual number, False for none, and None for none only if the model is large.
     `task` says what outputs are, such as `{"out": "mask"}`, where that is not recognized. `trust_data` takes
     samples that look wrongly scaled. If the gate `max_drop` or `min_snr` fails, the result's `failure` says why.
+    The fixes suit the `target`, which a result's recipe gives by itself.
     """
     gates = Gates.of(max_drop, min_snr)
     record_inputs(data, labels, getattr(quantized_model, "inputs", ()))
@@ -116,10 +118,11 @@ def compare(
         partial(OutputMeters, original, [logits] if isinstance(logits, str) else logits),
         partial(_FirstSamples, _layer_samples(layers, sources[0].size)),
     )
-    stated = Settings().updated({"task": task}).task
+    made_for = recipe.get("target") if isinstance(recipe, dict) else None
+    settings = Settings().updated({"task": task, "target": target or made_for})
     with running(float_request) as float_process, running(quantized_request, sources[0].size) as quantized_process:
         measurement, (outputs, first_samples) = measure(
-            reference, (float_process, quantized_process), exam, stated, more
+            reference, (float_process, quantized_process), exam, settings.task, more
         )
         seconds = best_seconds([float_process, quantized_process])
     samples.refuse_if_wrong()
@@ -137,7 +140,8 @@ def compare(
     models = float_request.model, quantized_request.model
     lost = lost_channels_by_tensor(original, outputs)
     pairing = Pairing(original, quantized)
-    found, layer_warnings = measure_layers(pairing, models, first_samples, pairs, xnnpack, shortfall, lost)
+    has_floats = settings.target.has_fast_floats
+    found, layer_warnings = measure_layers(pairing, models, first_samples, pairs, xnnpack, shortfall, lost, has_floats)
 
     data_warnings = (
         ["the samples are synthetic, so the SNR says little; pass real data"] if is_made_up else samples.warnings
@@ -154,6 +158,8 @@ def compare(
         warnings=(*data_warnings, *_warnings(outputs, float_ms, quantized_ms), *measurement.warnings, *layer_warnings),
         recipe=recipe,
         inputs=recorded_inputs(),
+        sample_names=["/".join(file.parts[-2:]) for file in samples.files()],
+        class_names=samples.notes.class_names,
         failure=gates.failure(verdict, measurement),
     )
 

@@ -44,7 +44,9 @@ def explain_build(job: Job, built: Build) -> Explanation:
     )
     safe_forms = safe_form_notes(built.lowered) if built.lowered else ()
     explanation = explain_plan(job.original, built.prepared.rules, built.plan, built.recipe.name, warnings, safe_forms)
-    return replace(explanation, remarks=(*large_constants(built.plan), *built.remarks))
+    large = tuple(large_constants(built.plan))
+    timings = (remark for remark in built.remarks if remark.startswith("timed"))
+    return replace(explanation, remarks=(*large, *built.remarks), highlights=(*timings, *large))
 
 
 def _violations(built: Build) -> Iterator[str]:

@@ -5,6 +5,7 @@ Each command is a module with `SUMMARY`, `add_arguments` and `run`. Only the one
 
 import argparse
 import importlib
+import textwrap
 from collections.abc import Callable, Sequence
 from logging import LogRecord
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ from absl.flags import argparse_flags
 import ai_quant
 from ai_quant.app.cli import quantize
 from ai_quant.app.cli.answer import Answer
+from ai_quant.app.cli.help import open_with
 from ai_quant.app.cli.options import add_kernels
 from ai_quant.base.text import printable
 
@@ -62,8 +64,10 @@ def _escape(record: LogRecord) -> bool:
 def _parser(names: Sequence[str]) -> _Parser:
     parser = _Parser(
         prog="ai-quant",
-        description="Quantize TFLite and LiteRT models.",
-        epilog="Exit status: 0 done, 1 a goal or a job failed, 2 bad input. litert-quantizer's form works too: "
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        description=f"Quantize TFLite and LiteRT models.\n\nexamples:{textwrap.indent(quantize.EXAMPLES, '  ')}",
+        epilog="Exit status: 0 done, 1 a ruined result or a failed goal, 2 bad input.\n"
+        "litert-quantizer's form works too:\n  "
         "ai-quant --model_file M --recipe R [--output_dir D] [--overwrite_outputs]",
     )
     parser.add_argument("--version", action="version", version=f"ai-quant {ai_quant.__version__}")
@@ -75,11 +79,13 @@ def _parser(names: Sequence[str]) -> _Parser:
         if len(names) == 1:  # a list of all commands shows only their summaries, and options are slow to import
             module.add_arguments(command)
         _add_common_options(command, module.run)
+        if hasattr(module, "EXAMPLES"):
+            open_with(command, module.EXAMPLES, module.MAIN_FLAGS.split())
     return parser
 
 
 def _add_common_options(parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], Answer]) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("-v", "--verbose", action="store_true", help="log each step")
+    parser.add_argument("-v", "--verbose", action="store_true", help="log each step, and print the whole report")
     add_kernels(parser)
     parser.set_defaults(run=run)

@@ -9,6 +9,11 @@ from ai_quant.app.cli.options import add_allowance, add_gates, add_output, add_p
 from ai_quant.evaluation.gates import Gates
 
 SUMMARY = "quantize many models under many recipes, in parallel, skipping what is up to date"
+EXAMPLES = """
+ai-quant batch models/ -r auto -r static_wi8_ai8 -d "samples/{model}.npz"
+ai-quant batch jobs.json
+"""
+MAIN_FLAGS = "--data --recipe --output --force --target --max-drop --workers --budget --timeout --json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,6 +11,11 @@ from ai_quant.base.files import check_destinations
 from ai_quant.base.input_files import record_inputs
 
 SUMMARY = "compare two models: size, latency, outputs, and where the error arises"
+EXAMPLES = """
+ai-quant compare model.tflite small.tflite -d other.npz --report report.html
+ai-quant compare model.tflite small.tflite -d photos/ --scale 1/255 --max-drop 1
+"""
+MAIN_FLAGS = "--data --labels --max-drop --min-snr --task --target --report --json"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,6 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--task", action="append", type=pair, metavar="OUTPUT=KIND", help="what an output is, as for quantize"
     )
+    parser.add_argument("--target", help="the device that the fixes must suit, as for quantize")
     parser.add_argument("--layers", type=int, metavar="N", help="samples on which to compare the layers (default: 16)")
     parser.add_argument("--report", metavar="FILE.html", help="write a page with the causes and the fixes")
     parser.add_argument("--node-data", metavar="FILE.json", help="write each layer's own SNR for Model Explorer")
@@ -44,6 +50,7 @@ def run(arguments: Namespace) -> Answer:
         data,
         labels=arguments.labels,
         task=dict(arguments.task or ()),
+        target=arguments.target,
         logits=arguments.logits or (),
         layers=True if written and arguments.layers is None else arguments.layers,
         trust_data=arguments.trust_data,

@@ -4,17 +4,12 @@ import shutil
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-import numpy as np
-
 import ai_quant
 from ai_quant import example
 from ai_quant.app.cli.answer import Answer
 from ai_quant.app.cli.options import add_output
 from ai_quant.base import text
 from ai_quant.base.files import check_destination, replacing
-from ai_quant.litert.model.reader import read_model
-from ai_quant.litert.runtime.ports import signature_specs
-from ai_quant.litert.runtime.session import Session
 
 SUMMARY = "quantize the embedded digit classifier, end to end"
 RECIPE = "static_wi8_ai8"
@@ -33,23 +28,16 @@ def run(arguments: Namespace) -> Answer:
     for source, target in copies.items():
         with replacing(target, arguments.force) as scratch:
             shutil.copyfile(source, scratch)
-    images, labels = example.held_out()
-    before = _accuracy(example.MODEL, images, labels)
-    after = _accuracy(result.path, images, labels)
+    score = ai_quant.compare(example.MODEL, result, example.EVALUATION, layers=False).score
+    assert score
+    before, after = round(score.before, 4), round(score.after, 4)
     lines = [
         "A classifier of 8x8 handwritten digits (UCI's data, by Alpaydin and Kaynak).",
         "",
         *str(result.report).replace(str(example.MODEL), example.MODEL.name, 1).splitlines(),
-        f"accuracy on {len(labels)} held-out digits: {before:.1%} as float, {after:.1%} quantized",
+        f"accuracy on {score.count} held-out digits: {before:.1%} as float, {after:.1%} quantized",
         "",
         f"The files are in {arguments.output}." if output else "To keep the files: ai-quant demo -o DIR",
         f"For your own model: ai-quant quantize model.tflite -r {RECIPE} -d samples.npz",
     ]
     return Answer(text.paragraph(lines), {**result.report.to_json(), "float_accuracy": before, "accuracy": after})
-
-
-def _accuracy(model: Path, images: np.ndarray, labels: np.ndarray) -> float:
-    signatures = signature_specs(read_model(model))
-    session = Session(model, signatures)
-    guesses = [session.run(signatures[0].key, {"image": image[None]})["probabilities"].argmax() for image in images]
-    return round(float(np.mean(guesses == labels)), 4)

@@ -1,6 +1,7 @@
 """The command `ai-quant quantize`, and the form that litert-quantizer has for it."""
 
 import argparse
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,14 @@ from ai_quant.errors import InaccurateError, OutputError
 from ai_quant.litert.model.file_names import result_suffix
 
 SUMMARY = "quantize a model, and check the result"
+EXAMPLES = """
+ai-quant quantize model.tflite                            no samples: int8 weights
+ai-quant quantize model.tflite -d samples.npz             faster, and judged on its task
+ai-quant quantize model.tflite -d photos/ --scale 1/255 --max-drop 1
+ai-quant quantize model.tflite -d samples.npz --target tflite-micro --io int8
+ai-quant quantize model.litertlm -r llm_wi4 -d notes.txt
+"""
+MAIN_FLAGS = "--data --recipe --output --force --target --io --max-drop --labels --allow-inaccurate --report"
 _KEYWORDS = ("export_scales", "labels", "max_drop", "min_snr", "allow_inaccurate")
 PEER_FLAGS = ("--model_file", "--recipe", "--output_dir", "--overwrite_outputs", "--nooverwrite_outputs")
 
@@ -62,14 +71,16 @@ def run_as_peer(arguments: argparse.Namespace) -> Answer:
 
 
 def _quantize(arguments: argparse.Namespace, model: str, output: Path | str, overwrite: bool, **options: Any) -> Answer:
+    shown = methodcaller("details") if arguments.verbose else str
     try:
         result = ai_quant.quantize(model, arguments.recipe, output=output, overwrite=overwrite, **options)
     except InaccurateError as refusal:  # its figures, and the page that explains them, are what the user needs now
-        values = {"output": None, "error": str(refusal), **refusal.result.report.to_json()}
-        return with_report(Answer(str(refusal.result.report), values, str(refusal)), arguments, refusal.result)
-    report = result.report
-    assert report
-    answer = Answer(f"{report}\nwrote {text.printable(str(output))}", {"output": str(output), **report.to_json()})
+        report = refusal.result.report
+        values = {"output": None, "error": str(refusal), **report.to_json()}
+        return with_report(Answer(shown(report), values, str(refusal)), arguments, refusal.result)
+    assert result.report
+    values = {"output": str(output), **result.report.to_json()}
+    answer = Answer(f"{shown(result.report)}\nwrote {text.printable(str(output))}", values)
     return with_report(answer, arguments, result)
 
 

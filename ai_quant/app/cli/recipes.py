@@ -8,6 +8,7 @@ from ai_quant.app.cli.answer import Answer
 from ai_quant.base import text
 
 SUMMARY = "list the built-in recipes, or print one"
+_MAIN = ("auto", "static_wi8_ai8_best", "dynamic_wi8_afp32", "fp16", "llm_wi4")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,7 +26,16 @@ def run(arguments: Namespace) -> Answer:
         return Answer(schema.rstrip(), {"schema": json.loads(schema)})
     if arguments.name is None:
         descriptions = {name: library.describe_builtin(name) for name in library.builtin_names()}
-        return Answer(text.paragraph(text.table(descriptions.items())), {"recipes": descriptions})
+        main = [(name, descriptions[name]) for name in _MAIN]
+        others = [pair for pair in descriptions.items() if pair[0] not in _MAIN]
+        lines = [
+            "Most models need one of these:",
+            *text.table(main, "  "),
+            "",
+            "The others:",
+            *text.table(others, "  "),
+        ]
+        return Answer(text.paragraph(lines), {"recipes": descriptions})
     name = pick(arguments.name, library.builtin_names(), "the built-in recipe")
     content = library.builtin_json(name)
     return Answer(json.dumps(content, indent=2), {"name": name, "recipe": content})

@@ -26,12 +26,16 @@ def with_report(answer: Answer, arguments: Namespace, result: "QuantizationResul
     try:
         data = data_of(arguments, arguments.data)
         trusts = bool(arguments.trust_data)
-        found = ai_quant.compare(arguments.model, result, data, layers=True, state=state, trust_data=trusts)
+        options = {"labels": arguments.labels, "task": dict(arguments.task or ()), "target": arguments.target}
+        found = ai_quant.compare(arguments.model, result, data, layers=True, state=state, trust_data=trusts, **options)
     except (DataError, InterpreterError, ModelError) as cause:
         return replace(answer, failure=answer.failure or f"the model is written, but not the report: {cause}")
     warnings = [*result.warnings, *found.warnings]
     if arguments.data:
         warnings.append("these are the samples that the model was made with; run `ai-quant compare` on others too")
+    if result.report and result.report.measurement:  # of the samples that it has not seen
+        found = replace(found, verdict=result.report.verdict)
     replace(found, warnings=tuple(dict.fromkeys(warnings))).save_report(arguments.report, arguments.force)
     values = answer.values | {"report": arguments.report}
-    return replace(answer, text=f"{answer.text}\nwrote {text.printable(arguments.report)}", values=values)
+    joint = ", " if values.get("output") else "\nwrote "
+    return replace(answer, text=f"{answer.text}{joint}{text.printable(arguments.report)}", values=values)

@@ -12,6 +12,11 @@ from ai_quant.base.files import check_destinations
 from ai_quant.litert.model.file_names import result_suffix
 
 SUMMARY = "choose a precision for each op, within limits on size, RAM, time, noise or the drop in accuracy"
+EXAMPLES = """
+ai-quant tune model.tflite -d samples.npz --max-size 900kB --report tuned.html
+ai-quant tune model.tflite -d samples.npz --max-drop 0.5 --target ethos-u
+"""
+MAIN_FLAGS = "--data --max-size --max-drop --min-snr --max-ram --max-latency --target --output --save-recipe --report"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -55,5 +60,5 @@ def run(arguments: Namespace) -> Answer:
         result.save_recipe(arguments.save_recipe, arguments.force)
     if arguments.report:
         result.save_report(arguments.report, arguments.force)
-    lines = [repr(result), "", *(f"wrote {text.printable(path)}" for path in written.values())]
-    return Answer("\n".join(lines), written | result.to_json())
+    shown = result.details() if arguments.verbose else repr(result)
+    return Answer(f"{shown}\nwrote {text.printable(', '.join(written.values()))}", written | result.to_json())

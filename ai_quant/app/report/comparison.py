@@ -39,7 +39,7 @@ class Comparison(Findings):
                 lines += ["", table.title, *text.table([table.header, *table.rows], "  ")]
         if self.tasks:
             lines += ["", *task_lines(self.tasks)]
-        bad_count = sum(layer.is_bad for layer in self.layers)
+        bad_count = sum(layer.is_bad for layer in self.layers) if self.rules else 0
         if bad_count:
             bad_layers = text.counted(bad_count, "bad layer")
             lines += ["", f"--report FILE.html gives the cause and the recipe rules for {bad_layers}."]

@@ -86,10 +86,14 @@ class Deployment:
             need += f"; older ones may load it, and be WRONG ({self.runtime_faults[0].why})"
         return [("runtime", need), *((fit.device, fit.summary) for fit in self.devices)]
 
-    def lines(self) -> list[str]:
+    def lines(self, only_named: bool = False) -> list[str]:
         """Return the lines for a summary. A device that is no target, and has trouble, comes with its flag."""
         hints = {fit.device: f"; for it, pass --target {fit.device}" for fit in self.devices if _needs_flag(fit)}
-        return [f"{name}: {outcome}{hints.get(name, '')}" for name, outcome in self.rows()]
+        named = [fit.device for fit in self.devices if fit.is_target]
+        if set(named) <= set(PHONE_DEVICES) and (self.runtime_needed_by or self.runtime_faults):
+            named.append("runtime")
+        rows = (row for row in self.rows() if row[0] in named or not only_named)
+        return [f"{name}: {outcome}{hints.get(name, '')}" for name, outcome in rows]
 
     def table(self) -> Table:
         return Table("Where it runs", ("on", "by its rules, unless a compiler is named"), self.rows(), wrapped=[1])

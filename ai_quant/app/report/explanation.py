@@ -24,6 +24,7 @@ from ai_quant.recipes.rules import RuleMatch, RuleMatches, Scope
 
 REMOVED = "removed"
 _AS_ASKED = "as its rule asks"
+_MOST_REASONS = 6
 _HEADER = ("#", "op", "name", "rule", "result", "why")
 
 
@@ -64,6 +65,7 @@ class Explanation:
     warnings: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
     weight_groups: tuple[WeightGroup, ...] = ()  # of a language model
+    highlights: tuple[str, ...] = ()  # the remarks that even a short summary has
 
     @property
     def real_ops(self) -> list[OpExplanation]:
@@ -81,19 +83,28 @@ class Explanation:
                 kinds.setdefault(row.reasons[0], []).append(row.title or row.op)
         return dict(sorted(kinds.items(), key=lambda item: -len(item[1])))
 
-    def summary(self) -> list[str]:
-        """Return a line of counts, a line for each reason to leave ops float, and the remarks."""
+    @property
+    def counted_ops(self) -> str:
         counts = self.counts()
         removed = counts.pop(REMOVED, 0)
         total = sum(counts.values())
         quantized = total - counts.pop(Mode.FLOAT, 0)
         modes = f" ({', '.join(f'{count} {mode}' for mode, count in counts.items())})" if counts else ""
         merged = f", after {removed} more were folded away" if removed else ""
-        reasons = [f"  not {text.tally(kinds)}: {reason}" for reason, kinds in self.left_alone().items()]
-        return [f"quantized {quantized} of {text.counted(total, 'op')}{modes}{merged}", *reasons, *self.remarks]
+        return f"quantized {quantized} of {text.counted(total, 'op')}{modes}{merged}"
+
+    def summary(self) -> list[str]:
+        """Return a line of counts, a line for each of the commonest reasons to leave ops float, and the remarks."""
+        left = list(self.left_alone().items())
+        reasons = [f"  not {text.tally(kinds)}: {reason}" for reason, kinds in left[:_MOST_REASONS]]
+        if rest := [kind for _, kinds in left[_MOST_REASONS:] for kind in kinds]:
+            reasons.append(f"  not {text.tally(rest)}: other reasons, which `ai-quant explain` gives for each op")
+        return [self.counted_ops, *reasons, *self.remarks]
 
     def to_json(self) -> dict[str, Any]:
-        return {"counts": self.counts(), **dataclasses.asdict(self)}
+        values = dataclasses.asdict(self)
+        del values["highlights"]
+        return {"counts": self.counts(), **values}
 
     def mode_bars(self) -> Bars:
         return Bars("Ops", list(self.counts().items()), str)

@@ -2,7 +2,9 @@
 
 import dataclasses
 import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from ai_quant.app.report.inspection import Inspection
@@ -38,6 +40,8 @@ class Findings:
     warnings: tuple[str, ...] = ()
     recipe: Any = None  # that made the quantized model, as JSON values, if it is known
     failure: str | None = field(default=None, kw_only=True)  # why it fails a gate
+    sample_names: Sequence[str] = field(default=(), kw_only=True)  # of the files of a folder
+    class_names: Mapping[int, str] = field(default_factory=dict, kw_only=True)
 
     @property
     def samples(self) -> int:
@@ -51,6 +55,30 @@ class Findings:
     def tasks(self) -> dict[str, TaskFigures]:
         """The figures of the outputs whose kind is known."""
         return self.measurement.tasks
+
+    @property
+    def by_class(self) -> list[dict[str, Any]]:
+        """Both models' accuracy on each class of the labels. Those that lose most come first."""
+        counts = self.score.by_class if self.score else {}
+        return [
+            {
+                "class": self.class_names.get(number, str(number)),
+                "labels": count,
+                "float_accuracy": round(before / count, 4),
+                "accuracy": round(after / count, 4),
+            }
+            for number, (count, before, after) in sorted(counts.items(), key=lambda item: item[1][2] - item[1][1])
+        ]
+
+    @property
+    def changed_samples(self) -> list[dict[str, Any]]:
+        """The samples whose answer is not the float model's. They are counted from 0."""
+        names = self.sample_names if len(self.sample_names) == self.samples else ()
+        changes = sorted((n, title, how) for title, task in self.tasks.items() for n, how in task.changes.items())
+        return [
+            {"sample": n, "file": names[n] if names else None, "output": title, "change": how}
+            for n, title, how in changes
+        ]
 
     @property
     def float_bytes(self) -> int:
@@ -92,7 +120,10 @@ class Findings:
         """Whether a bad layer is int8, and nothing shows that accuracy recovery has been tried."""
         if isinstance(self.recipe, dict) and self.recipe.get("recovery"):
             return False
-        if any(layer.is_rescaled for layer in self.layers):
+        # The file's name is the only sign of a search in which no step won.
+        if PurePath(self.models[1].model).stem.endswith("_best") or any(
+            own.is_rescaled or own.is_fitted for own in self.layers
+        ):
             return False
         bad = (layer for layer in self.layers if layer.is_bad and not layer.loses_channels)
         return any(layer.form.startswith("int8") for layer in bad)
@@ -121,6 +152,8 @@ class Findings:
         return values | {
             "outputs": {name: dataclasses.asdict(output) for name, output in self.outputs.items()},
             "tasks": {title: task.to_json() for title, task in self.tasks.items()},
+            "by_class": self.by_class,
+            "changed_samples": self.changed_samples,
             "layers": [layer.to_json() for layer in self.layers],
             "rules": self.rules,
             "warnings": list(self.warnings),

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
+from ai_quant.app.report import summary
 from ai_quant.app.report.report import Report
 from ai_quant.app.report.tuning import FORMAT_VERSION, TuningResult
 from ai_quant.base import text
@@ -68,4 +69,7 @@ class LanguageTuningResult(TuningResult):
         )
 
     def __repr__(self) -> str:
-        return "\n".join([str(self.report), text.paragraph(self.tuning.summary())])
+        return summary.brief(self.report, self.tuning.summary()[:2])
+
+    def details(self) -> str:
+        return "\n".join([self.report.details(), text.paragraph(self.tuning.summary())])

@@ -26,7 +26,7 @@ def report_html(findings: Findings, is_page: bool) -> str:
     bad = [layer for layer in ranked if layer.is_bad]
     shown = ranked[: min(max(len(bad), _CARDS_IF_GOOD), _CARDS)]
     deployment = findings.models[1].deployment
-    has_recipe = bool(bad) and findings.recipe is not None
+    has_recipe = bool(findings.rules) and findings.recipe is not None
     return render(
         "report.html",
         f"Quantization report: {PurePath(findings.models[0].model).name}",
@@ -35,6 +35,8 @@ def report_html(findings: Findings, is_page: bool) -> str:
         names=_model_names(findings),
         figures=_figures(findings),
         outputs=tables.outputs(findings.outputs, findings.samples),
+        by_class=tables.by_class(findings.by_class),
+        changed=tables.changed_samples(findings.changed_samples),
         curves=_curves(findings.layers, shown),
         cards=[_card(layer) for layer in shown],
         bad=bad,

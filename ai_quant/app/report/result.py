@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ai_quant.app.report.predictor import Predictor
 from ai_quant.app.report.report import Report
 from ai_quant.base.files import PathLike, check_destination, replacing, write_json
 from ai_quant.base.scratch import ScratchFolder, blaming_scratch
+from ai_quant.data.samples import DataLike
 from ai_quant.errors import ModelError
 from ai_quant.litert.model.file_names import check_model_name
 from ai_quant.litert.model.source import ModelSource
@@ -37,6 +39,7 @@ class QuantizationResult(_Replaceable):
         self.inputs = inputs  # the files that it was made from, which saving must not replace
         self._model = quantized_model
         self._folder: ScratchFolder | None = None
+        self._predictor: Predictor | None = None
 
     def own(self, folder: ScratchFolder) -> None:
         """Keep the temporary folder that holds the model for as long as this result lasts."""
@@ -44,9 +47,10 @@ class QuantizationResult(_Replaceable):
 
     def __getstate__(self) -> dict[str, Any]:
         """Give a pickle or a copy the model itself in place of a temporary file, which would go with this result."""
+        state = {**vars(self), "_predictor": None}
         if self._folder is None:
-            return vars(self)
-        return {**vars(self), "_model": self.quantized_model, "_folder": None, "_file_name": self._file().name}
+            return state
+        return {**state, "_model": self.quantized_model, "_folder": None, "_file_name": self._file().name}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -69,6 +73,15 @@ class QuantizationResult(_Replaceable):
     @property
     def warnings(self) -> list[str]:
         return list(self.report.warnings) if self.report else []
+
+    def predict(self, samples: DataLike) -> Any:
+        """Run the model on real values, in any form that `data` takes. Return its real output, or several by name."""
+        self._predictor = self._predictor or Predictor(ModelSource.open(self._file() if self.path else self._model))
+        return self._predictor.predict(samples)
+
+    def details(self) -> str:
+        """Return the whole report as text."""
+        return self.report.details() if self.report else ""
 
     def export_model(self, filepath: PathLike, overwrite: bool = False) -> None:
         """Write the model to `filepath`, which must not be one of its inputs."""

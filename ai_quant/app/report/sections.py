@@ -8,7 +8,9 @@ from typing import Any
 from ai_quant.app.report.explanation import Explanation
 from ai_quant.app.report.inspection import Inspection
 from ai_quant.app.report.report import Report
+from ai_quant.app.report.summary import brief
 from ai_quant.base import text
+from ai_quant.errors import listing
 from ai_quant.evaluation.check import LOADED, UNVERIFIED, VERIFIED
 from ai_quant.evaluation.verdict import worst_of
 from ai_quant.litert.model.container import MODEL, Section
@@ -63,6 +65,15 @@ class _BySection:
 class ContainerReport(_BySection, Report):
     """The result of `quantize` for a container."""
 
+    def __str__(self) -> str:
+        left = (own.section.model_type for own in self.sections if own.section.kind == MODEL and not own.result)
+        names = listing(name or "a model" for name in left)
+        return brief(self.whole, [f"{KEPT}: {names}; -v tells why"] if names else [])
+
+    def details(self) -> str:
+        parts = (replace(own, result=own.result and own.result.details()) for own in self.sections)
+        return "\n".join([*map(text.printable, self.headline.split("\n")), *map(str, parts)])
+
 
 @dataclass(frozen=True)
 class ContainerExplanation(_BySection, Explanation):
@@ -111,6 +122,7 @@ def report_of(source: ModelSource, size: int, sections: Sequence[SectionResult],
         if measured.measurement and snrs
         else measured.measurement,
         language=on_text.language,
+        deployment=worst.deployment,
         ports=tuple(port for report in reports.values() for port in report.ports),
         warnings=_warnings(reports, warnings),
     )

@@ -1,6 +1,7 @@
 """The tables of a comparison, for the terminal and for HTML."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ai_quant.app.report.explanation import text_of_place
 from ai_quant.app.report.page import Table
@@ -45,6 +46,20 @@ def outputs(results: Mapping[str, OutputComparison], samples: int) -> Table:
     return _filled(f"Outputs, on {text.counted(samples, 'sample')}", header, rows, "output")
 
 
+def by_class(classes: Sequence[Mapping[str, Any]]) -> Table:
+    rows = [
+        (own["class"], str(own["labels"]), *(f"{own[key]:.1%}" for key in ("float_accuracy", "accuracy")))
+        for own in classes
+    ]
+    return Table("Accuracy by class, the largest loss first", ("class", "labels", "float", "quantized"), rows, [0])
+
+
+def changed_samples(changes: Sequence[Mapping[str, Any]]) -> Table:
+    has_outputs = len({own["output"] for own in changes}) > 1
+    rows = [(own["file"] or str(own["sample"]), own["output"] * has_outputs, own["change"]) for own in changes]
+    return _filled("Samples whose answer changed", ("sample", "output", "change"), rows, "sample")
+
+
 def worst_layers(layers: Sequence[Layer], samples: int) -> Table:
     rows = [
         (
@@ -67,17 +82,14 @@ def all_layers(layers: Sequence[Layer]) -> Table:
             layer.op,
             text.shortened(layer.name, 60),
             *map(snr, (layer.snr_db, layer.own_snr_db, layer.inherited_snr_db, layer.output_snr_db)),
-            number(layer.mse, ".3g"),
-            number(layer.cosine, ".4f"),
-            number(layer.histogram_kl, ".2g"),
             number(layer.clipped, ".2%"),
             snr(layer.weight_snr_db),
             layer.form,
         )
         for layer in layers
     ]
-    header = ("#", "op", "name", "SNR", "own", "inherited", "at the outputs", "MSE", "cosine", "histogram KL")
-    return _filled("Every layer", (*header, "clipped", "weights", "stored as"), rows, "name")
+    header = ("#", "op", "name", "SNR", "own", "inherited", "at outputs", "clipped", "weights", "stored as")
+    return _filled("Every layer", header, rows, "name", "op", "stored as")
 
 
 def _perplexities(output: OutputComparison) -> str:
@@ -86,8 +98,8 @@ def _perplexities(output: OutputComparison) -> str:
     return f"{output.float_perplexity:.4g} -> {output.quantized_perplexity:.4g}"
 
 
-def _filled(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], wrapped: str) -> Table:
+def _filled(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], *wrapped: str) -> Table:
     """Return a table without the columns that are empty in every row."""
-    kept = [i for i, name in enumerate(header) if name == wrapped or any(row[i] for row in rows)]
+    kept = [i for i, name in enumerate(header) if name in wrapped or any(row[i] for row in rows)]
     names = [header[i] for i in kept]
-    return Table(title, names, [[row[i] for i in kept] for row in rows], [names.index(wrapped)])
+    return Table(title, names, [[row[i] for i in kept] for row in rows], [names.index(name) for name in wrapped])

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
+from ai_quant.app.report import summary
 from ai_quant.app.report.report import Report
 from ai_quant.app.report.result import QuantizationResult
 from ai_quant.base import text
@@ -198,5 +199,8 @@ class TuningResult(QuantizationResult):
         return self._panel().fragment()
 
     def __repr__(self) -> str:
+        return summary.brief(self.report, [f"met: {self.tuning.budget}"])
+
+    def details(self) -> str:
         header, rows = self.tuning.candidate_table()
-        return "\n".join([str(self.report), text.paragraph(self.tuning.summary()), "", *text.table([header, *rows])])
+        return "\n".join([summary.details(self.report, self.tuning.summary()), "", *text.table([header, *rows])])

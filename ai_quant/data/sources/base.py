@@ -29,6 +29,7 @@ class Notes:
 
     files: Sequence[Path] = ()  # of a folder, in the order of the samples, in which subfolders take turns
     classes: ClassesLike | None = None  # the names of the model's classes, if the user gave them
+    class_names: dict[int, str] = field(default_factory=dict)  # by number, where the labels were names
     guess: str | None = None  # that nothing states how the values are scaled, and how to state it
     scalings: Sequence["DataSource"] = ()  # under a guess: the same pictures, in each plausible scaling
     doubts: dict[str, bool] = field(default_factory=dict)  # what looks wrong, and whether that is sure

@@ -20,6 +20,7 @@ _FIX = "to set their order, pass --classes (classes=)"
 def numbered(names: Sequence[str], given: ClassesLike | None, wanted: Wanted) -> np.ndarray | None:
     """Return the number of each name's class, or None if the names cannot serve as labels."""
     numbers = _number_classes(names, given, wanted)
+    wanted.notes.class_names |= {number: name for name, number in (numbers or {}).items()}
     return np.array([numbers[name] for name in names]) if numbers else None
 
 

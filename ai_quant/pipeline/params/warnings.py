@@ -36,10 +36,15 @@ def _idle_overrides(plans: list[OpPlan]) -> Iterator[str]:
 
 
 def _sensitive_op_warnings(graph: Graph, sensitive_ops: list[SensitiveOp], most: int = 5) -> Iterator[str]:
+    """Yield one warning for the ops that are fragile for one reason."""
     advice = "use the auto recipe, 16-bit activations or a no_quantize rule"
     for is_kept, end in ((True, "the result is float there"), (False, advice)):
-        fragile = [sensitive for sensitive in sensitive_ops if bool(sensitive.kept) == is_kept]
-        for sensitive in fragile[:most]:
-            yield f"{graph.describe(sensitive.op)} is fragile, as {sensitive.why}; {end}"
-        if len(fragile) > most:
-            yield f"{listing((graph.describe(sensitive.op) for sensitive in fragile[most:]), 2)} are fragile too; {end}"
+        by_reason: dict[str, list[str]] = {}
+        for sensitive in sensitive_ops:
+            if bool(sensitive.kept) == is_kept:
+                by_reason.setdefault(sensitive.why, []).append(graph.describe(sensitive.op))
+        for why, (first, *others) in list(by_reason.items())[:most]:
+            also = f" (so {'is' if len(others) == 1 else 'are'} {listing(others, 2)})" if others else ""
+            yield f"{first} is fragile{also}, as {why}; {end}"
+        if rest := [name for names in list(by_reason.values())[most:] for name in names]:
+            yield f"{listing(rest, 2)} are fragile too; {end}"

@@ -63,7 +63,7 @@ def test_the_commands(cli, folder):
     Path("map.json").write_text(json.dumps({EMBEDDER: "dynamic_wi8_afp32"}))
     out, _ = cli("--model_file m.litertlm --recipe map.json --output_dir out")
     assert contents(Path("out/m_map.litertlm").read_bytes()) == [FLOAT, TOKENS, alone("dynamic_wi8_afp32")]
-    assert "kept as it is, as it has no recipe" in out and [p.name for p in Path("out").iterdir()] == ["m_map.litertlm"]
+    assert "kept as it is: " in out and [p.name for p in Path("out").iterdir()] == ["m_map.litertlm"]
     values, _ = cli("inspect m.litertlm --json")
     assert [section["model_type"] for section in values["sections"]] == [DECODER, None, EMBEDDER]
     assert values["ops"] == {"FULLY_CONNECTED": 4} and sum(values["bytes_by_kind"].values()) == len(BUNDLE)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import ai_quant
 from tests.support import litert, rules
 from tests.support.nets import Net, two_layers
 from tests.support.outside import PROJECT
@@ -28,10 +29,13 @@ def test_demo(cli):
 
 def test_quantize_says_what_it_did_and_how_to_feed_the_result(cli):
     out, err = cli("quantize model.tflite -r static_wi8_ai8 -d data.npz")
-    assert "quantized 2 of 2 ops" in out and "with and without XNNPACK" in out and "output SNR on 16 samples" in out
+    assert "quantized 2 of 2 ops" in out and "about its mean on 16 samples" in out and "is int8: feed" in out
+    assert "with and without XNNPACK" in ai_quant.quantize("model.tflite", "fp16").details()
     assert err == ""
     (first, _) = litert.ops(Path("model_static_wi8_ai8.tflite"))
-    formula = next(line for line in out.splitlines() if line.startswith("input")).partition("feed clip")[2]
+    formula = (
+        next(line for line in out.splitlines() if line.startswith("input")).partition("feed clip")[2].split(";")[0]
+    )
     (scale,), (zero_point,) = first.inputs[0].qparams
     assert eval(formula, {"real": 0.5}) == round(0.5 / scale) + zero_point
 

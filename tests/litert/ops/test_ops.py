@@ -205,7 +205,7 @@ def test_only_large_ops_are_rewritten_by_default():
     model = net.model(net.op("HARD_SWISH", net.feed("x", (1, 64, 64, 8), -4, 4)))
     assert "HARD_SWISH" not in litert.kinds(quantized(model, "static_wi8_ai8", net.data))
     kept = ai_quant.quantize(model, "static_wi8_ai8", net.data, rewrites="off")
-    assert "XNNPACK does not accelerate 1 HARD_SWISH" in str(kept.report)
+    assert "XNNPACK does not accelerate 1 HARD_SWISH" in kept.details()
 
 
 def test_padded_average_pool_is_not_rewritten():

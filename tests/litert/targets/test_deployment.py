@@ -41,7 +41,7 @@ def test_the_file_and_the_summary_name_the_runtime_that_it_needs(recipe, setting
     model = model_bytes(replace(graph, metadata=(("min_runtime_version", stale),)))
     result = ai_quant.quantize(model, recipe, **settings)
     assert stated_version(result.quantized_model) == version.ljust(16, b"\0")
-    assert f"runtime: needs {need}" in str(result.report)
+    assert f"runtime: needs {need}" in result.details()
     assert ("older ones may load it, and be WRONG" in str(result.report)) == (recipe == "llm_wi4")
 
 
@@ -120,7 +120,7 @@ def test_inspect_and_the_reports_show_where_any_file_runs(cli, folder):
     model = net.model(net.op("LOG_SOFTMAX", net.conv(net.feed("x", (1, 8, 8, 4)), size=1, stride=2)))
     (folder / "model.tflite").write_bytes(model)
     np.savez("data.npz", **net.data)
-    summary = cli(f"quantize model.tflite -r {DYNAMIC} -d data.npz -o out.tflite --target cpu --report page.html")[0]
+    summary = cli(f"quantize model.tflite -r {DYNAMIC} -d data.npz -o out.tflite --target cpu --report page.html -v")[0]
     fits = {fit["device"]: fit for fit in cli("inspect out.tflite --json")[0]["deployment"]["devices"]}
     assert [(found["effect"], found["ops"]) for found in fits["gpu"]["findings"]] == [
         ("wrong", {"CONV_2D": 1}),

@@ -331,7 +331,7 @@ def test_best_says_what_it_chose_and_its_recipe_gives_the_same_bytes():
     net = image_net()
     model = net.model(evening(net, uneven(net, net.input_image)))
     result = ai_quant.quantize(model, BEST, iter(litert.feeds_of(net.data)))
-    assert "equalize" in result.recipe["recovery"] and "recovery by" in str(result.report)
+    assert "equalize" in result.recipe["recovery"] and "recovery by" in result.details()
     assert not litert.float_ops(result) and set(litert.port_types(result)) == {"int8"}
     assert ai_quant.quantize(model, result.recipe, net.data).quantized_model == result.quantized_model
 
