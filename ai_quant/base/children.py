@@ -17,6 +17,7 @@ OUT_OF_TIME = 124  # the exit status of a child that has used up its time, as th
 _WATCH_SECONDS = 0.1
 _PR_SET_PDEATHSIG = 1
 _SIGKILL = 9
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # of glibc's mallopt
 
 
 def can_fork() -> bool:
@@ -53,6 +54,15 @@ def private_bytes() -> int:
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
     return _private_memory(psutil.Process())
+
+
+def reuse_freed_memory() -> None:
+    """Have the heap keep what is freed. Fresh pages for each large array take as long as the arithmetic on them."""
+    import ctypes
+
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for option, value in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 256 << 20), (_M_ARENA_MAX, 1)):
+            mallopt(option, value)
 
 
 def end_with_thread(parent: int) -> None:

@@ -2,10 +2,11 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 THREADS_VARIABLE = "AI_QUANT_THREADS"
 _MOST_THREADS = 8  # these fill the memory bus, and each more would only add its chunks to the peak
@@ -24,6 +25,15 @@ def thread_count() -> int:
     if given.isdecimal() and int(given):
         return int(given)
     return min(core_count(), _MOST_THREADS)
+
+
+def mapped(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Return the result of `function` for each item, in their order."""
+    if len(items) == 1:
+        return [function(items[0])]
+    results: dict[int, Result] = {}
+    for_each(lambda index: results.update({index: function(items[index])}), range(len(items)))
+    return [results[index] for index in range(len(items))]
 
 
 def for_each(function: Callable[[Item], object], items: Iterable[Item]) -> None:

@@ -27,7 +27,7 @@ class Effort:
 
 _LEVELS = {
     "quick": Effort(EQUALIZATION_STEPS, 6, 0.5, 1, 8, 0.25, 5, 2, 0, 0),
-    "normal": Effort(RECOVERY_STEPS, 24, 1.5, 3, 32, 1.0, 15, 4, 1, 2),
+    "normal": Effort(RECOVERY_STEPS, 24, 1.5, 3, 32, 1.0, 15, 4, 1, 1),
     "thorough": Effort(RECOVERY_STEPS, 64, 6.0, 5, 128, 16.0, 60, 8, 4, 4),
 }
 

@@ -1,10 +1,12 @@
 """From any recipe to its Build: directly, or through the search that the recipe asks for."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from ai_quant.algorithms.products import reproducible
 from ai_quant.errors import RefusedFormError
 from ai_quant.pipeline.build import Build, build, plan, prepare
 from ai_quant.pipeline.calibration.needs import needed_statistics
@@ -27,7 +29,10 @@ def resolve(job: Job, recipe: Recipe, plan_only: bool = False, boldest: Precisio
     """
     if any(rule.mode is Mode.STATIC for rule in recipe.ordered):
         job.refuse_guessed_ranges()  # before the work
-    built = _search_and_build(job, recipe, plan_only, boldest)
+    # A search multiplies small matrices, between which the threads of BLAS would only spin.
+    is_searched = recipe.is_auto or recipe.settings.recovery or recipe.settings.promotes
+    with reproducible() if is_searched and not job.driver else nullcontext():
+        built = _search_and_build(job, recipe, plan_only, boldest)
     if needed_statistics(built.recipe, built.prepared.rules).ranges:
         job.refuse_guessed_ranges()
     return built

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ai_quant.algorithms.products import reproducible
 from ai_quant.app.api.delivery import WritePart, Written, deliver, write_part
 from ai_quant.app.api.examining import Demands
 from ai_quant.app.api.inputs import guarding_inputs, read_recipe
@@ -79,7 +80,8 @@ def tune(
         job, _ = open_job(source, recipe, data)
         job.refuse_guessed_ranges()
         _refuse_unknown_costs(job, recipe.settings, budget)
-        tuning, write = _search(job, recipe, budget, labels, metric)
+        with reproducible():
+            tuning, write = _search(job, recipe, budget, labels, metric)
         return deliver(
             ModelFile(source, (Part(job, recipe),)), output, overwrite, partial(TuningResult, tuning), write, demands
         )

@@ -15,6 +15,7 @@ from ai_quant.litert.runtime.segments import Segment, cut_into_segments
 # A segment's weights get one part in so many of the memory budget. They are mapped and then packed by XNNPACK,
 # beside the runtime and a sample's activations.
 _WEIGHT_SHARE = 4
+_CACHE_SHARE = 4  # the same for the activations of each form; any more go to disk
 
 Reader = TypeVar("Reader", bound=Hashable)  # whatever waits for some tensors, such as a layer for its input
 
@@ -44,7 +45,7 @@ def run_by_segment(
     and is called just before that runs, so it can use what the caller has learnt from earlier segments.
     """
     with scratch_folder() as folder:
-        floats = ActivationCache(graph, ending_in_time(graph, samples), folder)
+        floats = ActivationCache(graph, ending_in_time(graph, samples), folder, memory // _CACHE_SHARE)
         quantized = floats.copy() if quantize else None
         waiting = _reachable_readers(graph, set(floats.keys), readers)
         wanted = {i for tensors in waiting.values() for i in tensors}

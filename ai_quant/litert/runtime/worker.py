@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import IO, Any, Protocol, TypeVar
 
 from ai_quant import errors
-from ai_quant.base.children import Watchdog, can_fork, end_with_thread
+from ai_quant.base.children import Watchdog, can_fork, end_with_thread, reuse_freed_memory
 from ai_quant.base.cleanup import Cleanup
 from ai_quant.base.scratch import scratch_folder
 from ai_quant.base.spawn import spawn
@@ -34,6 +34,7 @@ Result = TypeVar("Result")
 Stream = IO[bytes]
 
 _PIPE_BYTES = 1 << 20  # the most that Linux grants by default
+_is_child = False  # of `in_child`
 
 
 class _Process(Protocol):
@@ -107,18 +108,26 @@ def spawned_worker(module: str, name: str, seconds: float, *arguments: Any) -> "
     return contextlib.closing(child)
 
 
+def works_in_place() -> bool:
+    """Tell whether `in_child` uses this process: it is such a child already, or there are no forks."""
+    return _is_child or not can_fork()
+
+
 def in_child(work: Callable[[Iterator[Item]], Result], items: Iterable[Item] = (), seconds: float = 0.0) -> Result:
-    """Return `work(items)`, computed in a fork, or in this process where there is none.
+    """Return `work(items)`, computed in a fork, unless it `works_in_place`.
 
     The child sees all that this process holds, but only its result, warnings and error come back. The items
     are drawn here, since a user's loader may need its threads, and each may take `seconds` of CPU time.
     """
-    if not can_fork():
-        return work(iter(items))
+    if works_in_place():
+        return work(_each_within(items, seconds) if _is_child else iter(items))
 
     def serve(requests: Stream, answers: Stream) -> None:
+        global _is_child
+        _is_child = True
+        reuse_freed_memory()
         tempfile.tempdir = str(folder)  # so that a crash leaves no files
-        answer = _answer(partial(work, _received_items(requests, seconds)))
+        answer = _answer(partial(work, _each_within(_received_items(requests), seconds)))
         requests.close()  # or a parent with items left would wait to send them
         wire.send(answers, answer)
 
@@ -211,10 +220,15 @@ def _become_child() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _received_items(requests: Stream, seconds: float) -> Iterator[Any]:
+def _received_items(requests: Stream) -> Iterator[Any]:
     while message := wire.receive(requests):
-        limit_time(seconds)
         yield message[0]
+
+
+def _each_within(items: Iterable[Item], seconds: float) -> Iterator[Item]:
+    for item in items:
+        limit_time(seconds)
+        yield item
     limit_time(0)
 
 

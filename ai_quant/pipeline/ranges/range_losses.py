@@ -76,7 +76,7 @@ class _ReaderLoss:
         errors = self._reading.view(stored) - self._wanted
         if self._reading.clipping_harm != 1:
             errors[(rows < low) | (rows > high)] *= self._reading.clipping_harm
-        return float(np.einsum("rc,rc,c->r", errors, errors, self._reading.channel_weights) @ self._row_weights)
+        return float(self._row_weights @ (np.square(errors, out=errors) @ self._reading.channel_weights))
 
 
 class RangeLoss:

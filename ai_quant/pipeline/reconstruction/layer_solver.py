@@ -5,19 +5,25 @@ towards that, GPTQ (Frantar et al., 2022) rounds it to Q, and bias correction (N
 error. The regression is followed only as far as its fit on one half of the samples helps the other.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ai_quant.algorithms.gptq_solver import DAMPING, GptqSolver
+from ai_quant.base.parallel import mapped
+from ai_quant.litert.model.constants import Shape
 from ai_quant.litert.ops.layer import Layer
 
 # How many of a layer's positions to sample. More rows give a truer Hessian, and take memory and time.
-_FEWEST_ROWS = 8192
+_FEWEST_ROWS = 4096
+_FEWEST_DEPTHWISE_ROWS = 1024  # each filter has few columns
 _ROWS_PER_COLUMN = 32
+_ROWS_PER_INT8_COLUMN = 8
 _MOST_VALUES = 1 << 25
+_PIECE_VALUES = 1 << 18  # that one thread gathers at a time, within its cache
 _RIDGES = (10.0, 1.0, 1e-1, 1e-2, 1e-3)  # as shares of the mean variance of the inputs
 _PRIOR_ROWS = 16  # by so many rows, the mean of all errors counts beside those of the active rows
 _LARGEST = 1e15  # a sample beyond it, or with NaN, would overflow the sums of squares
@@ -31,34 +37,68 @@ class Rows:
     errors: np.ndarray  # [group, row, output]: what the float weights' result lacks on those inputs
     half: int  # the rows before this one and the others come from different samples
 
+    @cached_property
+    def means(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the inputs and of the errors, each as one row."""
+        shares = np.full((1, self.inputs.shape[1]), 1 / self.inputs.shape[1], np.float32)
+        return shares @ self.inputs, shares @ self.errors
 
-def gather_rows(layer: Layer, pairs: Iterable[tuple[np.ndarray, np.ndarray]], count: int) -> Rows | None:
-    """Return the rows at random positions of each usable sample, or None if there is none.
 
-    `pairs` are the layer's inputs in the float and in the quantized model, for each of `count` samples.
+def rows_wanted(layer: Layer, is_rounded: bool, is_int8: bool) -> int:
+    """Return at how many positions to sample a layer. Unless it `is_rounded`, only their mean counts."""
+    columns = layer.weights.size // layer.outputs
+    fewest = _FEWEST_DEPTHWISE_ROWS if layer.is_depthwise else _FEWEST_ROWS
+    per_column = is_rounded * (_ROWS_PER_INT8_COLUMN if is_int8 else _ROWS_PER_COLUMN)
+    return min(max(fewest, per_column * columns), _MOST_VALUES // (layer.groups * columns))
+
+
+def gather_rows(
+    layer: Layer,
+    pair_at: Callable[[int], tuple[np.ndarray, np.ndarray]],
+    count: int,
+    wanted: int = _FEWEST_ROWS,
+    as_seen: Callable[[np.ndarray], np.ndarray] = np.asarray,
+) -> Rows | None:
+    """Return about `wanted` rows, at random positions of each usable sample, or None if there is none.
+
+    `pair_at` gives the layer's inputs in the float and in the quantized model, for each of `count` samples.
+    `as_seen` is the layer's own rounding of the second.
     """
     weights = matrix_of(layer, layer.weights.values())
     groups, _, columns = weights.shape
-    wanted = min(max(_FEWEST_ROWS, _ROWS_PER_COLUMN * columns), _MOST_VALUES // (groups * columns))
-    random = np.random.default_rng(0)
-    inputs = []
-    errors = []
-    for exact, actual in pairs:
+    each = max(wanted // max(count, 1), 1)
+    pixels_under = cache(lambda shape: _pixels_under(layer, shape))
+
+    def windows(number: int) -> tuple[np.ndarray, np.ndarray] | None:
+        exact, actual = pair_at(number)
         if exact.shape != actual.shape or not exact.size:
-            continue
-        windows = _windows(layer, np.stack([actual, exact - actual]))
-        positions = int(np.prod(windows.shape[1:4]))
-        chosen = random.choice(positions, min(positions, max(wanted // count, 1)), replace=False)
-        batch, y, x = np.unravel_index(chosen, windows.shape[1:4])
-        seen = windows[:, batch, y, x]
-        # From [stack, row, channel, tap y, tap x] to [stack, group, row, column], in the weights' order.
-        seen = seen.reshape(2, len(chosen), groups, -1, seen.shape[-2] * seen.shape[-1])
-        seen = seen.transpose(0, 2, 1, 4, 3).reshape(2, groups, len(chosen), columns)
-        if np.abs(seen).max() < _LARGEST:
-            inputs.append(seen[0])
-            errors.append(seen[1] @ weights.transpose(0, 2, 1))
-    if not inputs:
+            return None
+        pixels = pixels_under(exact.shape)
+        if each < len(pixels):
+            pixels = pixels[np.random.default_rng(number).choice(len(pixels), each, replace=False, shuffle=False)]
+        exact, actual = (values.reshape(-1, layer.channels).take(pixels, 0) for values in (exact, actual))
+        exact[pixels < 0] = actual[pixels < 0] = 0
+        is_tame = all(max(values.max(), -values.min()) < _LARGEST for values in (exact, actual))
+        return (exact, actual) if is_tame else None
+
+    def grouped(seen: np.ndarray) -> np.ndarray:
+        """From [row, tap, channel] to [group, row, column], in the weights' order."""
+        return seen.reshape(*seen.shape[:2], groups, -1).transpose(2, 0, 1, 3).reshape(groups, len(seen), columns)
+
+    def piece(numbers: range) -> tuple[np.ndarray, np.ndarray] | None:
+        found = list(filter(None, map(windows, numbers)))
+        if not found:
+            return None
+        exact, actual = (np.concatenate(side) for side in zip(*found, strict=True))
+        actual = as_seen(actual)
+        exact -= actual
+        return np.ascontiguousarray(grouped(actual)), grouped(exact) @ weights.transpose(0, 2, 1)
+
+    step = max(min(_PIECE_VALUES // (each * groups * columns), count // 8), 1)
+    pieces = list(filter(None, mapped(piece, [range(count)[at : at + step] for at in range(0, count, step)])))
+    if not pieces:
         return None
+    inputs, errors = zip(*pieces, strict=True)
     half = sum(part.shape[1] for part in inputs[: len(inputs) // 2])
     return Rows(np.concatenate(inputs, 1), np.concatenate(errors, 1), half)
 
@@ -69,15 +109,16 @@ def matrix_of(layer: Layer, values: np.ndarray) -> np.ndarray:
     return grouped.reshape(*grouped.shape[:2], -1)
 
 
-def _windows(layer: Layer, stacked: np.ndarray) -> np.ndarray:
-    """Return what the filter covers at each position, as a view [stack, batch, y, x, channel, tap y, tap x]."""
+def _pixels_under(layer: Layer, shape: Shape) -> np.ndarray:
+    """Return the numbers of the pixels that the filter covers, as [position, tap], with -1 for padding."""
     window = layer.window
+    pixels = np.arange(np.prod(shape) // layer.channels, dtype=np.int32)
     if window is None:
-        return stacked.reshape(len(stacked), -1, 1, 1, layer.channels, 1, 1)
-    if window.is_padded(stacked.shape[1:]):
-        stacked = np.pad(stacked, [[0, 0], *window.padding(stacked.shape[1:])])
-    views = sliding_window_view(stacked, window.extent, (2, 3))
-    return views[:, :, :: window.strides[0], :: window.strides[1], :, :: window.dilations[0], :: window.dilations[1]]
+        return pixels[:, None]
+    image = np.pad(pixels.reshape(shape[:3]), window.padding(shape)[:3], constant_values=-1)
+    views = sliding_window_view(image, window.extent, (1, 2))
+    views = views[:, :: window.strides[0], :: window.strides[1], :: window.dilations[0], :: window.dilations[1]]
+    return views.reshape(-1, window.size[0] * window.size[1])
 
 
 def round_weights(
@@ -100,17 +141,15 @@ def round_weights(
 
 def _second_moments(rows: Rows, is_centred: bool) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Return, for each half of the rows, the Hessian of the inputs and their product with the errors."""
-    hessians = []
-    crossed = []
-    for half in (slice(rows.half), slice(rows.half, None)):
-        inputs = rows.inputs[:, half]
-        errors = rows.errors[:, half]
-        if is_centred:
-            inputs = inputs - rows.inputs.mean(1, keepdims=True)
-            errors = errors - rows.errors.mean(1, keepdims=True)
-        hessians.append(inputs.transpose(0, 2, 1) @ inputs)
-        crossed.append(inputs.transpose(0, 2, 1) @ errors)
-    return hessians, crossed
+    input_means, error_means = rows.means if is_centred else (0, 0)
+
+    def moments(half: slice) -> tuple[np.ndarray, np.ndarray]:
+        inputs = rows.inputs[:, half] - input_means
+        columns = inputs.transpose(0, 2, 1)
+        return columns @ inputs, columns @ (rows.errors[:, half] - error_means)
+
+    hessians, crossed = zip(*mapped(moments, (slice(rows.half), slice(rows.half, None))), strict=True)
+    return list(hessians), list(crossed)
 
 
 def _ridge_solution(hessian: np.ndarray, crossed: np.ndarray, ridge: float) -> np.ndarray:
@@ -144,7 +183,8 @@ def bias_shift(weights: np.ndarray, encoded: np.ndarray, rows: Rows, rectified_b
     count then: errors often shrink a result, so that the negative ones would pull the bias the wrong way.
     """
     lost = (weights - encoded).transpose(0, 2, 1)
-    mean = rows.errors.mean(1, np.float64) + (rows.inputs.mean(1, np.float64, keepdims=True) @ lost)[:, 0]
+    input_means, error_means = rows.means
+    mean = (error_means + input_means @ lost)[:, 0]
     if rectified_bias is None:
         return mean.reshape(-1)
     errors = rows.errors + rows.inputs @ lost

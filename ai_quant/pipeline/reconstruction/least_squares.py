@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from ai_quant.algorithms.base import Encoding
+from ai_quant.data.augmentation import WANTED_PICTURES
 from ai_quant.litert.model.constants import InMemory
 from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.model.qparams import Decoded, Encoded
@@ -18,10 +20,18 @@ from ai_quant.litert.runtime.activation_cache import ActivationCache
 from ai_quant.litert.runtime.by_segment import CachedInputs
 from ai_quant.numerics import affine
 from ai_quant.pipeline.params.plan import Plan
-from ai_quant.pipeline.reconstruction.layer_solver import Rows, bias_shift, gather_rows, matrix_of, round_weights
+from ai_quant.pipeline.reconstruction.layer_solver import (
+    Rows,
+    bias_shift,
+    gather_rows,
+    matrix_of,
+    round_weights,
+    rows_wanted,
+)
 
 _ROWS_PER_COLUMN = 3  # on ResNet-18 at 4 bits, three gain 0.8 dB over one
 MAX_COLUMNS = 4608  # a layer with more inputs per output keeps its rounding, as the work grows with their cube
+_MAX_INT8_COLUMNS = 1152  # wider layers lose too little to int8 for that work to pay
 
 
 @dataclass(frozen=True)
@@ -48,12 +58,11 @@ class LeastSquaresSolver:
 
     def samples_wanted(self) -> float:
         """Return how many samples give each convolution of under 8 bits a few rows for each column of its weights."""
-        wanted = [0.0]
+        wanted = [WANTED_PICTURES / 2]  # int8 gains nothing from the other half
         for layer in self._layers.values():
-            encoding = self._plan.ops[layer.op.id].encodings[_weight_slot(layer)]
-            if encoding.dtype != "int8" and layer.op.kind == "CONV_2D":
+            if not self._is_int8(layer) and layer.op.kind == "CONV_2D":
                 positions = self._plan.graph.tensors[layer.result].size / layer.outputs
-                wanted.append(_ROWS_PER_COLUMN * layer.weights.size / layer.outputs / max(positions, 1))
+                wanted += WANTED_PICTURES, _ROWS_PER_COLUMN * layer.weights.size / layer.outputs / max(positions, 1)
         return max(wanted)
 
     def solve(self, inputs: CachedInputs[int]) -> dict[int, LayerSolution]:
@@ -97,9 +106,20 @@ class LeastSquaresSolver:
     def _rows(self, layer: Layer, floats: ActivationCache, quantized: ActivationCache) -> Rows | None:
         # Segments hand floats to each other, so the layer's own rounding of its input is still to come.
         encoding = self._plan.ops[layer.op.id].encodings.get(Slot(layer.op.id, False, 0))
-        seen = (_fake_quantize(value, encoding) for value in quantized.values(layer.source))
-        pairs = zip(floats.values(layer.source), seen, strict=True)
-        return gather_rows(layer, pairs, floats.sample_count(layer.source))
+        numbers = floats.numbers(layer.source)
+
+        def pair_at(place: int) -> tuple[np.ndarray, np.ndarray]:
+            return floats.value(layer.source, numbers[place]), quantized.value(layer.source, numbers[place])
+
+        wanted = rows_wanted(layer, self._is_rounded(layer), self._is_int8(layer))
+        return gather_rows(layer, pair_at, len(numbers), wanted, partial(_fake_quantize, encoding=encoding))
+
+    def _is_int8(self, layer: Layer) -> bool:
+        return self._plan.ops[layer.op.id].encodings[_weight_slot(layer)].dtype == "int8"
+
+    def _is_rounded(self, layer: Layer) -> bool:
+        most_columns = _MAX_INT8_COLUMNS if self._is_int8(layer) else MAX_COLUMNS
+        return "rounding" in self._steps and layer.weights.size // layer.outputs <= most_columns
 
     def _solve_layer(self, layer: Layer, rows: Rows) -> LayerSolution | None:
         op_plan = self._plan.ops[layer.op.id]
@@ -111,7 +131,7 @@ class LeastSquaresSolver:
         corrects_bias = "bias" in self._steps and self._can_change_bias(layer)
 
         # `levels` are the quantized values less their zero points.
-        if "rounding" in self._steps and weights.shape[2] <= MAX_COLUMNS:
+        if self._is_rounded(layer):
             low, high = op_plan.formats[_weight_slot(layer)].quantized_range
             levels = round_weights(weights, rows, scale, (low - zero_point, high - zero_point), corrects_bias)
             quantized = np.ascontiguousarray(layer.ungrouped(levels + zero_point), np.int8)

@@ -3,10 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from ai_quant.algorithms.products import reproducible
-from ai_quant.data.augmentation import MOST_PICTURES, WANTED_PICTURES, augmented
+from ai_quant.data.augmentation import MOST_PICTURES, augmented
 from ai_quant.data.split import Split
 from ai_quant.litert.model.calls import Sample, StatePairs
 from ai_quant.litert.runtime.isolation import run_isolated
@@ -49,7 +47,7 @@ def _solve_least_squares(
             solutions = solve_by_segment(solver, plan, stream, state, settings.memory, "fitting", budget.take)
         return solutions, budget.taken, budget.is_cut_short
 
-    wanted = int(np.clip(solver.samples_wanted(), WANTED_PICTURES, MOST_PICTURES))
+    wanted = int(min(solver.samples_wanted(), MOST_PICTURES))
     # The count comes back from the child process.
     solutions, budget.taken, budget.is_cut_short = run_isolated(plan.graph, solve, augmented(samples, wanted))
     return solver.apply(plan, solutions)

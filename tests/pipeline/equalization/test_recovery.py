@@ -271,7 +271,7 @@ def test_gathered_rows_are_what_the_kernel_sees(data):
         y = net.depthwise(x, multiplier=draw(1, 2), bias=False, **window)
     model, graph, sample = net.model(y), net.graph(), net.data["x"][0]
     layer = Layer.of(graph, next(graph.ops()))
-    rows = gather_rows(layer, [(2 * sample, sample)], 1)
+    rows = gather_rows(layer, lambda _: (2 * sample, sample), 1)
     expected = litert.run(model, {"x": sample[None]}, xnnpack=False)["y0"].reshape(-1, layer.outputs)
     for found in (rows.errors, rows.inputs @ matrix_of(layer, layer.weights.values()).transpose(0, 2, 1)):
         by_output = found.transpose(1, 0, 2).reshape(expected.shape)
