@@ -2,31 +2,24 @@
 
 import argparse
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from ai_quant.app.cli.arguments import COMMANDS
 from ai_quant.app.cli.data import add_data
-from ai_quant.app.cli.options import add_kernels, add_planning
-from generators.markdown import page, table
+from ai_quant.app.cli.options import add_kernels, add_settings
+from generators.markdown import grouped, page, table
 
-Rows = list[tuple[str, str]]
+Row = tuple[str, str]  # an argument's usage, and its meaning
 _INTRODUCTION = """
 # The command line
 
-`ai-quant COMMAND ...` and `python -m ai_quant COMMAND ...` are the same.
-
-| exit status | meaning |
-|---|---|
-| 0 | done |
-| 1 | a goal or a job failed: `--min-snr`, a budget, a target, the check of the output |
-| 2 | bad input |
-| 130 | interrupted; no partial file is left |
+`ai-quant COMMAND ...` and `python -m ai_quant COMMAND ...` are the same. The exit status is 0 when it is done, 1 if the
+result is ruined or misses a gate, a budget, a target or the check, 2 for bad input, and 130 after an interrupt.
 
 Progress, warnings and errors go to standard error. With `--json`, standard output is one JSON object with a
-`warnings` list, and with `error` if the command could not run. An existing output is replaced only with `--force`,
-and an input never is. [litert-quantizer's form](migrating.md#from-litert-quantizer) of the command works too.
-
-Every command takes these options:
+`warnings` list, and with `error` if the command could not run. `-v` logs each step, and prints the whole report in
+place of the summary. An existing output is replaced only with `--force`, and an input never is.
 """
 _ENVIRONMENT = """
 ## Environment
@@ -34,49 +27,46 @@ _ENVIRONMENT = """
 | variable | meaning |
 |---|---|
 | `AI_QUANT_COMPILERS` | virtual environments with [a maker's compiler](targets.md#the-makers-compiler) |
-| `AI_QUANT_THREADS` | how many threads encode weights |
-| `AI_QUANT_KERNEL` | `numpy` turns the C kernel off; the output is the same |
-| `AI_QUANT_RUN_SECONDS` | the CPU time after which one run of a model counts as endless |
+| `AI_QUANT_THREADS` | how many threads encode and calibrate (default: the cores, at most 8) |
+| `AI_QUANT_KERNEL` | the inner loops: `avx2`, `portable` or `numpy` (default: the fastest). All give the same bytes |
+| `AI_QUANT_RUN_SECONDS` | the CPU time after which one run of a model [counts as endless](limits.md#limits-on-input) |
+| `AI_QUANT_SPAWN` | `1` starts child processes afresh on Linux, as on macOS and Windows |
+| `TMPDIR` | where scratch files go |
 """
 _HEADER = ("argument", "meaning")
 
 
 def command_page() -> str:
+    modules = {name: importlib.import_module(f"ai_quant.app.cli.{name}") for name in COMMANDS}
+    arguments = {name: _rows(module.add_arguments) for name, module in modules.items()}
+    takers = grouped((row, name) for name, rows in arguments.items() for row in rows)
     reading = _rows(add_data)[1:]  # all but -d itself
-    planning = [row for row in _rows(add_planning) if row not in reading]
-    shared = {"[planning options](#planning-options)": planning, "[reading options](#reading-options)": reading}
-    everywhere = [
-        ("`--json`", "print one JSON object"),
-        ("`-v`, `--verbose`", "log each step, and print the whole report"),
-        *_rows(add_kernels),
-    ]
+    settings = _rows(partial(add_settings, command="quantize"))
+    shared = [row for row in takers if len(takers[row]) > 1 and row not in (*reading, *settings)]
+    blocks = [_INTRODUCTION, f"For [custom ops](custom-ops.md), every command takes {_usages(_rows(add_kernels))}."]
+    for name, module in modules.items():
+        own = [row for row in arguments[name] if len(takers[row]) == 1]
+        blocks += [f"## {name}\n\n{module.SUMMARY[0].upper()}{module.SUMMARY[1:]}.", table(_HEADER, own) if own else ""]
+    settings_by_takers = grouped((", ".join(takers[row]), row) for row in settings)
     return page(
-        _INTRODUCTION,
-        table(_HEADER, everywhere),
-        *(block for name in COMMANDS for block in _command(name, shared)),
-        "## Planning options\n\nOne that has the name of a [setting](recipes.md#settings) replaces it.",
-        table(_HEADER, planning),
-        "## Reading options\n\nThey say how to read the samples of `-d`: see [data](data.md).",
-        table(_HEADER, reading),
+        *filter(None, blocks),
+        "## Shared arguments",
+        table((*_HEADER, "commands"), ((*row, ", ".join(takers[row])) for row in shared)),
+        f"The commands with `-d` take the options that say how to read [data](data.md): {_usages(reading)}.",
+        "## Settings\n\nEach of these replaces the recipe's [setting](recipes.md#settings) of that name.",
+        table(("commands", "flags"), ((names, _usages(rows)) for names, rows in settings_by_takers.items())),
         _ENVIRONMENT,
     )
 
 
-def _command(name: str, shared: dict[str, Rows]) -> Iterator[str]:
-    """Yield a command's section. It links to the groups of shared options, and lists only its own."""
-    module = importlib.import_module(f"ai_quant.app.cli.{name}")
-    rows = _rows(module.add_arguments)
-    groups = {link: group for link, group in shared.items() if set(dict(group)) <= set(dict(rows))}
-    own = [row for row in rows if not any(row in group for group in groups.values())]
-    also = f" It takes the {' and the '.join(groups)}." if groups else ""
-    yield f"## {name}\n\n{module.SUMMARY[0].upper()}{module.SUMMARY[1:]}.{also}"
-    yield table(_HEADER, own)
-
-
-def _rows(add_arguments: Callable[[argparse.ArgumentParser], None]) -> Rows:
+def _rows(add_arguments: Callable[[argparse.ArgumentParser], None]) -> list[Row]:
     parser = argparse.ArgumentParser(add_help=False)
     add_arguments(parser)
     return [(_usage(action), _meaning(action)) for action in parser._actions if action.help != argparse.SUPPRESS]
+
+
+def _usages(rows: Iterable[Row]) -> str:
+    return ", ".join(usage for usage, _ in rows)
 
 
 def _usage(action: argparse.Action) -> str:

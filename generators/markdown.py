@@ -1,8 +1,19 @@
 """Pieces of a generated page."""
 
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 NOTICE = "<!-- Written by `python -m generators`. Change the code, not this file. -->"
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+def grouped(pairs: Iterable[tuple[Key, Value]]) -> dict[Key, list[Value]]:
+    """Return the values of each key, so that a page says once what they have in common."""
+    groups: dict[Key, list[Value]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
