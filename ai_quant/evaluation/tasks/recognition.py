@@ -111,7 +111,7 @@ def recognize(
         if tokens:
             tasks.append(Tokens((output.name,), tokens))
         else:
-            kind = stated.get(output.name) or _kind_of(output, [inputs for inputs, _ in pilot], len(outputs) == 1)
+            kind = stated.get(output.name) or _kind_of(output, [inputs for inputs, _ in pilot], outputs)
             if task := _task_of(output, kind, [inputs for inputs, _ in pilot]):
                 tasks.append(task)
     return tasks
@@ -140,7 +140,8 @@ def _task_of(output: Output, kind: OutputKind, inputs: Sequence[Feed]) -> Task |
     return tasks.get(kind)
 
 
-def _kind_of(output: Output, inputs: Sequence[Feed], is_alone: bool) -> str:
+def _kind_of(output: Output, inputs: Sequence[Feed], outputs: Sequence[Output]) -> str:
+    is_alone = len(outputs) == 1
     shape, maker, words = output.shape, output.maker, output.words
     if output.has_varying_rows:
         return kinds.ROWS
@@ -169,6 +170,8 @@ def _kind_of(output: Output, inputs: Sequence[Feed], is_alone: bool) -> str:
         return kinds.SCORES if _is_sparse(output.flat) else kinds.VALUES
     if is_alone and _gives_back(output, inputs):
         return kinds.RECONSTRUCTION
+    if _are_world_points(output, inputs, outputs):
+        return kinds.VALUES
     if output.is_one_row and shape[-1] > 1 and len(output.values) > 1:
         if kind_of_scores(output.rows) or (
             maker in ("FULLY_CONNECTED", "CONV_2D", "MEAN") and _are_logits(output.rows)
@@ -199,9 +202,12 @@ def _are_logits(rows: np.ndarray) -> bool:
     width = rows.shape[1]
     if len(rows) < _FEWEST_ROWS:
         return False
-    deviations = rows - rows.mean(0) if width < _MANY_CLASSES else rows - rows.mean(1, keepdims=True)
     if width < _MANY_CLASSES:
+        # Rows count alike, as one far out would decide by chance.
+        deviations = rows - np.median(rows, 0)
+        deviations = deviations / np.maximum(np.linalg.norm(deviations, axis=1, keepdims=True), 1e-30)
         return bool(width * deviations.mean(1).var() < _EVEN_SUM * deviations.var())
+    deviations = rows - rows.mean(1, keepdims=True)
     leads = deviations.max(1) / np.maximum(deviations.std(1), 1e-30)
     by_chance = math.sqrt(2 * math.log(width)) - 0.45
     # An embedding may have huge features too, but the same ones in every sample.
@@ -241,6 +247,12 @@ def _point_width(output: Output, inputs: Sequence[Feed]) -> int | None:
             if is_place.tolist() == [True, True] + [False] * (width - 2):
                 return width
     return None
+
+
+def _are_world_points(output: Output, inputs: Sequence[Feed], outputs: Sequence[Output]) -> bool:
+    """Tell whether a row has three values for each point of another output. The far points would pass for logits."""
+    widths = ((own, _point_width(own, inputs)) for own in outputs if own is not output)
+    return output.is_one_row and any(width and 3 * own.shape[-1] == width * output.shape[-1] for own, width in widths)
 
 
 def _row_layout(output: Output) -> Layout | None:
