@@ -14,6 +14,7 @@ from ai_quant.recipes.rules import Recipe
 from ai_quant.search.candidates import Candidate, Candidates
 from ai_quant.search.constraint import Constraint
 from ai_quant.search.estimators import with_noise
+from ai_quant.search.footprint_meter import MOST_TIMED_RATIO
 from ai_quant.search.goals import LeastCost
 from ai_quant.search.loop import Trial, search
 from ai_quant.search.problem import BYTES, NOISE, SECONDS, Assignment, Costs, Problem
@@ -24,6 +25,7 @@ GOAL_DB = AMPLE_DB  # the quality of every output
 _LEAST_DB = 22.0  # under it, the task may not be kept
 MOST_GROWTH = 1.2  # over the size with int8 throughout
 MOST_SLOWDOWN = 1.01
+_NOISY_TIMED_RATIO = 0.9  # integer arithmetic that uses up the room for noise must gain what a user can notice
 _WINDOW_DB = (-1.5, 3.0)  # a smaller shortfall or surplus is not worth another trial
 _LARGE_SURPLUS_DB = (
     12.0  # a surplus this large needs no reconstruction, and tells little of the layers that are not yet int8
@@ -32,7 +34,7 @@ _LEEWAY = 2.5  # int8 throughout is worth a trial even if the estimate of its no
 _COSTING_ERROR = 1.03  # between the time of a whole model and the sum over its groups
 _NOISE_PRICE = 0.1  # noise as large as the goal allows is worth this share of the float model's time
 _TOO_NOISY = "auto finds that it needs more precision"
-_TIMED_SLOWER = "auto has timed int8 on this CPU, and it would be slower"
+_TIMED_SLOWER = "auto has timed int8 on this CPU, and it would be no faster"
 _SLOWER = {
     latency.AVX2: "int8 would be slower on an x86 CPU without VNNI; for newer ones and phones, pass --cpu dot-product",
     latency.DOT_PRODUCT: "auto finds that int8 would be slower",
@@ -77,7 +79,8 @@ class AutoSearch:
                 # A small file is worth some decibels, but not an inaccurate model.
                 larger, _ = self._search(problem, self._time_limit, candidates, steps)
                 chosen = larger if larger.quality.cautious_db >= _LEAST_DB else chosen
-            if not is_slow(chosen):
+            is_noisy = chosen.quality.cautious_db < GOAL_DB + _WINDOW_DB[1]
+            if not is_slow(chosen, _NOISY_TIMED_RATIO if is_noisy else MOST_TIMED_RATIO):
                 break
         return chosen
 

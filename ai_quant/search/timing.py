@@ -16,12 +16,12 @@ _FACTOR_LIMITS = (0.1, 30.0)
 _STEPS_AN_OCTAVE = 4  # factors are rounded, so that the noise of a clock seldom changes a choice
 
 
-def is_slow(candidate: Candidate) -> bool:
-    """Return whether a candidate is timed as slower than float. One whose ops all compute on floats is not timed."""
+def is_slow(candidate: Candidate, most_ratio: float = MOST_TIMED_RATIO) -> bool:
+    """Return whether a candidate is timed over a share of float's time. One that computes on floats is not timed."""
     graph = candidate.built.graph
     if all(latency.kernel_of(graph, op) == latency.FLOAT for op in graph.ops()):
         return False
-    return candidate.footprint.is_timed and (candidate.footprint.time_ratio or 0) > MOST_TIMED_RATIO
+    return candidate.footprint.is_timed and (candidate.footprint.time_ratio or 0) > most_ratio
 
 
 def timing_remarks(candidate: Candidate) -> tuple[str, ...]:

@@ -78,7 +78,10 @@ def _measured(job: Job, split: Split, writer: RecipeWriter, plain: Recipe, may_b
         is_allowed |= ~is_allowed.any(1, keepdims=True) & space.marks(WEIGHTS_8)
         write = partial(_weights_recipe, space, writer)
         search = AutoSearch(space, replace(space.problem, is_allowed=is_allowed), write, np.inf)
-        chosen = search.measured(candidates, ())
+        if chosen.quality.cautious_db >= GOAL_DB:  # probes go by SNR, which may overstate what the task loses
+            chosen = candidates.get(search.unmeasured(()))
+        if chosen.quality.cautious_db < GOAL_DB:
+            chosen = search.measured(candidates, ())
     if chosen.quality.worst_snr_db <= -SNR_LIMIT_DB:  # NaN, which real inputs may well not cause
         return None
     kinds = "; ".join(dict.fromkeys(split.samples.notes.synthesized)) or "no input"

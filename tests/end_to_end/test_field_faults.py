@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 import ai_quant
+from ai_quant.evaluation.footprint import Footprint
 from ai_quant.litert.model.constants import InMemory
 from ai_quant.litert.model.qparams import QParams
 from ai_quant.litert.model.reader import read_model
 from ai_quant.litert.ops.state import state_pairs
+from ai_quant.litert.targets import latency
+from ai_quant.search.footprint_meter import FootprintMeter
 from benchmarks.default_command import failures_of
 from tests.search.test_auto import modes
 from tests.support import litert, outside
@@ -21,10 +24,10 @@ def gather(net, table, indices):
     return net.op("GATHER", table, indices, options=options("Gather"), name="rows")
 
 
-NOT_MET = (
-    *("offset_regression", "argmax_mask", "rows_above_threshold", "transpose_conv_free_axis", "uint8_pairs"),
-    "raw_pixels_instance_norm",  # `auto` meets its floor only for a CPU without dot products
-)
+NOT_MET = ("transpose_conv_free_axis", "uint8_pairs")
+
+# Where `auto` goes by the clock: the share of float's time that integer kernels take on an x86 CPU with VNNI.
+TIMED = {"raw_pixels_instance_norm": 0.95, "argmax_mask": 1.5}
 
 
 @pytest.mark.parametrize("case", [*outside.each("field/cases/*"), *outside.each("field/more-cases/*")])
@@ -32,6 +35,9 @@ def test_a_case_from_the_field_meets_its_floor(case, monkeypatch):
     if case.name in NOT_MET:
         pytest.skip("the product is known to miss this case, as `python -m benchmarks.default_command cases` shows")
     monkeypatch.setattr("benchmarks.default_command.measured_ratios", lambda *_: [0])  # no test reads a clock
+    if case.name in TIMED:
+        monkeypatch.setattr("ai_quant.recipes.settings.host_cpu", lambda: latency.DOT_PRODUCT)
+        monkeypatch.setattr(FootprintMeter, "_measure", lambda *_: Footprint(TIMED[case.name], 1.0, is_timed=True))
     assert not failures_of(case)
 
 

@@ -6,6 +6,7 @@ import pytest
 import ai_quant
 from ai_quant.errors import DataError
 from ai_quant.evaluation.tasks.meter import TaskMeter
+from ai_quant.evaluation.tasks.recognition import _are_logits
 from ai_quant.litert.model.reader import read_model
 from tests.support.nets import Net, two_layers
 
@@ -186,3 +187,24 @@ def test_a_users_function_steers_the_searches(recipe):
     result = ai_quant.quantize(model, recipe, data, task={"*": error})
     assert len(calls) > 2 * result.report.measurement.evidence.count and "error" in result.details()
     assert ai_quant.quantize(model, result.recipe, data).quantized_model == result.quantized_model
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_one_far_sample_does_not_decide_what_a_short_row_is(seed):
+    values = np.random.default_rng(seed).normal(size=(16, 4))
+    logits = values - values.mean(1, keepdims=True)
+    values[3] = logits[3] = 1000 * logits[3]
+    assert _are_logits(logits) and not _are_logits(values)
+
+
+@pytest.mark.parametrize(("has_points", "kind"), [(False, "classes"), (True, "keypoints")])
+def test_world_landmarks_are_no_logits(has_points, kind):
+    net = Net()
+    row = net.dense(net.reshape(net.feed("x", (1, 32, 32, 3)), 1, -1), 8)
+    few_far = net.normal(63, 8) * np.where(np.arange(63) % 7, 0.02, 1)[:, None].astype(np.float32)
+    outputs = {"world": net.dense(row, weights=few_far, bias=None)}
+    if has_points:
+        outputs["points"] = net.binary("ADD", net.dense(row, 63), np.tile(np.float32([16, 16, 0]), 21))
+    model = net.model(**outputs)
+    comparison = ai_quant.compare(model, ai_quant.quantize(model, "fp16"), net.data, layers=False)
+    assert [task.kind for task in comparison.measurement.tasks.values()] == [kind]

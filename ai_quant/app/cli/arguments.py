@@ -47,7 +47,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     else:
         parser = _parser([first] if first in COMMANDS else COMMANDS)
     arguments = parser.parse_args(words)
-    if arguments.verbose:
+    if arguments.verbose > 1:
         logging.use_python_logging(quiet=True)
         logging.use_absl_handler()
         logging.get_absl_handler().addFilter(_escape)
@@ -86,6 +86,8 @@ def _parser(names: Sequence[str]) -> _Parser:
 
 def _add_common_options(parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], Answer]) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("-v", "--verbose", action="store_true", help="log each step, and print the whole report")
+    parser.add_argument(
+        "-v", "--verbose", action="count", default=0, help="print the whole report; twice, also log each step"
+    )
     add_kernels(parser)
     parser.set_defaults(run=run)

@@ -33,7 +33,7 @@ ARITHMETIC_OPTIONS = {"ADD": schema.AddOptionsT, "SUB": schema.SubOptionsT, "MUL
 
 
 class Declined(NamedTuple):
-    """Why a rewrite leaves an op as it is. `--verbose` logs it."""
+    """Why a rewrite leaves an op as it is. `-vv` logs it."""
 
     why: str
 

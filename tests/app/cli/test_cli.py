@@ -202,7 +202,7 @@ def test_no_name_reaches_the_terminal_raw_even_in_the_log(line):
     Path(name + ".keras").write_text("no model")
     np.savez(name + ".npz", net.data[name])
     words = [word.replace("{}", name) for word in line.split()]
-    done = subprocess.run([*COMMAND, *words, "-v"], capture_output=True, env=ENVIRONMENT)
+    done = subprocess.run([*COMMAND, *words, "-vv"], capture_output=True, env=ENVIRONMENT)
     printed = (done.stdout + done.stderr).decode()
     assert "forged" in printed and "Traceback" not in printed
     assert all(row.isprintable() and not row.startswith("forged") for row in printed.split("\n"))
