@@ -4,7 +4,7 @@ An error e at a layer's output adds about sum((g * e)^2) / 2, where g is the gra
 drawn from the model's own prediction. One backward pass gives g for all layers, and the Hessians give e.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ai_quant.algorithms import gptq, layerwise, mse
 from ai_quant.algorithms.base import WeightFormat, WeightRequest
 from ai_quant.algorithms.groups import round_to_nearest
 from ai_quant.algorithms.products import reproducible
-from ai_quant.algorithms.transforms import Transform, transformed
+from ai_quant.algorithms.transforms import Chain, Shrinking, Transform, transformed
 from ai_quant.base.deadline import Deadline
 from ai_quant.base.progress import track
 from ai_quant.language.batched import LAYER, LOOKUP, look_up
@@ -86,8 +86,9 @@ class Sensitivity:
             hessian = walk.hessian(group[0].inputs[0], width, self._memory)
             basis, hessian = layerwise.choose_basis(requests, gptq.damped(hessian, requests[0], layerwise.DAMPING))
             costs = layerwise.remaining_costs(hessian, gptq.column_parts(width, self._memory))
+            input_noise = _noise_of_enlarged(walk.rows(group[0].inputs[0], width), basis)
             for op, weights in zip(group, matrices, strict=True):
-                estimates[weights.key] = self._of_layer(op, formats[weights.key], basis, costs)
+                estimates[weights.key] = self._of_layer(op, formats[weights.key], basis, costs, input_noise)
         return estimates
 
     def _of_rounded_layers(self, formats: Formats) -> dict[Hashable, Estimates]:
@@ -100,19 +101,30 @@ class Sensitivity:
         return estimates
 
     def _of_layer(
-        self, op: Op, formats: Sequence[WeightFormat], basis: Transform | None, costs: np.ndarray
+        self,
+        op: Op,
+        formats: Sequence[WeightFormat],
+        basis: Transform | None,
+        costs: np.ndarray,
+        input_noise: float = 0,
     ) -> Estimates:
-        """Return one layer's estimates, where a squared error in each column of that basis has these costs."""
+        """Return one layer's estimates, where a squared error in each column of that basis has these costs.
+
+        `input_noise` is that of each input value under the formats of few bits, as only those shrink a table.
+        """
         weights = self._batched.program.weights(op)
         changed = transformed(weights, basis)
         energies = np.concatenate([np.square(rows).sum(1) for _, rows in changed.chunks()])
         trial = basis.apply(_some_rows(weights)) if basis else _some_rows(weights)
         # A row's error grows with its energy, and counts as much as its output's gradient.
-        weight = float(self._gradients[op.outputs[0]] @ energies) / _energy(trial) / 2
+        weighted_energy = float(self._gradients[op.outputs[0]] @ energies) / 2
+        weight = weighted_energy / _energy(trial)
         estimates = {}
         for weight_format in formats:
             errors = _rounding_errors(trial, weight_format)
             estimates[weight_format] = weight * float(np.square(errors).sum(0) @ costs)
+            if weight_format.dtype != "int8":
+                estimates[weight_format] += weighted_energy * input_noise
             if lookup := self._lookups.get(weights.key):
                 estimates[weight_format] += self._of_rows(lookup.outputs[0], basis.undo(errors) if basis else errors)
         return estimates
@@ -160,6 +172,21 @@ class Sensitivity:
         for total in (*sums.values(), *powers.values()):
             total /= token_count
         return sums, powers
+
+
+def _noise_of_enlarged(passages: Iterable[np.ndarray], basis: Chain) -> float:
+    """Return the mean squared error with which the runtime rounds a shrunk table's input to int8, token by token.
+
+    That input grows as much as the table shrinks. In any other basis the error is slight, and alike for all formats.
+    """
+    if not any(isinstance(step, Shrinking) for step in basis.steps):
+        return 0.0
+    widths = []
+    for rows in passages:
+        for step in basis.steps:
+            rows = step.undo(rows)
+        widths.append(np.ptp(rows, axis=1))
+    return float(np.square(np.concatenate(widths) / 255).mean()) / 12
 
 
 def _spaced(count: int) -> np.ndarray:

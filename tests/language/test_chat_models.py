@@ -96,10 +96,7 @@ def test_tune_spends_the_bytes_where_they_gain_most(notes, separate_embedder):
     assert len(result.tuning.layers) == 7 * chat.LAYERS + 1 + separate_embedder
     again = ai_quant.quantize(bundle, json.loads(json.dumps(result.recipe)), notes)
     assert again.quantized_model == result.quantized_model
-    ratio = chat.divergence(bundle, result.quantized_model) / chat.divergence(bundle, fitted)
-    if separate_embedder and 0.8 <= ratio < 1:
-        pytest.xfail("a known limit: with a separate embedder, tune gains only 13% to 20% here")
-    assert ratio < 0.8
+    assert chat.divergence(bundle, result.quantized_model) < 0.5 * chat.divergence(bundle, fitted)
 
 
 def test_a_fit_on_text_that_runs_out_of_time_can_be_repeated(notes, monkeypatch):
