@@ -1,4 +1,9 @@
-"""Find the table in a CSV file as people save it: its separator, header and decimal mark."""
+"""Find the table in a CSV file as people save it: its separator, header and decimal mark.
+
+Commas, semicolons, tabs, bars or spaces may part the cells. Titles above the header, a row of units below it, empty
+rows and comments are no samples. Nor is a row of totals or a closing line of text, which is left out with a warning.
+A row that starts with "average" or "#1" is a sample all the same if it has all its values.
+"""
 
 import csv
 import itertools

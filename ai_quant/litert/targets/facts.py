@@ -269,10 +269,11 @@ def _has_second_zero_point(kernel: Kernel) -> bool | None:
 FACTS: dict[str, Fact] = {
     "type": lambda kernel: kernel.types,
     "input_type": lambda kernel: kernel.source and kernel.source.dtype,
+    # The first input's type before any DEQUANTIZE.
     "input_stored_as": lambda kernel: tuple(tensor.dtype for tensor in kernel.stored[:1] if tensor),
     "weights": lambda kernel: kernel.weights.dtype if kernel.weights else kernel.weight_types,
     "granularity": lambda kernel: granularity_of(kernel.weights) if kernel.weights else kernel.granularities,
-    "dequantized": _is_dequantized,
+    "dequantized": _is_dequantized,  # the weights come through a DEQUANTIZE
     "computed_weights": lambda kernel: kernel.weights is None if kernel.inputs else None,
     "equal_scales": _has_equal_scales,
     "weight_rank": lambda kernel: kernel.weights and len(kernel.weights.shape),
@@ -281,6 +282,7 @@ FACTS: dict[str, Fact] = {
     "bias": lambda kernel: kernel.bias and kernel.bias.dtype,
     "largest_bias": _largest_bias,
     "holds_lowest_int4": _holds_lowest_int4,
+    # Of the first input, read as NHWC.
     "rank": _of_source(len, 0),
     "first_axis": _of_source(lambda shape: shape[0]),
     "batch": _of_source(lambda shape: math.prod(shape[:-3])),
@@ -292,7 +294,7 @@ FACTS: dict[str, Fact] = {
     "product_of_longest_axes": _of_source(lambda shape: math.prod(sorted(shape)[2:])),
     "output_depth": lambda kernel: kernel.shapes[-1][-1:] if kernel.shapes else None,
     "padding": _padding,
-    "padded": _is_padded,
+    "padded": _is_padded,  # the window leaves the input
     "stride": _largest_option("strideH", "strideW"),
     "dilation": _largest_option("dilationHFactor", "dilationWFactor"),
     "window": _of_window(max),
@@ -302,10 +304,11 @@ FACTS: dict[str, Fact] = {
     "uneven_strides": _strides_one_axis_of_an_image,
     "usual_output_size": _has_usual_output_size,
     "reduces_depth": _of_reduction(lambda shape, axes: len(shape) - 1 in axes),
+    # The values that go into each result, and the longest axis that is reduced.
     "reduced_values": _of_reduction(lambda shape, axes: math.prod(shape[axis] for axis in axes)),
     "reduced_length": _of_reduction(lambda shape, axes: max(shape[axis] for axis in axes)),
     "slice_stride": _slice_strides,
-    "batch_or_depth_stride": _outer_slice_stride,
+    "batch_or_depth_stride": _outer_slice_stride,  # the largest stride of a STRIDED_SLICE outside H and W
     "resize_factor": _resize_factor,
     "pads_depth": _pads_last_axis,
     "pads_first_axis": _pads_first_axis,
@@ -326,11 +329,11 @@ FACTS: dict[str, Fact] = {
     "mixed_ranks": lambda kernel: len({len(t.shape) for t in kernel.inputs if t and not t.is_constant}) > 1,
     "unread_output": lambda kernel: bool(kernel.unread_outputs),
     "open_result": lambda kernel: any(tensor.open_axes for tensor in kernel.outputs),
-    "reads_pole": lambda kernel: kernel.reads_pole,
+    "reads_pole": lambda kernel: kernel.reads_pole,  # its channels, no multiple of 4, come from a DIV, LOG or RSQRT
     "same_inputs": lambda kernel: kernel.second and kernel.second is kernel.inputs[0],
     "constant_input": lambda kernel: tuple(at for at, t in enumerate(kernel.stored) if t and t.is_constant),
-    "late_input": lambda kernel: kernel.late_inputs,
+    "late_input": lambda kernel: kernel.late_inputs,  # the positions of inputs whose integers are unknown at loading
     "composite": lambda kernel: name_in(kernel.options) if kernel.kind == COMPOSITE else None,
-    "after": lambda kernel: kernel.after,
-    "starts_partition": lambda kernel: kernel.starts_partition,
+    "after": lambda kernel: kernel.after,  # the kind of the op that feeds it
+    "starts_partition": lambda kernel: kernel.starts_partition,  # a PAD's input may come from the CPU
 }
