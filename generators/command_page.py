@@ -18,8 +18,10 @@ _INTRODUCTION = """
 result is ruined or misses a gate, a budget, a target or the check, 2 for bad input, and 130 after an interrupt.
 
 Progress, warnings and errors go to standard error. With `--json`, standard output is one JSON object with a
-`warnings` list, and with `error` if the command could not run. `-v` logs each step, and prints the whole report in
-place of the summary. An existing output is replaced only with `--force`, and an input never is.
+`warnings` list, and with `error` if the command could not run. `-v` or `--verbose` prints the whole report in
+place of the summary, and `-vv` also logs each step.
+
+An existing output is replaced only with `--force`, and an input never is.
 """
 _ENVIRONMENT = """
 ## Environment
