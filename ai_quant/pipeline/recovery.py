@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def rewrite_transformers(graph: Graph, rules: RuleMatches, statistics: Statistics, settings: Settings) -> Graph:
     """Apply the part of `restructure` whose tensors must be calibrated anew. Return `graph` if there is none."""
-    if "restructure" not in settings.steps or not any(graph.ops("RSQRT", "SQRT", "SOFTMAX")):
+    if "restructure" not in settings.steps:
         return graph
     from ai_quant.pipeline.restructure.restructure import restructure_blocks
 
