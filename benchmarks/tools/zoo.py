@@ -2,7 +2,7 @@
 
     python -m benchmarks.tools.zoo NAME OUT_DIR
 
-NAME is resnet18, resnet50, dinov2-small, vit-base or distilbert-sst2. OUT_DIR gets model.tflite, calibration.npz,
+NAME is a key of MODELS. Those of `TIMM` need `pip install --no-deps timm`. OUT_DIR gets model.tflite, calibration.npz,
 evaluation.npz and, for a classifier, labels.npy. No sample is in both sets. Images are channels first, as the converter
 leaves them, and the first three characters of a photograph's name are its ImageNet class. The sentences are made up
 here, and model-labelled: their labels are the float model's answers. Needs litert-torch and transformers.
@@ -11,8 +11,10 @@ here, and model-labelled: their labels are the float model's answers. Needs lite
 import itertools
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import MagicMock
 
 import litert_torch
 import numpy as np
@@ -39,6 +41,11 @@ ENDINGS = [
     ".", ", but my friends loved it.", ", although the ending drags.", ", and I would go back tomorrow.",
     ", which says a lot about the people who made it and about those of us who keep paying.", ", for the price.",
 ]  # fmt: skip
+TIMM = {
+    "mobilenetv3": "mobilenetv3_large_100.ra_in1k",
+    "efficientnet-b0": "efficientnet_b0.ra_in1k",
+    "deit-tiny": "deit_tiny_patch16_224.fb_in1k",
+}
 
 
 class OneOutput(nn.Module):  # type: ignore[misc]
@@ -124,9 +131,19 @@ def distilbert_sst2() -> Case:
     return model, samples, logits.argmax(-1).numpy()
 
 
+def from_timm(name: str) -> Case:
+    # timm imports torchvision, whose wheels need one exact torch, only for what its models do not use.
+    for module in ("", ".transforms", ".transforms.functional", ".ops", ".ops.misc", ".datasets"):
+        sys.modules.setdefault(f"torchvision{module}", MagicMock())
+    import timm
+
+    samples, labels = photographs(IMAGENET_MEAN, IMAGENET_STD)
+    return timm.create_model(name, pretrained=True), {"x": samples["pixel_values"]}, labels
+
+
 MODELS: dict[str, Callable[[], Case]] = {
     make.__name__.replace("_", "-"): make for make in (resnet18, resnet50, dinov2_small, vit_base, distilbert_sst2)
-}
+} | {name: partial(from_timm, checkpoint) for name, checkpoint in TIMM.items()}
 
 
 def main(name: str, out: Path) -> None:

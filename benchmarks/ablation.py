@@ -1,0 +1,185 @@
+"""What each recovery step and heuristic gains, on models that had no part in choosing it.
+
+    python -m benchmarks.ablation FOLDER [--only REGEX] [--draw N]
+
+FOLDER keeps the converted models. Each model is built with everything on, and again with one thing switched off by a
+patch. Exits with 1 unless each thing gains 0.1 dB in the mean over the models whose result it changes.
+"""
+
+import argparse
+import re
+import statistics
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+
+import ai_quant
+from ai_quant.app.api.inputs import read_recipe
+from ai_quant.base import text
+from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.model.writer import model_bytes
+from ai_quant.litert.runtime.session import quiet
+from ai_quant.pipeline.build import build
+from ai_quant.pipeline.job import Job
+from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECOVERY_STEPS
+from benchmarks.environments import python_of
+from benchmarks.outside import ABSENT, IS_PRESENT, SHARED, run_tool
+from benchmarks.tools.judge import run_model, snr_db
+from benchmarks.tools.photo_samples import load_photos, shuffled_photos
+from benchmarks.trials import PLAIN, Arrays, converted
+
+SAMPLES = 16
+EVALUATED = 64
+# These take no time, and a few hard samples hold most of their noise. So they get more draws, and more samples to judge.
+TINY, TINY_DRAWS, TINY_EVALUATED = ("spam_text", "sensor_cnn", "sensor_lstm"), 6, 1000
+LEAST_GAIN_DB = 0.1
+FIELD_MODELS = (
+    *("models/basic_pitch", "models/dtln_1", "models/pose_landmark_lite", "models/spam_text"),
+    *("more-models/lyra_decoder", "micro/sensor_cnn", "micro/sensor_lstm"),
+)
+TOO_SLOW_TO_FIT = ("yolov5n", "deit-tiny", "minilm")
+
+
+class Switch(NamedTuple):
+    """How to do without one thing: by leaving `step` out, or by putting `value` in the place of `target`."""
+
+    step: str
+    target: str | None = None  # under ai_quant.pipeline
+    value: Any = None
+
+    def off(self) -> AbstractContextManager[Any]:
+        return patch(f"ai_quant.pipeline.{self.target}", self.value) if self.target else nullcontext()
+
+
+def _flat_importance(calibrated: Any) -> dict[int, np.ndarray]:
+    found = ((i, calibrated.statistics_of(i)) for i in calibrated.graph.tensors)
+    return {i: np.full(len(stats.power), 1 / (stats.power.sum() + 1e-30)) for i, stats in found if stats}
+
+
+SWITCHES = {
+    "`equalize`": Switch("equalize"),
+    "headroom from each channel's spread": Switch("equalize", "calibration.channel_statistics._HEADROOM", 0.0),
+    "headroom from like channels": Switch(
+        "equalize", "calibration.channel_statistics._peaks_of_like_channels", lambda peaks, _: peaks
+    ),
+    "a range's short side may grow": Switch("equalize", "equalization.equalize._SHORT_SIDE", 0),
+    "channel importance": Switch("equalize", "equalization.equalize.channel_importance", _flat_importance),
+    "`ranges`": Switch("ranges"),
+    "stronger samples": Switch("ranges", "ranges.range_losses._DEVIATIONS", {0.0: 1.0}),
+    "heavy tail": Switch("ranges", "ranges.range_losses._HEAVY_TAIL", {}),
+    "pooled clipping": Switch("ranges", "ranges.range_losses._POOLED_CLIPPING_HARM", 1.0),
+    "less sure": Switch("ranges", "ranges.range_losses._LESS_SURE", {}),
+    "class token": Switch("ranges", "ranges.range_losses._CLASS_TOKEN_SHARE", 0),
+    "error after a softmax": Switch("ranges", "ranges.tensor_uses.TensorUses._note_softmax", lambda *_: None),
+    "error after a norm": Switch("ranges", "ranges.tensor_uses.TensorUses._note_norm", lambda *_: None),
+    "floor in sum": Switch("ranges", "ranges.range_losses.RangeLosses._floor_in_sum", lambda *_: None),
+    "scale alignment": Switch("ranges", "ranges.scale_alignment.alignments", lambda _: ()),
+    "`rounding`": Switch("rounding"),
+    "ridge regression": Switch("rounding", "reconstruction.layer_solver._RIDGES", ()),
+    "crops for the fit": Switch("rounding", "reconstruction.reconstruct.augmented", lambda samples, _: iter(samples)),
+    "`bias`": Switch("bias"),
+    "gated bias": Switch("bias", "reconstruction.least_squares._is_rectified", lambda *_: False),
+}
+
+
+class Subject:
+    """A float model with its samples. `draw` picks which of them calibrate."""
+
+    def __init__(self, name: str, model: Path, draw: int, scratch: Path) -> None:
+        self.name = name
+        self._model = model
+        self._output = scratch / "model.tflite"
+        calibration, self._evaluation = _samples(model, TINY_EVALUATED if name in TINY else EVALUATED)
+        self._calibration = {key: np.roll(rows, -draw * SAMPLES, 0)[:SAMPLES] for key, rows in calibration.items()}
+        self._job = self._open_job()
+        with quiet():
+            self._expected = run_model(model, self._evaluation)[0]
+        self._baselines: dict[tuple[str, ...], float] = {}
+
+    def gain(self, switch: Switch) -> float:
+        """Return the decibels that the thing gains, which is 0 if it changes nothing here."""
+        steps = EQUALIZATION_STEPS if switch.step in EQUALIZATION_STEPS else RECOVERY_STEPS
+        if steps == RECOVERY_STEPS and self.name in TOO_SLOW_TO_FIT:
+            return 0.0
+        if steps not in self._baselines:
+            self._baselines[steps] = self._snr_db(self._job, steps)
+        changes_statistics = (switch.target or "").startswith("calibration")  # which a job keeps
+        with switch.off():
+            remaining = tuple(step for step in steps if switch.target or step != switch.step)
+            without = self._snr_db(self._open_job() if changes_statistics else self._job, remaining)
+        return self._baselines[steps] - without
+
+    def _open_job(self) -> Job:
+        recipe = read_recipe(PLAIN, {"recovery": RECOVERY_STEPS})
+        return Job.for_recipe(ModelSource.open(self._model), recipe, self._calibration)
+
+    def _snr_db(self, job: Job, steps: tuple[str, ...]) -> float:
+        self._output.write_bytes(model_bytes(build(job, read_recipe(PLAIN, {"recovery": steps})).graph))
+        with quiet():
+            actual = run_model(self._output, self._evaluation)[0]
+        return statistics.mean(map(snr_db, self._expected, actual))
+
+
+def _samples(model: Path, evaluated: int) -> tuple[Arrays, Arrays]:
+    """Return the samples to calibrate on and those to judge by: those beside the model, or else photographs."""
+    if not model.with_name("calibration.npz").exists():
+        photos = shuffled_photos()
+        return load_photos(model, photos[: 3 * SAMPLES]), load_photos(model, photos[-evaluated:])
+    calibration, evaluation = (np.load(model.with_name(name)) for name in ("calibration.npz", "evaluation.npz"))
+    return dict(calibration), {key: rows[:evaluated].copy() for key, rows in evaluation.items()}
+
+
+def _models(zoo: Path) -> Iterator[tuple[str, Path]]:
+    for folder in FIELD_MODELS:
+        yield Path(folder).name, SHARED / "field" / folder / "model.tflite"
+    yield "yolov5n", SHARED / "field/detectors/yolov5n_float16.tflite"
+    for name in ("mobilenetv3", "efficientnet-b0", "deit-tiny"):
+        yield name, converted(name, zoo) / "model.tflite"
+    if not (zoo / "minilm/model.tflite").exists():
+        run_tool(python_of("text"), "text_models", "minilm", zoo / "minilm")
+    yield "minilm", zoo / "minilm/model.tflite"
+
+
+def _row(name: str, gains: Mapping[str, float]) -> tuple[object, ...]:
+    if not gains:
+        return name, 0, 0, "", "", ""
+    ends = (f"{gains[model]:+.1f} {model}" for model in (pick(gains, key=gains.__getitem__) for pick in (max, min)))
+    wins = sum(gain > 0 for gain in gains.values())
+    return name, wins, len(gains) - wins, f"{statistics.mean(gains.values()):+.2f}", *ends
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", type=re.compile, default="")
+    parser.add_argument("--draw", type=int, default=0, choices=range(3), help="which samples calibrate")
+    arguments = parser.parse_args()
+    gains: dict[str, dict[str, float]] = {name: {} for name in SWITCHES if arguments.only.search(name)}
+    if not (IS_PRESENT and gains):
+        raise SystemExit("nothing matches --only" if IS_PRESENT else ABSENT)
+    warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
+    with tempfile.TemporaryDirectory() as scratch:
+        for model, path in _models(arguments.folder):
+            count = TINY_DRAWS if model in TINY else 1
+            subjects = [Subject(model, path, arguments.draw * count + i, Path(scratch)) for i in range(count)]
+            for name, by_model in gains.items():
+                if gain := statistics.mean(subject.gain(SWITCHES[name]) for subject in subjects):
+                    by_model[model] = gain
+                    print(f"{model} | {name} | {gain:+.2f}", file=sys.stderr, flush=True)
+    header = "with", "better", "worse", "mean gain, dB", "most", "least"
+    print(*text.table([header, *(_row(name, by_model) for name, by_model in gains.items())]), sep="\n")
+    idle = [name for name, found in gains.items() if not found or statistics.mean(found.values()) < LEAST_GAIN_DB]
+    for name in idle:
+        print("no gain:", name)
+    return int(bool(idle))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
