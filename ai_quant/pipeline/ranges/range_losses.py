@@ -24,9 +24,6 @@ _STEPS = 255
 _DEVIATIONS = {0.0: 0.767, 1.36: 0.222, 2.86: 0.011}
 # Hidden features have heavier tails than that. Outputs, which are never narrowed, only lose by this point.
 _HEAVY_TAIL = {5.0: 0.0004}
-# By which an error of clipping counts more than one of rounding, before a global average. ResNet-18 and MLPerf Tiny's
-# ResNet-8 do best at 3, and its keyword spotter with less.
-_POOLED_CLIPPING_HARM = 2.0
 # A classifier that is sure of all known samples hides every error of its logits. These gains make it less sure.
 _LESS_SURE = {0.5: 0.05, 0.25: 0.05}
 _CLASS_TOKEN_SHARE = 0.5  # of a tensor's importance. The other tokens reach the output only as averages.
@@ -42,7 +39,6 @@ class _Reading:
     view: View  # what the reader makes of rows
     row_weights: np.ndarray
     channel_weights: np.ndarray
-    clipping_harm: float = 1.0
     weaker: Mapping[float, float] = field(default_factory=dict)  # gains under 1 that matter to it, with their chances
 
 
@@ -74,8 +70,6 @@ class _ReaderLoss:
         low, high = (-abs_max, abs_max) if symmetric else bounds
         stored = rounded(rows, bounds, _STEPS, symmetric) if rounds else rows.clip(low, high)
         errors = self._reading.view(stored) - self._wanted
-        if self._reading.clipping_harm != 1:
-            errors[(rows < low) | (rows > high)] *= self._reading.clipping_harm
         return float(self._row_weights @ (np.square(errors, out=errors) @ self._reading.channel_weights))
 
 
@@ -146,8 +140,7 @@ class RangeLosses:
         if typical := self._uses.typical_power.get(tensor):
             # A norm makes every row equally large, so the errors of a large one shrink with it.
             weights = weights * typical / np.maximum(np.square(stats.rows).mean(1), typical)
-        harm = _POOLED_CLIPPING_HARM if tensor in self._uses.pooled else 1.0
-        return _Reading(self._view(tensor, reader, len(stats.low)), weights, channel_weights, harm)
+        return _Reading(self._view(tensor, reader, len(stats.low)), weights, channel_weights)
 
     def _view(self, tensor: int, reader: Op, channels: int) -> View:
         """Return what an op makes of its input, as far as that decides which errors matter."""

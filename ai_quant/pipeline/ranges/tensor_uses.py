@@ -2,7 +2,6 @@
 
 from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.ops.activations import FLAT_OUTSIDE
-from ai_quant.litert.ops.pooling import pooled_tensors
 from ai_quant.litert.ops.roles import Shared
 from ai_quant.litert.ops.table import OPS
 from ai_quant.numerics.mask_values import MASK_MAGNITUDE
@@ -20,7 +19,6 @@ class TensorUses:
     def __init__(self, calibrated: CalibratedGraph) -> None:
         self._calibrated = calibrated
         self._graph = graph = calibrated.graph
-        self.pooled = pooled_tensors(graph)
         self.has_class_token = any(_picks_first_row(graph, op) for op in graph.ops(*_PICKS))
         # A norm's second stage cancels any error in the gain of its first, so these ops depend on no value.
         self.gain_ops = {other for op in graph.ops("MUL") for other in gain_ops(graph, op)}
