@@ -74,7 +74,6 @@ SWITCHES = {
     "`ranges`": Switch("ranges"),
     "stronger samples": Switch("ranges", "ranges.range_losses._DEVIATIONS", {0.0: 1.0}),
     "heavy tail": Switch("ranges", "ranges.range_losses._HEAVY_TAIL", {}),
-    "less sure": Switch("ranges", "ranges.range_losses._LESS_SURE", {}),
     "class token": Switch("ranges", "ranges.range_losses._CLASS_TOKEN_SHARE", 0),
     "error after a softmax": Switch("ranges", "ranges.tensor_uses.TensorUses._note_softmax", lambda *_: None),
     "error after a norm": Switch("ranges", "ranges.tensor_uses.TensorUses._note_norm", lambda *_: None),

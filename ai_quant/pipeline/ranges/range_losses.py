@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,8 +24,6 @@ _STEPS = 255
 _DEVIATIONS = {0.0: 0.767, 1.36: 0.222, 2.86: 0.011}
 # Hidden features have heavier tails than that. Outputs, which are never narrowed, only lose by this point.
 _HEAVY_TAIL = {5.0: 0.0004}
-# A classifier that is sure of all known samples hides every error of its logits. These gains make it less sure.
-_LESS_SURE = {0.5: 0.05, 0.25: 0.05}
 _CLASS_TOKEN_SHARE = 0.5  # of a tensor's importance. The other tokens reach the output only as averages.
 
 View = Callable[[np.ndarray], np.ndarray]
@@ -39,7 +37,6 @@ class _Reading:
     view: View  # what the reader makes of rows
     row_weights: np.ndarray
     channel_weights: np.ndarray
-    weaker: Mapping[float, float] = field(default_factory=dict)  # gains under 1 that matter to it, with their chances
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ class _ReaderLoss:
 
     def __init__(self, known: np.ndarray, new: _NewSamples, reading: _Reading) -> None:
         self._reading = reading
-        chances = {**new.chances, **reading.weaker}
+        chances = new.chances
         stretched = [new.centre + (known - new.centre) * gain for gain in chances]
         self._rows = np.concatenate(stretched).clip(*new.possible)
         self._row_weights = np.outer(list(chances.values()), reading.row_weights).reshape(-1)
@@ -129,9 +126,7 @@ class RangeLosses:
             return None
         weights = stats.weights_with_first(_CLASS_TOKEN_SHARE if self._uses.has_class_token else 0)
         if gain := self._uses.softmax_gain.get(tensor):
-            is_final = self._graph.tensors[tensor].size == len(stats.low)
-            weaker = _LESS_SURE if is_final else {}
-            return _Reading(lambda rows: _softmax(gain * rows), weights, np.ones_like(stats.low), weaker=weaker)
+            return _Reading(lambda rows: _softmax(gain * rows), weights, np.ones_like(stats.low))
         if stats.low.min() < min(-MASK_MAGNITUDE, 2 * bounds[0]) or stats.high.max() > max(
             MASK_MAGNITUDE, 2 * bounds[1]
         ):
