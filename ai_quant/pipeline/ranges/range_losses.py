@@ -125,8 +125,6 @@ class RangeLosses:
         if importance is None:
             return None
         weights = stats.weights_with_first(_CLASS_TOKEN_SHARE if self._uses.has_class_token else 0)
-        if gain := self._uses.softmax_gain.get(tensor):
-            return _Reading(lambda rows: _softmax(gain * rows), weights, np.ones_like(stats.low))
         if stats.low.min() < min(-MASK_MAGNITUDE, 2 * bounds[0]) or stats.high.max() > max(
             MASK_MAGNITUDE, 2 * bounds[1]
         ):
@@ -158,8 +156,3 @@ class RangeLosses:
         if not stats or len(stats.high) != channels:
             return None
         return -np.minimum(stats.high, np.float32(self._calibrated.range_of(others[0])[1]))
-
-
-def _softmax(rows: np.ndarray) -> np.ndarray:
-    shares = np.exp(np.maximum(rows - rows.max(1, keepdims=True), -60))
-    return shares / shares.sum(1, keepdims=True)

@@ -4,7 +4,6 @@ from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.ops.activations import FLAT_OUTSIDE
 from ai_quant.litert.ops.roles import Shared
 from ai_quant.litert.ops.table import OPS
-from ai_quant.numerics.mask_values import MASK_MAGNITUDE
 from ai_quant.pipeline.equalization.calibrated_graph import CalibratedGraph
 from ai_quant.pipeline.restructure.row_norms import gain_ops
 
@@ -24,16 +23,14 @@ class TensorUses:
         self.gain_ops = {other for op in graph.ops("MUL") for other in gain_ops(graph, op)}
         self._reaching_output: set[int] = set()
         self.typical_power: dict[int, float] = {}  # of the rows of the norm that a tensor is added into
-        self.softmax_gain: dict[int, float] = {}  # by which a tensor is multiplied on its one way, into a softmax
         for op in reversed(list(graph.ops(virtual=True))):
             self._note_output_path(op)
             if op.inputs and op.outputs:
                 self._note_norm(op)
-                self._note_softmax(op)
 
     def reaches_output(self, tensor: int) -> bool:
         """Tell whether the tensor's rare extremes may be the very thing that a user looks for."""
-        return tensor in self._reaching_output and tensor not in self.softmax_gain
+        return tensor in self._reaching_output
 
     def _note_output_path(self, op: Op) -> None:
         """Mark the op's inputs if a single extreme value of theirs can reach an output, or an op that needs it."""
@@ -55,27 +52,6 @@ class TensorUses:
                 self.typical_power[op.inputs[0]] = stats.typical_power
         elif op.kind in ("ADD", "SUB") and op.outputs[0] in self.typical_power:
             self.typical_power |= dict.fromkeys(op.inputs, self.typical_power[op.outputs[0]])
-
-    def _note_softmax(self, op: Op) -> None:
-        """Carry a softmax's gain back through multiplications by a scalar and additions of a mask."""
-        graph = self._graph
-        result = graph.tensors[op.outputs[0]]
-        whole = [i for i in op.inputs if i in graph.producers and graph.tensors[i].shape == result.shape]
-        if len(whole) != 1 or not graph.sole_consumer(whole[0]):
-            return
-        scores = whole[0]
-        other = next((i for i in op.inputs if i != scores), scores)
-        gain = self.softmax_gain.get(result.id)
-        if op.kind == "SOFTMAX":
-            self.softmax_gain[scores] = op.option("beta", 1.0)
-        elif gain and op.kind == "MUL":
-            factor = graph.constant(other)
-            if factor and factor.size == 1:
-                self.softmax_gain[scores] = gain * factor.bounds()[0]
-        elif gain and op.kind == "ADD":
-            mask = self._calibrated.statistics_of(other)
-            if mask and mask.low.min() <= -MASK_MAGNITUDE:
-                self.softmax_gain[scores] = gain
 
 
 def _picks_first_row(graph: Graph, op: Op) -> bool:
