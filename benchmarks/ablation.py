@@ -75,7 +75,6 @@ SWITCHES = {
     "stronger samples": Switch("ranges", "ranges.range_losses._DEVIATIONS", {0.0: 1.0}),
     "heavy tail": Switch("ranges", "ranges.range_losses._HEAVY_TAIL", {}),
     "class token": Switch("ranges", "ranges.range_losses._CLASS_TOKEN_SHARE", 0),
-    "error after a norm": Switch("ranges", "ranges.tensor_uses.TensorUses._note_norm", lambda *_: None),
     "floor in sum": Switch("ranges", "ranges.range_losses.RangeLosses._floor_in_sum", lambda *_: None),
     "scale alignment": Switch("ranges", "ranges.scale_alignment.alignments", lambda _: ()),
     "`rounding`": Switch("rounding"),

@@ -130,9 +130,6 @@ class RangeLosses:
         ):
             return None  # a mask
         channel_weights = np.minimum(importance, 1e30).astype(np.float32)
-        if typical := self._uses.typical_power.get(tensor):
-            # A norm makes every row equally large, so the errors of a large one shrink with it.
-            weights = weights * typical / np.maximum(np.square(stats.rows).mean(1), typical)
         return _Reading(self._view(tensor, reader, len(stats.low)), weights, channel_weights)
 
     def _view(self, tensor: int, reader: Op, channels: int) -> View:

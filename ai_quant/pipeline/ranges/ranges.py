@@ -127,7 +127,7 @@ class _Chooser:
         self._calibrated = calibrated
         self._graph = calibrated.graph
         self._root_of = root_of
-        self._uses = TensorUses(calibrated)
+        self._uses = TensorUses(calibrated.graph)
         self._losses = RangeLosses(calibrated, self._uses)
         self.candidates: dict[int, scale_alignment.Candidate] = {}
 

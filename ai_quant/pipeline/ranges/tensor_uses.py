@@ -4,7 +4,6 @@ from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.ops.activations import FLAT_OUTSIDE
 from ai_quant.litert.ops.roles import Shared
 from ai_quant.litert.ops.table import OPS
-from ai_quant.pipeline.equalization.calibrated_graph import CalibratedGraph
 from ai_quant.pipeline.restructure.row_norms import gain_ops
 
 _TOLERANT = ("ADD", "SUB", "MUL", "PRELU", "LEAKY_RELU", "SOFTMAX", *FLAT_OUTSIDE)
@@ -15,18 +14,13 @@ _PICKS = ("SLICE", "STRIDED_SLICE", "GATHER")
 class TensorUses:
     """The findings on all tensors of one graph."""
 
-    def __init__(self, calibrated: CalibratedGraph) -> None:
-        self._calibrated = calibrated
-        self._graph = graph = calibrated.graph
+    def __init__(self, graph: Graph) -> None:
         self.has_class_token = any(_picks_first_row(graph, op) for op in graph.ops(*_PICKS))
         # A norm's second stage cancels any error in the gain of its first, so these ops depend on no value.
         self.gain_ops = {other for op in graph.ops("MUL") for other in gain_ops(graph, op)}
         self._reaching_output: set[int] = set()
-        self.typical_power: dict[int, float] = {}  # of the rows of the norm that a tensor is added into
         for op in reversed(list(graph.ops(virtual=True))):
             self._note_output_path(op)
-            if op.inputs and op.outputs:
-                self._note_norm(op)
 
     def reaches_output(self, tensor: int) -> bool:
         """Tell whether the tensor's rare extremes may be the very thing that a user looks for."""
@@ -43,15 +37,6 @@ class TensorUses:
         is_tolerant = is_moving or op.kind in _TOLERANT
         if not is_tolerant or not self._reaching_output.isdisjoint(op.outputs):
             self._reaching_output.update(op.inputs)
-
-    def _note_norm(self, op: Op) -> None:
-        """Carry the typical power of a norm's rows back through the sums that lead to it."""
-        if op.kind == "L2_NORMALIZATION":
-            stats = self._calibrated.statistics_of(op.inputs[0])
-            if stats:
-                self.typical_power[op.inputs[0]] = stats.typical_power
-        elif op.kind in ("ADD", "SUB") and op.outputs[0] in self.typical_power:
-            self.typical_power |= dict.fromkeys(op.inputs, self.typical_power[op.outputs[0]])
 
 
 def _picks_first_row(graph: Graph, op: Op) -> bool:
