@@ -65,7 +65,6 @@ def _flat_importance(calibrated: Any) -> dict[int, np.ndarray]:
 
 SWITCHES = {
     "`equalize`": Switch("equalize"),
-    "headroom from each channel's spread": Switch("equalize", "calibration.channel_statistics._HEADROOM", 0.0),
     "headroom from like channels": Switch(
         "equalize", "calibration.channel_statistics._peaks_of_like_channels", lambda peaks, _: peaks
     ),

@@ -14,7 +14,6 @@ _ROWS_SEEN = 1024  # of one sample, as candidates to keep
 _FIRST_ROWS = 24  # samples whose first row is kept as well, as that may be a class token
 _WIDEST_BANDWIDTH = 0.25  # a range then grows by about one bit at most
 _WIDE_ROW = 512  # values, from which NumPy reduces at full speed
-_HEADROOM = 4.0  # standard deviations of a channel's per-sample peak
 _PLAIN_ROW = 0.002  # the chance that an ordinary row is kept, beside one that holds a peak
 _MASK = 1e15  # values beyond it are masks; it keeps their squares finite
 
@@ -105,7 +104,6 @@ class _RowSampler:
         self._samples = 0
         self._peaks = np.zeros((2, channels), np.float32)  # below zero and above it
         self._second_peaks = np.zeros((2, channels), np.float32)  # the same, without each one's own sample
-        self._sums = np.zeros((2, 2, channels))  # of the samples' peaks, and of their squares
         self._sample_ends: list[np.ndarray] = []  # each sample's lowest value, negated, and its highest
         self._first_rows: list[np.ndarray] = []
         self._rows: list[np.ndarray] = []
@@ -124,7 +122,6 @@ class _RowSampler:
         self._sample_ends.append(ends.max(1))
         if self._samples <= _FIRST_ROWS:
             self._first_rows.append(np.clip(rows[:1], -_MASK, _MASK))
-        self._sums += peaks, np.square(peaks, dtype=np.float64)
         np.maximum(self._second_peaks, np.minimum(self._peaks, peaks), out=self._second_peaks)
         np.maximum(self._peaks, peaks, out=self._peaks)
         abs_max = self._peaks.max(0)
@@ -155,13 +152,11 @@ class _RowSampler:
         self._thin()
         _, interest, drawn_from = self._draws[0].T
         weights = drawn_from * np.maximum(1, self._threshold / interest)
-        mean, squares = self._sums / self._samples
         margin = 1 + 2 / self._samples
-        expected = mean + _HEADROOM * np.sqrt(np.maximum(squares - mean**2, 0))
         likely = np.stack(
             [_peaks_of_like_channels(*side) for side in zip(self._peaks, self._second_peaks, strict=True)]
         )
-        below, above = np.maximum(np.maximum(self._peaks, expected) * margin, likely).astype(np.float32)
+        below, above = np.maximum(self._peaks * margin, likely).astype(np.float32)
         rows = np.concatenate([*self._first_rows, self._rows[0]])
         weights = np.pad(weights / weights.sum(), (len(self._first_rows), 0)).astype(np.float32)
         under, over = np.array(self._sample_ends, np.float64).T
