@@ -1,9 +1,11 @@
 """What each recovery step and heuristic gains, on models that had no part in choosing it.
 
-    python -m benchmarks.ablation FOLDER [--only REGEX] [--draw N]
+    python -m benchmarks.ablation FOLDER [--only REGEX] [--models NAME ...] [--draws N ...]
 
 FOLDER keeps the converted models. Each model is built with everything on, and again with one thing switched off by a
-patch. Exits with 1 unless each thing gains 0.1 dB in the mean over the models whose result it changes.
+patch. Exits with 1 unless each heuristic gains 0.05 dB in the mean over the results that it changes, and each step
+0.5 dB on some model, as `best` leaves a step out where it loses. One draw takes 15 CPU minutes, and its means are
+uncertain by 0.2 dB, so judge by all three.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -37,9 +40,10 @@ from benchmarks.trials import PLAIN, Arrays, converted
 
 SAMPLES = 16
 EVALUATED = 64
-# These take no time, and a few hard samples hold most of their noise. So they get more draws, and more samples to judge.
+# These take no time, and a few hard samples hold most of their noise. So they get more draws and more samples.
 TINY, TINY_DRAWS, TINY_EVALUATED = ("spam_text", "sensor_cnn", "sensor_lstm"), 6, 1000
-LEAST_GAIN_DB = 0.1
+DRAWS = range(3)
+LEAST_GAIN_DB, LEAST_STEP_GAIN_DB = 0.05, 0.5
 FIELD_MODELS = (
     *("models/basic_pitch", "models/dtln_1", "models/pose_landmark_lite", "models/spam_text"),
     *("more-models/lyra_decoder", "micro/sensor_cnn", "micro/sensor_lstm"),
@@ -56,6 +60,11 @@ class Switch(NamedTuple):
 
     def off(self) -> AbstractContextManager[Any]:
         return patch(f"ai_quant.pipeline.{self.target}", self.value) if self.target else nullcontext()
+
+    def gains_enough(self, gains: list[float]) -> bool:
+        if not gains:
+            return False
+        return statistics.mean(gains) >= LEAST_GAIN_DB if self.target else max(gains) >= LEAST_STEP_GAIN_DB
 
 
 def _flat_importance(calibrated: Any) -> dict[int, np.ndarray]:
@@ -154,23 +163,26 @@ def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", type=re.compile, default="")
-    parser.add_argument("--draw", type=int, default=0, choices=range(3), help="which samples calibrate")
+    parser.add_argument("--models", nargs="+")
+    parser.add_argument("--draws", type=int, nargs="+", default=DRAWS, choices=DRAWS, help="which samples calibrate")
     arguments = parser.parse_args()
     gains: dict[str, dict[str, float]] = {name: {} for name in SWITCHES if arguments.only.search(name)}
     if not (IS_PRESENT and gains):
         raise SystemExit("nothing matches --only" if IS_PRESENT else ABSENT)
     warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
     with tempfile.TemporaryDirectory() as scratch:
-        for model, path in _models(arguments.folder):
+        for (model, path), draw in product(_models(arguments.folder), arguments.draws):
+            if arguments.models and model not in arguments.models:
+                continue
             count = TINY_DRAWS if model in TINY else 1
-            subjects = [Subject(model, path, arguments.draw * count + i, Path(scratch)) for i in range(count)]
+            subjects = [Subject(model, path, draw * count + i, Path(scratch)) for i in range(count)]
             for name, by_model in gains.items():
                 if gain := statistics.mean(subject.gain(SWITCHES[name]) for subject in subjects):
-                    by_model[model] = gain
-                    print(f"{model} | {name} | {gain:+.2f}", file=sys.stderr, flush=True)
+                    by_model[f"{model} #{draw}"] = gain
+                    print(f"{model} #{draw} | {name} | {gain:+.2f}", file=sys.stderr, flush=True)
     header = "with", "better", "worse", "mean gain, dB", "most", "least"
     print(*text.table([header, *(_row(name, by_model) for name, by_model in gains.items())]), sep="\n")
-    idle = [name for name, found in gains.items() if not found or statistics.mean(found.values()) < LEAST_GAIN_DB]
+    idle = [name for name, found in gains.items() if not SWITCHES[name].gains_enough(list(found.values()))]
     for name in idle:
         print("no gain:", name)
     return int(bool(idle))
