@@ -16,6 +16,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,7 +37,7 @@ from benchmarks.environments import python_of
 from benchmarks.outside import ABSENT, IS_PRESENT, SHARED, run_tool
 from benchmarks.tools.judge import run_model, snr_db
 from benchmarks.tools.photo_samples import load_photos, shuffled_photos
-from benchmarks.trials import PLAIN, Arrays, converted
+from benchmarks.trials import BEST, PLAIN, Arrays, converted
 
 SAMPLES = 16
 EVALUATED = 64
@@ -48,6 +49,7 @@ FIELD_MODELS = (
     *("models/basic_pitch", "models/dtln_1", "models/pose_landmark_lite", "models/spam_text"),
     *("more-models/lyra_decoder", "micro/sensor_cnn", "micro/sensor_lstm"),
 )
+SEARCH = "best"  # in the place of a step, for a heuristic of the search among them
 TOO_SLOW_TO_FIT = ("yolov5n", "deit-tiny", "minilm")
 
 
@@ -55,11 +57,11 @@ class Switch(NamedTuple):
     """How to do without one thing: by leaving `step` out, or by putting `value` in the place of `target`."""
 
     step: str
-    target: str | None = None  # under ai_quant.pipeline
+    target: str | None = None  # under ai_quant
     value: Any = None
 
     def off(self) -> AbstractContextManager[Any]:
-        return patch(f"ai_quant.pipeline.{self.target}", self.value) if self.target else nullcontext()
+        return patch(f"ai_quant.{self.target}", self.value) if self.target else nullcontext()
 
     def gains_enough(self, gains: list[float]) -> bool:
         if not gains:
@@ -75,21 +77,24 @@ def _flat_importance(calibrated: Any) -> dict[int, np.ndarray]:
 SWITCHES = {
     "`equalize`": Switch("equalize"),
     "headroom from like channels": Switch(
-        "equalize", "calibration.channel_statistics._peaks_of_like_channels", lambda peaks, _: peaks
+        "equalize", "pipeline.calibration.channel_statistics._peaks_of_like_channels", lambda peaks, _: peaks
     ),
-    "a range's short side may grow": Switch("equalize", "equalization.equalize._SHORT_SIDE", 0),
-    "channel importance": Switch("equalize", "equalization.equalize.channel_importance", _flat_importance),
+    "a range's short side may grow": Switch("equalize", "pipeline.equalization.equalize._SHORT_SIDE", 0),
+    "channel importance": Switch("equalize", "pipeline.equalization.equalize.channel_importance", _flat_importance),
     "`ranges`": Switch("ranges"),
-    "stronger samples": Switch("ranges", "ranges.range_losses._DEVIATIONS", {0.0: 1.0}),
-    "heavy tail": Switch("ranges", "ranges.range_losses._HEAVY_TAIL", {}),
-    "class token": Switch("ranges", "ranges.range_losses._CLASS_TOKEN_SHARE", 0),
-    "floor in sum": Switch("ranges", "ranges.range_losses.RangeLosses._floor_in_sum", lambda *_: None),
-    "scale alignment": Switch("ranges", "ranges.scale_alignment.alignments", lambda _: ()),
+    "stronger samples": Switch("ranges", "pipeline.ranges.range_losses._DEVIATIONS", {0.0: 1.0}),
+    "heavy tail": Switch("ranges", "pipeline.ranges.range_losses._HEAVY_TAIL", {}),
+    "class token": Switch("ranges", "pipeline.ranges.range_losses._CLASS_TOKEN_SHARE", 0),
+    "floor in sum": Switch("ranges", "pipeline.ranges.range_losses.RangeLosses._floor_in_sum", lambda *_: None),
+    "scale alignment": Switch("ranges", "pipeline.ranges.scale_alignment.alignments", lambda _: ()),
     "`rounding`": Switch("rounding"),
-    "ridge regression": Switch("rounding", "reconstruction.layer_solver._RIDGES", ()),
-    "crops for the fit": Switch("rounding", "reconstruction.reconstruct.augmented", lambda samples, _: iter(samples)),
+    "ridge regression": Switch("rounding", "pipeline.reconstruction.layer_solver._RIDGES", ()),
+    "crops for the fit": Switch(
+        "rounding", "pipeline.reconstruction.reconstruct.augmented", lambda samples, _: iter(samples)
+    ),
     "`bias`": Switch("bias"),
-    "gated bias": Switch("bias", "reconstruction.least_squares._is_rectified", lambda *_: False),
+    "gated bias": Switch("bias", "pipeline.reconstruction.least_squares._is_rectified", lambda *_: False),
+    "splices of held-out samples": Switch(SEARCH, "data.split.can_splice", lambda *_: False),
 }
 
 
@@ -109,23 +114,34 @@ class Subject:
 
     def gain(self, switch: Switch) -> float:
         """Return the decibels that the thing gains, which is 0 if it changes nothing here."""
+        if switch.step == SEARCH:
+            return self._gain_in_search(switch) if self.name in TINY else 0.0
         steps = EQUALIZATION_STEPS if switch.step in EQUALIZATION_STEPS else RECOVERY_STEPS
         if steps == RECOVERY_STEPS and self.name in TOO_SLOW_TO_FIT:
             return 0.0
         if steps not in self._baselines:
             self._baselines[steps] = self._snr_db(self._job, steps)
-        changes_statistics = (switch.target or "").startswith("calibration")  # which a job keeps
+        changes_statistics = (switch.target or "").startswith("pipeline.calibration")  # which a job keeps
         with switch.off():
             remaining = tuple(step for step in steps if switch.target or step != switch.step)
             without = self._snr_db(self._open_job() if changes_statistics else self._job, remaining)
         return self._baselines[steps] - without
+
+    def _gain_in_search(self, switch: Switch) -> float:
+        search = partial(ai_quant.quantize, self._model, BEST, self._calibration, allow_inaccurate=True)
+        with switch.off():
+            without = search()
+        return self._judged(search().quantized_model) - self._judged(without.quantized_model)
 
     def _open_job(self) -> Job:
         recipe = read_recipe(PLAIN, {"recovery": RECOVERY_STEPS})
         return Job.for_recipe(ModelSource.open(self._model), recipe, self._calibration)
 
     def _snr_db(self, job: Job, steps: tuple[str, ...]) -> float:
-        self._output.write_bytes(model_bytes(build(job, read_recipe(PLAIN, {"recovery": steps})).graph))
+        return self._judged(model_bytes(build(job, read_recipe(PLAIN, {"recovery": steps})).graph))
+
+    def _judged(self, content: bytes | bytearray) -> float:
+        self._output.write_bytes(content)
         with quiet():
             actual = run_model(self._output, self._evaluation)[0]
         return statistics.mean(map(snr_db, self._expected, actual))
