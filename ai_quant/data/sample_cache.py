@@ -32,6 +32,10 @@ class SampleCache:
                 return
             yield example
 
+    def end_after(self, count: int) -> None:
+        """Take no more than so many examples in all."""
+        self._stream = itertools.islice(self._stream, max(count - len(self._index), 0))
+
     def _take(self) -> Example | None:
         """Take the stream's next example and store it, or return None at its end."""
         # A generator that has raised looks finished, and a second reader must not take its start for the whole.

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ DataLike = PathLike | np.ndarray | Mapping[Any, Any] | Iterable[Any] | Callable[
 # The first samples of each signature stay in memory, for looks that need no whole pass.
 HEAD_SAMPLES = 32
 HEAD_BYTES = 64 << 20
+MOST_CHECKED = 1024  # of a stream without a length, where the samples serve only the verdict
 
 
 class Samples:
@@ -161,6 +162,11 @@ class Samples:
         if self._cache is None and not self._is_steady:
             self._cache = SampleCache(self._feeder.examples(self._data))
         return self
+
+    def bound_if_endless(self) -> None:
+        """Take only the start of a stream that has no length, and so may repeat for ever. Call it before a pass."""
+        if self._cache and not isinstance(self._data, Sized):
+            self._cache.end_after(MOST_CHECKED)
 
     def in_each_scaling(self) -> list["Samples"]:
         """Return the pictures once for each plausible scaling, or nothing unless their scaling is a guess."""

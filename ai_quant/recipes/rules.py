@@ -136,6 +136,13 @@ class Recipe:
         return any(rule.mode is Mode.STATIC or rule.algorithm_key == AlgorithmName.GPTQ for rule in self.ordered)
 
     @property
+    def learns_from_samples(self) -> bool:
+        """Whether samples have any part in the result, and not only in its verdict."""
+        settings = self.settings
+        is_searched = self.is_auto or settings.promotes or bool(settings.recovery)
+        return is_searched or self.needs_calibration or self.reads_hessians
+
+    @property
     def reads_hessians(self) -> bool:
         """Whether an algorithm can use the Hessians of layers' inputs."""
         keys = (rule.algorithm_key for rule in self.ordered)

@@ -9,6 +9,7 @@ here, and model-labelled: their labels are the float model's answers. Needs lite
 """
 
 import itertools
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +25,7 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.tools.photo_samples import IMAGENET_MEAN, IMAGENET_STD, shuffled_photos
 from benchmarks.tools.samples import split_places
@@ -46,6 +48,15 @@ TIMM = {
     "efficientnet-b0": "efficientnet_b0.ra_in1k",
     "deit-tiny": "deit_tiny_patch16_224.fb_in1k",
 }
+TIMM_TO_TRANSFORMERS: tuple[tuple[str, Any], ...] = (  # the names of a ResNet's weights
+    (r"downsample\.0", "shortcut.convolution"),
+    (r"downsample\.1", "shortcut.normalization"),
+    (r"model\.conv1", "model.embedder.embedder.convolution"),
+    (r"model\.bn1", "model.embedder.embedder.normalization"),
+    (r"\.conv(\d)", lambda found: f".layer.{int(found[1]) - 1}.convolution"),
+    (r"\.bn(\d)", lambda found: f".layer.{int(found[1]) - 1}.normalization"),
+    (r"\.layer(\d)", lambda found: f".encoder.stages.{int(found[1]) - 1}.layers"),
+)
 
 
 class OneOutput(nn.Module):  # type: ignore[misc]
@@ -57,6 +68,16 @@ class OneOutput(nn.Module):  # type: ignore[misc]
 
     def forward(self, **inputs: Tensor) -> Tensor:
         return self.model(**inputs)[self.field]
+
+
+class Detector(nn.Module):  # type: ignore[misc]
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
+        found = self.model(pixel_values=pixel_values)
+        return {"boxes": found.pred_boxes, "logits": found.logits}
 
 
 class Block(nn.Module):  # type: ignore[misc]
@@ -88,9 +109,9 @@ class ResNet18(nn.Module):  # type: ignore[misc]
         return self.fc(nn.functional.adaptive_avg_pool2d(x, 1).flatten(1))
 
 
-def photographs(mean: np.ndarray | float, deviation: np.ndarray | float) -> tuple[Arrays, np.ndarray]:
+def photographs(mean: np.ndarray | float, deviation: np.ndarray | float, side: int = 224) -> tuple[Arrays, np.ndarray]:
     paths = shuffled_photos()
-    images = [Image.open(path).convert("RGB").resize((224, 224), Image.Resampling.BILINEAR) for path in paths]
+    images = [Image.open(path).convert("RGB").resize((side, side), Image.Resampling.BILINEAR) for path in paths]
     pixels = np.stack([np.asarray(image) for image in images])
     values = ((pixels / 255 - mean) / deviation).transpose(0, 3, 1, 2).astype(np.float32, order="C")
     return {"pixel_values": values}, np.array([int(path.name[:3]) for path in paths])
@@ -141,8 +162,24 @@ def from_timm(name: str) -> Case:
     return timm.create_model(name, pretrained=True), {"x": samples["pixel_values"]}, labels
 
 
+def detr() -> Case:
+    """DETR with transformers' own ResNet in the place of timm's, which would need torchvision."""
+    weights = {}
+    for name, values in load_file(hf_hub_download("facebook/detr-resnet-50", "model.safetensors")).items():
+        for pattern, replacement in TIMM_TO_TRANSFORMERS if "backbone" in name else ():
+            name = re.sub(pattern, replacement, name)
+        weights[name] = values
+    config = transformers.DetrConfig(backbone_config=transformers.ResNetConfig(out_features=["stage4"]), num_labels=91)
+    model, loaded = transformers.DetrForObjectDetection.from_pretrained(
+        None, config=config, state_dict=weights, output_loading_info=True
+    )
+    assert not loaded["missing_keys"]
+    return Detector(model), photographs(IMAGENET_MEAN, IMAGENET_STD, side=256)[0], None
+
+
 MODELS: dict[str, Callable[[], Case]] = {
-    make.__name__.replace("_", "-"): make for make in (resnet18, resnet50, dinov2_small, vit_base, distilbert_sst2)
+    make.__name__.replace("_", "-"): make
+    for make in (resnet18, resnet50, dinov2_small, vit_base, distilbert_sst2, detr)
 } | {name: partial(from_timm, checkpoint) for name, checkpoint in TIMM.items()}
 
 
@@ -157,7 +194,8 @@ def main(name: str, out: Path) -> None:
     example = {key: torch.from_numpy(values[:1]) for key, values in samples.items()}
     converted = litert_torch.convert(model.eval(), sample_kwargs=example)
     converted.export(str(out / "model.tflite"))
-    error = np.abs(converted(**example) - model(**example).numpy()).max()
+    pairs = zip(tree_leaves(converted(**example)), tree_leaves(model(**example)), strict=True)
+    error = max(np.abs(got - wanted.numpy()).max() for got, wanted in pairs)
     print(f"{name}: the converted model is within {error:.1e} of PyTorch on the first sample", file=sys.stderr)
 
 

@@ -1,5 +1,6 @@
 """The verdict: the first line of a report, which claims no more than was measured, and what follows from it."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -225,3 +226,15 @@ def test_the_intervals_hold_the_truth(count, share):
         misses += np.array(highs) < 100 * share
         assert max(highs) < 100 * share + 300 / np.sqrt(count)
     assert misses.max() < 0.08 * 300
+
+
+@pytest.mark.parametrize("is_function", [False, True])
+def test_a_stream_that_repeats_for_ever_is_judged_on_its_start(is_function):
+    model, data = regression()
+
+    def endless():
+        for number in itertools.count():
+            assert number < 5000
+            yield {"x": data["x"][number % len(data["x"])]}
+
+    assert verdict(model, "dynamic_wi8_afp32", endless if is_function else endless())["verdict"] == "kept"

@@ -53,6 +53,8 @@ def write_part(part: Part, path: Path, demands: Demands) -> Written:
         return Written(built, report), None if is_hopeless else objection
 
     with blaming_damage(part.job.source):
+        if demands.labels is None and not part.recipe.learns_from_samples and part.job.samples:
+            part.job.samples.bound_if_endless()
         return first_accepted(part.job, part.recipe, write)
 
 
