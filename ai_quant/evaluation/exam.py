@@ -80,13 +80,9 @@ class Exam:
     def evidence(self, count: int, is_seen: bool, doubt: str | None) -> Evidence:
         """Describe so many of the samples."""
         samples = self.samples
-        noun = (
-            "synthetic sample"
-            if samples.are_synthetic
-            else "held-out sample"
-            if self.seen and not is_seen
-            else "sample"
-        )
+        # Where only a few chose the result, the others have set its ranges, and were not held out.
+        is_held_out = not is_seen and bool(self.seen) and 2 * len(self.seen) >= len(samples.keys)
+        noun = "synthetic sample" if samples.are_synthetic else "held-out sample" if is_held_out else "sample"
         description = text.counted(count, noun)
         if is_seen and not samples.are_synthetic:
             description += " that helped to make it"

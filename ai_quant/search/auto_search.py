@@ -133,7 +133,10 @@ class AutoSearch:
             fit = partial(self._trial, candidates, steps)
             tried += search(problem.with_weight_noise(share), fitted_goal, fit, 2, deadline)[0]
             best = self._best(goal, problem, tried)
-        return max(self._trial(candidates, (), best.assignment), best, key=_merit).made, problem
+        plain = self._trial(candidates, (), best.assignment)
+        # Recovery that the task does not need would only take the samples that it fits from the verdict.
+        is_ample = goal.passes(plain) and goal.surplus(plain) >= _LARGE_SURPLUS_DB
+        return (plain if is_ample else max(plain, best, key=_merit)).made, problem
 
     def _best(self, goal: LeastCost, problem: Problem, tried: list[Trial[Candidate]]) -> Trial[Candidate]:
         """Return the cheapest trial that passes, or else the nearest to that."""

@@ -11,7 +11,7 @@ import ai_quant
 from ai_quant import SyntheticData
 from ai_quant.errors import InaccurateError
 from ai_quant.evaluation.tasks.loss import AGREEMENT, paired_drop, share_lost
-from ai_quant.evaluation.tasks.margins import expected_changes
+from ai_quant.evaluation.tasks.margins import Changes, expected_changes, narrowed
 from tests.data.test_synthetic import picture_model
 from tests.support import litert
 from tests.support.nets import Net, ints, two_layers
@@ -238,3 +238,11 @@ def test_a_stream_that_repeats_for_ever_is_judged_on_its_start(is_function):
             yield {"x": data["x"][number % len(data["x"])]}
 
     assert verdict(model, "dynamic_wi8_afp32", endless if is_function else endless())["verdict"] == "kept"
+
+
+@pytest.mark.parametrize("changed", [1, 2, 3, 5, 8])
+@pytest.mark.parametrize("expected", [0.5, 2, 4, 8])
+def test_no_interval_ends_at_its_own_estimate(changed, expected):
+    counted = share_lost(AGREEMENT, "agreement", np.arange(100) < changed, np.ones(100))
+    loss = narrowed(counted, Changes(expected, 1.4))
+    assert counted.low <= loss.low < loss.points < loss.high <= counted.high

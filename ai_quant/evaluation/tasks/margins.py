@@ -50,4 +50,11 @@ def narrowed(counted: Loss, expected: Changes | None) -> Loss:
     high = min(counted.high, expected.points * expected.factor)
     if not low <= high or counted.points > 2 * high:
         return counted
-    return replace(counted, low=min(low, counted.points), high=max(high, counted.points))
+    # The further the count is from what was expected, the more its own interval counts on that side.
+    points = counted.points
+    if points > expected.points:
+        doubt = (points - expected.points) / (2 * high - min(expected.points, high))
+        high = max(high, points + doubt * (counted.high - points))
+    elif points < expected.points:
+        low = min(low, points - (1 - points / expected.points) * (points - counted.low))
+    return replace(counted, low=min(low, points), high=max(high, points))
