@@ -10,6 +10,7 @@ from ai_quant.litert.ops.table import OPS
 from ai_quant.litert.targets import files, limits, rules
 from ai_quant.litert.targets.compilers import COMPILERS
 from ai_quant.litert.targets.facts import FACTS
+from ai_quant.litert.targets.micro.op_memory import KERNEL_LIBRARIES
 from ai_quant.litert.targets.target import REWRITE_MODES
 from ai_quant.litert.targets.workarounds import WORKAROUNDS
 from ai_quant.numerics import quantized_types
@@ -197,6 +198,7 @@ def _target() -> Schema:
         "rules": _list(_target_rule()),
         "workarounds": _one_or_list(_enum(WORKAROUNDS)),
         "compiler": _enum(COMPILERS),
+        "arena": _enum(KERNEL_LIBRARIES),
         **dict.fromkeys(files.FLAGS, FLAG),
         **bounds,
     }

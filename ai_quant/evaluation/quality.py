@@ -17,6 +17,7 @@ class Quality:
     margins_db: tuple[float, ...]  # by output: how much lower its SNR could be on other samples
     score: Score | None
     task_db: dict[str, float] = field(default_factory=dict)  # of the outputs that go by their task
+    harms_task: bool = False  # the samples show that some output's task suffers
 
     @property
     def qualities(self) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.litert.model.graph import Graph, Op
@@ -12,6 +12,7 @@ from ai_quant.litert.targets import latency
 from ai_quant.recipes.config import (
     ComputePrecision,
     OpQuantizationConfig,
+    QuantGranularity,
     TensorDataType,
     TensorQuantizationConfig,
     dynamic_config,
@@ -32,6 +33,7 @@ class Precision:
     fallback: "Precision | None" = None  # for an op that cannot take it
     # The noise of its weights, as shares of that of other precisions. Without any, it is measured itself.
     noise_like: Mapping["Precision", float] = field(default_factory=dict)
+    kinds: tuple[str, ...] = ()  # of the only ops that it is for, if there are such
 
     @property
     def is_int8(self) -> bool:
@@ -50,6 +52,7 @@ class Precision:
     def for_kind(self, kind: str) -> "Precision":
         """Return this precision, or the nearest that such an op takes."""
         is_idle = self.has_narrow_weights and not (kind in OPS and OPS[kind].weight)
+        is_idle |= bool(self.kinds) and kind not in self.kinds
         if self.fallback and (is_idle or why_unsupported(operation_name(kind), self.algorithm, self.config)):
             return self.fallback.for_kind(kind)
         return self
@@ -73,6 +76,22 @@ BLOCKS_4 = Precision("dynamic int4 in blocks", dynamic_config(4, "BLOCKWISE_32")
 STATIC_8 = Precision("static int8", static_config(), fallback=WEIGHTS_8, noise_like={WEIGHTS_8: 1})
 STATIC_4 = Precision("static with int4 weights", static_config(8, 4), _MSE, STATIC_8, {WEIGHTS_4: 1})
 STATIC_16 = Precision("static int16", static_config(16), fallback=STATIC_8, noise_like={WEIGHTS_8: 1})
+
+
+def _with_one_scale(precision: Precision, noise_like: Precision | None = None) -> Precision:
+    """Return the precision with one scale for a dense layer's weights. TFLite Micro keeps 8 bytes for each scale."""
+    weights = replace(precision.config.weights, granularity=QuantGranularity.TENSORWISE)
+    config = replace(precision.config, weight_tensor_config=weights)
+    noises = {noise_like: 1} if noise_like else {}
+    return Precision(
+        f"{precision.name}, one scale", config, precision.algorithm, precision, noises, ("FULLY_CONNECTED",)
+    )
+
+
+_WEIGHTS_8_ONE_SCALE = _with_one_scale(WEIGHTS_8)
+STATIC_8_ONE_SCALE = _with_one_scale(STATIC_8, _WEIGHTS_8_ONE_SCALE)
+STATIC_16_ONE_SCALE = _with_one_scale(STATIC_16, _WEIGHTS_8_ONE_SCALE)
+ONE_SCALE = (STATIC_8_ONE_SCALE, STATIC_16_ONE_SCALE)
 
 
 def exact_rules(

@@ -17,7 +17,7 @@ from ai_quant.search.estimators import with_noise
 from ai_quant.search.footprint_meter import MOST_TIMED_RATIO
 from ai_quant.search.goals import LeastCost
 from ai_quant.search.loop import Trial, search
-from ai_quant.search.problem import BYTES, NOISE, SECONDS, Assignment, Costs, Problem
+from ai_quant.search.problem import BYTES, NOISE, RAM, SECONDS, Assignment, Costs, Problem
 from ai_quant.search.space import ROUNDING_SHARE, SearchSpace, without_reconstruction
 from ai_quant.search.timing import is_slow, retimed
 
@@ -57,6 +57,8 @@ class AutoSearch:
         self._time_limit = {SECONDS: most_seconds} if space.is_timed else {}
         self._limits = {BYTES: most_growth * int8_bytes, **self._time_limit}
         self._prices = {BYTES: 1 / int8_bytes, SECONDS: 1 / (space.float_seconds or 1)}
+        if space.settings.target.arena and (moments := problem.total(self._all_int8, RAM)).size:
+            self._prices[RAM] = 1 / moments.sum()
         self._why_slower = _SLOWER[space.cpu]
         self._fastest = self._fastest_of(problem)
 

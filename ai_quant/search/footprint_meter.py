@@ -11,6 +11,7 @@ from ai_quant.litert.model.graph import Graph
 from ai_quant.litert.runtime.model_process import best_seconds, running
 from ai_quant.litert.runtime.segments import is_large
 from ai_quant.litert.targets import latency
+from ai_quant.litert.targets.micro.arena import ArenaRam
 from ai_quant.litert.targets.ram import PrivateRam, RamModel
 from ai_quant.recipes.settings import Settings
 
@@ -23,6 +24,8 @@ _MOST_TRIES = 3  # a busy machine can make one measurement wrong
 
 def ram_model(settings: Settings) -> RamModel | None:
     """Return what counts as RAM on the target, or None if nothing is known of that."""
+    if settings.target.arena and settings.format == "fused":
+        return ArenaRam(settings.target.arena)
     return PrivateRam() if settings.cost else None
 
 

@@ -18,11 +18,13 @@ from ai_quant.evaluation.evaluator import Evaluator, Metric, Model, Original
 from ai_quant.evaluation.footprint import Footprint
 from ai_quant.evaluation.metrics import Output, OutputSnrs, decibels, output_title
 from ai_quant.evaluation.quality import Quality
+from ai_quant.evaluation.tasks.loss import VARIATION
 from ai_quant.evaluation.tasks.meter import OutputFigures, TaskMeter
 from ai_quant.evaluation.tasks.task import AMPLE_DB, TaskFigures
+from ai_quant.evaluation.verdict import LIMITS
 from ai_quant.litert.model.calls import Sample
 from ai_quant.litert.model.graph import Graph
-from ai_quant.litert.ops.output_kinds import DETECTIONS, SCORES, OutputKind, stated_kinds
+from ai_quant.litert.ops.output_kinds import DETECTIONS, RECONSTRUCTION, SCORES, OutputKind, stated_kinds
 from ai_quant.litert.runtime.model_process import RunRequest
 from ai_quant.litert.runtime.recording import Recording, record
 from ai_quant.pipeline.build import Build
@@ -144,7 +146,8 @@ class CandidateEvaluator:
         snrs = {output_title(self._original.graph, *output): own.snr_db for output, own in measured.items()}
         margins = tuple(own.margin_db for own in measured.values())
         task_db = {title: _task_db(own, snrs[title]) for title, own in outputs.items() if self._goes_by_task(own)}
-        return Quality(sample_count, snrs, margins, score, task_db)
+        is_harmed = any(_is_harmed(own, snrs[title]) for title, own in outputs.items())
+        return Quality(sample_count, snrs, margins, score, task_db, is_harmed)
 
     def _goes_by_task(self, output: OutputFigures) -> bool:
         return self._by_task or output.variation is None or not output.is_judged
@@ -170,6 +173,16 @@ def _task_db(output: OutputFigures, snr_db: float) -> float:
         return min(decibels(100, points) + _SPARE_DB, snr_db)
     # Applications read the values too, such as a probability, so a safe task excuses only so much noise in them.
     return min(task.quality_db, variation.centred_db + _SPARE_DB_BY_KIND.get(task.kind, _SPARE_DB))
+
+
+def _is_harmed(output: OutputFigures, snr_db: float) -> bool:
+    """Tell whether a task surely loses half of what would degrade it, or has the noise that degrades plain values."""
+    task = output.task
+    if any(loss.low > LIMITS[loss.measure].degraded / 2 for loss in (task.losses if task else ())):
+        return output.is_judged
+    # Of a reconstruction only the error is read, and its values barely differ between normal samples.
+    by_error = task.quality_db if task and task.kind == RECONSTRUCTION else None
+    return (by_error or _task_db(output, snr_db)) < decibels(100, LIMITS[VARIATION].degraded) + _SPARE_DB
 
 
 def _least_agreement(tasks: Mapping[str, TaskFigures]) -> Score | None:

@@ -22,7 +22,7 @@ def ram_by_moment(ram: RamModel, lowered: Graph, groups: Sequence[OpGroup], owne
     for group, ops in members.items():
         found[group] += sum(ram.held_bytes(lowered, op) for op in ops if not op.is_boundary)
         lives = list(lifetimes(lowered, ops))
-        found[group, group] += peak_bytes(lives)
+        found[group, group] += peak_bytes(lives) + max(ram.scratch_bytes(lowered, op) for op in ops)
         for life in lives:
             last = max((group_of.get(reader, group) for reader in lowered.consumers(life.tensor)), default=group)
             found[group, group + 1 : last + 1] += life.bytes

@@ -1,6 +1,6 @@
 """Write the recipe that gives each op of a model the precision that was chosen for it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -16,6 +16,8 @@ from ai_quant.recipes.precisions import (
     DYNAMIC_8,
     FLOAT32,
     STATIC_8,
+    STATIC_16,
+    STATIC_16_ONE_SCALE,
     WEIGHTS_4,
     WEIGHTS_8,
     Precision,
@@ -23,6 +25,7 @@ from ai_quant.recipes.precisions import (
     without_data,
 )
 from ai_quant.recipes.rules import ALL_OPS, Recipe, Rule
+from ai_quant.search.op_groups import has_weights
 
 _DYNAMIC_KERNEL = (DYNAMIC,), ("int8",), ("channel",)  # its type, and those of its weights
 Choices = Mapping[Op, tuple[Precision, str]]  # each with its reason, if that is worth telling
@@ -72,11 +75,15 @@ class RecipeWriter:
         wanted |= {
             op.origin: (FLOAT32, protected[host.origin]) for op, host in _absorbed(graph) if host.origin in protected
         }
-        return self.of_rules(*self._unprotected.rules, *exact_rules(self._job.original, wanted, self._title))
+        everywhere = self._unprotected.rules[0]
+        return self.of_rules(everywhere, *self._float_ends, *exact_rules(self._job.original, wanted, self._title))
 
-    def write(self, graph: Graph, choices: Choices) -> Recipe:
-        """Return the recipe that grants `choices`, which has every op of `graph`, the model as the passes left it."""
-        if all(precision is STATIC_8 for precision, _ in choices.values()):
+    def write(self, graph: Graph, choices: Choices, wide_ends: Collection[str] = ()) -> Recipe:
+        """Return the recipe that grants `choices`, which has every op of `graph`, the model as the passes left it.
+
+        Integer ports are int8, unless `wide_ends` has INPUT or OUTPUT.
+        """
+        if not wide_ends and all(precision is STATIC_8 for precision, _ in choices.values()):
             return self.all_int8
         wanted = {
             op.origin: (self.precision_of(graph, op, precision), self._protection[1].get(op.origin, why))
@@ -87,7 +94,7 @@ class RecipeWriter:
             precision, why = wanted[host.origin]
             if precision.is_static:
                 wanted[op.origin] = precision.for_kind(op.kind), why
-        return self.of_rules(*self._ends, *exact_rules(self._job.original, wanted, self._title))
+        return self.of_rules(*self._ends(wide_ends), *exact_rules(self._job.original, wanted, self._title))
 
     def precision_of(self, graph: Graph, op: Op, chosen: Precision) -> Precision:
         """Return the nearest precision that the op takes. Around a sensitive op, that has float activations."""
@@ -97,25 +104,51 @@ class RecipeWriter:
             chosen = WEIGHTS_8
         if chosen is DYNAMIC_8 and not self.settings.target.accepts(Kernel(op.kind, *_DYNAMIC_KERNEL)):
             chosen = WEIGHTS_8
+        if chosen.for_kind(op.kind) is STATIC_16:
+            chosen = self._nearest_to_int16(op)
         if chosen in (DYNAMIC_8, WEIGHTS_8):
             chosen = self._safe.nearest(graph, op, chosen)
         return chosen.for_kind(op.kind)
+
+    def _nearest_to_int16(self, op: Op) -> Precision:
+        """Return int16 in a form that the target has for the op, or else int8, so that it bars int16 for no other."""
+        for precision, granularity in ((STATIC_16, "channel"), (STATIC_16_ONE_SCALE, "tensor")):
+            weights = (("int8",), (granularity,)) if has_weights(op) else ()
+            if self.settings.target.accepts(Kernel(op.kind, ("int16",), *weights)):
+                return precision
+        return STATIC_8
 
     @cached_property
     def _wide_range_layers(self) -> set[int]:
         return wide_range_layers(self._job.expanded)
 
-    @property
-    def _ends(self) -> list[Rule]:
-        if self.settings.target.integer_only:
-            return [STATIC_8.rule(".*", end, self._title) for end in (INPUT, OUTPUT)]
+    def _ends(self, wide: Collection[str] = ()) -> list[Rule]:
+        floats = self._float_ends
+        integers = (end for end in (INPUT, OUTPUT) if all(rule.operation != end for rule in floats))
+        return [*floats, *((STATIC_16 if end in wide else STATIC_8).rule(".*", end, self._title) for end in integers)]
+
+    @cached_property
+    def _float_ends(self) -> list[Rule]:
+        """The rules for ports that stay float. Where the target wants integer ones, only protected ops keep them so."""
+        ends = [INPUT, OUTPUT]
+        if self.settings.target.has_integer_ports:
+            graph, protected = self._protection
+            main = graph.subgraphs[0]
+            beside = {
+                INPUT: [op for i in main.inputs for op in graph.consumers(i)],
+                OUTPUT: [graph.producers[i] for i in main.outputs if i in graph.producers],
+            }
+            ends = [end for end in ends if any(op.origin in protected for op in beside[end])]
+        return self._kept_float(ends)
+
+    def _kept_float(self, ends: Iterable[str]) -> list[Rule]:
         why = f"{self._title} keeps the model's inputs and outputs float"
-        return [FLOAT32.rule(".*", end, self._title, why) for end in (INPUT, OUTPUT)]
+        return [FLOAT32.rule(".*", end, self._title, why) for end in ends]
 
     @cached_property
     def _unprotected(self) -> Recipe:
-        ends = () if self.settings.target.integer_only else self._ends
-        return self.of_rules(STATIC_8.rule(".*", ALL_OPS, self._title), *ends)
+        ends = () if self.settings.target.has_integer_ports else (INPUT, OUTPUT)
+        return self.of_rules(STATIC_8.rule(".*", ALL_OPS, self._title), *self._kept_float(ends))
 
     @cached_property
     def _protection(self) -> tuple[Graph, dict[int, str]]:

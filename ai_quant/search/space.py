@@ -17,7 +17,15 @@ from ai_quant.pipeline.lowering.conformance import violations
 from ai_quant.pipeline.lowering.fused import lower_fused
 from ai_quant.pipeline.params.plan import Plan
 from ai_quant.recipes.config import Mode
-from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16, WEIGHTS_8, Precision
+from ai_quant.recipes.precisions import (
+    DYNAMIC_8,
+    FLOAT16,
+    STATIC_8,
+    STATIC_16,
+    STATIC_16_ONE_SCALE,
+    WEIGHTS_8,
+    Precision,
+)
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import EQUALIZATION_STEPS, Settings
 from ai_quant.search.effort import effort_of
@@ -66,6 +74,8 @@ class SearchSpace:
         self._group_of = {op.id: index for index, group in enumerate(self.groups) for op in group.members}
         self.is_timed = writer.settings.cost is not None
         self._ram = ram_model(writer.settings)
+        # A sensor's channels often differ too much in range to share an int8 input.
+        self._has_free_ports = writer.settings.target.is_micro and not writer.settings.io
         self.cpu = writer.settings.cpu_kind
         self.float_seconds = latency.model_seconds(job.original, self.cpu)
         self._lowered: dict[Precision, Graph] = {}
@@ -79,11 +89,14 @@ class SearchSpace:
     ) -> Recipe:
         """Return the explicit recipe of an assignment, with these steps of recovery. `reasons` are by group."""
         choices: dict[Op, tuple[Precision, str]] = {}
+        wide_ends = set()
         for index, (group, choice) in enumerate(zip(self.groups, assignment, strict=True)):
-            if not group.is_boundary:
+            if group.is_boundary and self.precisions[choice] is STATIC_16 and self._has_free_ports:
+                wide_ends.add(group.ops[0].kind)
+            elif not group.is_boundary:
                 reason = reasons.get(index, "") if reasons else ""
                 choices |= dict.fromkeys(group.members, (self.precisions[choice], reason))
-        recipe = self._writer.write(self.graph, choices)
+        recipe = self._writer.write(self.graph, choices, wide_ends)
         return replace(recipe, settings=replace(recipe.settings, recovery=steps or None))
 
     def precision_of(self, op: Op, choice: int) -> Precision:
@@ -116,6 +129,7 @@ class SearchSpace:
             if group.is_boundary:
                 is_static = self.reference.plan.ops[group.ops[0].id].kernel == "int8"
                 problem.is_allowed[index] = np.arange(len(self.precisions)) == (problem.is_int8 == is_static).argmax()
+                problem.is_allowed[index] |= self.marks(STATIC_16) & is_static & self._has_free_ports
             elif self._is_pinned(group):
                 problem.is_allowed[index, 1:] = False
         problem.is_allowed[:, 0] |= ~problem.is_allowed.any(1)
@@ -180,8 +194,11 @@ class SearchSpace:
         stored = self.stored_as(group)
         if stored and not precision.is_static:
             return precision is stored
-        if precision is STATIC_16:
-            return {own.kernel for own in plans} - {None, "dynamic"} == {"int16"}
+        if precision.kinds and not any(op.kind in precision.kinds for op in group.members):
+            return False
+        if precision in (STATIC_16, STATIC_16_ONE_SCALE):
+            kernels = {own.kernel for own in plans} - {None, "dynamic"}
+            return "int16" in kernels if group.inner else kernels == {"int16"}
         if precision.is_static and not any(own.mode is Mode.STATIC for own in plans):
             return False
         if precision is DYNAMIC_8 and self.is_timed:

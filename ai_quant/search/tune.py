@@ -192,6 +192,8 @@ class TuneSearch:
 def _precisions(settings: Settings) -> list[menu.Precision]:
     """Return the precisions that suit the kind of runtime. The target rules out more, op by op."""
     found = [menu.STATIC_8, menu.STATIC_4]
+    if settings.target.is_micro:
+        found += menu.ONE_SCALE
     if not settings.target.integer_only:
         found += [menu.WEIGHTS_8, menu.DYNAMIC_8, menu.FLOAT16, menu.WEIGHTS_4]
     if settings.cost is not None:

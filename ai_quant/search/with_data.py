@@ -6,11 +6,12 @@ from itertools import islice
 from ai_quant.data.split import FEW_HELD_OUT, ONE_IN
 from ai_quant.pipeline.build import Build
 from ai_quant.pipeline.job import Job
-from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16, WEIGHTS_8
+from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, ONE_SCALE, STATIC_8, STATIC_16, WEIGHTS_8, Precision
 from ai_quant.recipes.rules import Recipe
 from ai_quant.search.auto_search import MOST_GROWTH, AutoSearch
 from ai_quant.search.candidates import Candidates
 from ai_quant.search.effort import steps_of
+from ai_quant.search.int8_first import all_in_int8, arena_remarks
 from ai_quant.search.measuring import CandidateEvaluator
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import SearchSpace
@@ -27,16 +28,22 @@ def choose_with_data(job: Job, recipe: Recipe, title: str) -> Recipe | Build:
     settings, split = writer.settings, writer.split
     steps = steps_of(settings) if split or settings.recovery else ()
     has_floats = settings.target.has_fast_floats or settings.format == "qdq"
+    precisions: tuple[Precision, ...]
     precisions = (STATIC_8, WEIGHTS_8, DYNAMIC_8, FLOAT16) if has_floats else (STATIC_8, STATIC_16)
+    if settings.target.is_micro and not has_floats:
+        precisions += ONE_SCALE
     space = SearchSpace(job, writer, precisions, steps if split else ())
     search = AutoSearch(space, space.problem, space.recipe, MOST_GROWTH)
     evaluator = CandidateEvaluator(job, lambda: split.validation.samples, task=settings.task) if split else None
     if evaluator is None or not evaluator.outputs:
         return search.unmeasured(steps if settings.recovery else ())
-    chosen = search.measured(Candidates(job, evaluator), steps)
+    candidates = Candidates(job, evaluator)
+    narrow = all_in_int8(space, candidates, steps) if settings.target.arena and not has_floats else []
+    chosen = narrow[-1] if narrow and not narrow[-1].quality.harms_task else search.measured(candidates, steps)
     remark = f"recovery by {', '.join(chosen.steps)}" if chosen.steps else "no step of recovery helps"
     assert split
-    return replace(chosen.built, remarks=(remark, *timing_remarks(chosen)), chosen_by=split.validation.places)
+    remarks = (remark, *timing_remarks(chosen), *arena_remarks(narrow, chosen))
+    return replace(chosen.built, remarks=remarks, chosen_by=split.validation.places)
 
 
 def _can_hold_out(job: Job) -> bool:

@@ -113,8 +113,8 @@ def test_saving_statistics_replaces_a_file_only_when_asked(taken, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("out.h", "promises C source, but the result is a TFLite flatbuffer; write it to out.tflite, and make"),
-        ("out.tflite.CC", "promises C source"),
+        ("out.inc", "promises C source, but the result is a TFLite flatbuffer; write it to out.tflite"),
+        ("out.tflite.INO", "promises C source"),
         ("out.onnx", "promises a model of another format"),
         ("out.tflite.gz", "promises an archive"),
         ("out.litertlm", "promises a LiteRT-LM container"),
@@ -131,4 +131,4 @@ def test_the_name_of_a_result_goes_by_its_content(cli):
     assert "wrote packed_fp16.litertlm" in cli("quantize packed.bin -r fp16")[0]
     result = ai_quant.quantize("model.tflite", "fp16", output="small.v2")
     with pytest.raises(OutputError, match="promises C source"):
-        result.export_model("model.h")
+        result.export_model("model.ino")

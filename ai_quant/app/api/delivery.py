@@ -23,6 +23,7 @@ from ai_quant.evaluation.blame import blaming_damage
 from ai_quant.evaluation.verdict import RUINED
 from ai_quant.litert.model.constants import COPY_BYTES
 from ai_quant.litert.model.container import Section, write_container
+from ai_quant.litert.model.file_names import firmware_files
 from ai_quant.litert.model.source import ModelSource
 from ai_quant.pipeline.build import Build
 from ai_quant.recipes.library import DEFAULT_SECTION
@@ -68,6 +69,7 @@ def deliver(
 ) -> Result:
     """Write the quantized file to `output`, or else to a temporary one that lasts as long as the result."""
     folder = None
+    firmware, output = (output, None) if firmware_files(output) else (None, output)
 
     def temporary_path() -> Path:
         nonlocal folder
@@ -93,6 +95,8 @@ def deliver(
             folder.remove()
         raise
     result = result_at(path if path.exists() else path.resolve())  # as for "missing/../model.tflite"
+    if firmware:
+        result.export_model(firmware, overwrite)
     for message in result.warnings:
         warnings.warn(message, QuantizationWarning, stacklevel=3)  # at the caller of the exported function
     return result

@@ -13,6 +13,7 @@ from ai_quant.pipeline.lowering.conformance import violations
 from ai_quant.pipeline.lowering.lower import lower
 from ai_quant.pipeline.lowering.workarounds import safe_form_notes
 from ai_quant.recipes.rules import Recipe
+from ai_quant.search.int8_first import ARENA_REMARK
 from ai_quant.search.resolve import first_accepted
 
 _HARMLESS_RANGE = (1.0, 2.0)  # it makes no op sensitive, and suits every kernel
@@ -45,7 +46,7 @@ def explain_build(job: Job, built: Build) -> Explanation:
     safe_forms = safe_form_notes(built.lowered) if built.lowered else ()
     explanation = explain_plan(job.original, built.prepared.rules, built.plan, built.recipe.name, warnings, safe_forms)
     large = tuple(large_constants(built.plan))
-    timings = (remark for remark in built.remarks if remark.startswith("timed"))
+    timings = (remark for remark in built.remarks if remark.startswith(("timed", ARENA_REMARK)))
     return replace(explanation, remarks=(*large, *built.remarks), highlights=(*timings, *large))
 
 

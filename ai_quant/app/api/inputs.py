@@ -6,10 +6,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from ai_quant.base.files import PathLike
 from ai_quant.base.input_files import InputFiles, record_inputs
 from ai_quant.data.sources.base import DataSource
-from ai_quant.errors import RecipeError
+from ai_quant.errors import OutputError, RecipeError
+from ai_quant.litert.model.file_names import firmware_files
 from ai_quant.litert.runtime.kernels import DELEGATES, REGISTERERS
+from ai_quant.litert.targets.micro.op_memory import ETHOS_U
 from ai_quant.recipes.library import AUTO, RecipeLike, builtin_names, load_recipe
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import BEST
@@ -62,6 +65,19 @@ def _is_data(value: Any) -> bool:
 def read_recipe(recipe: RecipeLike | None, settings: Mapping[str, Any]) -> Recipe:
     """Load a recipe, or `auto` if there is none, with the caller's options in place of its own."""
     return with_defaults(load_recipe(AUTO if recipe is None else recipe, options=settings))
+
+
+def for_output(output: PathLike | None, recipe: RecipeLike | None, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings for an output. Firmware source is for TFLite Micro, unless they name a kind of that."""
+    if not firmware_files(output):
+        return dict(settings)
+    target = read_recipe(recipe, settings).settings.target
+    if target.given is None:
+        return {**settings, "target": "tflite-micro"}
+    if not any(device.arena not in (None, ETHOS_U) for device in target.devices):
+        fix = "and compile that with Vela for your chip" if target.arena else "or pass --target tflite-micro"
+        raise OutputError(f"{output}: firmware source is not for the target {target.name}; write a .tflite, {fix}")
+    return dict(settings)
 
 
 def with_defaults(recipe: Recipe) -> Recipe:

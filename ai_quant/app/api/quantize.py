@@ -5,7 +5,7 @@ from typing import Any
 
 from ai_quant.app.api.delivery import Written, deliver, write_part
 from ai_quant.app.api.examining import Demands
-from ai_quant.app.api.inputs import guarding_inputs, recipe_and_data
+from ai_quant.app.api.inputs import for_output, guarding_inputs, recipe_and_data
 from ai_quant.app.api.model_file import Part, open_file
 from ai_quant.app.api.torch_input import converted_with
 from ai_quant.app.report.result import QuantizationResult
@@ -15,7 +15,7 @@ from ai_quant.data.samples import DataLike
 from ai_quant.errors import OutputError
 from ai_quant.evaluation.blame import blaming_damage
 from ai_quant.evaluation.gates import Gates
-from ai_quant.litert.model.file_names import check_model_name
+from ai_quant.litert.model.file_names import check_model_name, firmware_files
 from ai_quant.litert.model.source import ModelLike, ModelSource
 from ai_quant.pipeline.calibration.statistics import StatisticsLike
 from ai_quant.recipes.library import AUTO, RecipeLike
@@ -53,9 +53,10 @@ def quantize(
     with guarding_inputs(data, stats, labels):
         model, data = converted_with(model, data)
         source = ModelSource.open_whole(model)
+        settings = settings if source.is_container else for_output(output, recipe, settings)
         with blaming_damage(source):
             file = open_file(source, recipe, data, stats, settings, strict)
-        check_destinations([export_scales, output], overwrite)
+        check_destinations([export_scales, output, *firmware_files(output)[1:]], overwrite)
         check_model_name(output, source.suffix)
         if export_scales is not None and source.is_container:
             raise OutputError(f'{source.name}: scales are exported for one model; end the path with "#MODEL_TYPE"')

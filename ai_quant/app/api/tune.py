@@ -9,7 +9,7 @@ from typing import Any
 from ai_quant.algorithms.products import reproducible
 from ai_quant.app.api.delivery import WritePart, Written, deliver, write_part
 from ai_quant.app.api.examining import Demands
-from ai_quant.app.api.inputs import guarding_inputs, read_recipe
+from ai_quant.app.api.inputs import for_output, guarding_inputs, read_recipe
 from ai_quant.app.api.model_file import ModelFile, Part, open_job
 from ai_quant.app.api.torch_input import converted_with
 from ai_quant.app.api.tune_language import tune_language_model
@@ -23,7 +23,7 @@ from ai_quant.evaluation.accuracy import MetricFunction
 from ai_quant.evaluation.blame import blaming_damage
 from ai_quant.evaluation.budget import Budget, exact_size
 from ai_quant.evaluation.metrics import decibels
-from ai_quant.litert.model.file_names import MODEL_SUFFIX, check_model_name
+from ai_quant.litert.model.file_names import MODEL_SUFFIX, check_model_name, firmware_files
 from ai_quant.litert.model.source import ModelLike, ModelSource
 from ai_quant.pipeline.job import Job
 from ai_quant.recipes.precisions import WEIGHTS_4, WEIGHTS_8
@@ -65,7 +65,7 @@ def tune(
     with guarding_inputs(data, labels):
         model, data = converted_with(model, data)
         model = ModelSource.open_whole(model)
-        check_destinations([output], overwrite)
+        check_destinations([output, *firmware_files(output)[1:]], overwrite)
         check_model_name(output, model.suffix, MODEL_SUFFIX)  # of a container, only a language model stays in one
         demands = Demands(allows_ruin=allow_inaccurate)
         if language := tune_language_model(model, data, budget, settings):
@@ -76,6 +76,7 @@ def tune(
             raise DataError("tune needs samples; pass them (-d, data=)")
         source = ModelSource.open(model)
         check_model_name(output, source.suffix)
+        settings = for_output(output, None, settings)
         recipe = replace(read_recipe(None, {**settings, "hold_out": True}), name=TITLE)
         job, _ = open_job(source, recipe, data)
         job.refuse_guessed_ranges()

@@ -9,6 +9,7 @@ from absl import logging
 from ai_quant.app.api.compiling import compile_for
 from ai_quant.app.api.examining import Demands, NoReference, examine
 from ai_quant.app.api.explaining import explain_build
+from ai_quant.app.api.micro_check import check_in_micro
 from ai_quant.app.report import advice
 from ai_quant.app.report.deployment import PHONE_DEVICES, deployment_of, warnings_on
 from ai_quant.app.report.explanation import Explanation
@@ -63,6 +64,8 @@ def write_checked(job: Job, built: Build, path: Path, demands: Demands) -> Repor
     elif ran.status != VERIFIED:
         verdict = Verdict(reason=f"it was not run, and the check leaves it {ran.status}")
     compiled = {} if unrunnable else compile_for(settings.target, path, job.source.name)
+    if not unrunnable and not settings.takes_any_type:
+        compiled |= check_in_micro(settings.target, original, request, built.graph, path, samples)
     deployment = deployment_of(built.graph, PHONE_DEVICES, settings.target.all_devices, compiled)
     sizes = job.source.size, path.stat().st_size
     warnings = (

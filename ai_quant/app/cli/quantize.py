@@ -20,14 +20,14 @@ from ai_quant.app.cli.report import add_report, with_report
 from ai_quant.base import text
 from ai_quant.base.files import check_destinations
 from ai_quant.errors import InaccurateError, OutputError
-from ai_quant.litert.model.file_names import result_suffix
+from ai_quant.litert.model.file_names import firmware_files, result_suffix
 
 SUMMARY = "quantize a model, and check the result"
 EXAMPLES = """
 ai-quant quantize model.tflite                            no samples: int8 weights
 ai-quant quantize model.tflite -d samples.npz             faster, and judged on its task
 ai-quant quantize model.tflite -d photos/ --scale 1/255 --max-drop 1
-ai-quant quantize model.tflite -d samples.npz --target tflite-micro --io int8
+ai-quant quantize model.tflite -d samples.npz -o model.h      C source for TFLite Micro
 ai-quant quantize model.litertlm -r llm_wi4 -d notes.txt
 """
 MAIN_FLAGS = "--data --recipe --output --force --target --io --max-drop --labels --allow-inaccurate --report"
@@ -38,7 +38,11 @@ PEER_FLAGS = ("--model_file", "--recipe", "--output_dir", "--overwrite_outputs",
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_planning(parser)
-    add_output(parser, "OUT", "the file to write (default: MODEL_RECIPE.tflite beside the model)")
+    add_output(
+        parser,
+        "OUT",
+        "the file to write, as C source if it is a .h or .cc (default: MODEL_RECIPE.tflite)",
+    )
     parser.add_argument("--export-scales", metavar="FILE", help="also write all scales, as JSON for --overrides")
     add_labels(parser)
     add_gates(parser)
@@ -80,7 +84,8 @@ def _quantize(arguments: argparse.Namespace, model: str, output: Path | str, ove
         return with_report(Answer(shown(report), values, str(refusal)), arguments, refusal.result)
     assert result.report
     values = {"output": str(output), **result.report.to_json()}
-    answer = Answer(f"{shown(result.report)}\nwrote {text.printable(str(output))}", values)
+    written = ", ".join(map(str, [output, *firmware_files(output)[1:]]))
+    answer = Answer(f"{shown(result.report)}\nwrote {text.printable(written)}", values)
     return with_report(answer, arguments, result)
 
 

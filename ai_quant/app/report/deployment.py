@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ai_quant.app.report.page import Table
 from ai_quant.base import text
@@ -10,6 +10,8 @@ from ai_quant.errors import listing
 from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.targets.compilers import COMPILERS, Compilation
 from ai_quant.litert.targets.files import builtin_device
+from ai_quant.litert.targets.micro.arena import arena_bytes
+from ai_quant.litert.targets.micro_runner import TITLE as MICRO
 from ai_quant.litert.targets.placement import CUT_OFF, Kernels, placement, runtime_need
 from ai_quant.litert.targets.rules import Effect
 from ai_quant.litert.targets.runtimes import OLDEST_TRIED
@@ -52,6 +54,7 @@ class DeviceFit:
     is_target: bool = False
     checked_by: str = RULES  # or the name of the maker's compiler
     remark: str = ""  # why that compiler had no say
+    arena_bytes: int | None = None  # TFLite Micro's tensor arena, on a device that runs the model in it
 
     @property
     def summary(self) -> str:
@@ -66,6 +69,8 @@ class DeviceFit:
             parts.append(f"checked by {self.checked_by}")
         elif self.is_target:
             parts.append(f"only its rules were checked{self.remark and ', as '}{self.remark}")
+        if self.arena_bytes:
+            parts.append(f"needs an arena of {self.arena_bytes:,} bytes")
         return "; ".join(parts) + _MEANINGS.get(self.device, "")
 
 
@@ -77,6 +82,12 @@ class Deployment:
     runtime_needed_by: dict[str, int]  # the kinds of the ops that no older release runs
     runtime_faults: tuple[Finding, ...]  # of older releases, which load the file; the latest first
     devices: tuple[DeviceFit, ...]
+
+    @property
+    def arena_bytes(self) -> int | None:
+        """The largest tensor arena of any target, or without targets that of TFLite Micro's reference kernels."""
+        fits = [fit for fit in self.devices if fit.is_target] or [f for f in self.devices if f.device == "tflite-micro"]
+        return max((fit.arena_bytes for fit in fits if fit.arena_bytes), default=None)
 
     def rows(self) -> list[tuple[str, str]]:
         need = f"needs {self.runtime}"
@@ -118,6 +129,7 @@ def deployment_of(
     others = [builtin_device(name) for name in names if all(device.name != name for device in chosen)]
     fits = [_target_fit(kernels, device, (compiled or {}).get(device.name, "")) for device in chosen]
     fits += [_fit(device, _findings(kernels, device)) for device in others]
+    fits = [_with_arena(fit, device, graph) for fit, device in zip(fits, (*chosen, *others), strict=True)]
     return Deployment(release.first_of_each_series(), causes, faults, tuple(fits))
 
 
@@ -140,13 +152,20 @@ def _findings(kernels: Kernels, device: Device) -> list[Finding]:
 def _target_fit(kernels: Kernels, device: Device, compiled: Compilation | str) -> DeviceFit:
     """Return the fit for a target. Where its compiler ran, that says which ops are on the CPU."""
     findings = _findings(kernels, device)
-    if isinstance(compiled, str) or device.compiler is None:
-        return _fit(device, findings, True, RULES, compiled if isinstance(compiled, str) else "")
-    title = COMPILERS[device.compiler].title
+    if isinstance(compiled, str):
+        return _fit(device, findings, True, RULES, compiled)
+    title = COMPILERS[device.compiler].title if device.compiler else MICRO
     findings = [found for found in findings if found.effect != Effect.CPU.key]
     if compiled.left_out:
         findings.append(Finding(Effect.CPU.key, f"{title} left them out", dict(Counter(compiled.left_out))))
-    return _fit(device, findings, True, title)
+    return replace(_fit(device, findings, True, title), arena_bytes=compiled.arena_bytes)
+
+
+def _with_arena(fit: DeviceFit, device: Device, graph: Graph) -> DeviceFit:
+    """Return the fit with an estimate of its arena, unless a tool has given the true one."""
+    if fit.arena_bytes or not (fit.runs and device.arena):
+        return fit
+    return replace(fit, arena_bytes=arena_bytes(graph, device.arena))
 
 
 def _fit(

@@ -57,6 +57,11 @@ class Facts:
     def measured_on(self) -> str:
         return self.measurement.evidence.description if self.measurement else ""
 
+    @property
+    def arena_bytes(self) -> int | None:
+        """The tensor arena that TFLite Micro needs, if a target runs that."""
+        return self.deployment.arena_bytes if self.deployment else None
+
     def to_json(self) -> dict[str, Any]:
         return {
             "model": self.model,
@@ -64,6 +69,7 @@ class Facts:
             "float_bytes": self.float_bytes,
             "quantized_bytes": self.quantized_bytes,
             "size_ratio": round(self.quantized_bytes / self.float_bytes, 4),
+            "arena_bytes": self.arena_bytes,
             "ops": self.explanation.counts(),
             "not_quantized": {reason: len(kinds) for reason, kinds in self.explanation.left_alone().items()},
             "verdict": self.verdict.outcome,

@@ -82,7 +82,7 @@ class Inspection:
     composites: dict[str, int] = dataclasses.field(default_factory=dict)  # how many there are of each name
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {**dataclasses.asdict(self), "arena_bytes": self.deployment and self.deployment.arena_bytes}
 
     def constants_table(self, title: str) -> Table:
         rows = self._constant_rows(name_length=80)[:_LARGEST_IN_HTML]

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ai_quant.app.report.firmware import write_firmware
 from ai_quant.app.report.predictor import Predictor
 from ai_quant.app.report.report import Report
 from ai_quant.base.files import PathLike, check_destination, replacing, write_json
 from ai_quant.base.scratch import ScratchFolder, blaming_scratch
 from ai_quant.data.samples import DataLike
 from ai_quant.errors import ModelError
-from ai_quant.litert.model.file_names import check_model_name
+from ai_quant.litert.model.file_names import check_model_name, firmware_files
 from ai_quant.litert.model.source import ModelSource
 
 
@@ -84,9 +85,13 @@ class QuantizationResult(_Replaceable):
         return self.report.details() if self.report else ""
 
     def export_model(self, filepath: PathLike, overwrite: bool = False) -> None:
-        """Write the model to `filepath`, which must not be one of its inputs."""
+        """Write the model to `filepath`, which must not be one of its inputs. A .h or a .cc gets firmware source."""
         target = check_destination(filepath, overwrite, self.inputs)
         check_model_name(target, self._suffix())
+        if firmware_files(target):
+            deployment = self.report.deployment if self.report else None
+            write_firmware(self.quantized_model, deployment, target, overwrite, self.inputs)
+            return
         with replacing(target, overwrite) as scratch:
             if isinstance(self._model, Path):
                 shutil.copyfile(self._file(), scratch)

@@ -11,11 +11,12 @@ from ai_quant.litert.model.container import MAGIC
 MODEL_SUFFIX = ".tflite"
 CONTAINER_SUFFIX = ".litertlm"
 
-_C_SOURCE = "C source"
+_HEADERS = ".h .hh .hpp .hxx"
+_SOURCES = ".c .cc .cpp .cxx"
 _SUFFIXES_OF = {
     "a TFLite flatbuffer": MODEL_SUFFIX,
     "a LiteRT-LM container": CONTAINER_SUFFIX,
-    _C_SOURCE: ".h .hh .hpp .hxx .c .cc .cpp .cxx .inc .ino",
+    "C source": f"{_HEADERS} {_SOURCES} .inc .ino",
     "a model of another format": ".onnx .ort .pb .pbtxt .h5 .hdf5 .keras .ckpt .pt .pt2 .pth .pte .safetensors .gguf "
     ".mlmodel .mlpackage .dlc .engine .tosa .mlir",
     "an archive": ".task .zip .tar .gz .tgz .bz2 .xz .zst .7z",
@@ -31,10 +32,18 @@ def check_model_name(path: PathLike | None, suffix: str, *other_suffixes: str) -
     given = Path(path or "").suffix.lower()
     if given not in _CONTENTS or given in (suffix, *other_suffixes):
         return
+    if suffix == MODEL_SUFFIX and firmware_files(path):
+        return
     fix = f"write it to {Path(path or '').with_suffix(suffix)}"
-    if _CONTENTS[given] == _C_SOURCE:
-        fix += ", and make a C array of that with `xxd -i`"
     raise OutputError(f"{path}: the name promises {_CONTENTS[given]}, but the result is {_CONTENTS[suffix]}; {fix}")
+
+
+def firmware_files(path: PathLike | None) -> list[Path]:
+    """Return the files that a name of C source asks for, with the header last, or none for any other name."""
+    named = Path(path or "")
+    if named.suffix.lower() in _SOURCES.split():
+        return [named, named.with_suffix(".h")]
+    return [named] if named.suffix.lower() in _HEADERS.split() else []
 
 
 def result_suffix(model: PathLike) -> str:

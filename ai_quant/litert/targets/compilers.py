@@ -12,6 +12,8 @@ from pathlib import Path
 from ai_quant.base.spawn import run_program
 from ai_quant.errors import one_line
 from ai_quant.litert.model.reader import read_model
+from ai_quant.litert.targets.micro.arena import arena_bytes
+from ai_quant.litert.targets.micro.op_memory import ETHOS_U
 
 ENVIRONMENTS = "AI_QUANT_COMPILERS"  # further virtual environments to look in, separated as in PATH
 TIMEOUT_SECONDS = 600
@@ -27,6 +29,7 @@ class Compilation:
 
     left_out: tuple[str, ...] = ()  # the kind of each op that stays on the CPU
     error: str | None = None  # why it refused the whole model
+    arena_bytes: int | None = None  # of TFLite Micro, for what it compiled
 
 
 class CompilerUnavailableError(Exception):
@@ -42,16 +45,17 @@ class Compiler:
 
 
 def _vela(chip: str, model: Path, folder: Path) -> Compilation:
-    places = [str(root / name) for root in _environments() for name in ("bin", "Scripts")]
+    places = [str(root / name) for root in environments() for name in ("bin", "Scripts")]
     program = shutil.which("vela", path=os.pathsep.join([*places, os.environ.get("PATH", "")]))
     if program is None:
         raise CompilerUnavailableError("is not installed (pip install ethos-u-vela)")
     source = shutil.copyfile(model, folder / "model.tflite")  # Vela tells the format by the suffix
-    log = _run([program, source, "--output-dir", folder, "--accelerator-config", chip], os.environ)
+    log = run_tool([program, source, "--output-dir", folder, "--accelerator-config", chip], os.environ)
     compiled = folder / "model_vela.tflite"
     if not compiled.exists():
         return Compilation(error=one_line((log.strip().splitlines() or ["it crashed"])[-1]))
-    return Compilation(_ops_other_than("ethos-u", compiled))
+    arena = arena_bytes(read_model(compiled.read_bytes()), ETHOS_U)
+    return Compilation(_ops_other_than("ethos-u", compiled), arena_bytes=arena)
 
 
 def _qualcomm(model: Path, folder: Path) -> Compilation:
@@ -63,7 +67,7 @@ def _qualcomm(model: Path, folder: Path) -> Compilation:
     command = [f"{litert}/tools/apply_plugin_main", "--cmd=apply", f"--model={model}", f"--o={compiled}", "--err=--"]
     command += ["--soc_manufacturer=Qualcomm", f"--soc_model={_QUALCOMM_CHIP}"]
     command.append(f"--libs={litert}/vendors/qualcomm/compiler")
-    log = _run(command, {**os.environ, "LD_LIBRARY_PATH": f"{qnn}:{litert}"})
+    log = run_tool(command, {**os.environ, "LD_LIBRARY_PATH": f"{qnn}:{litert}"})
     if compiled.exists() and compiled.stat().st_size:
         return Compilation(_ops_other_than("DISPATCH_OP", compiled))
     if "resulted in 0 partitions" in log:
@@ -77,7 +81,7 @@ def _qualcomm(model: Path, folder: Path) -> Compilation:
 
 def _qualcomm_installations() -> Iterator[tuple[Path, Path]]:
     """Yield each LiteRT package that has the plugin, with a folder of QNN libraries for it."""
-    sites = [site for root in _environments() for site in root.glob("lib/python*/site-packages")]
+    sites = [site for root in environments() for site in root.glob("lib/python*/site-packages")]
     sdk = os.environ.get("QAIRT_SDK_ROOT")
     for site in sites:
         litert = site / "ai_edge_litert"
@@ -87,12 +91,13 @@ def _qualcomm_installations() -> Iterator[tuple[Path, Path]]:
                 yield litert, folder
 
 
-def _environments() -> list[Path]:
+def environments() -> list[Path]:
+    """Return the virtual environments in which outside tools are looked for."""
     named = os.environ.get(ENVIRONMENTS, "").split(os.pathsep)
     return [*(Path(root) for root in named if root), Path(sys.prefix)]
 
 
-def _run(command: Sequence[str | Path], variables: Mapping[str, str]) -> str:
+def run_tool(command: Sequence[str | Path], variables: Mapping[str, str]) -> str:
     """Run a compiler, and return all that it printed."""
     import subprocess
 

@@ -12,6 +12,7 @@ from ai_quant.errors import RecipeError, suggest
 from ai_quant.litert.model.schema import OP_NAMES
 from ai_quant.litert.targets.compilers import COMPILERS
 from ai_quant.litert.targets.limits import LIMIT_KEYS, Limits, parse_limits
+from ai_quant.litert.targets.micro.op_memory import KERNEL_LIBRARIES
 from ai_quant.litert.targets.rules import parse_rule
 from ai_quant.litert.targets.runtimes import Release
 from ai_quant.litert.targets.target import REWRITE_MODES, Device, Target
@@ -21,7 +22,7 @@ FORMAT_VERSION = 1
 FLAGS = ("integer_only", "static_shapes", "all_delegated", "adjust_convolutions", "cpu_fallback", "one_partition")
 KEYS = (
     *("$schema", "version", "name", "description", "extends", "rewrites", "ops", "custom_ops"),
-    *("rules", "workarounds", "compiler", *FLAGS, *LIMIT_KEYS),
+    *("rules", "workarounds", "compiler", "arena", *FLAGS, *LIMIT_KEYS),
 )
 _FOLDER = Path(__file__).parent
 
@@ -111,6 +112,7 @@ def _device(fields: Fields) -> Device:
         rewrites=fields.choice("rewrites", REWRITE_MODES, base.rewrites),
         workarounds=workarounds,
         compiler=compiler,
+        arena=fields.choice("arena", KERNEL_LIBRARIES, base.arena),
     )
 
 

@@ -24,6 +24,9 @@ class RamModel(Protocol):
     def held_bytes(self, graph: Graph, op: Op) -> float:
         """Estimate what an op holds for as long as the model is loaded, beside the activations."""
 
+    def scratch_bytes(self, graph: Graph, op: Op) -> float:
+        """Estimate what an op takes only while it runs."""
+
     def model_bytes(self, graph: Graph) -> int:
         """Return the figure of a whole model, which a budget bounds."""
 
@@ -44,6 +47,9 @@ class PrivateRam:
         weights = graph.tensors[op.inputs[1]]
         is_packed = weights.is_constant or _unpacks(graph, graph.producers.get(weights.id))
         return _OP_BYTES + is_packed * bytes_of(weights) + _POINTER_BYTES * _window_pointers(graph, op)
+
+    def scratch_bytes(self, graph: Graph, op: Op) -> float:
+        return 0
 
     def model_bytes(self, graph: Graph) -> int:
         peaks = (peak_bytes(lifetimes(graph, subgraph.all_ops)) for subgraph in graph.subgraphs)

@@ -8,6 +8,7 @@ from typing import Any
 from ai_quant.litert.ops.kernel import Kernel
 from ai_quant.litert.targets.latency import CostModel, host_cpu
 from ai_quant.litert.targets.limits import Limits
+from ai_quant.litert.targets.micro.op_memory import ETHOS_U, KERNEL_LIBRARIES
 from ai_quant.litert.targets.rules import Effect, Refusal, Rule, by_kind
 from ai_quant.litert.targets.runtimes import Release, refusals_since
 
@@ -37,6 +38,7 @@ class Device:
     rewrites: str = "large"
     workarounds: tuple[str, ...] = ()
     compiler: str | None = None  # a key of `compilers.COMPILERS`
+    arena: str | None = None  # if it runs TFLite Micro: the library of kernels that sizes its tensor arena
 
     @cached_property
     def is_open(self) -> bool:
@@ -104,6 +106,21 @@ class Target:
     @property
     def integer_only(self) -> bool:
         return any(device.integer_only for device in self.devices)
+
+    @property
+    def arena(self) -> str | None:
+        """The library of kernels to size a tensor arena for, if some device runs TFLite Micro."""
+        return max((device.arena for device in self.devices if device.arena), key=KERNEL_LIBRARIES.index, default=None)
+
+    @property
+    def is_micro(self) -> bool:
+        """Whether only TFLite Micro reads the file, and as it is: no compiler rewrites it first."""
+        return all(device.arena not in (None, ETHOS_U) for device in self.devices)
+
+    @property
+    def has_integer_ports(self) -> bool:
+        """Whether a search gives the model integer inputs and outputs. In an arena, float ones can be the peak."""
+        return self.integer_only or self.is_micro
 
     @property
     def all_delegated(self) -> bool:

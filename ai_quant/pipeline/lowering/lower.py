@@ -34,4 +34,9 @@ def lower(plan: Plan, settings: Settings) -> Graph:
         from ai_quant.pipeline.lowering.channels_last import with_channels_last
 
         graph = with_channels_last(graph)
-    return tidy.drop_stale_metadata(tidy.make_names_unique(graph))
+    graph = tidy.drop_stale_metadata(tidy.make_names_unique(graph))
+    if settings.target.arena and settings.target.is_micro and not settings.takes_any_type:
+        from ai_quant.pipeline.lowering.micro import for_micro
+
+        graph = for_micro(graph, settings.target.arena, keeps_runtime_version=settings.runtime is not None)
+    return graph

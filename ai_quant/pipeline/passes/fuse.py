@@ -120,3 +120,14 @@ def multiply_by_reciprocals(graph: Graph, wanted: Callable[[Op], bool]) -> Graph
             product = replace(op, kind="MUL", inputs=inputs, options=schema.MulOptionsT(op.fused_activation), version=1)
             edit.replace_op(op, [product], "was a DIV by a constant")
     return edit.finish_if_changed()
+
+
+def multiply_for_squares(graph: Graph, is_static: Callable[[Op], bool]) -> Graph:
+    """Turn SQUARE, which has no integer kernel and so no rule, into MUL under the rule of a static op beside it."""
+    edit = Edit(graph)
+    for op in graph.ops("SQUARE"):
+        beside = (*graph.consumers(op.outputs[0]), graph.producers.get(op.inputs[0]))
+        if host := next((other for other in beside if other and not other.is_boundary and is_static(other)), None):
+            product = replace(op, kind="MUL", inputs=op.inputs * 2, options=schema.MulOptionsT(), version=1)
+            edit.replace_op(op, [replace(product, made_from=host.origin)], "was a SQUARE")
+    return edit.finish_if_changed()

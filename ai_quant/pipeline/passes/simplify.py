@@ -26,6 +26,8 @@ def simplify(graph: Graph, rules: RuleMatches, statistics: Statistics, settings:
     def may_change(op: Op) -> bool:
         return rules[op.origin].mode is Mode.STATIC and is_builtin(op)
 
+    if settings.target.integer_only:
+        graph = fuse.multiply_for_squares(graph, may_change)
     graph = layout.simplify_pads(graph, may_change, settings.overrides)
     graph = layout.drop_empty_masks(graph, statistics.ranges, is_builtin, settings.overrides)
     return layout.collapse_transposes(graph, may_change, settings.overrides), statistics

@@ -50,7 +50,7 @@ def choose_ranges(calibrated: CalibratedGraph) -> CalibratedGraph:
     ranges = dict(calibrated.ranges)
     chosen: dict[int, tuple[Range, str]] = {}
     for root, group in groups.items():
-        if _is_all_int16(calibrated, group.tensors):
+        if _is_all_int16(calibrated, group.tensors) and not _has_fixed_result(group.producer):
             labels = (graph.tensors[i].label for i in group.tensors)
             ranges |= {label: _widened(ranges[label], _INT16_ROOM) for label in labels if label in ranges}
         elif (bounds := chooser.choose(group)) and bounds != calibrated.range_of(root):
@@ -77,6 +77,10 @@ def _is_all_int16(calibrated: CalibratedGraph, tensors: list[int]) -> bool:
     ops = (op for i in tensors for op in (graph.producers[i], *graph.consumers(i)))
     is_free = not any(map(calibrated.is_given, tensors))
     return is_free and all(map(calibrated.is_int16, ops))
+
+
+def _has_fixed_result(op: Op) -> bool:
+    return op.kind in OPS and any(isinstance(role, Fixed) for role in OPS[op.kind].outputs)
 
 
 def _widened(bounds: Range, factor: float) -> Range:
@@ -171,10 +175,8 @@ class _Chooser:
     def _free_config(self, group: _QParamsGroup, ops: list[Op]) -> TensorQuantizationConfig | None:
         """Return the int8 config of the ops around the group, unless a kernel, a user or training sets its range."""
         calibrated = self._calibrated
-        spec = OPS.get(group.producer.kind)
-        is_fixed = spec is not None and any(isinstance(role, Fixed) for role in spec.outputs)
         rule = next((calibrated.rules[op.origin].rule for op in ops if calibrated.is_int8(op)), None)
-        if is_fixed or rule is None or any(map(calibrated.is_given, group.tensors)):
+        if _has_fixed_result(group.producer) or rule is None or any(map(calibrated.is_given, group.tensors)):
             return None
         if not all(self._graph.tensors[i].label in calibrated.ranges for i in group.tensors):
             return None

@@ -138,7 +138,7 @@ def test_qualcomms_compiler_names_the_ops_that_it_leaves_and_refuses_what_it_can
 
 
 def test_without_a_compiler_the_summary_says_that_only_rules_were_checked(folder, monkeypatch):
-    monkeypatch.setattr("ai_quant.litert.targets.compilers._environments", list)
+    monkeypatch.setattr("ai_quant.litert.targets.compilers.environments", list)
     monkeypatch.setenv("PATH", "")
     report = ai_quant.quantize("model.tflite", STATIC, "data.npz", target="ethos-u,qualcomm").report
     assert "ethos-u: runs every op; only its rules were checked, as Vela is not installed" in str(report)
