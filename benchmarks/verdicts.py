@@ -10,6 +10,7 @@ loses under 1 point, or if a tenth of those with 100 samples are undecided.
 
 import argparse
 import fnmatch
+import json
 import tempfile
 import warnings
 from collections import Counter
@@ -124,7 +125,9 @@ def subjects(folder: Path) -> Iterator[Subject]:
     yield Subject("basic_pitch", partial(_in_folder, SHARED / "field/models/basic_pitch"), judges.f1(1, 0.5), given=12)
     for case in sorted([*SHARED.glob("cases/*/"), *SHARED.glob("field/cases/*/")]):
         if (case / "evaluation.npz").exists():
-            yield Subject(case.name, partial(_in_folder, case), judges.r_squared)
+            slices = json.loads((case / "case.json").read_text()).get("slices")
+            by_part = slices and judges.r_squared_in(slices)
+            yield Subject(case.name, partial(_in_folder, case), by_part or judges.r_squared)
     for name in ("yolov5n", "yolov8n", "yolov8n_pixels"):
         yield Subject(name, partial(_yolo, name, folder / "yolo"), judges.yolo_recall, True, 44)
     from_pytorch = {

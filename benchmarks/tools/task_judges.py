@@ -3,7 +3,7 @@
 Each judge takes the outputs of the float model and of the quantized one, stacked over the samples, and a `Truth`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +42,16 @@ def top_1(expected: Outputs, actual: Outputs, truth: Truth) -> float:
 def r_squared(expected: Outputs, actual: Outputs, truth: Truth) -> float:
     """The variance that is no longer explained, of the worst output."""
     return max(100 * 10 ** (-centred_db(*pair) / 10) for pair in zip(expected, actual, strict=True))
+
+
+def r_squared_in(slices: Sequence[Sequence[int]]) -> Judge:
+    """The same for the worst of the unlike quantities that lie side by side along the first output's last axis."""
+
+    def judge(expected: Outputs, actual: Outputs, truth: Truth) -> float:
+        wanted, got = ([side[0][..., start:stop] for start, stop in slices] for side in (expected, actual))
+        return r_squared(wanted, got, truth)
+
+    return judge
 
 
 def cosine(expected: Outputs, actual: Outputs, truth: Truth) -> float:
