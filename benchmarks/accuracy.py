@@ -35,7 +35,7 @@ def measure(model: Path, recipes: list[str], folder: Path) -> list[tuple[object,
     rows: list[tuple[object, ...]] = []
     for recipe, job in jobs.items():
         output = folder / f"ours_{recipe}.tflite"
-        ai_quant.quantize(model, recipe, stats=statistics, output=output)
+        ai_quant.quantize(model, recipe, stats=statistics, output=output, allow_inaccurate=True)
         with quiet():
             ours, peers = (judge(model, path, folder) for path in (output, job.output))
         behind, larger = peers["snr_db"] - ours["snr_db"], ours["bytes"] / peers["bytes"]

@@ -43,7 +43,7 @@ def run_auto(model: Path, samples: Path, scratch: Path, cpu: str | None) -> dict
     size = ai_quant.quantize(model, "auto", data, output=scratch / "data", cpu=cpu).path.stat().st_size  # type: ignore[union-attr]
     seconds = round(cpu_seconds() - start, 1)
     ai_quant.quantize(model, "auto", output=scratch / "none", cpu=cpu)
-    growth = round(size / len(ai_quant.quantize(model, STATIC, data).quantized_model), 2)
+    growth = round(size / len(ai_quant.quantize(model, STATIC, data, allow_inaccurate=True).quantized_model), 2)
     with_data, without = measured_ratios(model, [scratch / "data", scratch / "none"], samples)
     return {"size": growth, "latency": with_data, "without data": without, "CPU s": seconds}
 

@@ -39,7 +39,7 @@ def batch(output: str, *words: str) -> list[str]:
             model = Path(shutil.copy(SHARED / f"models/real/{name}.tflite", "models"))
             np.savez(name, allow_pickle=False, **{key: array[:64] for key, array in samples_for(model)[0].items()})
     recipes = (word for recipe in RECIPES for word in ("-r", recipe))
-    return [*COMMAND, "batch", "models", "-d", "{model}.npz", *recipes, "-o", output, *words]
+    return [*COMMAND, "batch", "models", "-d", "{model}.npz", *recipes, "-o", output, "--allow-inaccurate", *words]
 
 
 def seconds(command: list[str], variables: Mapping[str, str] | None = None) -> float:

@@ -96,7 +96,7 @@ def judge_model(model: Path, place: Path) -> dict[tuple[str, str], str]:
     cells = {(side, recipe): "FAIL" for side in ("ours", "peer") for recipe in BUILTINS} | {("peer", "auto"): ""}
     for recipe in BUILTINS:
         try:
-            ai_quant.quantize(model, recipe, data, output=place / f"ours_{recipe}")
+            ai_quant.quantize(model, recipe, data, output=place / f"ours_{recipe}", allow_inaccurate=True)
         except ai_quant.AiQuantError as error:
             cells["ours", recipe] = "-" if isinstance(error, NothingToQuantizeError) else "FAIL"
     written = {key: path for key in cells if (path := place / "_".join(key)).exists()}

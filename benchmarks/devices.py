@@ -69,7 +69,9 @@ def quantize_for(device: str, model: Path, recipe: str, calibration: Arrays, eff
     """Return the result, or else the error."""
     data = calibration if recipe in (AUTO_WITH_DATA, "static_wi8_ai8") else None
     try:
-        result = ai_quant.quantize(model, recipe.removesuffix("+data"), data, effort=effort, **SETTINGS[device])
+        result = ai_quant.quantize(
+            model, recipe.removesuffix("+data"), data, effort=effort, allow_inaccurate=True, **SETTINGS[device]
+        )
         return bytes(result.quantized_model)
     except NothingToQuantizeError:
         return model.read_bytes()  # as when a recipe finds every layer quantized already

@@ -64,7 +64,7 @@ def main() -> int:
 def _command_lines() -> Iterator[str]:
     for name in _copy_models():
         model, data = f"{name}.tflite", f"-d {name}.npz"
-        common = "--cpu avx2 --json -o out/model.tflite"
+        common = "--cpu avx2 --allow-inaccurate --json -o out/model.tflite"
         yield f"quantize {model} {common}"
         yield f"explain {model} {data} -r static_wi8_ai8"
         for recipe in NAMED_RECIPES:
@@ -73,7 +73,7 @@ def _command_lines() -> Iterator[str]:
             yield from _search_lines(model, data, common)
     for name in ("conv_fc_mnist", "toy_model_with_kv_cache_multi_signature", "tiny_anomaly"):
         for recipe in ("llm_wi4", *map(_write_recipe, WEIGHT_ALGORITHMS)):
-            yield f"quantize {name}.tflite -d {name}.npz -r {recipe} --json -o out/model.tflite"
+            yield f"quantize {name}.tflite -d {name}.npz -r {recipe} --allow-inaccurate --json -o out/model.tflite"
         yield f"quantize {name}.tflite -r llm_wi4 --json -o out/model.tflite"
         yield f"calibrate {name}.tflite -d {name}.npz -r llm_wi4 --json -o out/stats.json"
     shutil.copy(outside.SHARED / "models" / "small" / "conv_fc_mnist.litertlm", "container.litertlm")
@@ -95,7 +95,7 @@ def _search_lines(model: str, data: str, common: str) -> Iterator[str]:
     yield f"{static} --io uint8 --export-scales out/scales.json"
     for target in ("xnnpack", "ethos-u", "tflite-micro", "tosa"):
         yield f"{static} --target {target}"
-    yield f"quantize {model} {data} -r static_wi8_ai8 --cpu avx2 --force -o kept.tflite"
+    yield f"quantize {model} {data} -r static_wi8_ai8 --cpu avx2 --allow-inaccurate --force -o kept.tflite"
     yield f"compare {model} kept.tflite {data} --json --node-data out/nodes.json"
 
 

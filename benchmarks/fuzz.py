@@ -205,10 +205,12 @@ def _capped(folder: Path, work: Callable[[], str]) -> str:
 
 def _command(line: str) -> str:
     printed = io.StringIO()
+    # A refusal would hide whether the file that it vouches for loads.
+    flags = ["--allow-inaccurate"] if line.startswith(("quantize", "tune")) else []
     warnings.simplefilter("error")
     try:
         with contextlib.redirect_stdout(printed):
-            status = run_command([*line.split(), "--json"])
+            status = run_command([*line.split(), *flags, "--json"])
     except BaseException as error:
         return f"{FAULT}: {_summary(error)}"
     values = json.loads(printed.getvalue())

@@ -82,7 +82,7 @@ def quantize_all(folder: Path, scratch: Path, algorithms: Sequence[str]) -> dict
     def ours(name: str, recipe: object, *options: object) -> None:
         output = scratch / f"{name}.tflite"
         command = [sys.executable, "-m", "ai_quant", "quantize", model, "-r", recipe, "-o", output, *options]
-        runs[name] = measured(command, output)
+        runs[name] = measured([*command, "--allow-inaccurate"], output)
 
     def peer(name: str, *arguments: object) -> None:
         output = scratch / f"{name}.tflite"

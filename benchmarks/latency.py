@@ -238,7 +238,8 @@ def check(names: Sequence[str]) -> int:
             write_samples(model, folder)
             ranges = ai_quant.calibrate(model, folder / "calibration.npz")
             results = {
-                recipe: ai_quant.quantize(model, recipe, stats=ranges, output=folder / recipe) for recipe in RECIPES
+                recipe: ai_quant.quantize(model, recipe, stats=ranges, output=folder / recipe, allow_inaccurate=True)
+                for recipe in RECIPES
             }
             ratios = measured_ratios(model, [folder / recipe for recipe in RECIPES], folder)
             for (recipe, result), ratio in zip(results.items(), ratios, strict=True):

@@ -41,7 +41,9 @@ def main(folder: Path, scratch: Path) -> int:
     expected, figures = embed(model), {}
     run_peer([PeerJob(model, r.removesuffix("_best"), folder, scratch / f"peer_{r}", True) for r in RECIPES])
     for recipe in RECIPES:
-        ai_quant.quantize(model, recipe, folder / "calibration.npz", output=scratch / f"ours_{recipe}")
+        ai_quant.quantize(
+            model, recipe, folder / "calibration.npz", output=scratch / f"ours_{recipe}", allow_inaccurate=True
+        )
         paths = (scratch / f"{side}_{recipe}" for side in ("ours", "peer"))
         figures[recipe] = [(float((embed(path) * expected).sum(-1).mean()), path.stat().st_size) for path in paths]
     rows = [(r, *(f"{cosine:.4f} in {text.size(size)}" for cosine, size in sides)) for r, sides in figures.items()]

@@ -56,7 +56,9 @@ def _samples_in(folder: Path, count: int = SAMPLES) -> tuple[Arrays, Arrays]:
 
 def _quantized(model: Path, recipe: str, data: Arrays | None = None, effort: str = "normal") -> bytes:
     try:
-        return bytes(ai_quant.quantize(model, recipe, data, effort=effort).quantized_model)
+        return bytes(
+            ai_quant.quantize(model, recipe, data, effort=effort, allow_inaccurate=recipe != "auto").quantized_model
+        )
     except NothingToQuantizeError:
         return model.read_bytes()  # as when every layer is quantized already
 

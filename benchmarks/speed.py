@@ -125,7 +125,7 @@ def _run_tool(command: Command) -> None:
 def commands(case: Case, with_peer: bool) -> Iterator[tuple[str, Command]]:
     model = model_file(case.model)
     data = [samples_file(case)] if case.samples else []
-    words = ["quantize", "-r", case.recipe] if case.recipe else ["calibrate"]
+    words = ["quantize", "-r", case.recipe, "--allow-inaccurate"] if case.recipe else ["calibrate"]
     output = OUTPUT / "result"
     yield "ours", [sys.executable, "-m", "ai_quant", *words, model, "-o", output, *(f"--data={d}" for d in data)]
     if case.model.startswith("wide"):

@@ -156,7 +156,7 @@ def _percent(hits: np.ndarray) -> float:
 
 def _quantize(model: Path, recipe: str, samples: Path, output: Path) -> Run:
     warnings.simplefilter("ignore", ai_quant.QuantizationWarning)
-    result = ai_quant.quantize(model, recipe, samples, output=output)
+    result = ai_quant.quantize(model, recipe, samples, output=output, allow_inaccurate=True)
     assert result.report, "a result of quantize has one"
     printed = statistics.mean(result.report.output_snr_db.values())
     steps = result.recipe.get("recovery", ()) if isinstance(result.recipe, dict) else ()

@@ -98,14 +98,16 @@ def measure(model: Path, folder: Path) -> dict[str, Any]:
 
     def tuned(**budget: Any) -> dict[str, Any]:
         one_pass, start = pass_seconds(model, data), cpu_seconds()
-        result = ai_quant.tune(model, data, **budget)
+        result = ai_quant.tune(model, data, allow_inaccurate=True, **budget)
         costs.append((seconds := cpu_seconds() - start, seconds / ((one_pass + pass_seconds(model, data)) / 2)))
         return judged(result.quantized_model)
 
     limit = (len(mixes.content(())) + len(mixes.content(mixes.layers))) // 2
     chance = statistics.median(judged(mixes.random_within(limit, seed))["snr_db"] for seed in range(RANDOM_MODELS))
     floor = round(
-        judged(ai_quant.quantize(model, "static_wi8_ai8", data).quantized_model)["worst_snr_db"] + FLOOR_DB, 2
+        judged(ai_quant.quantize(model, "static_wi8_ai8", data, allow_inaccurate=True).quantized_model)["worst_snr_db"]
+        + FLOOR_DB,
+        2,
     )
     by_size, by_floor = tuned(max_size=limit), tuned(min_snr=floor)
     share = round(by_floor["bytes"] / len(model_bytes(mixes.job.expanded)), 2)
