@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from ai_quant.base.progress import track
 from ai_quant.errors import RefusedFormError
 from ai_quant.evaluation.metrics import SNR_LIMIT_DB
@@ -107,8 +109,15 @@ class RecoverySearch:
 
 
 def _mean_quality(candidate: Candidate) -> float:
+    """Return the mean quality of the outputs, each taken halfway to its SNR where that is higher.
+
+    A task that counts a handful of boxes or answers cannot rank candidates alone: it hides gains of 10 dB in chance.
+    """
     quality = candidate.quality
-    return float(quality.qualities.mean()) if quality.output_snr_db else SNR_LIMIT_DB
+    if not quality.output_snr_db:
+        return SNR_LIMIT_DB
+    snrs = np.array(list(quality.output_snr_db.values()))
+    return float(np.mean(quality.qualities + np.maximum(snrs - quality.qualities, 0) / 2))
 
 
 def _remarked(candidate: Candidate, remark: str) -> Build:

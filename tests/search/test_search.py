@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,10 +10,12 @@ import pytest
 import ai_quant
 from ai_quant.data.samples import Samples
 from ai_quant.data.split import Split
+from ai_quant.evaluation.quality import Quality
 from ai_quant.litert.model.reader import read_model
 from ai_quant.litert.model.writer import model_bytes
 from ai_quant.pipeline.build import build
 from ai_quant.recipes import precisions as menu
+from ai_quant.search import best
 from ai_quant.search.estimators import with_noise
 from ai_quant.search.measuring import CandidateEvaluator
 from ai_quant.search.op_groups import MAX_GROUPS, cut_into_op_groups, has_weights
@@ -171,3 +174,12 @@ def test_noise_can_be_scaled_by_a_fraction():
     assert problem.scaled({NOISE: 0.25}).cost(assignment) == pytest.approx(
         problem.cost(assignment) * [1, 1, 0.25, 0.25]
     )
+
+
+def test_recovery_is_ranked_by_snr_too_where_a_task_counts_few_events():
+    def merit(snr_db, task_db):
+        return best._mean_quality(SimpleNamespace(quality=Quality(16, {"y": snr_db}, (1.0,), None, {"y": task_db})))
+
+    assert merit(23, 2) > merit(12, 3.5)  # one box more or less
+    assert merit(33, 10) > merit(35, 0)  # scores that die beside large coordinates
+    assert merit(5, 30) == merit(0, 30)  # rows in another order
