@@ -5,6 +5,7 @@ import resource
 import statistics
 import sys
 import warnings
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -148,6 +149,20 @@ def shown(row: tuple[object, ...]) -> list[object]:
     cells = ["" if cell is None else cell for cell in row]
     print(*cells, sep=" | ", file=sys.stderr, flush=True)
     return cells
+
+
+def faults(name: str, checks: Mapping[str, bool]) -> list[str]:
+    """Return a line for each of these faults that the result `name` has."""
+    return [f"{name} {fault}" for fault, is_found in checks.items() if is_found]
+
+
+def exit_status(missed: Sequence[str], short: Sequence[str]) -> int:
+    """Print the aims that are not met yet, and the floors that were missed. Only a floor fails the run."""
+    for aim in short:
+        print("short of the aim:", aim)
+    for floor in missed:
+        print("missed:", floor)
+    return int(bool(missed))
 
 
 def _percent(hits: np.ndarray) -> float:

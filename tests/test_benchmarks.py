@@ -33,3 +33,12 @@ def test_it_fails_if_a_model_raises(name, monkeypatch):
         monkeypatch.setattr(ai_quant, function, refuse)
     with pytest.raises(ai_quant.AiQuantError, match="refused"):
         run(name, MODEL, monkeypatch)
+
+
+def test_recovery_passes_while_short_of_its_aims_and_fails_under_a_floor(monkeypatch, capsys):
+    module = importlib.import_module("benchmarks.recovery")
+    monkeypatch.setattr(module.Subject, "peer", lambda subject, count: subject.model)
+    monkeypatch.setattr(sys, "argv", ["recovery", "--models", "tiny_anomaly", "--samples", "16"])
+    assert module.main() == 0 and "short of the aim" in capsys.readouterr().out
+    monkeypatch.setattr(module, "BEST", "dynamic_wi4_afp32")
+    assert module.main() == 1 and "under its floor" in capsys.readouterr().out
