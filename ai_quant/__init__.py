@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ai_quant.app.report.result import QuantizationResult
     from ai_quant.data.sources.array_folder import ArrayFolder
     from ai_quant.data.sources.images import ImageFolder
+    from ai_quant.data.sources.sounds import SoundFolder
     from ai_quant.data.sources.synthetic.source import SyntheticData
     from ai_quant.data.sources.table import CsvFile
     from ai_quant.data.sources.text import TextFile
@@ -35,6 +36,7 @@ __all__ = [
     "QuantizationResult",
     "QuantizationWarning",
     "Quantizer",
+    "SoundFolder",
     "Statistics",
     "SyntheticData",
     "TextFile",
@@ -58,6 +60,7 @@ _HOMES = {
     "ArrayFolder": "data.sources.array_folder",
     "CsvFile": "data.sources.table",
     "ImageFolder": "data.sources.images",
+    "SoundFolder": "data.sources.sounds",
     "SyntheticData": "data.sources.synthetic.source",
     "QuantizationResult": "app.report.result",
     "Quantizer": "quantizer",

@@ -6,7 +6,7 @@ from typing import Any
 
 from ai_quant.errors import DataError
 
-_HELP = "samples: a .npz, a .npy, a .csv, text, a folder of images, arrays or raw files, or 'synthetic'"
+_HELP = "samples: a .npz, a .npy, a .csv, text, a folder of images, sound, arrays or raw files, or 'synthetic'"
 
 
 def add_data(parser: argparse.ArgumentParser, required: bool = False, repeated: bool = False) -> None:
@@ -17,6 +17,7 @@ def add_data(parser: argparse.ArgumentParser, required: bool = False, repeated: 
         "images",
         "A pixel from 0 to 255 becomes (pixel - mean) * scale. By default the model must state how.",
     )
+    sound = parser.add_argument_group("sound")
     others = parser.add_argument_group("tables, raw files, text and labels")
     synthetic = parser.add_argument_group(
         "synthetic samples", "-d synthetic also takes the options of pixels and --size."
@@ -32,6 +33,10 @@ def add_data(parser: argparse.ArgumentParser, required: bool = False, repeated: 
         images.add_argument("--crop", type=float, metavar="FRACTION", help="keep this central part, such as 0.875"),
         images.add_argument("--size", type=_size, metavar="HxW", help="for a model that takes any size"),
         images.add_argument("--channels", metavar="rgb|bgr", help="the order that the model takes (default: rgb)"),
+        sound.add_argument(
+            "--features", metavar="whisper|log-mel|mfcc", help="in place of a waveform; as in mfcc,window=30,hop=20"
+        ),
+        sound.add_argument("--sample-rate", type=int, metavar="HZ", help="that the model takes (default: 16000)"),
         others.add_argument(
             "--columns", type=_names, metavar="A,B,C:F", help="the features, by name or by number from 1"
         ),

@@ -10,8 +10,9 @@ from typing import Any
 from ai_quant.base.files import PathLike, files_under
 from ai_quant.data.sources.array_folder import ArrayFolder
 from ai_quant.data.sources.base import DataSource, names_synthetic
-from ai_quant.data.sources.folders import ARRAY_SUFFIXES, IMAGE_SUFFIXES, RAW_SUFFIXES
+from ai_quant.data.sources.folders import ARRAY_SUFFIXES, IMAGE_SUFFIXES, RAW_SUFFIXES, SOUND_SUFFIXES
 from ai_quant.data.sources.images import ImageFolder
+from ai_quant.data.sources.sounds import SoundFolder
 from ai_quant.data.sources.synthetic.source import SyntheticData
 from ai_quant.data.sources.table import TABLE_SUFFIXES, CsvFile
 from ai_quant.data.sources.text import TextFile
@@ -19,6 +20,7 @@ from ai_quant.errors import DataError, listing
 
 _KINDS: dict[type[DataSource], str] = {
     ImageFolder: "images",
+    SoundFolder: "sound",
     ArrayFolder: "arrays",
     CsvFile: "a table",
     TextFile: "text",
@@ -26,6 +28,7 @@ _KINDS: dict[type[DataSource], str] = {
 }
 _BY_SUFFIX: dict[str, type[DataSource]] = {
     **dict.fromkeys(IMAGE_SUFFIXES, ImageFolder),
+    **dict.fromkeys(SOUND_SUFFIXES, SoundFolder),
     **dict.fromkeys(ARRAY_SUFFIXES | RAW_SUFFIXES, ArrayFolder),
 }
 OPTIONS = tuple({field.name: None for kind in _KINDS for field in dataclasses.fields(kind) if field.name != "path"})
@@ -56,8 +59,10 @@ def _kind_of(path: Path) -> type[DataSource] | None:
         return None if suffix in ARRAY_SUFFIXES else _BY_SUFFIX.get(suffix)
     suffixes = Counter(file.suffix.lower() for file in files_under(path))
     counts = Counter(map(_BY_SUFFIX.get, suffixes.elements()))
-    if not counts[ImageFolder] and not counts[ArrayFolder]:
+    kinds: tuple[type[DataSource], ...] = ArrayFolder, ImageFolder, SoundFolder
+    kind = max(kinds, key=counts.__getitem__)
+    if not counts[kind]:
         others = listing(sorted(suffix or "suffixless" for suffix in suffixes))
         fix = f"convert its {others} files, or check the path" if others else "check the path"
-        raise DataError(f"{path}: it holds no image that can be read, and no .npy, .npz or .bin file; {fix}")
-    return ImageFolder if counts[ImageFolder] > counts[ArrayFolder] else ArrayFolder
+        raise DataError(f"{path}: it holds no image that can be read, no sound, and no .npy, .npz or .bin; {fix}")
+    return kind

@@ -20,6 +20,7 @@ from ai_quant.litert.model.graph import Tensor
 IMAGE_SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .apng .bmp .dib .gif .webp .tif .tiff .ppm .pgm .pbm .pnm .avif".split()  # noqa: SIM905
 )
+SOUND_SUFFIXES = frozenset((".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff"))
 ARRAY_SUFFIXES = frozenset((".npy", ".npz"))
 RAW_SUFFIXES = frozenset((".bin", ".raw"))
 # Notes, annotations, models and what systems leave behind. Any other file may be a sample that is left out.
