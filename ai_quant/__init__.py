@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ai_quant.app.api.tune import tune
     from ai_quant.app.batch.run import run_batch
     from ai_quant.app.report.result import QuantizationResult
+    from ai_quant.data.driven import Driven
     from ai_quant.data.sources.array_folder import ArrayFolder
     from ai_quant.data.sources.images import ImageFolder
     from ai_quant.data.sources.sounds import SoundFolder
@@ -32,6 +33,7 @@ __all__ = [
     "ArrayFolder",
     "CsvFile",
     "CustomOps",
+    "Driven",
     "ImageFolder",
     "QuantizationResult",
     "QuantizationWarning",
@@ -59,6 +61,7 @@ _HOMES = {
     "custom_kernels": "litert.runtime.kernels",
     "ArrayFolder": "data.sources.array_folder",
     "CsvFile": "data.sources.table",
+    "Driven": "data.driven",
     "ImageFolder": "data.sources.images",
     "SoundFolder": "data.sources.sounds",
     "SyntheticData": "data.sources.synthetic.source",

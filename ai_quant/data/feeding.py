@@ -13,6 +13,7 @@ import numpy as np
 
 from ai_quant.base.files import PathLike
 from ai_quant.base.input_files import record_inputs
+from ai_quant.base.shared_arrays import is_shared
 from ai_quant.data import coercion, items
 from ai_quant.data.arrays import Column, appended_arrays, open_arrays
 from ai_quant.data.frames import with_frames_read
@@ -236,7 +237,8 @@ class Feeder:
             shape = coercion.coerced_shape(array.shape, tensor)
             if shape is None:
                 raise coercion.shape_error(array.shape, tensor, where)
-            feed[name] = coercion.coerced_values(array, tensor, where).reshape(shape)
+            # A shared array is of a recorded call, which was coerced then.
+            feed[name] = array if is_shared(array) else coercion.coerced_values(array, tensor, where).reshape(shape)
         rows = next((len(value) for value in feed.values() if value.ndim > 1), 1)
         return Example(signature.key, feed, classes_of(labels, rows))
 

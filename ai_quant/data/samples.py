@@ -12,6 +12,7 @@ import numpy as np
 
 from ai_quant.base.files import PathLike
 from ai_quant.data.doubts import IF_RIGHT, Doubt
+from ai_quant.data.driven import Driven
 from ai_quant.data.feeding import Example, Feeder
 from ai_quant.data.misscaling import scale_doubts, suspicions
 from ai_quant.data.sample_cache import SampleCache
@@ -21,8 +22,9 @@ from ai_quant.data.variety import variety_doubts
 from ai_quant.errors import DataError
 from ai_quant.litert.model.calls import Sample, StatePairs
 from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.ops.state import has_variables
 
-DataLike = PathLike | np.ndarray | Mapping[Any, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
+DataLike = PathLike | np.ndarray | Mapping[Any, Any] | Iterable[Any] | Callable[[], Iterable[Any]] | Driven
 
 # The first samples of each signature stay in memory, for looks that need no whole pass.
 HEAD_SAMPLES = 32
@@ -153,9 +155,7 @@ class Samples:
     @property
     def has_state(self) -> bool:
         """Whether the model remembers earlier samples, so that their order counts."""
-        graph = self._feeder.graph
-        has_variables = any(tensor.is_variable for tensor in graph.tensors.values()) or any(graph.ops("VAR_HANDLE"))
-        return has_variables or any(self._state.values())
+        return has_variables(self._feeder.graph) or any(self._state.values())
 
     def replayable(self) -> "Samples":
         """Make every pass give the same samples, even of a generator or a shuffled loader. Call it before the first."""

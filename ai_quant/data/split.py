@@ -39,14 +39,12 @@ class Split:
         """Yield all samples, each with whether it is held out."""
         counts: Counter[str] = Counter()
         for sample in self.samples:
-            group, place = divmod(counts[sample[0]], ONE_IN)
+            yield sample, self.holds_out and is_held_out(counts[sample[0]])
             counts[sample[0]] += 1
-            # The golden ratio moves the place from group to group, so that it keeps step with no order of classes.
-            yield sample, self.holds_out and place == ONE_IN - 1 - int(group * 0.618034 % 1 * ONE_IN)
 
     def fit(self) -> Iterator[Sample]:
         """Yield all samples that are not held out."""
-        return (sample for sample, is_held_out in self.marked() if not is_held_out)
+        return (sample for sample, is_marked in self.marked() if not is_marked)
 
     @property
     def fit_subset(self) -> list[Sample]:
@@ -85,11 +83,18 @@ class Split:
         part_count = self.samples.signature_count * (1 + self.holds_out)
         chosen = spread_subsets(parts, self.samples.has_state, part_count)
         return {
-            is_held_out: sorted(
-                (pair for (_, mark), own in chosen.items() if mark == is_held_out for pair in own), key=itemgetter(0)
+            is_marked: sorted(
+                (pair for (_, mark), own in chosen.items() if mark == is_marked for pair in own), key=itemgetter(0)
             )
-            for is_held_out in (False, True)
+            for is_marked in (False, True)
         }
+
+
+def is_held_out(number: int) -> bool:
+    """Tell whether the sample with this number is the one of its group that is held out."""
+    group, place = divmod(number, ONE_IN)
+    # The golden ratio moves the place from group to group, so that it keeps step with no order of classes.
+    return place == ONE_IN - 1 - int(group * 0.618034 % 1 * ONE_IN)
 
 
 def _selection(placed: list[Placed], noun: str) -> Selection:

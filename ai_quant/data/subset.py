@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from operator import itemgetter
 from typing import TypeVar
 
+from ai_quant.base.shared_arrays import is_shared, kept
 from ai_quant.litert.model.calls import Sample
 
 Part = TypeVar("Part", bound=Hashable)
@@ -30,7 +31,7 @@ def spread_subsets(
     full: set[Part] = set()
     for part, (place, (key, feed)) in samples:
         own = chosen.setdefault(part, [])
-        sample_bytes = max(sum(value.nbytes for value in feed.values()), 1)
+        sample_bytes = max(sum(value.nbytes for value in feed.values() if not is_shared(value)), 1)
         room = min(MOST_SAMPLES, max(MOST_BYTES // sample_bytes, 2))
         if is_stream and len(own) >= room:
             full.add(part)
@@ -38,7 +39,7 @@ def spread_subsets(
                 break
             continue
         if seen[part] % strides.setdefault(part, 1) == 0:
-            own.append((place, (key, {name: value.copy() for name, value in feed.items()})))
+            own.append((place, (key, {name: kept(value) for name, value in feed.items()})))
         if len(own) > room:
             chosen[part] = own[::2]
             strides[part] *= 2

@@ -31,6 +31,7 @@ LIMITS = {
     losses.COSINE: Limits(1, 0.5, 20),
     losses.VARIATION: Limits(2, 1, 25),  # 17, 20 and 6 dB
     losses.PERPLEXITY: Limits(10, 2, 100),
+    losses.TRANSCRIPT: Limits(10, 4, 40),  # one changed token may change all that follow it
 }
 MOST_KEPT_POINTS = 4.5  # whatever the interval
 LEAST_CENTRED_DB = 10.0  # of any output about its mean, whatever its task says

@@ -88,8 +88,8 @@ class Job:
     def samples(self) -> Samples | None:
         if self.data is None:
             return None
-        data = (self.driver and self.driver.calls) or self.data
-        samples = Samples(self.original, data, self.state, self.settings.trust_data)
+        calls = self.driver.calls if self.driver else None  # which the model has made, so their scale is right
+        samples = Samples(self.original, calls or self.data, self.state, self.settings.trust_data or bool(calls))
         return samples.replayable() if self.rereads_samples else samples
 
     def split(self, hold_out: bool | None) -> Split | None:

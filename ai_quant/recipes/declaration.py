@@ -16,6 +16,7 @@ FlagStyle = Literal["value", "number", "switch", "yes_or_no", "repeated", "comma
 QUANTIZE = ("quantize",)
 QUANTIZE_AND_TUNE = ("quantize", "tune")
 ALL_COMMANDS = ("quantize", "tune", "calibrate")
+WITH_COMPARE = (*ALL_COMMANDS, "compare")
 
 
 class Kind(NamedTuple):

@@ -1,13 +1,14 @@
 """The settings, which the object form of a recipe holds beside its rules."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ai_quant.algorithms.base import DEFAULT_MEMORY
-from ai_quant.base.fields import Fields, pick, plain
+from ai_quant.base.fields import Fields, listed, pick, plain, shown
 from ai_quant.base.sizes import parse_size
 from ai_quant.errors import RecipeError
 from ai_quant.litert.ops.output_kinds import KINDS, OutputKind
@@ -22,6 +23,7 @@ from ai_quant.recipes.declaration import (
     QUANTIZE,
     QUANTIZE_AND_TUNE,
     SWITCH,
+    WITH_COMPARE,
     YES_OR_NO,
     Calibration,
     Declaration,
@@ -55,9 +57,21 @@ def _read_mask_floor(fields: Fields, key: str, _: Path | None) -> float:
     return floor
 
 
-def _read_state(fields: Fields, key: str, _: Path | None) -> dict[str, str]:
-    state = fields.child(key)
-    return {name: state.get(name, str) for name in state.values}
+def _read_pairs(fields: Fields, key: str, _: Path | None) -> dict[str, str]:
+    pairs = fields.child(key)
+    return {name: pairs.get(name, str) for name in pairs.values}
+
+
+def _read_tokens(fields: Fields, key: str, _: Path | None) -> tuple[int, ...]:
+    words = [word.strip() for item in listed(plain(fields.get(key))) for word in str(item).split(",")]
+    if not all(word.isdecimal() and len(word) < 10 for word in words):
+        raise RecipeError(f"{fields.where(key)}: {shown(words)} is not valid; give the ids of tokens, such as 0,17")
+    return tuple(map(int, words))
+
+
+def _read_path(fields: Fields, key: str, folder: Path | None) -> str:
+    path = fields.get(key) if isinstance(fields.get(key), os.PathLike) else fields.get(key, str)
+    return os.path.abspath(Path(folder or "", path))
 
 
 def _read_factor(fields: Fields, key: str, _: Path | None) -> float:
@@ -117,6 +131,8 @@ def _read_share(fields: Fields, key: str, _: Path | None) -> float:
     return share
 
 
+_PAIRS = Kind(_read_pairs, {"type": "object", "additionalProperties": {"type": "string"}}, "INPUT=OUTPUT", "pairs")
+_TOKENS = Kind(_read_tokens, {"type": ["integer", "array"], "items": {"type": "integer", "minimum": 0}}, "ID,...")
 _SHARE = Kind(_read_share, {"type": "number", "minimum": 0, "maximum": 1}, "SHARE", "number")
 
 
@@ -156,9 +172,31 @@ class Settings:
     )
     state: Mapping[str, str] = setting(
         dict,
-        Kind(_read_state, {"type": "object", "additionalProperties": {"type": "string"}}, "INPUT=OUTPUT", "pairs"),
+        _PAIRS,
         "an input, and the output that feeds it in the next call",
         ALL_COMMANDS,
+        Calibration.CHANGES_RANGES,
+    )
+    prompt: tuple[int, ...] = setting(
+        (),
+        _TOKENS,
+        "the tokens that start an encoder-decoder's output; the samples are then the encoder's inputs",
+        WITH_COMPARE,
+        Calibration.CHANGES_RANGES,
+    )
+    stop: tuple[int, ...] = setting((), _TOKENS, "the tokens that end it", WITH_COMPARE, Calibration.CHANGES_RANGES)
+    link: Mapping[str, str] = setting(
+        dict,
+        _PAIRS,
+        "an input of the decoder, and the encoder's output that feeds it",
+        WITH_COMPARE,
+        Calibration.CHANGES_RANGES,
+    )
+    companion: str | None = setting(
+        None,
+        Kind(_read_path, {"type": "string"}, "FILE"),
+        "the encoder or the decoder, if it is in another file",
+        WITH_COMPARE,
         Calibration.CHANGES_RANGES,
     )
     target: Target = setting(
@@ -299,6 +337,11 @@ class Settings:
     def has_integer_io(self) -> bool:
         """Whether `io` asks for integer inputs or outputs."""
         return any(dtype != "float" for dtype in self.io)
+
+    @property
+    def decodes(self) -> bool:
+        """Whether the samples are an encoder's inputs, from which a decoder is to generate tokens."""
+        return bool(self.prompt or self.stop or self.link or self.companion)
 
     @property
     def promotes(self) -> bool:

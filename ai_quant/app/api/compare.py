@@ -8,9 +8,11 @@ from typing import Any, Protocol, cast
 
 from ai_quant.app.api.inputs import guarding_inputs
 from ai_quant.app.api.language import TextComparison
+from ai_quant.app.api.programs import program_of, refuse_labels
 from ai_quant.app.api.torch_input import converted_with
 from ai_quant.app.report.comparison import Comparison
 from ai_quant.app.report.inspection import inspection_of
+from ai_quant.base.fields import Fields
 from ai_quant.base.input_files import record_inputs, recorded_inputs
 from ai_quant.data.given_labels import name_of_labels, paired_labels
 from ai_quant.data.samples import DataLike, Samples
@@ -33,12 +35,14 @@ from ai_quant.litert.ops.output_kinds import OutputKind
 from ai_quant.litert.ops.state import state_pairs
 from ai_quant.litert.runtime.model_process import best_seconds, running
 from ai_quant.litert.runtime.segments import is_large
-from ai_quant.recipes.settings import Settings
+from ai_quant.recipes.settings import DECLARATIONS, Settings
 
 # More samples give steadier figures, and each takes several passes with every tensor kept.
 LAYER_SAMPLES = 16
 LARGE_LAYER_SAMPLES = 2
 _SYNTHETIC_SAMPLES = 8
+_RECORDED_ITEMS = 2  # of a program, on whose calls the latency and the layers are measured
+_DECODING = tuple(name for name, declaration in DECLARATIONS.items() if "compare" in declaration.commands)
 _SLOWER = 1.25  # past the noise of a busy machine
 _MIN_TIMED_MS = 0.1  # under it, the call costs more than the model
 
@@ -70,6 +74,7 @@ def compare(
     max_drop: float | str | None = None,
     min_snr: float | str | None = None,
     target: Any = None,
+    **decoding: Any,
 ) -> Comparison:
     """Run both models on the same samples. The quantized one may come from any tool, or be a `QuantizationResult`.
 
@@ -78,7 +83,8 @@ def compare(
     compare layers: True for the usual number, False for none, and None for none only if the model is large.
     `task` says what outputs are, such as `{"out": "mask"}`, where that is not recognized. `trust_data` takes
     samples that look wrongly scaled. If the gate `max_drop` or `min_snr` fails, the result's `failure` says why.
-    The fixes suit the `target`, which a result's recipe gives by itself.
+    The fixes suit the `target`, which a result's recipe gives by itself. So it does the `decoding` of an
+    encoder-decoder: `prompt`, `stop`, `link` and `companion`.
     """
     gates = Gates.of(max_drop, min_snr)
     record_inputs(data, labels, getattr(quantized_model, "inputs", ()))
@@ -97,7 +103,16 @@ def compare(
     quantized_request = reference.request_for(quantized, sources[1].runnable, sources[1].name, xnnpack)
     if labels is not None and data is None:
         raise DataError("labels need the samples that they belong to; pass data")
-    on_text = TextComparison.of(sources[0], original, pairs, data)
+    Fields(decoding, "the options").allow_only(_DECODING)
+    made_for = {key: recipe.get(key) for key in ("target", *_DECODING)} if isinstance(recipe, dict) else {}
+    settings = Settings().updated(made_for)
+    settings = settings.updated({"task": task, "target": target or None, "trust_data": trust_data, **decoding})
+    on_text = None
+    if program := program_of(reference, data, settings):
+        refuse_labels(sources[0].name, labels, metric)
+        data = program.record(program.fitted[:_RECORDED_ITEMS])
+    else:
+        on_text = TextComparison.of(sources[0], original, pairs, data)
     if on_text:
         data = on_text.first_calls()
     is_made_up = data is None
@@ -106,7 +121,7 @@ def compare(
             key: [feed for own, feed in SyntheticCalls.plain(original, _SYNTHETIC_SAMPLES) if own == key]
             for key in (entry.key for entry in original.entry_points)
         }
-    samples = Samples(original, data, pairs, trust_data or is_made_up)
+    samples = Samples(original, data, pairs, trust_data or is_made_up or program is not None)
     samples.are_synthetic |= is_made_up
     # Ranges and labels hold for one scaling. Synthetic samples get no verdict in any case.
     is_static = any(tensor.is_quantized and not tensor.is_constant for tensor in quantized.tensors.values())
@@ -118,8 +133,6 @@ def compare(
         partial(OutputMeters, original, [logits] if isinstance(logits, str) else logits),
         partial(_FirstSamples, _layer_samples(layers, sources[0].size)),
     )
-    made_for = recipe.get("target") if isinstance(recipe, dict) else None
-    settings = Settings().updated({"task": task, "target": target or made_for})
     with running(float_request) as float_process, running(quantized_request, sources[0].size) as quantized_process:
         measurement, (outputs, first_samples) = measure(
             reference, (float_process, quantized_process), exam, settings.task, more
@@ -128,6 +141,9 @@ def compare(
     samples.refuse_if_wrong()
     if on_text and not measurement.faults:
         measurement, outputs = on_text.measure(sources[1])
+    if program and not measurement.faults:
+        measurement = program.measure(quantized_request, has_learnt=False)
+        outputs = {title: own for title, own in outputs.items() if title in measurement.snr_db} or outputs
     if not outputs:
         raise ModelError(f"{sources[0].name}: it has no numeric output to compare; export it with its outputs")
     float_ms, quantized_ms = (round(1000 * best, 5) for best in seconds)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from ai_quant.app.api.examining import Demands
 from ai_quant.app.api.model_file import ModelFile, Part
+from ai_quant.app.api.programs import program_in, refuse_labels
 from ai_quant.app.api.writing import write_checked
 from ai_quant.app.report.report import Report
 from ai_quant.app.report.result import QuantizationResult
@@ -53,6 +54,8 @@ def write_part(part: Part, path: Path, demands: Demands) -> Written:
         objection = replace(demands, allows_ruin=False).failure(report.verdict, report.measurement)
         return Written(built, report), None if is_hopeless else objection
 
+    if program_in(part.job):
+        refuse_labels(part.job.source.name, demands.labels)
     with blaming_damage(part.job.source):
         if demands.labels is None and not part.recipe.learns_from_samples and part.job.samples:
             part.job.samples.bound_if_endless()

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ai_quant.app.api.programs import program_in
 from ai_quant.data.given_labels import name_of_labels, paired_labels
 from ai_quant.data.split import Split
 from ai_quant.errors import InterpreterError
@@ -50,6 +51,10 @@ def examine(
     job: Job, original: Original, request: RunRequest, built: Build, demands: Demands
 ) -> tuple[Measurement, Verdict]:
     """Judge the model that `request` runs. Under a guessed scaling of the samples, the worst one counts."""
+    if program := program_in(job):
+        measurement = program.measure(request, built.recipe.learns_from_samples or bool(built.chosen_by))
+        _refuse_faults(original, request, measurement)
+        return measurement, judge(measurement)
     split = built.split
     assert split
     samples = split.samples
@@ -121,6 +126,10 @@ def _measured(original: Original, request: RunRequest, exam: Exam, task: Mapping
             raise NoReference(expected.error.reason) from None
         expected.or_raise()
         raise failure(name, request.xnnpack, cause.reason, cause) from None
-    for title, fault in measurement.faults.items():
-        raise failure(name, request.xnnpack, f'the output "{title}" {fault}')
+    _refuse_faults(original, request, measurement)
     return measurement
+
+
+def _refuse_faults(original: Original, request: RunRequest, measurement: Measurement) -> None:
+    for title, fault in measurement.faults.items():
+        raise failure(original.source.name, request.xnnpack, f'the output "{title}" {fault}')

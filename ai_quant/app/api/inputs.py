@@ -8,6 +8,7 @@ from typing import Any
 
 from ai_quant.base.files import PathLike
 from ai_quant.base.input_files import InputFiles, record_inputs
+from ai_quant.data.driven import Driven
 from ai_quant.data.sources.base import DataSource
 from ai_quant.errors import OutputError, RecipeError
 from ai_quant.litert.model.file_names import firmware_files
@@ -49,7 +50,7 @@ def recipe_and_data(recipe: Any, data: Any) -> tuple[Any, Any]:
 
 def _is_data(value: Any) -> bool:
     """Return whether a value can only be samples: no name, path or JSON value of a recipe looks like it."""
-    if isinstance(value, DataSource) or hasattr(value, "shape") or callable(value):
+    if isinstance(value, DataSource | Driven) or hasattr(value, "shape") or callable(value):
         return True
     if isinstance(value, str | os.PathLike):
         is_folder = os.path.isdir(value) and os.fspath(value) not in builtin_names()

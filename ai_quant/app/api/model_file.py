@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ai_quant.app.api.inputs import read_recipe, with_defaults
+from ai_quant.app.api.programs import with_program
 from ai_quant.errors import DataError, ModelError, RecipeError, listing, suggest
 from ai_quant.litert.model.container import Section
 from ai_quant.litert.model.source import ModelSource
@@ -60,8 +61,8 @@ def open_job(
     source: ModelSource, recipe: Recipe, data: Any, stats: Any = None, strict: bool = False, text: "Text | None" = None
 ) -> tuple[Job, "Text | None"]:
     """Return the job of one model, and its text if it is a language model and the data is no arrays."""
-    job = Job.for_recipe(source, recipe, data, stats, strict)
-    if text is None and find_decoder(job.original, job.state):
+    job = with_program(Job.for_recipe(source, recipe, data, stats, strict))
+    if text is None and job.driver is None and find_decoder(job.original, job.state):
         from ai_quant.language.model import LanguageModel
         from ai_quant.language.text import Text
 
@@ -109,6 +110,8 @@ class _Container:
             job = Job.for_recipe(self._source.section(section), recipe, *shares, strict)
             if self._text and section is self._decoder:
                 job = job.driven_by(self._text)
+            elif job.data is not None:
+                job = with_program(job)
             parts.append(Part(job, recipe, section, self._text is not None and self._is_fed_by_runtime(section)))
         return ModelFile(self._source, tuple(parts), self._text, tuple(self._unused_keys()))
 

@@ -10,6 +10,7 @@ from ai_quant.app.api.compiling import compile_for
 from ai_quant.app.api.examining import Demands, NoReference, examine
 from ai_quant.app.api.explaining import explain_build
 from ai_quant.app.api.micro_check import check_in_micro
+from ai_quant.app.api.programs import program_in
 from ai_quant.app.report import advice
 from ai_quant.app.report.deployment import PHONE_DEVICES, deployment_of, warnings_on
 from ai_quant.app.report.explanation import Explanation
@@ -46,7 +47,8 @@ def write_checked(job: Job, built: Build, path: Path, demands: Demands) -> Repor
     original = Original(job.source, job.original, job.state)
     request = original.request_for(built.graph, path, job.source.name)
     # The check on text runs a large decoder, and leaves out its caches.
-    samples = built.split.samples.head() if built.split and not (job.driver and request.is_large) else []
+    text_driver = None if program_in(job) else job.driver
+    samples = built.split.samples.head() if built.split and not (text_driver and request.is_large) else []
     if unrunnable:
         detail = f"it is for export, as LiteRT cannot run {unrunnable}"
         ran = RunCheck(UNVERIFIED, detail, warnings=(f"the output is unverified: {detail}",))
@@ -56,7 +58,7 @@ def write_checked(job: Job, built: Build, path: Path, demands: Demands) -> Repor
         left = text.tally(ran.outside_xnnpack, _MOST_NAMED)
         raise _not_conforming(job, built, f"{left} (the delegate left them)")
     measurement, verdict = None, Verdict()
-    if samples and ran.is_run and not (job.driver and job.driver.calls):
+    if samples and ran.is_run and not (text_driver and text_driver.calls):
         try:
             measurement, verdict = examine(job, original, replace(request, xnnpack=ran.xnnpack), built, demands)
         except NoReference as cause:

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 import ai_quant
 from ai_quant.app.cli.answer import Answer
 from ai_quant.app.cli.data import add_data, data_of
-from ai_quant.app.cli.options import add_gates, add_labels, add_model, pair
+from ai_quant.app.cli.options import add_gates, add_labels, add_model, add_settings, pair
 from ai_quant.base import text
 from ai_quant.base.files import check_destinations
 from ai_quant.base.input_files import record_inputs
@@ -31,6 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--report", metavar="FILE.html", help="write a page with the causes and the fixes")
     parser.add_argument("--node-data", metavar="FILE.json", help="write each layer's own SNR for Model Explorer")
     parser.add_argument("--force", action="store_true", help="replace an existing report or node data")
+    add_settings(parser, "compare")
     add_labels(parser)
     add_gates(parser)
     parser.add_argument("--trust-data", action="store_true", help="the samples are right, though they look wrong")
@@ -57,6 +58,10 @@ def run(arguments: Namespace) -> Answer:
         max_drop=arguments.max_drop,
         min_snr=arguments.min_snr,
         xnnpack=not arguments.no_xnnpack,
+        prompt=arguments.prompt,
+        stop=arguments.stop,
+        link=arguments.link and dict(arguments.link),
+        companion=arguments.companion,
     )
     if arguments.report:
         comparison.save_report(arguments.report, arguments.force)

@@ -39,9 +39,12 @@ class Facts:
     @property
     def output_snr_db(self) -> dict[str, float]:
         """The SNR of each output, on the user's own samples."""
+        return dict(self._on_real_samples.snr_db) if self._on_real_samples else {}
+
+    @property
+    def _on_real_samples(self) -> Measurement | None:
         measurement = self.measurement
-        is_real = measurement and not measurement.evidence.is_synthetic and not self.language
-        return dict(measurement.snr_db) if measurement and is_real else {}
+        return measurement if measurement and not measurement.evidence.is_synthetic and not self.language else None
 
     @property
     def snr_db(self) -> float | None:
@@ -51,7 +54,7 @@ class Facts:
 
     @property
     def tasks(self) -> dict[str, TaskFigures]:
-        return self.measurement.tasks if self.measurement and self.output_snr_db else {}
+        return self._on_real_samples.tasks if self._on_real_samples else {}
 
     @property
     def measured_on(self) -> str:

@@ -8,6 +8,7 @@ from ai_quant.app.report.weight_groups import group_lines
 from ai_quant.base import text
 from ai_quant.errors import listing
 from ai_quant.evaluation.check import VERIFIED
+from ai_quant.evaluation.tasks.loss import TRANSCRIPT
 from ai_quant.evaluation.tasks.task import task_lines
 from ai_quant.language.chat import PROMPT
 
@@ -22,6 +23,7 @@ def brief(report: Facts, own: Sequence[str] = ()) -> str:
     lines = [
         *_opening(report),
         *own,
+        *task_lines({title: task for title, task in report.tasks.items() if task.kind == TRANSCRIPT})[:1],
         *([_check(report)] if report.check.status != VERIFIED else []),
         *chat_lines(report),
         *([". ".join(deployment.lines(only_named=True))] if deployment else []),

@@ -15,6 +15,7 @@ ACCURACY = "accuracy"  # the labels
 COSINE = "cosine"
 VARIATION = "variation"  # the variance of an output over the samples
 PERPLEXITY = "perplexity"
+TRANSCRIPT = "transcript"  # the tokens or words that the float model generates
 
 Z = 1.645  # each end of an interval holds with 95%
 _HARD_SAMPLES = 8  # a few hard samples hold most of the noise, and so many others seldom include one
@@ -41,6 +42,8 @@ class Loss:
             return "{:.4f} ({:.4f} to {:.4f})".format(*(1 - points / 100 for points in values))
         if self.measure == PERPLEXITY:
             return f"{self.points / 100:.3g} ({self.low / 100:.2g} to {self.high / 100:.2g})"
+        if self.measure == TRANSCRIPT:
+            return f"{self.points:.1f}% ({self.low:.1f} to {self.high:.1f})"
         if self.measure == ACCURACY:
             return f"{self.points + 0:.1f} points ({self.low:.1f} to {self.high:.1f})"
         return "{:.1f}% ({:.1f} to {:.1f})".format(*(100 - points for points in values))

@@ -44,6 +44,11 @@ def state_pairs(graph: Graph, named: Mapping[str, str] | None = None) -> dict[st
     return pairs
 
 
+def has_variables(graph: Graph) -> bool:
+    """Tell whether the model keeps state of its own, which no input or output shows."""
+    return any(tensor.is_variable for tensor in graph.tensors.values()) or any(graph.ops("VAR_HANDLE"))
+
+
 def _find_pairs(graph: Graph, signature: Signature) -> dict[str, str]:
     pairs: dict[str, str] = {}
     if len(signature.inputs) < 2 or (len(signature.outputs) < 2 and not any(graph.ops("DYNAMIC_UPDATE_SLICE"))):

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from ai_quant.base.parallel import for_each, thread_count
+from ai_quant.base.shared_arrays import is_shared, kept
 from ai_quant.errors import InterpreterError
 from ai_quant.litert.model.calls import Feed, Sample
 from ai_quant.litert.model.constants import Shape
@@ -57,7 +58,7 @@ class ActivationCache:
         for number, (key, feed) in enumerate(samples):
             self.keys.append(key)
             for name, value in feed.items():
-                self._put(inputs[key][name], number, value.copy())  # a loader may fill one array again
+                self._put(inputs[key][name], number, kept(value))
 
     def __contains__(self, tensor: int) -> bool:
         return tensor in self._records
@@ -152,14 +153,14 @@ class ActivationCache:
     def drop(self, tensors: Iterable[int]) -> None:
         for tensor in tensors:
             records = self._records.pop(tensor, {}).values()
-            self._room += sum(record.nbytes for record in records if isinstance(record, np.ndarray))
+            self._room += sum(own.nbytes for own in records if isinstance(own, np.ndarray) and not is_shared(own))
             Path(self._file(tensor)).unlink(missing_ok=True)
 
     def _put(self, tensor: int, number: int, value: np.ndarray) -> None:
         with self._lock:
             records = self._records.setdefault(tensor, {})
-            if value.nbytes < self._room:
-                self._room -= value.nbytes
+            if is_shared(value) or value.nbytes < self._room:
+                self._room -= 0 if is_shared(value) else value.nbytes
                 records[number] = value
                 return
             with open(self._file(tensor), "ab") as file:

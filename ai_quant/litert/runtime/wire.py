@@ -10,6 +10,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from ai_quant.base import shared_arrays
+
 _PLAIN = (str, int, float, bool, type(None))
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
 _LENGTH_BYTES = 8
@@ -44,6 +46,8 @@ def _describe(value: Any, arrays: list[np.ndarray]) -> Any:
         return value
     if isinstance(value, np.ndarray) and value.dtype == object:
         return ["objects", value.shape, _describe(value.reshape(-1).tolist(), arrays)]
+    if isinstance(value, np.ndarray) and shared_arrays.is_shared(value):
+        return ["shared", *shared_arrays.place_of(value)]
     if type(value) is bytes:
         arrays.append(np.frombuffer(value, np.uint8))
         return ["bytes", "u1", [len(value)]]
@@ -83,6 +87,8 @@ def _rebuild(description: Any, stream: IO[bytes]) -> Any:
         return maker(**_rebuild(fields, stream))
     if kind == "objects":
         return np.array(_rebuild(parts[1], stream), object).reshape(parts[0])
+    if kind == "shared":
+        return shared_arrays.at(*parts)
     if kind == "path":
         return Path(parts[0])
     dtype = np.dtype(parts[0])
