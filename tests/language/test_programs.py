@@ -20,10 +20,19 @@ from tests.support.litert import ops
 X = features()
 HELD_OUT = (3, 5, 11, 12)
 NUMBERED = {
-    **{"features": "args_0", "out_cross_k": "output_0", "out_cross_v": "output_1", "out_logits": "output_0"},
-    **{"in_cross_k": "args_0", "in_cross_v": "args_1", "tokens": "args_2", "causal_mask": "args_3"},
-    **{"input_pos": "args_4", "kv_cache_k": "args_5", "kv_cache_v": "args_6"},
-    **{"out_kv_cache_k": "output_1", "out_kv_cache_v": "output_2"},
+    "features": "args_0",
+    "out_cross_k": "output_0",
+    "out_cross_v": "output_1",
+    "out_logits": "output_0",
+    "in_cross_k": "args_0",
+    "in_cross_v": "args_1",
+    "tokens": "args_2",
+    "causal_mask": "args_3",
+    "input_pos": "args_4",
+    "kv_cache_k": "args_5",
+    "kv_cache_v": "args_6",
+    "out_kv_cache_k": "output_1",
+    "out_kv_cache_v": "output_2",
 }
 SIMILAR = {"in_cross_k": "encoder_keys", "in_cross_v": "encoder_values"}
 UNLIKE = {"in_cross_k": "first", "in_cross_v": "second"}
@@ -129,7 +138,7 @@ def test_the_commands_take_one_file_or_two(tmp_path, monkeypatch, cli):
         assert "on 12 held-out samples" in out and "endless transcripts 0" in out
     found, _ = cli(f"compare decoder.tflite small_decoder.tflite {decoding} --companion encoder.tflite --json")
     assert "on 48 samples" in str(found["verdict"])
-    _, error = cli(f"quantize decoder.tflite {decoding} --companion encoder.tflite -o encoder.tflite --force", 1)
+    _, error = cli(f"quantize decoder.tflite {decoding} --companion encoder.tflite -o encoder.tflite --force", 2)
     assert "this file is an input" in error
 
 
@@ -196,6 +205,10 @@ def test_a_function_that_miscalls_the_model_is_told_how(function, message):
 def test_decoding_that_cannot_work_is_refused(options, message):
     with pytest.raises((DataError, RecipeError), match=message):
         ai_quant.quantize(usual(), **({"data": X} | DECODING | options))
+
+
+def test_samples_that_end_at_the_encoder_get_a_warning():
+    assert any("pass --prompt and --stop" in own for own in ai_quant.quantize(usual(), "dynamic_wi8_afp32", X).warnings)
 
 
 def test_half_a_model_asks_for_its_companion():

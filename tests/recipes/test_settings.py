@@ -16,6 +16,7 @@ FLAGS = {
     "--mask-floor -9": {"mask_floor": -9},
     "--state a=b --state c=d": {"state": {"a": "b", "c": "d"}},
     "--no-adjust-convolutions": {"adjust_convolutions": False},
+    "--prompt 1,2 --stop 0": {"prompt": [1, 2], "stop": [0]},
     "--export-only": {"export_only": True},
     "--recovery bias,ranges --recovery equalize": {"recovery": ["equalize", "ranges", "bias"]},
     "--memory 2GB": {"memory": 2 * 10**9},
@@ -39,7 +40,7 @@ def test_a_command_has_the_flags_that_are_declared_for_it(line):
 
 def test_calibration_keeps_only_the_settings_that_it_reads():
     settings = Settings().updated(EVERY_SETTING)
-    ranges = {"masks", "mask_floor", "state", "hold_out", "trust_data"}
+    ranges = {"masks", "mask_floor", "state", "hold_out", "trust_data", "prompt", "stop", "link", "companion"}
     assert settings.for_observed_ranges().to_json().keys() == ranges
     assert settings.for_calibration().to_json() == {
         key: value for key, value in settings.to_json().items() if key in {*ranges, "memory", "overrides"}

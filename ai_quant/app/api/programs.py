@@ -1,10 +1,13 @@
 """Tell whether data and settings ask for a program that calls the model, and open it."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ai_quant.data.driven import Driven
 from ai_quant.errors import DataError
 from ai_quant.evaluation.evaluator import Original
+from ai_quant.litert.model.calls import Sample
 from ai_quant.pipeline.job import Job
 from ai_quant.recipes.settings import Settings
 
@@ -49,3 +52,16 @@ def refuse_labels(name: str, *given: Any) -> None:
     """Raise if there are labels or a metric for a model that a program calls."""
     if any(own is not None for own in given):
         raise DataError(f"{name}: what a program returns is judged against float; leave out the labels and any metric")
+
+
+def undecoded_warnings(job: Job, samples: Sequence[Sample]) -> Iterator[str]:
+    """Yield a warning if the samples reach an encoder, and not its decoder."""
+    graph, keys = job.original, {key for key, _ in samples}
+    if job.driver or not 0 < len(keys) < len(graph.entry_points):
+        return
+    from ai_quant.litert.ops.encoder_decoder import entries_of, find_encoder_decoder
+
+    with suppress(DataError):
+        roles = find_encoder_decoder(entries_of(graph, job.state), {})
+        if roles.decoder.signature.key not in keys:
+            yield "no sample reaches its decoder, so that is neither fitted nor judged; pass --prompt and --stop"

@@ -10,7 +10,7 @@ from ai_quant.app.api.compiling import compile_for
 from ai_quant.app.api.examining import Demands, NoReference, examine
 from ai_quant.app.api.explaining import explain_build
 from ai_quant.app.api.micro_check import check_in_micro
-from ai_quant.app.api.programs import program_in
+from ai_quant.app.api.programs import program_in, undecoded_warnings
 from ai_quant.app.report import advice
 from ai_quant.app.report.deployment import PHONE_DEVICES, deployment_of, warnings_on
 from ai_quant.app.report.explanation import Explanation
@@ -73,6 +73,7 @@ def write_checked(job: Job, built: Build, path: Path, demands: Demands) -> Repor
     warnings = (
         *explanation.warnings,
         *(job.samples.warnings if job.samples else ()),  # the verdict may have read more of them
+        *undecoded_warnings(job, samples),
         *stale_metadata_warnings(job.original),
         *advice.on_result(built.plan, built.graph, *sizes),
         *advice.on_latency(job.original, built.graph, settings),

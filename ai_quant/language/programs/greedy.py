@@ -26,7 +26,7 @@ from ai_quant.language.programs.transcripts import error_rate
 from ai_quant.litert.model.calls import Feed
 from ai_quant.litert.model.reader import read_model
 from ai_quant.litert.model.source import ModelSource
-from ai_quant.litert.ops.encoder_decoder import EncoderDecoder, Entry, find_encoder_decoder
+from ai_quant.litert.ops.encoder_decoder import EncoderDecoder, entries_of, find_encoder_decoder
 from ai_quant.litert.ops.state import state_pairs
 from ai_quant.numerics.mask_values import SYNTHETIC_MASK_VALUE
 from ai_quant.recipes.settings import Settings
@@ -123,7 +123,7 @@ class Greedy(Program):
         self._settings = settings
         self._companion = _companion(settings)
         owners = [original, *([self._companion] if self._companion else [])]
-        entries = [Entry(o.graph, own, o.state.get(own.key, {})) for o in owners for own in o.graph.entry_points]
+        entries = [entry for own in owners for entry in entries_of(own.graph, own.state)]
         self.roles = roles = find_encoder_decoder(entries, settings.link)
         _refuse_wrong_tokens(roles, settings)
         graph, signature, state = roles.encoder

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ai_quant.errors import DataError, listing, suggest
+from ai_quant.litert.model.calls import StatePairs
 from ai_quant.litert.model.graph import Graph, Op, Signature, Tensor
 from ai_quant.litert.ops.decoder import context_of
 from ai_quant.litert.ops.inputs import Kind, input_roles
@@ -65,6 +66,10 @@ class EncoderDecoder:
             unmasked = {name: i for name, i in signature.inputs.items() if name not in self.links}
             sizes.append(context_of(graph, Signature(signature.key, signature.subgraph, unmasked, {})))
         return min((_MOST_TOKENS, *(size for size in sizes if size > 1)))
+
+
+def entries_of(graph: Graph, state: StatePairs) -> list[Entry]:
+    return [Entry(graph, signature, state.get(signature.key, {})) for signature in graph.entry_points]
 
 
 def find_encoder_decoder(entries: Sequence[Entry], named: Mapping[str, str]) -> EncoderDecoder:
@@ -132,7 +137,7 @@ def _paired(inputs: Sequence[str], outputs: Sequence[str], where: str) -> dict[s
     if len(inputs) == len(outputs) and all(map(_UNNAMED.fullmatch, (*inputs, *outputs))):
         in_order = (sorted(side, key=lambda name: int(_words(name)[-1])) for side in (inputs, outputs))
         return dict(zip(*in_order, strict=True))
-    pairs = {}
+    pairs: dict[str, str] = {}
     for name in inputs:
         shared = {own: len(set(_words(name)) & set(_words(own))) for own in outputs}
         best = [own for own in outputs if shared[own] == max(shared.values())]
