@@ -80,7 +80,8 @@ class TaskGraph:
             needs.append(calibration)
             arguments["stats"] = {"path": str(calibration.output)}
         recipes = {name: recipe and recipe.to_json() for name, recipe in sections.items()}
-        key = key_of(code_version(), model, recipes, self._kernels, data, stats, job.keywords)
+        companions = [self._digest(path) for own in sections.values() if own and (path := own.settings.companion)]
+        key = key_of(code_version(), model, recipes, self._kernels, data, stats, job.keywords, *companions)
         return Step("quantize", key, self._manifest.folder / job.output, arguments, _memory("quantize", size), needs)
 
     def _digest(self, path: PathLike) -> str:
@@ -120,7 +121,7 @@ def sections_of(jobs: Sequence[BatchJob]) -> list[Sections]:
 
 def _takes_shared_ranges(job: BatchJob, recipe: Recipe) -> bool:
     """Return whether a job uses the calibration that all recipes of its model share."""
-    if not job.data or job.stats or job.is_container:
+    if not job.data or job.stats or job.is_container or recipe.settings.decodes:
         return False
     if isinstance(job.data, Mapping) and job.data.get("tokenizer"):  # the job checks its result on the text
         return False
