@@ -102,6 +102,8 @@ def _why_left_alone(graph: Graph, plan: OpPlan, match: RuleMatch) -> str | None:
         return match.declined[0][1] if match.declined else "no rule matches it"
     if plan.mode is Mode.FLOAT:
         return match.rule.why or f"{match.rule.title} is no_quantize"
+    if op.made_from is not None and plan.mode is not Mode.STATIC and not weights:
+        return "it has no weights"  # though its rule is that of a layer, which it was part of
     if any(tensor.external_buffer or tensor.sparsity for tensor in tensors):
         return "its constants are sparse, or in another file"
     constants = [tensor.size for tensor in weights if tensor.data]

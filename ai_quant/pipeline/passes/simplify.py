@@ -9,6 +9,7 @@ from ai_quant.pipeline.passes import expand, fuse, layout, masks
 from ai_quant.pipeline.passes.dead_ops import drop_dead_ops
 from ai_quant.pipeline.passes.fold_constants import fold_constants
 from ai_quant.pipeline.passes.sink_constants import sink_constants
+from ai_quant.pipeline.passes.tied_heads import tie_scaled_heads
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.rules import RuleMatches
 from ai_quant.recipes.settings import Settings
@@ -61,6 +62,7 @@ def fold_and_fuse(graph: Graph, rules: RuleMatches, overridden: Collection[str] 
     graph = expand.dequantize_weights(graph, is_static)
     graph = drop_dead_ops(graph)
     graph = fold_constants(graph)
+    graph = tie_scaled_heads(graph, lambda layer, lookup: _may_share(graph, rules, overridden, layer, lookup))
     graph = fuse.multiply_by_reciprocals(graph, is_static)
     return fuse.fuse_ops(graph, lambda first, second: _may_merge(graph, rules, overridden, first, second))
 
@@ -78,3 +80,14 @@ def _may_merge(graph: Graph, rules: RuleMatches, overridden: Collection[str], fi
     # Merging does away with the tensor between them, and folding a constant replaces the weights.
     touched = second.inputs + first.inputs[1:] if len(second.inputs) > 1 else second.inputs
     return not any(i in graph.tensors and graph.tensors[i].label in overridden for i in touched)
+
+
+def _may_share(graph: Graph, rules: RuleMatches, overridden: Collection[str], layer: Op, lookup: Op) -> bool:
+    """Tell whether the recipe stores the weights of both alike, and leaves their activations float."""
+    if any(graph.tensors[i].label in overridden for op in (layer, lookup) for i in op.operands):
+        return False
+    matches = {op: rules[op.origin] for op in (layer, lookup)}
+    if any(match.mode is Mode.STATIC or match.plugin_for(op) for op, match in matches.items()):
+        return False
+    first, second = (match.rule and match.rule.op_config.weight_tensor_config for match in matches.values())
+    return first == second
