@@ -174,6 +174,11 @@ class Sensitivity:
         return sums, powers
 
 
+def rounding_noise(weights: Constant, weight_format: WeightFormat) -> float:
+    """Return the energy of the errors with which a format rounds some rows of a matrix. It is never 0."""
+    return _energy(_rounding_errors(_some_rows(weights), weight_format))
+
+
 def _noise_of_enlarged(passages: Iterable[np.ndarray], basis: Chain) -> float:
     """Return the mean squared error with which the runtime rounds a shrunk table's input to int8, token by token.
 

@@ -1,6 +1,7 @@
 """Spend a size limit on a language model's weights, where the KL divergence gains most."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -76,19 +77,18 @@ class Matrix:
 Choices = Mapping[Matrix, WeightFormat]
 
 
-class LanguageSearch:
-    """Chooses a format for each matrix of a decoder and of its embedder, which share one size limit."""
+class FormatSearch(ABC):
+    """Chooses a format for each matrix of some models, which share one size limit. Convolutions get int8."""
 
-    def __init__(self, text: Text, recipe: Recipe, source: ModelSource) -> None:
-        model = text.model
-        self._text = text
-        self._recipe = recipe
-        self._source = source  # a container, or the decoder alone
-        self._decoder = Job.for_recipe(model.source, recipe)
-        self.jobs = [self._decoder]
-        if source.is_container and model.embedder and model.predictor.takes_embeddings:
-            self.jobs.append(Job.for_recipe(model.embedder, recipe))
-        self.matrices = [matrix for job in self.jobs for matrix in _matrices(job)]
+    def __init__(self, jobs: list[Job], recipe: Recipe, source: ModelSource) -> None:
+        self.jobs = jobs
+        self.recipe = recipe
+        self._source = source  # a container, or one model alone
+        self.matrices = [matrix for job in jobs for matrix in _matrices(job)]
+
+    @abstractmethod
+    def estimate(self) -> None:
+        """Give each matrix its estimates."""
 
     def run(self, max_bytes: int) -> Choices:
         """Return the formats with the least estimated KL divergence whose file has at most `max_bytes`."""
@@ -100,7 +100,7 @@ class LanguageSearch:
                 f"{self._source.name}: no result has a size of at most {exact_size(max_bytes)}, "
                 f"so nothing was written; the smallest has {exact_size(int(first.costs[BYTES]))}, so allow that much"
             )
-        self._estimate()
+        self.estimate()
         problem = problem_of(self.matrices).corrected(first.assignment, first.costs)
         tried, _ = search(problem, LeastNoise(limits, fits=2), self._try, _SIZE_CORRECTIONS, Deadline())
         return min((trial.made for trial in (*tried, first) if is_within(trial, limits)), key=divergence)
@@ -111,17 +111,46 @@ class LanguageSearch:
 
     def recipe_for(self, job: Job, choices: Choices) -> Recipe:
         """Return the explicit recipe of one section, with the time that the search has left for its fit."""
-        wanted = {
+        wanted = {op.id: (precision_of(_LARGEST), "") for op in job.original.ops("CONV_2D")}
+        wanted |= {
             op.origin: (precision_of(chosen), "")
             for matrix, chosen in choices.items()
             if matrix.job is job
             for op in matrix.ops
         }
         rules = tuple(exact_rules(job.original, wanted, TITLE))
-        settings = replace(self._recipe.settings, time_budget=self._decoder.deadline.seconds_left)
-        return replace(self._recipe, rules=rules, settings=settings, is_auto=False, name=TITLE)
+        settings = replace(self.recipe.settings, time_budget=self.jobs[0].deadline.seconds_left)
+        return replace(self.recipe, rules=rules, settings=settings, is_auto=False, name=TITLE)
 
-    def _estimate(self) -> None:
+    def _real_size(self, choices: Choices) -> int:
+        """Return the size of the file that these formats give. No weight is fitted for that."""
+        sizes = {}
+        for job in self.jobs:
+            planned = plan(job, prepare(job, self.recipe_for(job, choices))).plan
+            sizes[job.source.selector] = size_of(lower(with_stand_in_bases(planned), self.recipe.settings))
+        if not self._source.is_container:
+            return sizes[self._source.selector]
+        container = self._source.container
+        total = len(container.header)
+        for section in sorted(container.sections, key=lambda section: section.begin):
+            total += -total % SECTION_ALIGNMENT
+            total += sizes.get(container.selector(section), section.end - section.begin)
+        return total
+
+
+class LanguageSearch(FormatSearch):
+    """The search for a decoder and its embedder, whose estimates come from gradients."""
+
+    def __init__(self, text: Text, recipe: Recipe, source: ModelSource) -> None:
+        model = text.model
+        self._text = text
+        self._decoder = Job.for_recipe(model.source, recipe)
+        jobs = [self._decoder]
+        if source.is_container and model.embedder and model.predictor.takes_embeddings:
+            jobs.append(Job.for_recipe(model.embedder, recipe))
+        super().__init__(jobs, recipe, source)
+
+    def estimate(self) -> None:
         text = self._text
         graph = prepare(self._decoder, Recipe()).graph
         batched = text.batched and text.batched.on(graph)
@@ -130,7 +159,7 @@ class LanguageSearch:
                 f"{text.model.source.name}: tune cannot follow the gradients through its decode signature; "
                 "quantize it with llm_wi4 or llm_wi8"
             )
-        settings = self._recipe.settings
+        settings = self.recipe.settings
         passages = text.mixed(token_count(batched.program, True, settings.effort, settings.memory))
         sensitivity = Sensitivity(batched, passages, settings.memory, self._decoder.deadline)
         own = {matrix.weights.key: matrix.formats for matrix in self.matrices if matrix.job is self._decoder}
@@ -141,21 +170,6 @@ class LanguageSearch:
                 matrix.estimates = found.get(matrix.weights.key) or dict.fromkeys(matrix.formats, 0.0)
             else:
                 matrix.estimates = sensitivity.of_embedder(matrix.weights, matrix.formats)
-
-    def _real_size(self, choices: Choices) -> int:
-        """Return the size of the file that these formats give. No weight is fitted for that."""
-        sizes = {}
-        for job in self.jobs:
-            planned = plan(job, prepare(job, self.recipe_for(job, choices))).plan
-            sizes[job.source.selector] = size_of(lower(with_stand_in_bases(planned), self._recipe.settings))
-        if not self._source.is_container:
-            return sizes[self._source.selector]
-        container = self._source.container
-        total = len(container.header)
-        for section in sorted(container.sections, key=lambda section: section.begin):
-            total += -total % SECTION_ALIGNMENT
-            total += sizes.get(container.selector(section), section.end - section.begin)
-        return total
 
 
 def problem_of(matrices: list[Matrix]) -> Problem:

@@ -39,7 +39,7 @@ def resolve(job: Job, recipe: Recipe, plan_only: bool = False, boldest: Precisio
 
 
 def _search_and_build(job: Job, recipe: Recipe, plan_only: bool, boldest: Precision) -> Build:
-    if recipe.is_auto and (usual := _usual_recipe(job, recipe)):
+    if recipe.is_auto and (usual := usual_recipe(job, recipe)):
         built = _build(job, replace(recipe, rules=load_recipe(usual).rules, is_auto=False), plan_only)
         remark = f"it is a language model, so auto chose {usual}; llm_wi4 and `tune` give smaller files"
         return replace(built, remarks=(remark,))
@@ -92,7 +92,7 @@ def _warned(built: Build, warnings: tuple[str, ...]) -> Build:
     return replace(built, warnings=(*warnings, *built.warnings))
 
 
-def _usual_recipe(job: Job, recipe: Recipe) -> str | None:
+def usual_recipe(job: Job, recipe: Recipe) -> str | None:
     """Return the driver's recipe, if the model is for a CPU and nothing asks for integer activations."""
     settings = recipe.settings
     wants_integers = settings.has_integer_io or settings.overrides or settings.recovery

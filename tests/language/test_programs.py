@@ -15,7 +15,7 @@ from ai_quant.language.programs.transcripts import edit_distance
 from ai_quant.litert.model.source import ModelSource
 from tests.support import rules
 from tests.support.encoder_decoder import CONTEXT, DECODING, FRAMES, PROMPT, STOP, Model, features, step, transcribe
-from tests.support.litert import ops
+from tests.support.litert import ops, snr_db
 
 X = features()
 HELD_OUT = (3, 5, 11, 12)
@@ -50,6 +50,12 @@ def program_of(model, data=X, **settings):
 def transcripts(program):
     with loaded(program.original) as model, program.running(model) as run:
         return [run(item).tokens for item in program.items.values]
+
+
+def table_buffers(result):
+    tables = [op.inputs[1] for op in ops(result, "EMBEDDING_LOOKUP", "FULLY_CONNECTED") if op.inputs[1].shape[0] == 48]
+    assert len(tables) == 2 and all(table.dtype.startswith("int") for table in tables)
+    return {table.buffer for table in tables}
 
 
 def figures_of(result):
@@ -144,10 +150,28 @@ def test_the_commands_take_one_file_or_two(tmp_path, monkeypatch, cli):
 
 def test_auto_stores_the_table_once_and_compare_knows_how_to_decode():
     result = ai_quant.quantize(usual(), data=X, **DECODING)
-    tables = [op.inputs[1] for op in ops(result, "EMBEDDING_LOOKUP", "FULLY_CONNECTED") if op.inputs[1].shape[0] == 48]
-    assert len(tables) == 2 and len({table.buffer for table in tables}) == 1 and tables[0].dtype == "int8"
+    assert len(table_buffers(result)) == 1
     assert figures_of(result)["kl_divergence"] < 0.005
     assert "on 8 samples" in str(ai_quant.compare(usual(), result, features(8, seed=2), layers=0).verdict)
+
+
+@pytest.mark.parametrize("recipe", ["llm_wi4", "dynamic_wi8_afp32"])
+def test_a_table_is_stored_once_though_the_head_has_a_factor_in_it(recipe):
+    models = Model(head_factor=0.7).encoder().decoder().content(), usual()
+    scaled, plain = (ai_quant.quantize(model, recipe, X, **DECODING) for model in models)
+    assert len(table_buffers(scaled)) == 1
+    tokens, logits = transcribe(plain, X[0])
+    assert snr_db(0.7 * logits, transcribe(scaled, X[0], tokens)[1]) > 80
+
+
+def test_tune_spends_a_size_where_the_chain_gains_most():
+    plain = [ai_quant.quantize(usual(), recipe, X, **DECODING) for recipe in ("llm_wi4", "llm_wi8")]
+    sizes = [len(own.quantized_model) for own in plain]
+    result = ai_quant.tune(usual(), X, max_size=sum(sizes) // 2, **DECODING)
+    assert len(result.quantized_model) <= sum(sizes) // 2 and len(table_buffers(result)) == 1
+    assert result.report.measured_on == "4 held-out samples"
+    assert {"int8" in layer.precision for layer in result.tuning.layers} == {True, False}
+    assert figures_of(result)["kl_divergence"] < 0.75 * figures_of(plain[0])["kl_divergence"]
 
 
 def decode(model, sample):

@@ -11,8 +11,9 @@ from ai_quant.app.api.delivery import WritePart, Written, deliver, write_part
 from ai_quant.app.api.examining import Demands
 from ai_quant.app.api.inputs import for_output, guarding_inputs, read_recipe
 from ai_quant.app.api.model_file import ModelFile, Part, open_job
+from ai_quant.app.api.programs import program_in, refuse_labels
 from ai_quant.app.api.torch_input import converted_with
-from ai_quant.app.api.tune_language import tune_language_model
+from ai_quant.app.api.tune_language import tune_encoder_decoder, tune_language_model
 from ai_quant.app.api.writing import write_checked
 from ai_quant.app.report.tuning import Candidate, LayerChoice, Tuning, TuningResult
 from ai_quant.base import text
@@ -79,6 +80,10 @@ def tune(
         settings = for_output(output, None, settings)
         recipe = replace(read_recipe(None, {**settings, "hold_out": True}), name=TITLE)
         job, _ = open_job(source, recipe, data)
+        if program_in(job):
+            refuse_labels(source.name, labels, metric)
+        if chain := tune_encoder_decoder(job, recipe, budget):
+            return deliver(chain[0], output, overwrite, chain[1], partial(write_part, demands=demands), demands)
         job.refuse_guessed_ranges()
         _refuse_unknown_costs(job, recipe.settings, budget)
         with reproducible():

@@ -6,17 +6,22 @@ from typing import Any
 
 from ai_quant.app.api.delivery import MakeResult
 from ai_quant.app.api.inputs import read_recipe
-from ai_quant.app.api.model_file import ModelFile, open_file
+from ai_quant.app.api.model_file import ModelFile, Part, open_file
 from ai_quant.app.report.language_tuning import LanguageTuning, LanguageTuningResult, MatrixChoice
 from ai_quant.app.report.tuning import TuningResult
 from ai_quant.errors import RecipeError
 from ai_quant.evaluation.budget import Budget
 from ai_quant.language.model import LanguageModel
+from ai_quant.language.programs.greedy import Greedy
+from ai_quant.language.programs.tune import ChainSearch
 from ai_quant.language.text import Text
-from ai_quant.language.tune import Choices, LanguageSearch, precision_of
+from ai_quant.language.tune import Choices, FormatSearch, LanguageSearch, precision_of
 from ai_quant.litert.model.source import ModelSource
 from ai_quant.litert.ops.weight_roles import weight_roles
+from ai_quant.pipeline.job import Job
 from ai_quant.recipes.library import DEFAULT_SECTION
+from ai_quant.recipes.rules import Recipe
+from ai_quant.search.resolve import usual_recipe
 
 
 def tune_language_model(
@@ -34,7 +39,7 @@ def tune_language_model(
         )
     search = LanguageSearch(text, recipe, source)
     choices = search.run(budget.max_bytes)
-    make_result = partial(LanguageTuningResult, LanguageTuning(budget, tuple(_matrix_choices(search, choices))))
+    make_result = _result_maker(search, choices, budget)
     recipes = {job.source.selector: search.recipe_for(job, choices) for job in search.jobs}
     if not source.is_container:
         return open_file(source, recipes[source.selector], data, None, {}, text=text), make_result
@@ -43,7 +48,22 @@ def tune_language_model(
     return open_file(source, by_type, data, None, {}, text=text), make_result
 
 
-def _matrix_choices(search: LanguageSearch, choices: Choices) -> list[MatrixChoice]:
+def tune_encoder_decoder(job: Job, recipe: Recipe, budget: Budget) -> tuple[ModelFile, MakeResult[TuningResult]] | None:
+    """Return the same for a greedy loop on a CPU whose only budget is a size, or else None."""
+    is_for_size = budget.max_bytes is not None and budget == Budget(budget.max_bytes)
+    if not (isinstance(job.driver, Greedy) and is_for_size and usual_recipe(job, recipe)):
+        return None
+    assert budget.max_bytes is not None
+    search = ChainSearch(job, job.driver, recipe)
+    choices = search.run(budget.max_bytes)
+    return ModelFile(job.source, (Part(job, search.recipe_for(job, choices)),)), _result_maker(search, choices, budget)
+
+
+def _result_maker(search: FormatSearch, choices: Choices, budget: Budget) -> MakeResult[TuningResult]:
+    return partial(LanguageTuningResult, LanguageTuning(budget, tuple(_matrix_choices(search, choices))))
+
+
+def _matrix_choices(search: FormatSearch, choices: Choices) -> list[MatrixChoice]:
     roles = {job: weight_roles(job.original) for job in search.jobs}
     rows = []
     for matrix, chosen in choices.items():

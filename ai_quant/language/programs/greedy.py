@@ -41,6 +41,10 @@ class Transcript:
     tokens: list[int]
     logits: np.ndarray
 
+    def start(self, count: int) -> "Transcript":
+        """Return it as far as so many tokens after the prompt."""
+        return Transcript(self.tokens[: len(self.tokens) - len(self.logits) + count], self.logits[:count])
+
 
 @dataclass(frozen=True)
 class Chain:
@@ -87,7 +91,7 @@ class Chain:
         while done < min(len(tokens), roles.context):
             count = len(tokens) if roles.has_all_rows else done + 1
             feed = self._feed(tokens[:count]) | ({} if done else linked)
-            rows = self.decoder(roles.decoder.signature.key, **feed)[roles.logits].reshape(-1, roles.vocabulary)
+            rows = self.decoder.output(roles.decoder.signature.key, roles.logits, feed).reshape(-1, roles.vocabulary)
             yield from rows[done:count] if roles.has_all_rows else rows[-1:]
             done = count
 

@@ -33,6 +33,13 @@ class Model:
         self._state = {}
 
     def __call__(self, signature: str, /, **inputs: Any) -> Feed:
+        return self._call(signature, inputs, None)
+
+    def output(self, signature: str, name: str, inputs: Feed) -> np.ndarray:
+        """Return one output of a call. Unless the call is observed, its caches stay in the child process."""
+        return self._call(signature, inputs, None if self.observe else [name])[name]
+
+    def _call(self, signature: str, inputs: Feed, wanted: list[str] | None) -> Feed:
         graph = self._original.graph
         if signature not in self._specs:
             raise DataError(f'{graph.source}: it has no signature "{signature}"; {suggest(signature, self._specs)}')
@@ -51,8 +58,8 @@ class Model:
         self._inputs[signature] = feed
         if self.observe:
             self.observe(signature, feed)
-        outputs: Feed = self._process.start("run_changed", signature, changed)()
-        self._state |= {name: outputs[output].copy() for name, output in spec.state.items()}
+        outputs: Feed = self._process.start("run_changed", signature, changed, wanted)()
+        self._state |= {name: feed[name] if wanted else outputs[output].copy() for name, output in spec.state.items()}
         return outputs
 
 

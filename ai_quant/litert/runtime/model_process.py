@@ -104,11 +104,12 @@ class ModelHost:
         outputs = self._session.run(key, feed)
         return {name: value for name, value in outputs.items() if value.dtype.kind in "biufc"}
 
-    def run_changed(self, key: str, changed: Feed) -> Feed:
+    def run_changed(self, key: str, changed: Feed, wanted: Sequence[str] | None) -> Feed:
         """Run with the inputs of the last such call, but for those that have changed. State is carried."""
         spec = self._session.entry_points[key]
         last = {name: value for name, value in self._last_feeds.get(key, {}).items() if name not in spec.state}
-        return self.run(key, last | {name: spec.inputs[name].to_stored(value) for name, value in changed.items()})
+        outputs = self.run(key, last | {name: spec.inputs[name].to_stored(value) for name, value in changed.items()})
+        return {name: outputs[name] for name in wanted or outputs}
 
     def private_bytes(self, samples: Sequence[Sample]) -> int:
         """Load the model, run the samples, and return the private RAM that this has taken."""
