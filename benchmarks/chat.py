@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.environments import python_of
-from benchmarks.outside import ABSENT, PROJECT, SHARED, run_tool
+from benchmarks.outside import ABSENT, METER, PROJECT, SHARED, run_tool
 from benchmarks.tools import chat_judge
 
 TEXTS = SHARED / "data" / "text"
@@ -26,13 +26,6 @@ LEAST_SPEED = 0.9  # of the plain model's
 MOST_SECOND_SHARE = 0.4  # of plain int4's KL divergence
 _TEXT = ("-d", str(TEXTS / "calibration.txt"))
 _OFFLINE = ("unshare", "--map-root-user", "--net")  # LiteRT-LM may report its use
-# A child's peak memory starts at its parent's, and this process holds predictions. So a small one stands between.
-_METER = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
-usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
-"""
 
 
 class Row(NamedTuple):
@@ -92,7 +85,7 @@ def measure(folder: Path, name: str) -> dict[str, Any]:
         words = ["-m", "ai_quant", command, str(exported(folder, row.model)), *options, "-o", str(output), "--force"]
         words.append("--allow-inaccurate")  # the judge gives the figure
         log = folder / f"{name}.log"
-        metered = [*_OFFLINE, sys.executable, "-c", _METER, sys.executable, *words]
+        metered = [*_OFFLINE, sys.executable, "-c", METER, sys.executable, *words]
         with log.open("w") as file:
             done = subprocess.run(metered, stdout=subprocess.PIPE, stderr=file)
         if done.returncode:

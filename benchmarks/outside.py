@@ -10,6 +10,14 @@ PROJECT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("AI_QUANT_SHARED", PROJECT.parent / "shared"))
 ABSENT = "the outside models are absent; set AI_QUANT_SHARED to their folder (see third_party/README.md)"
 IS_PRESENT = (SHARED / "models").is_dir()
+# A script that runs a command, and prints its CPU seconds and its peak of kibibytes. A child's peak memory starts at
+# its parent's, so this small process stands between.
+METER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+"""
 
 BUILTINS = (
     *("dynamic_wi8_afp32", "weight_only_wi8_afp32", "weight_only_wi4_afp32"),
