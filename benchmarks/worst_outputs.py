@@ -63,8 +63,12 @@ def measure(subject: Subject, checkout: Path | None) -> Row:
 
 def _quantized_by(checkout: Path, subject: Subject) -> Path:
     samples = subject.samples_file(SAMPLES)
-    output = samples.with_name("baseline.tflite")
-    arguments = map(str, ("quantize", subject.model.resolve(), "-r", BEST, "-d", samples, "-o", output))
+    return best_of(checkout, subject.model, samples, samples.with_name("baseline.tflite"))
+
+
+def best_of(checkout: Path, model: Path, samples: Path, output: Path) -> Path:
+    """Write what another version's static_wi8_ai8_best makes of a model."""
+    arguments = map(str, ("quantize", model.resolve(), "-r", BEST, "-d", samples, "-o", output))
     environment = {**os.environ, "PYTHONPATH": str(checkout.resolve())}
     command = [sys.executable, "-m", "ai_quant", *arguments]
     subprocess.run(command, cwd=checkout, env=environment, capture_output=True, check=True)

@@ -30,7 +30,7 @@ def match_activations(original: Graph, quantized: Graph) -> dict[int, int]:
         ids = quantized.subgraphs[own.subgraph].tensors
         known = _by_name(original, signature.subgraph, quantized, own.subgraph)
         for ends, ports in ((signature.outputs, spec.outputs), (signature.inputs, spec.inputs)):
-            known |= {tensor: ids[ports[name].index] for name, tensor in ends.items()}
+            known |= {tensor: ids[ports[name].index] for name, tensor in ends.items() if not ports[name].parts}
         ops = original.subgraphs[signature.subgraph].all_ops
         found = _Search(original, quantized, known).run(ops)
         matches |= {i: found[i] for op in ops for i in op.outputs if i in found}

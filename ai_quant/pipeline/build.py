@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ai_quant.data.split import Split
+from ai_quant.errors import PlanError
 from ai_quant.litert.model.graph import Graph
 from ai_quant.pipeline.calibration.needs import needed_statistics
 from ai_quant.pipeline.calibration.range_methods import apply_range_methods
@@ -17,10 +18,11 @@ from ai_quant.pipeline.params.io_rules import with_io_rules
 from ai_quant.pipeline.params.plan import Plan
 from ai_quant.pipeline.params.sensitive_ops import SensitiveOp
 from ai_quant.pipeline.passes.simplify import bound_masks, simplify
+from ai_quant.pipeline.passes.split_outputs import split_outputs
 from ai_quant.pipeline.passes.symmetric_products import with_symmetric_products
 from ai_quant.pipeline.reconstruction.reconstruct import reconstruct
 from ai_quant.pipeline.reconstruction.round_budget import RoundBudget
-from ai_quant.pipeline.recovery import equalize, rewrite_transformers
+from ai_quant.pipeline.recovery import drop_dead_channels, equalize, rewrite_transformers
 from ai_quant.recipes.rules import Recipe, RuleMatches
 from ai_quant.recipes.settings import Settings
 
@@ -80,6 +82,8 @@ def prepare(job: Job, recipe: Recipe, split: Split | None = None) -> Prepared:
     settings = recipe.settings
     split = split or job.split(settings.hold_out)
     collector = Collector.of(job, split)
+    if settings.split_outputs and job.is_large:
+        raise PlanError(f"{job.source.name}: a model this large cannot be checked in parts; leave --split-outputs out")
     rules = recipe.match(job.original)
     needs = needed_statistics(recipe, rules)
     observed = collector.statistics(needs)
@@ -91,7 +95,10 @@ def prepare(job: Job, recipe: Recipe, split: Split | None = None) -> Prepared:
         stats = stats.updated(rewritten)
     graph, stats = bound_masks(graph, rules, stats, settings)
     stats = apply_range_methods(graph, rules, observed, stats)
-    graph, stats = equalize(graph, rules, stats, settings)
+    if settings.split_outputs:
+        graph, stats = split_outputs(graph, stats, job.state)
+    graph, stats = drop_dead_channels(graph, rules, stats, settings)
+    graph, stats = equalize(graph, rules, stats, settings, job.original)
     if _may_meet_xnnpack(settings):
         stats = with_symmetric_products(graph, rules, stats)
     return Prepared(recipe, rules, split, graph, stats, observed)

@@ -35,6 +35,7 @@ from ai_quant.recipes.declaration import (
 from ai_quant.recipes.migration import migrated
 from ai_quant.recipes.overrides import Override, parse_overrides
 from ai_quant.recipes.qdq import QdqOptions, parse_qdq
+from ai_quant.recipes.repeats import REPEATS, Repeats
 
 FORMAT_VERSION = 1
 MASK_MODES = ("softmax", "everywhere", "off")
@@ -302,6 +303,12 @@ class Settings:
         "give the result [N, H, W, C] inputs in the place of [N, C, H, W] ones",
         QUANTIZE_AND_TUNE,
     )
+    split_outputs: bool = setting(
+        False,
+        SWITCH,
+        "write an output that packs unlike ranges, such as boxes and scores, as one output for each",
+        QUANTIZE_AND_TUNE,
+    )
     int8_share: float | None = setting(
         None,
         _SHARE,
@@ -313,6 +320,11 @@ class Settings:
         _SHARE,
         "the share of the int8 activations that may be promoted to int16, in the most sensitive ops",
         QUANTIZE,
+    )
+    repeats: Repeats | None = setting(
+        None,
+        REPEATS,
+        "what recovery may spend on repeating sensitive int8 channels; tune writes it",
     )
     memory: int = setting(
         DEFAULT_MEMORY,

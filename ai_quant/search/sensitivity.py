@@ -66,20 +66,21 @@ def measure(
             values = {signature.inputs[name]: given.get(name, port.zeros()) for name, port in ports.inputs.items()}
             exact.append(chain.run(values))
             carried = {name: exact[-1][signature.outputs[result]] for name, result in ports.state.items()}
-        watched = {at: signature.outputs[name] for at, (key, name) in enumerate(outputs) if key == signature.key}
-        signals = {at: sum(_power(values.get(tensor)) for values in exact) for at, tensor in watched.items()}
+        named = ((at, name) for at, (key, name) in enumerate(outputs) if key == signature.key)
+        watched = [(at, signature.outputs[part]) for at, name in named for part in signature.parts_of(name)]
+        signals = {tensor: sum(_power(values.get(tensor)) for values in exact) for _, tensor in watched}
         numbers = [number for number, probe in enumerate(probes) if probe.group in own_groups]
         width = chain.width(exact)
         for start in track(range(0, len(numbers), width), "probing", "op"):
             if job.deadline.has_passed:
                 break
             runs = {number: _probed(plan, groups, probes[number], exact) for number in numbers[start : start + width]}
-            chain.follow([run for own_runs in runs.values() for run in own_runs], set(watched.values()))
+            chain.follow([run for own_runs in runs.values() for run in own_runs], set(signals))
             for number, own_runs in runs.items():
                 found = np.zeros(len(outputs))
-                for run, (at, tensor) in itertools.product(own_runs, watched.items()):
-                    if tensor in run.changed and signals[at]:
-                        found[at] += _error(run.exact[tensor], run.changed[tensor]) / signals[at]
+                for run, (at, tensor) in itertools.product(own_runs, watched):
+                    if tensor in run.changed and signals[tensor]:
+                        found[at] += _error(run.exact[tensor], run.changed[tensor]) / signals[tensor]
                 noises[number] = np.fmin(np.nan_to_num(noises[number]) + found, _MOST_NOISE)
     return noises
 

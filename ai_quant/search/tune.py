@@ -11,6 +11,7 @@ from ai_quant.evaluation.quality import Quality
 from ai_quant.litert.targets import latency
 from ai_quant.pipeline.job import Job
 from ai_quant.recipes import precisions as menu
+from ai_quant.recipes.repeats import Repeats
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import Settings
 from ai_quant.search.candidates import Candidate, Candidates
@@ -22,6 +23,7 @@ from ai_quant.search.loop import Trial, search
 from ai_quant.search.measuring import CandidateEvaluator
 from ai_quant.search.problem import BYTES, NOISE, RAM, SECONDS, Assignment, Costs, Problem
 from ai_quant.search.recipes import RecipeWriter
+from ai_quant.search.repeats import rounding_noises
 from ai_quant.search.space import SearchSpace, without_reconstruction
 
 TITLE = "tune"
@@ -34,6 +36,9 @@ _RECONSTRUCTION_DB = 4.0  # what reconstructing the layers is hoped to gain on o
 # Speed breaks ties: the float model's time is worth 0.4 dB under a size limit, and otherwise 3% of the int8 size.
 _TIME_FOR_NOISE = 0.1
 _TIME_FOR_SIZE = 0.03
+_LEAST_ROUNDING_SHARE = 0.2  # of the noise, from int8 activations; copies of channels could gain a decibel at most
+_FIRST_REPEATS_SHARE = 0.97  # of the spare bytes, as their estimate is not exact
+_LEAST_REPEATS_SHARE = 0.03  # of the file
 
 
 @dataclass(frozen=True)
@@ -119,7 +124,27 @@ class TuneSearch:
         if not self._deadline.has_passed:
             search(problem, goal, partial(self._try, steps), rounds + _CORRECTIONS, self._deadline)
         self._try(self._steps, self._finest().assignment)
+        self._try_repeats(self._finest())
         return Outcome(self._finest(), self._check(self._finest()), is_met=True)
+
+    def _try_repeats(self, trial: Trial[Candidate]) -> None:
+        """Spend what the limits leave of a trial on copies of its sensitive int8 channels."""
+        size = trial.made.bytes
+        spare = min(self._budget.max_bytes or 2 * size, 2 * size) - size
+        noises = rounding_noises(self.space, self.problem, trial.assignment)
+        if not (self._quick_steps and "rounding" in self._steps and sum(noises.values()) > _LEAST_ROUNDING_SHARE):
+            return
+        ram = self._budget.max_ram_bytes and self._budget.max_ram_bytes - (trial.made.footprint.ram_bytes or 0)
+        share = _FIRST_REPEATS_SHARE
+        for _ in range(_CORRECTIONS):
+            if share * spare < _LEAST_REPEATS_SHARE * size or self._deadline.has_passed:
+                return
+            repeats = Repeats(int(share * spare), ram and int(share * ram / 2), noises)
+            tried = self._try(self._steps, trial.assignment, repeats=repeats)
+            if is_within(tried, self._limits):
+                return
+            grown = tried.made.bytes - size
+            share *= _FIRST_REPEATS_SHARE * spare / grown if grown > spare else 0.5
 
     def _finest(self) -> Trial[Candidate]:
         fitting = (trial for trial in self.trials if is_within(trial, self._limits))
@@ -137,6 +162,8 @@ class TuneSearch:
             start_db = (passing or self.trials[-1]).made.quality.cautious_db + _OVERFIT_DB
             hoped = problem.scaled({NOISE: 10 ** (-gain_db / 10)})
             self._approach(hoped, replace(goal, is_fitted=True, start_db=start_db), self._steps, self._fits)
+        if self._smallest_passing(goal) is None:
+            self._try_repeats(self._finest())
         outcome = None
         for checks in range(1, _CHECKS + 1):
             trial = self._smallest_passing(goal)
@@ -164,14 +191,17 @@ class TuneSearch:
     def _smallest_passing(self, goal: LeastCost) -> Trial[Candidate] | None:
         return next(filter(goal.passes, self.trials), None)
 
-    def _try(self, steps: tuple[str, ...], assignment: Assignment, must_run: bool = False) -> Trial[Candidate]:
+    def _try(
+        self, steps: tuple[str, ...], assignment: Assignment, must_run: bool = False, repeats: Repeats | None = None
+    ) -> Trial[Candidate]:
         """Build the assignment, and measure its quality unless it passes a limit."""
         reasons = {
             group: "tune chose float activations"
             for group, chosen in enumerate(assignment)
             if not self.space.precisions[chosen].is_static
         }
-        candidate = self._candidates.get(self.space.recipe(assignment, steps, reasons))
+        recipe = self.space.recipe(assignment, steps, reasons)
+        candidate = self._candidates.get(replace(recipe, settings=replace(recipe.settings, repeats=repeats)))
         costs: dict[str, float] = {BYTES: candidate.bytes}
         if RAM in self._limits:
             costs[RAM] = candidate.footprint.ram_bytes or 0

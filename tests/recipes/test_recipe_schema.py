@@ -47,6 +47,8 @@ EVERY_SETTING = {
     "time_budget": 60,
     "task": {"out": "mask"},
     "channels_last": True,
+    "split_outputs": True,
+    "repeats": {"bytes": 2000, "ram": 100, "noise": {"conv": 0.5}},
     "int8_share": 0.1,
     "int16_share": 0.2,
     "trust_data": True,

@@ -77,10 +77,10 @@ def _wrong_output(
         return None
     main = graph.subgraphs[0]
     for name, port in request.signatures[0].outputs.items():
-        tensor = main.tensors[port.index]
-        if tensor not in main.outputs or not (port.scale or port.dtype == "float32"):
+        if main.tensors[port.index] not in main.outputs or not (port.scale or port.dtype == "float32"):
             continue
-        actual = port.to_real(stored[main.outputs.index(tensor)]).ravel()
+        rows = [dict(zip(map(main.tensors.index, main.outputs), row, strict=True)) for row in zip(*stored, strict=True)]
+        actual = np.concatenate([port.to_real(port.read(row.__getitem__)).ravel() for row in rows])
         expected, in_litert = (
             np.concatenate([outputs[name].ravel() for _, outputs in own.outputs()], dtype=np.float64)
             for own in recordings

@@ -41,6 +41,9 @@ def add_data(parser: argparse.ArgumentParser, required: bool = False, repeated: 
             "--columns", type=_names, metavar="A,B,C:F", help="the features, by name or by number from 1"
         ),
         others.add_argument("--label-column", metavar="COLUMN", help="default: one named label, y, class or target"),
+        others.add_argument(
+            "--stride", type=int, metavar="ROWS", help="between a log's windows (default: their length)"
+        ),
         others.add_argument("--decimal", metavar=".|,", help="the decimal mark, where the file leaves it in doubt"),
         others.add_argument(
             "--header", action=argparse.BooleanOptionalAction, help="whether the first row of numbers names the columns"

@@ -1,4 +1,4 @@
-"""Read a CSV file with one sample on each row."""
+"""Read a CSV file with one sample on each row, or a log with one time step on each."""
 
 import itertools
 import math
@@ -21,7 +21,9 @@ from ai_quant.data.sources.base import ClassesLike, DataSource, Part, Wanted
 from ai_quant.data.sources.classes import numbered
 from ai_quant.data.sources.numbers import COMMA, POINT, is_number, parse_number
 from ai_quant.data.sources.sheet import TOTAL, Sheet, is_comment
+from ai_quant.data.sources.windows import Layout, is_clock, layout_of, window_starts
 from ai_quant.errors import DataError, listing, suggest
+from ai_quant.litert.model.constants import Shape
 from ai_quant.litert.model.graph import Tensor
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")  # workbooks, to be refused by name
@@ -36,7 +38,7 @@ class CsvFile(DataSource):
 
     `columns` and `label_column` are names from the header, or numbers from 1. In `columns`, "a:b" is a range.
     `decimal` is "." or ",", for a file that leaves it in doubt. `header` says whether the first row of numbers
-    names the columns, as wavelengths do.
+    names the columns, as wavelengths do. `stride` is the number of rows from one window of a log to the next.
     """
 
     _: KW_ONLY
@@ -45,12 +47,15 @@ class CsvFile(DataSource):
     decimal: str | None = None
     header: bool | None = None
     classes: ClassesLike | None = None
+    stride: int | None = None
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, POINT, COMMA):
             raise DataError(f'{self.path}, decimal: "{self.decimal}" is unknown; use "." or ","')
         if self.header is not None and not isinstance(self.header, bool):
             raise DataError(f"{self.path}, header: {self.header} is not valid; give true or false")
+        if self.stride is not None and (type(self.stride) is not int or self.stride < 1):
+            raise DataError(f"{self.path}, stride: {self.stride} is not valid; give a number of rows, from 1")
         if self.columns is not None and not isinstance(self.columns, list | tuple | range):
             raise DataError(f"{self.path}, columns: {self.columns} is no list; give a list of names or numbers")
 
@@ -65,18 +70,39 @@ class CsvFile(DataSource):
             matrix.append(numbers)
             if label is not None:
                 class_names.append(_cell(cells, label))
-        values: dict[Any, Any] = {}
-        start = 0
-        for name, own in by_input.items():
-            stop = start + len(own)
-            shape = np.empty(len(own)).reshape(coercion.row_shape(inputs[name])).shape  # with a size in place of -1
-            rows = partial(matrix.rows, slice(start, stop), shape)
-            values[name if len(by_input) > 1 else ""] = Column((matrix.count, *shape), np.dtype(float), rows)
-            start = stop
+        shape = coercion.row_shape(next(iter(inputs.values())))
+        layout = self._layout(shape, len(columns)) if len(inputs) == 1 else None
+        if layout:
+            starts = window_starts(matrix.count, layout.steps, self.stride or layout.steps, class_names)
+            if not starts:
+                rows = text.counted(matrix.count, "row")
+                raise DataError(f"{self.path}: it has {rows}, and one window takes {layout.steps}; give a longer log")
+            windows = partial(matrix.windows, starts, layout, shape)
+            values: dict[Any, Any] = {"": Column((len(starts), *shape), np.dtype(float), windows)}
+            class_names = [class_names[first + layout.steps - 1] for first in starts if class_names]
+        elif self.stride:
+            raise DataError(f"{self.path}: each of its rows is a whole sample, and no time step; leave the stride out")
+        else:
+            values = _by_row(matrix, inputs, by_input)
         labels = self._labels(class_names, mark, wanted) if class_names else None
         if labels is not None:
             values[LABEL] = labels
         return lambda: [Part(str(self.path), values)]
+
+    def _layout(self, shape: Shape, columns: int) -> Layout | None:
+        """Return how rows of so many columns make a window, unless one fills the input by itself."""
+        return None if _fills(columns, math.prod(shape)) else layout_of(shape, columns, self.stride is not None)
+
+    def _log_columns(self, sheet: Sheet, columns: list[int], shape: Shape, wanted: Wanted) -> list[int] | None:
+        """Return the columns of a log's channels, or None if the table is no log."""
+        if not self.columns:
+            names = dict(enumerate(map(_plain, sheet.header)))
+            columns = [i for i in columns if not is_clock(names.get(i, ""))]
+            for size in (size for size in reversed(shape) if 1 <= size < len(columns) < math.prod(shape) // 2):
+                if self._layout(shape, len(columns)) is None and self._layout(shape, size):
+                    fewer = _without_extras(sheet, columns, size, wanted)
+                    columns = fewer if len(fewer) == size else columns
+        return columns if self._layout(shape, len(columns)) else None
 
     def _first_fit(self, sheet: Sheet, wanted: Wanted) -> tuple[dict[str, Tensor], int | None, dict[str, list[int]]]:
         """Return the inputs of the first signature that the columns fit, the label's column, and each input's."""
@@ -122,15 +148,20 @@ class CsvFile(DataSource):
         ((name, tensor),) = inputs.items()
         size = math.prod(coercion.row_shape(tensor))
         columns = self._chosen(sheet) or [i for i in range(sheet.width) if i != label]
+        if not _fills(len(columns), size) and (
+            channels := self._log_columns(sheet, columns, coercion.row_shape(tensor), wanted)
+        ):
+            return {name: channels}
         if not self.columns and len(columns) != size:
             columns = _without_extras(sheet, columns, size, wanted)
         chosen = set(columns)
         if not _fills(len(columns), size):
             titles = listing((_title(sheet, i) for i in columns), 6)
             fix = "name the label with --label-column (label_column=), or the features with --columns (columns=)"
+            log = "give one sample on each row, or for a log name its channels with --columns, and pass --stride"
             raise DataError(
                 f"{self.path}: it has {text.counted(len(columns), 'column')} of features ({titles}), but the model "
-                f"takes {abs(size):,}; {fix if len(columns) > size else 'give one sample on each row'}"
+                f"takes {abs(size):,}; {fix if len(columns) > size else log}"
             )
         if not self.columns and size > 1:
             _refuse_stand_ins(sheet, columns, label)
@@ -165,6 +196,25 @@ class _Matrix:
         for number in range(self.count):
             self._file.seek(number * self._row_bytes)
             yield np.frombuffer(self._file.read(self._row_bytes))[columns].reshape(shape)
+
+    def windows(self, starts: Sequence[int], layout: Layout, shape: Shape) -> Iterator[np.ndarray]:
+        for first in starts:
+            self._file.seek(first * self._row_bytes)
+            window = np.frombuffer(self._file.read(layout.steps * self._row_bytes)).reshape(layout.steps, -1)
+            yield (window.T if layout.is_time_last else window).reshape(shape)
+
+
+def _by_row(matrix: _Matrix, inputs: Mapping[str, Tensor], by_input: Mapping[str, list[int]]) -> dict[Any, Any]:
+    """Return the samples of each input, where each row is one."""
+    values = {}
+    start = 0
+    for name, own in by_input.items():
+        stop = start + len(own)
+        shape = np.empty(len(own)).reshape(coercion.row_shape(inputs[name])).shape  # with a size in place of -1
+        rows = partial(matrix.rows, slice(start, stop), shape)
+        values[name if len(by_input) > 1 else ""] = Column((matrix.count, *shape), np.dtype(float), rows)
+        start = stop
+    return values
 
 
 def _samples(

@@ -16,6 +16,7 @@ ABSENT = -1  # an optional operand that is left out
 INPUT, OUTPUT = "INPUT", "OUTPUT"
 EQUALIZED = "~equalized"  # ends the name of a tensor whose channels were rescaled
 REWRITTEN = "~rewritten"  # ends the name of a tensor whose values are unlike any of the float model
+PART = ":part"  # with a number, it ends the name of one of the outputs that stand for one of the float model
 _MAX_SHOWN_LABEL = 80
 
 # Fields of option tables that name subgraphs. A WHILE's condition comes before its body.
@@ -185,6 +186,11 @@ class Signature:
     subgraph: int
     inputs: Mapping[str, int]
     outputs: Mapping[str, int]
+
+    def parts_of(self, name: str) -> list[str]:
+        """Return the outputs that stand for one of the float model: itself, or those that it was split into."""
+        parts = (f"{name}{PART}{number}" for number in range(len(self.outputs)))
+        return [name] if name in self.outputs else [part for part in parts if part in self.outputs]
 
 
 @dataclass(frozen=True)

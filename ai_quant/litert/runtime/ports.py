@@ -1,7 +1,7 @@
 """How a model is called, as plain values that a child process can take without reading the model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -27,6 +27,15 @@ class Port:
     scale: float = 0.0
     zero_point: int = 0
     is_turned: bool = False  # it is channels-last, and is fed the channels-first samples of another form
+    # An output that the file has in parts is read as their real values, joined along this axis.
+    parts: tuple["Port", ...] = ()
+    axis: int = 0
+
+    def read(self, tensor_at: Callable[[int], np.ndarray]) -> np.ndarray:
+        """Return an output's stored values, from those of the tensor at each index."""
+        if not self.parts:
+            return tensor_at(self.index)
+        return np.concatenate([part.to_real(tensor_at(part.index)) for part in self.parts], self.axis)
 
     def to_stored(self, value: np.ndarray) -> np.ndarray:
         if self.is_turned and value.ndim == 4 and value.shape != self.shape:
@@ -85,7 +94,7 @@ def aligned_signatures(
         is_ambiguous = wanted.key not in own and len(own) > 1
         sides = {}
         for side in ("inputs", "outputs"):
-            ports = getattr(spec, side)
+            ports = spec.inputs if side == "inputs" else _rejoined(spec, signature, reference, wanted)
             names = list(getattr(wanted, side))
             if is_ambiguous or len(ports) != len(names):
                 raise ModelError(
@@ -103,6 +112,17 @@ def aligned_signatures(
         own_state = state.get(wanted.key, {})
         aligned.append(SignatureSpec(wanted.key, sides["inputs"], sides["outputs"], own_state, signature.key))
     return aligned
+
+
+def _rejoined(spec: SignatureSpec, signature: "Signature", reference: "Graph", wanted: "Signature") -> dict[str, Port]:
+    """Return the outputs of `spec`, with one port for each output of the reference that is split there."""
+    ports = dict(spec.outputs)
+    for name, tensor in wanted.outputs.items():
+        if name not in ports and (parts := tuple(map(ports.pop, signature.parts_of(name)))):
+            shape = reference.tensors[tensor].shape
+            axis = int(np.argmax([whole != own for whole, own in zip(shape, parts[0].shape, strict=False)]))
+            ports[name] = Port(parts[0].index, "float32", shape, parts=parts, axis=axis)
+    return ports
 
 
 def _in_order(graph: "Graph", signature: "Signature", side: str) -> list[str]:

@@ -112,7 +112,7 @@ class Session:
 
         def call(**feed: np.ndarray) -> Feed:
             results = runner(**{inputs[spec.inputs[name].index]: value for name, value in feed.items()})
-            return {name: results[outputs[port.index]] for name, port in spec.outputs.items()}
+            return {name: port.read(lambda index: results[outputs[index]]) for name, port in spec.outputs.items()}
 
         return call
 
@@ -129,7 +129,7 @@ class Session:
         for name, value in feed.items():
             interpreter.set_tensor(spec.inputs[name].index, value)
         interpreter.invoke()
-        return {name: interpreter.get_tensor(port.index) for name, port in spec.outputs.items()}
+        return {name: port.read(interpreter.get_tensor) for name, port in spec.outputs.items()}
 
 
 def make_interpreter(model: Path | bytes, xnnpack: bool, threads: int, keep_activations: bool, **options: Any) -> Any:

@@ -26,7 +26,7 @@ def needed_statistics(recipe: Recipe, rules: RuleMatches) -> Needs:
     return Needs(
         recipe,
         rules,
-        ranges=is_static or equalizes,
+        ranges=is_static or equalizes or recipe.settings.split_outputs,
         histograms=recipe.has_range_methods,
         channels=equalizes,
         hessians=recipe.reads_hessians,

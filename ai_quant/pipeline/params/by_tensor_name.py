@@ -94,7 +94,15 @@ def _needs_the_pipeline(recipe: Recipe) -> Iterator[str]:
         yield "masks"
     if settings.rewrites not in (None, "off"):
         yield "rewrites"
-    for name in ("recovery", "adjust_convolutions", "hold_out", "int8_share", "int16_share", "channels_last"):
+    for name in (
+        "recovery",
+        "adjust_convolutions",
+        "hold_out",
+        "int8_share",
+        "int16_share",
+        "channels_last",
+        "split_outputs",
+    ):
         if getattr(settings, name):
             yield name
 

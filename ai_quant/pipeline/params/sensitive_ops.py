@@ -10,7 +10,7 @@ import numpy as np
 
 from ai_quant.base import text
 from ai_quant.litert.model.constants import Constant
-from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.litert.model.graph import OUTPUT, Graph, Op
 from ai_quant.litert.ops.activations import fused_clamp
 from ai_quant.litert.ops.dynamic_range import moment_ops, power_layers
 from ai_quant.litert.ops.indices import float_sources, is_layer
@@ -209,6 +209,8 @@ class _Finder:
         if widths and min(widths) * levels < MIN_STEPS * self._width(op.outputs[0]):
             joined = f"it joins ranges {min(widths):.3g} and {max(widths):.3g} wide"
             why = f"{joined}, and one {plan.kernel} scale loses the narrower"
+            if op.kind == "CONCATENATION" and self._graph.sole_consumer(op.outputs[0], OUTPUT):
+                why += " (--split-outputs gives each its own)"
             yield SensitiveOp(op, why, self._and_readers(op))
 
     def check_split(self, plan: OpPlan) -> Iterator[SensitiveOp]:
