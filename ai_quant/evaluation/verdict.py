@@ -133,7 +133,7 @@ def _judge(measurement: Measurement) -> Verdict:
     if evidence.is_synthetic:
         return _on_synthetic(measurement, verdict)
     doubt = evidence.doubt or (worst.doubt if worst.outcome != RUINED else None)
-    if doubt and (worst.outcome != RUINED or max(measurement.snr_db.values()) > _NO_SIGNAL_DB):
+    if doubt and (worst.outcome != RUINED or max(measurement.snr_db.values(), default=math.inf) > _NO_SIGNAL_DB):
         return replace(verdict, outcome=UNDECIDED, reason=f"{verdict.reason}, but {doubt}", why_no_gate=doubt)
     if worst.outcome in (DEGRADED, RUINED):
         return verdict

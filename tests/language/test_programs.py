@@ -49,7 +49,7 @@ def program_of(model, data=X, **settings):
 
 def transcripts(program):
     with loaded(program.original) as model, program.running(model) as run:
-        return [run(item).tokens for item in program.items.values]
+        return [run(item).tokens for item in program.items.at(range(len(X)))]
 
 
 def table_buffers(result):
@@ -229,6 +229,12 @@ def test_a_function_that_miscalls_the_model_is_told_how(function, message):
 def test_decoding_that_cannot_work_is_refused(options, message):
     with pytest.raises((DataError, RecipeError), match=message):
         ai_quant.quantize(usual(), **({"data": X} | DECODING | options))
+
+
+def test_saved_statistics_give_the_same_model():
+    stats = ai_quant.calibrate(usual(), X, **DECODING)
+    direct = ai_quant.quantize(usual(), "static_wi8_ai8", X, allow_inaccurate=True, **DECODING)
+    assert ai_quant.quantize(usual(), "static_wi8_ai8", stats=stats).quantized_model == direct.quantized_model
 
 
 def test_samples_that_end_at_the_encoder_get_a_warning():

@@ -7,6 +7,7 @@ from typing import Any
 
 from ai_quant.app.api.inputs import guarding_inputs, read_recipe
 from ai_quant.app.api.model_file import open_job
+from ai_quant.app.api.programs import program_in
 from ai_quant.app.api.torch_input import converted_with
 from ai_quant.base.input_files import recorded_inputs
 from ai_quant.data.samples import DataLike
@@ -54,5 +55,7 @@ def statistics_and_warnings(
         job.refuse_guessed_ranges()  # of a stream, which is opened only now
         if not only_warns:
             job.samples.refuse_if_wrong()
-        provenance = provenance_of(job.original, job.samples)
-        return replace(statistics, inputs=recorded_inputs(), provenance=provenance), job.samples.warnings
+        program = program_in(job)
+        given = (program and program.items.samples) or job.samples  # recorded calls do not tell what they came from
+        provenance = provenance_of(job.original, given)
+        return replace(statistics, inputs=recorded_inputs(), provenance=provenance), given.warnings

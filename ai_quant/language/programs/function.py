@@ -38,11 +38,12 @@ class Function(Program):
         if not callable(driven.function):
             raise DataError("Driven: its first argument is no function; pass one that takes the model and an item")
         if isinstance(driven.items, str | os.PathLike):
-            items = Items.of(Samples(original.graph, driven.items, original.state, settings.trust_data))
+            items = Items(Samples(original.graph, driven.items, original.state, settings.trust_data))
         else:
-            items = Items(list(itertools.islice(items_of(driven.items, "the items"), MOST_CHECKED)))
-            record_inputs(items.values)
-        if not items.values:
+            values = list(itertools.islice(items_of(driven.items, "the items"), MOST_CHECKED))
+            record_inputs(values)
+            items = Items(values)
+        if not items.count:
             raise DataError("the items: there is none; give at least one, and a generator that is not used up")
         super().__init__(original, items, holds_out)
 
@@ -65,9 +66,7 @@ class Function(Program):
                 if wanted.dtype.kind == "f":
                     meters = ErrorStats(), VariationMeter(np.zeros(0, int), {}, has_channels=False)
                     errors, variation = values.setdefault(name, meters)
-                    # A loop may end a step earlier or later. What is missing counts as zeros.
-                    got = np.pad(got, [(0, max(a - b, 0)) for a, b in zip(wanted.shape, got.shape, strict=True)])
-                    got = got[tuple(map(slice, wanted.shape))]
+                    got = _in_shape(got, wanted.shape)
                     errors.add(wanted, got)
                     variation.add(number, wanted, got)
                 else:
@@ -91,6 +90,14 @@ class Function(Program):
                 {f"answer {n}": own for n, own in enumerate(answer)} if type(answer) is tuple else {"answer": answer}
             )
         return {str(name): _as_array(value) for name, value in answer.items()}
+
+
+def _in_shape(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Cut an array or pad it with zeros, as a loop may end a step earlier or later."""
+    if array.ndim != len(shape):
+        return np.zeros(shape, np.float32)
+    padded = np.pad(array, [(0, max(wanted - size, 0)) for wanted, size in zip(shape, array.shape, strict=True)])
+    return padded[tuple(map(slice, shape))]
 
 
 def _as_array(value: Any) -> np.ndarray:

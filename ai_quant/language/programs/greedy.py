@@ -131,10 +131,10 @@ class Greedy(Program):
         self.roles = roles = find_encoder_decoder(entries, settings.link)
         _refuse_wrong_tokens(roles, settings)
         graph, signature, state = roles.encoder
-        if original.graph not in (graph, roles.decoder.graph):
-            raise DataError(f"{settings.companion}: it is a whole encoder-decoder; leave out --companion")
+        if self._companion and graph is roles.decoder.graph:
+            raise DataError(f"{graph.source}: it has both the encoder and the decoder; leave out --companion")
         alone = replace(graph, signatures=(signature,)) if graph.signatures else graph
-        items = Items.of(Samples(alone, data, {signature.key: state}, settings.trust_data))
+        items = Items(Samples(alone, data, {signature.key: state}, settings.trust_data))
         super().__init__(original, items, holds_out)
 
     @property

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -34,21 +34,23 @@ _MOST_CHECKED = 128
 _MOST_CALLS = 16  # that are recorded of one signature for one item
 
 
-@dataclass(frozen=True)
 class Items:
-    """What a program runs on, with the samples that they were read from, if they were."""
+    """What a program runs on: any values, or the feeds of samples, which are read when they are needed."""
 
-    values: Sequence[Any]
-    samples: Samples | None = None
+    def __init__(self, source: Sequence[Any] | Samples) -> None:
+        self._source = source
+        self.samples = source if isinstance(source, Samples) else None
+        if isinstance(source, Samples):
+            source.replayable().bound_if_endless()
+            source.refuse_if_guessed()
+            self.count = len(source.keys)
+            source.refuse_if_wrong()
+        else:
+            self.count = len(source)
 
-    @classmethod
-    def of(cls, samples: Samples) -> "Items":
-        """Return a bounded subset of the samples, each as its feed."""
-        samples.replayable().bound_if_endless()
-        feeds = [feed for _, feed in samples.subset]
-        samples.refuse_if_guessed()
-        samples.refuse_if_wrong()
-        return cls(feeds, samples)
+    def at(self, places: Iterable[int]) -> list[Any]:
+        wanted = set(places)
+        return [own[1] if self.samples else own for place, own in enumerate(self._source) if place in wanted]
 
 
 class Program(ABC):
@@ -57,9 +59,8 @@ class Program(ABC):
     def __init__(self, original: Original, items: Items, holds_out: bool) -> None:
         self.original = original
         self.items = items
-        marks = [holds_out and is_held_out(number) for number in range(len(items.values))]
-        self._held_out = [item for item, mark in zip(items.values, marks, strict=True) if mark]
-        self.fitted = evenly([item for item, mark in zip(items.values, marks, strict=True) if not mark], _MOST_FITTED)
+        self._held_out = [place for place in range(items.count) if holds_out and is_held_out(place)]
+        self.fitted = items.at(evenly(sorted(set(range(items.count)) - set(self._held_out)), _MOST_FITTED))
         self._folder = ScratchFolder()
 
     @abstractmethod
@@ -106,14 +107,14 @@ class Program(ABC):
     def measure(self, request: RunRequest, has_learnt: bool) -> Measurement:
         """Measure the form that `request` runs: if it `has_learnt` from the calls, on the items that are held out."""
         is_held = has_learnt and bool(self._held_out)
-        items = evenly(self._held_out if is_held else self.items.values, _MOST_CHECKED)
+        items = self.items.at(evenly(self._held_out if is_held else range(self.items.count), _MOST_CHECKED))
         samples = self.items.samples
         is_synthetic = bool(samples and samples.are_synthetic)
         is_seen = has_learnt and not is_held
         noun = "synthetic sample" if is_synthetic else "held-out sample" if is_held else "sample"
         description = text.counted(len(items), noun) + (" that helped to make it" if is_seen else "")
         doubt = "the samples look wrong, as a warning tells" if samples and samples.doubts else None
-        evidence = Evidence(len(items), description, is_synthetic, is_seen, doubt, given=len(self.items.values))
+        evidence = Evidence(len(items), description, is_synthetic, is_seen, doubt, given=self.items.count)
         with loaded(self.original, self.original.request(request.xnnpack)) as before:  # noqa: SIM117
             with loaded(self.original, request) as after:
                 found = self.compare((before, after), items, evidence)
