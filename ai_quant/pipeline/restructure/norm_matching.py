@@ -21,6 +21,7 @@ _TOLERANCE = 1e-5
 # The new ops leave epsilon out. It must be under one of these shares of a variance.
 _EPSILON_OF_LARGEST = 1e-4  # int8 cannot tell smaller rows from zero anyway
 _EPSILON_OF_SMALLEST = 1e-2  # no row then changes by more than half a percent
+_ROUGH_EPSILON = 1e-1  # or by five percent, which is still less than int8 loses in the norm's own ops
 
 _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "ADD": np.add,
@@ -52,6 +53,7 @@ class Norm:
     mean: Op | None  # an op that computes each row's mean, if that is still to be subtracted
     ops: tuple[Op, ...]  # all that lie between the source and the result
     has_flat_rows: bool  # in some sample, a row's variance was no larger than epsilon
+    is_rough: bool  # leaving its epsilon out would show in int16
 
 
 def find_norms(calibrated: CalibratedGraph) -> Iterator[Norm]:
@@ -108,7 +110,8 @@ def _match(calibrated: CalibratedGraph, root: Op, source: int) -> Norm | None:
     if root not in ops or not (values := _evaluate(graph, ops, source, probes)):
         return None
     epsilon = np.abs(values[root.inputs[0]][-1]).max()
-    if not epsilon <= max(_EPSILON_OF_LARGEST * largest_variance, _EPSILON_OF_SMALLEST * smallest_variance):
+    is_rough = not epsilon <= max(_EPSILON_OF_LARGEST * largest_variance, _EPSILON_OF_SMALLEST * smallest_variance)
+    if is_rough and not epsilon <= _ROUGH_EPSILON * smallest_variance:
         return None
     has_flat_rows = bool(smallest_variance <= 2 * epsilon)  # the root's input includes epsilon
     values = {tensor: value[:_PROBES] for tensor, value in values.items()}
@@ -123,12 +126,12 @@ def _match(calibrated: CalibratedGraph, root: Op, source: int) -> Norm | None:
         needed = set(graph.upstream(last.outputs, through=ops.__contains__, borders=(source,)))
         parts = tuple(op for op in ops if op in needed)
         if not is_centred:
-            return Norm(source, last, root, gamma, beta, None, parts, has_flat_rows)
+            return Norm(source, last, root, gamma, beta, None, parts, has_flat_rows, is_rough)
         if centring := _giving(parts, values, inner):
             rest = parts[parts.index(centring) + 1 :]
-            return Norm(centring.outputs[0], last, root, gamma, beta, None, rest, has_flat_rows)
+            return Norm(centring.outputs[0], last, root, gamma, beta, None, rest, has_flat_rows, is_rough)
         if mean := _giving(parts, values, means):
-            return Norm(source, last, root, gamma, beta, mean, parts, has_flat_rows)
+            return Norm(source, last, root, gamma, beta, mean, parts, has_flat_rows, is_rough)
     return None
 
 

@@ -23,7 +23,8 @@ def stage_int16_norm(op: Op, new: Rewriter[CalibratedEdit]) -> Declined | None:
     norm = norm_around(calibrated, op) if calibrated.is_int16(op) else None
     if not (norm and calibrated.is_int16(norm.last)):
         return Declined("it is not part of an int16 norm")
-    if norm.has_flat_rows or any(calibrated.is_given(tensor) for part in norm.ops for tensor in part.operands):
+    is_given = any(calibrated.is_given(tensor) for part in norm.ops for tensor in part.operands)
+    if norm.has_flat_rows or norm.is_rough or is_given:
         return Declined("its norm needs its epsilon, or has given scales")
     new.move_to(norm.last)
     # Even a gamma of ones stays, since equalization can put its factors there.

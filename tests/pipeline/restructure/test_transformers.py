@@ -107,6 +107,16 @@ def test_a_stream_may_start_from_the_last_norm_of_another(form):
     assert litert.worst_snr(model, recovered, net.data) > 80
 
 
+@pytest.mark.parametrize(("size", "rotates"), [(2e-4, True), (2e-5, False)])
+def test_a_first_norm_that_feels_its_epsilon_a_little_does_not_keep_the_stream_from_rotating(size, rotates):
+    net = Net(samples=16)
+    stream = net.dense(net.feed("x", (1, 16, 32)), weights=net.normal(WIDTH, 32, scale=0.3 * size), bias=None)
+    stream = block(net, stream, "pytorch")
+    model = net.model(net.dense(norm(net, stream, "pytorch")))
+    assert is_rotated(ai_quant.quantize(model, STATIC, net.data, recovery="restructure")) == rotates
+    assert litert.worst_snr(model, recovered_float(model, net.data, "restructure"), net.data) > 30
+
+
 def test_a_huge_token_needs_int16_only_on_the_stream():
     model, data = encoder(huge_token=100)
     plain, result = (
