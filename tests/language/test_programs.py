@@ -1,6 +1,7 @@
 """Encoder-decoders and other programs of several signatures: their links, their recorded calls and their check."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -99,6 +100,18 @@ def test_calls_hold_the_first_step_and_each_linked_tensor_once():
     assert all(feed["kv_cache_k"].any(-1).sum() == feed["input_pos"].item() for feed in steps)
     fitted = {feed["features"].tobytes() for key, feed in program.calls if key == "encode"}
     assert fitted == {sample.tobytes() for number, sample in enumerate(X) if number not in HELD_OUT}
+
+
+def test_a_fit_from_hessians_gets_every_step_unless_memory_is_short():
+    def steps(name, memory=10**9):
+        recipe = read_recipe(name, DECODING)
+        job, _ = open_job(
+            ModelSource.open(usual()), replace(recipe, settings=replace(recipe.settings, memory=memory)), X
+        )
+        return sum(key == "decode" for key, _ in job.driver.calls)
+
+    every = sum(len(own) - 1 for number, own in enumerate(expected_tokens()) if number not in HELD_OUT)
+    assert steps("llm_wi4") == every > steps("llm_wi4", memory=1)
 
 
 def test_no_step_of_the_pipeline_copies_a_recorded_array():

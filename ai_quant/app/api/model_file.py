@@ -61,7 +61,7 @@ def open_job(
     source: ModelSource, recipe: Recipe, data: Any, stats: Any = None, strict: bool = False, text: "Text | None" = None
 ) -> tuple[Job, "Text | None"]:
     """Return the job of one model, and its text if it is a language model and the data is no arrays."""
-    job = with_program(Job.for_recipe(source, recipe, data, stats, strict))
+    job = with_program(Job.for_recipe(source, recipe, data, stats, strict), recipe)
     if text is None and job.driver is None and find_decoder(job.original, job.state):
         from ai_quant.language.model import LanguageModel
         from ai_quant.language.text import Text
@@ -111,7 +111,7 @@ class _Container:
             if self._text and section is self._decoder:
                 job = job.driven_by(self._text)
             elif job.data is not None:
-                job = with_program(job)
+                job = with_program(job, recipe)
             parts.append(Part(job, recipe, section, self._text is not None and self._is_fed_by_runtime(section)))
         return ModelFile(self._source, tuple(parts), self._text, tuple(self._unused_keys()))
 

@@ -9,6 +9,7 @@ from ai_quant.errors import DataError
 from ai_quant.evaluation.evaluator import Original
 from ai_quant.litert.model.calls import Sample
 from ai_quant.pipeline.job import Job
+from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import Settings
 
 if TYPE_CHECKING:
@@ -17,26 +18,28 @@ if TYPE_CHECKING:
 
 def program_of(original: Original, data: Any, settings: Settings) -> "Program | None":
     """Return the user's function, or the greedy loop if the settings are of one, or else None."""
-    holds_out = settings.hold_out is not False
     if isinstance(data, Driven):
         from ai_quant.language.programs.function import Function
 
-        return Function(original, data, settings, holds_out)
+        return Function(original, data, settings)
     if data is None or not settings.decodes:
         return None
     from ai_quant.language.programs.greedy import Greedy
 
-    return Greedy(original, data, settings, holds_out)
+    return Greedy(original, data, settings)
 
 
-def with_program(job: Job) -> Job:
+def with_program(job: Job, recipe: Recipe) -> Job:
     """Return the job, driven by its program if it has one."""
     if not (isinstance(job.data, Driven) or job.settings.decodes):
         return job
     if job.data is None and job.given_statistics is None:
         raise DataError(f"{job.source.name}: --prompt and --stop say how to decode samples; name those with -d")
     program = program_of(Original(job.source, job.original, job.state), job.data, job.settings)
-    return job.driven_by(program) if program else job
+    if program is None:
+        return job
+    program.feeds_hessians = recipe.reads_hessians
+    return job.driven_by(program)
 
 
 def program_in(job: Job) -> "Program | None":

@@ -33,7 +33,7 @@ from ai_quant.recipes.settings import Settings
 class Function(Program):
     """Text counts by its words and integers as tokens. Real values are set against their variation."""
 
-    def __init__(self, original: Original, driven: Driven, settings: Settings, holds_out: bool) -> None:
+    def __init__(self, original: Original, driven: Driven, settings: Settings) -> None:
         self._function = driven.function
         if not callable(driven.function):
             raise DataError("Driven: its first argument is no function; pass one that takes the model and an item")
@@ -45,7 +45,7 @@ class Function(Program):
             items = Items(values)
         if not items.count:
             raise DataError("the items: there is none; give at least one, and a generator that is not used up")
-        super().__init__(original, items, holds_out)
+        super().__init__(original, items, settings)
 
     @contextmanager
     def running(self, model: Model) -> Iterator[Callable[[Any], dict[str, np.ndarray]]]:

@@ -123,8 +123,7 @@ class Chain:
 class Greedy(Program):
     """The user gives the encoder's inputs. The half of the chain that is in another file runs as it is."""
 
-    def __init__(self, original: Original, data: Any, settings: Settings, holds_out: bool) -> None:
-        self._settings = settings
+    def __init__(self, original: Original, data: Any, settings: Settings) -> None:
         self._companion = _companion(settings)
         owners = [original, *([self._companion] if self._companion else [])]
         entries = [entry for own in owners for entry in entries_of(own.graph, own.state)]
@@ -135,7 +134,7 @@ class Greedy(Program):
             raise DataError(f"{graph.source}: it has both the encoder and the decoder; leave out --companion")
         alone = replace(graph, signatures=(signature,)) if graph.signatures else graph
         items = Items(Samples(alone, data, {signature.key: state}, settings.trust_data))
-        super().__init__(original, items, holds_out)
+        super().__init__(original, items, settings)
 
     @property
     def usual_recipe(self) -> str:
@@ -160,7 +159,7 @@ class Greedy(Program):
                 encoder, decoder = (
                     other if other and own.graph is not self.original.graph else model for own in halves
                 )
-                return Chain(self.roles, self._settings, encoder, decoder)
+                return Chain(self.roles, self.settings, encoder, decoder)
 
             yield chain_of
 
@@ -168,7 +167,7 @@ class Greedy(Program):
         """The KL divergence is along the float model's tokens, and the errors are of the chain's own."""
         graph, signature, _ = self.roles.decoder
         title = output_title(graph, signature.key, self.roles.logits)
-        start = len(self._settings.prompt)
+        start = len(self.settings.prompt)
         errors = ErrorStats()
         divergences, pairs = [], []
         with self.chains() as chain_of:

@@ -31,7 +31,9 @@ from ai_quant.recipes.settings import Settings
 # Each item is a whole run of the program. More give steadier figures, and take time and disk in proportion.
 _MOST_FITTED = 32
 _MOST_CHECKED = 128
-_MOST_CALLS = 16  # that are recorded of one signature for one item
+# Of one signature's calls: those that are recorded in all, and for one item.
+_MOST_CALLS, _MOST_FOR_ITEM, _FEWEST_FOR_ITEM = MOST_SAMPLES, 16, 4
+_FOR_HESSIANS = 6  # times as many: a step is one row, and with these Whisper-tiny's 4-bit decoder loses a fifth less
 
 
 class Items:
@@ -54,11 +56,14 @@ class Items:
 
 
 class Program(ABC):
-    """With `holds_out`, a quarter of the items is kept from calibration and the fit, for the check."""
+    """Unless the settings forbid it, a quarter of the items is kept from calibration and the fit, for the check."""
 
-    def __init__(self, original: Original, items: Items, holds_out: bool) -> None:
+    def __init__(self, original: Original, items: Items, settings: Settings) -> None:
+        self.settings = settings
+        self.feeds_hessians = False  # set it before the calls are read
         self.original = original
         self.items = items
+        holds_out = settings.hold_out is not False
         self._held_out = [place for place in range(items.count) if holds_out and is_held_out(place)]
         self.fitted = items.at(evenly(sorted(set(range(items.count)) - set(self._held_out)), _MOST_FITTED))
         self._folder = ScratchFolder()
@@ -91,7 +96,7 @@ class Program(ABC):
 
     def record(self, items: Sequence[Any]) -> list[Sample]:
         """Return calls from all over the float model's runs. Each holds its state, and an array is stored once."""
-        room = None if has_variables(self.original.graph) else min(MOST_SAMPLES // len(items), _MOST_CALLS)
+        room = self._room(len(items))
         calls: list[Sample] = []
         with loaded(self.original) as model, self.running(model) as run:
             for number, item in enumerate(track(items, "recording", "sample")):
@@ -103,6 +108,16 @@ class Program(ABC):
                 shared = share((value for _, feed in own for value in feed.values()), path)
                 calls += [(key, {name: shared.get(id(a), a) for name, a in feed.items()}) for key, feed in own]
         return calls
+
+    def _room(self, item_count: int) -> int | None:
+        """Return how many calls of a signature to record for each item, or None for all. Their state takes memory."""
+        graph = self.original.graph
+        if has_variables(graph):
+            return None
+        room = min(_MOST_CALLS // item_count, _MOST_FOR_ITEM) * (_FOR_HESSIANS if self.feeds_hessians else 1)
+        states = ([own.inputs[name] for name in self.original.state.get(own.key, ())] for own in graph.entry_points)
+        state_bytes = max(4 * sum(graph.tensors[i].size for i in own) for own in states)
+        return max(min(room, self.settings.memory // max(item_count * state_bytes, 1)), _FEWEST_FOR_ITEM)
 
     def measure(self, request: RunRequest, has_learnt: bool) -> Measurement:
         """Measure the form that `request` runs: if it `has_learnt` from the calls, on the items that are held out."""

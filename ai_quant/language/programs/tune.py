@@ -27,8 +27,9 @@ class ChainSearch(FormatSearch):
     """
 
     def __init__(self, job: Job, program: Greedy, recipe: Recipe) -> None:
-        super().__init__([job], recipe, job.source)
+        program.feeds_hessians = True
         self._program = program
+        super().__init__([job], recipe, job.source)
 
     def estimate(self) -> None:
         (job,), program = self.jobs, self._program
