@@ -77,7 +77,20 @@ class Shrinking:
             return np.asarray(rows + rows @ self.directions.T @ self.restoring.T)
 
 
-Step = Rotation | ColumnScaling | Shrinking  # each is a symmetric matrix, so one op serves an input and a lookup
+@dataclass(frozen=True, eq=False)
+class Centring:
+    """The input loses its mean, which the layer's bias makes up for. The weights stay as they are."""
+
+    mean: np.ndarray
+
+    def apply(self, rows: np.ndarray) -> np.ndarray:
+        return rows
+
+    undo = apply
+
+
+# All but the last are symmetric matrices, so one op serves an input and a lookup.
+Step = Rotation | ColumnScaling | Shrinking | Centring
 
 
 @dataclass(frozen=True, eq=False)

@@ -124,7 +124,8 @@ def finish(job: Job, planned: Build) -> Build:
     prepared = planned.prepared
     settings = prepared.recipe.settings
     budget = RoundBudget(job.deadline, settings.fit_rounds)
-    fitted = reconstruct(planned.plan, prepared.split, job.state, settings, job.driver, budget=budget)
+    split = job.synthetic_split(settings.synthetic_fit) if settings.synthetic_fit else prepared.split
+    fitted = reconstruct(planned.plan, split, job.state, settings, job.driver, budget=budget)
     return Build(replace(prepared, recipe=budget.recorded_in(prepared.recipe)), fitted, lower(fitted, settings))
 
 

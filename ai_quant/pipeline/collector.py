@@ -48,7 +48,9 @@ class Collector:
 
     def statistics(self, needs: Needs) -> Statistics:
         """Return the statistics that `needs` lists. Each kind is collected once."""
-        if needs.recipe.settings.recovery:
+        settings = needs.recipe.settings
+        recovers = needs.channels or (settings.recovery and not settings.synthetic_fit)
+        if recovers:
             self._job.require_samples(needs.recipe)
         has_floats = any(tensor.is_float for tensor in self._job.original.tensors.values())
         statistics = Statistics()
@@ -61,7 +63,7 @@ class Collector:
             statistics = replace(statistics, channels=self._channel_statistics)
         if needs.hessians and self._job.given_statistics is None:  # saved statistics hold their own
             statistics = statistics.with_extras(self._collect_hessians(needs))
-        if self._split and (needs.ranges or needs.hessians or needs.recipe.settings.recovery):
+        if self._split and (needs.ranges or needs.hessians or recovers):
             self._split.samples.refuse_if_wrong()
         return statistics
 

@@ -98,6 +98,15 @@ class Job:
             return None
         return self.shared.setdefault((Split, bool(hold_out)), Split(self.samples, bool(hold_out)))
 
+    def synthetic_split(self, count: int) -> Split:
+        """Return so many synthetic samples to fit to. They are none of those that judge a model without data."""
+        from ai_quant.data.sources.synthetic.source import OtherSyntheticData
+
+        if (OtherSyntheticData, count) not in self.shared:
+            samples = Samples(self.original, OtherSyntheticData.like(self.data, count), self.state)
+            self.shared[OtherSyntheticData, count] = Split(samples)
+        return self.shared[OtherSyntheticData, count]
+
     @property
     def is_calibrated(self) -> bool:
         return self.data is not None or self.given_statistics is not None

@@ -42,7 +42,8 @@ MASK_MODES = ("softmax", "everywhere", "off")
 FORMATS = ("fused", "qdq")
 IO_TYPES = ("float", "int8", "uint8", "int16")
 EQUALIZATION_STEPS = ("restructure", "equalize", "ranges")  # quick: they read statistics alone
-RECONSTRUCTION_STEPS = ("rounding", "bias")  # slow: they run the model, layer by layer
+SMOOTH = "smooth"  # only for dynamic layers
+RECONSTRUCTION_STEPS = (SMOOTH, "rounding", "bias")  # slow: they run the model, layer by layer
 RECOVERY_STEPS = (*EQUALIZATION_STEPS, *RECONSTRUCTION_STEPS)  # in the order in which they run
 BEST = "best"
 EFFORTS = ("quick", "normal", "thorough")
@@ -290,6 +291,11 @@ class Settings:
         None,
         _count_from(0),
         "how many layers recovery fits; a result that a time budget has cut short records it",
+    )
+    synthetic_fit: int | None = setting(
+        None,
+        _count_from(1),
+        "fit the layers to so many synthetic samples, and not to given ones; `auto` without data records it",
     )
     task: Mapping[str, OutputKind] = setting(
         dict,

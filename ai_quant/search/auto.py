@@ -1,15 +1,17 @@
 """The `auto` recipe: as much int8 as keeps the outputs close and the model no slower than float."""
 
-from dataclasses import replace
-
-from ai_quant.pipeline.build import Build, prepare
+from ai_quant.base import text
+from ai_quant.errors import NothingToQuantizeError
+from ai_quant.litert.model.writer import size_of
+from ai_quant.pipeline.build import Build
 from ai_quant.pipeline.job import Job
-from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, WEIGHTS_8, Precision, without_data
+from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, WEIGHTS_8, Precision
 from ai_quant.recipes.rules import ALL_OPS, Recipe
 from ai_quant.search.op_groups import has_weights
 from ai_quant.search.recipes import RecipeWriter
 
 TITLE = "auto"
+_SCALES_BYTES = 1 << 15  # by which a model with next to no weights may grow, which nobody notices
 _BOLDEST_FIRST = (STATIC_8, DYNAMIC_8, WEIGHTS_8, FLOAT16)
 
 
@@ -31,7 +33,7 @@ def choose_rules(job: Job, recipe: Recipe, boldest: Precision = STATIC_8) -> Rec
         return _with_float_activations(job, writer, may_be_dynamic=boldest is DYNAMIC_8)
     layers = {op.origin for op in job.expanded.ops() if has_weights(op)}
     if settings.export_only or (writer.pinned and layers <= writer.pinned):
-        return writer.all_int8 if job.has_ranges else _int8_weights(job, writer, True)
+        return writer.all_int8 if job.has_ranges else writer.int8_weights()
     if not job.is_calibrated:
         return writer.all_int8 if settings.target.integer_only else _with_float_activations(job, writer)
     is_for_cpu = settings.cost is not None and not settings.has_integer_io
@@ -44,21 +46,16 @@ def choose_rules(job: Job, recipe: Recipe, boldest: Precision = STATIC_8) -> Rec
 
 
 def _with_float_activations(job: Job, writer: RecipeWriter, may_be_dynamic: bool = True) -> Recipe | Build:
-    plain = _int8_weights(job, writer, may_be_dynamic)
+    plain = writer.int8_weights(may_be_dynamic)
     if writer.settings.recovery:
         return plain
     from ai_quant.search.without_data import measure_weights
 
-    return measure_weights(job, writer, plain, may_be_dynamic)
-
-
-def _int8_weights(job: Job, writer: RecipeWriter, may_be_dynamic: bool) -> Recipe:
-    """Return the recipe with int8 weights throughout, in dynamic ops where those are faster and safe."""
-    graph = prepare(job, Recipe(settings=replace(writer.settings, recovery=None, io=()))).graph
-    cpu = writer.settings.cpu_kind
-    wanted = {}
-    for op in filter(has_weights, graph.ops()):
-        precision = writer.precision_of(graph, op, without_data(graph, op, cpu) if may_be_dynamic else WEIGHTS_8)
-        if precision in (DYNAMIC_8, FLOAT16):
-            wanted[op.origin] = precision, "" if precision is DYNAMIC_8 else "int8 weights would be wrong on a GPU"
-    return writer.of_weights(wanted)
+    chosen = measure_weights(job, writer, plain, may_be_dynamic)
+    is_free = writer.settings.cost is not None and not writer.settings.has_integer_io and not writer.pinned
+    if is_free and isinstance(chosen, Build) and (size := size_of(chosen.graph)) > job.source.size + _SCALES_BYTES:
+        raise NothingToQuantizeError(
+            f"{job.source.name}: nothing to gain, as the file would grow from {text.size(job.source.size)} to "
+            f"{text.size(size)} (its weights are sparse or compressed already); keep it, or name a recipe with -r"
+        )
+    return chosen

@@ -1,4 +1,4 @@
-"""The search of `auto`: the fastest and smallest mix that keeps the outputs close, and is no slower than float."""
+"""The search of `auto`: the leanest mix that keeps the outputs close, and takes no more time or RAM than float."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -19,10 +19,10 @@ from ai_quant.search.goals import LeastCost
 from ai_quant.search.loop import Trial, search
 from ai_quant.search.problem import BYTES, NOISE, RAM, SECONDS, Assignment, Costs, Problem
 from ai_quant.search.space import ROUNDING_SHARE, SearchSpace, without_reconstruction
-from ai_quant.search.timing import is_slow, retimed
+from ai_quant.search.timing import is_slow, most_ram, retimed
 
 GOAL_DB = AMPLE_DB  # the quality of every output
-_LEAST_DB = 22.0  # under it, the task may not be kept
+LEAST_DB = 22.0  # under it, the task may not be kept
 MOST_GROWTH = 1.2  # over the size with int8 throughout
 MOST_SLOWDOWN = 1.01
 _NOISY_TIMED_RATIO = 0.9  # integer arithmetic that uses up the room for noise must gain what a user can notice
@@ -44,9 +44,15 @@ WriteRecipe = Callable[[Assignment, tuple[str, ...], dict[int, str]], Recipe]  #
 
 
 class AutoSearch:
-    """Chooses each op group's precision among those that `problem` allows. `write` turns that into a recipe."""
+    """Chooses each op group's precision among those that `problem` allows. `write` turns that into a recipe.
 
-    def __init__(self, space: SearchSpace, problem: Problem, write: WriteRecipe, most_growth: float) -> None:
+    If it `seeks_size`, a smaller file is worth another fit, and integer arithmetic even where that gains no time.
+    """
+
+    def __init__(
+        self, space: SearchSpace, problem: Problem, write: WriteRecipe, most_growth: float, seeks_size: bool = False
+    ) -> None:
+        self._seeks_size = seeks_size
         self._space = space
         self._write = write
         self._allowed = problem
@@ -54,8 +60,8 @@ class AutoSearch:
         int8_bytes = max(problem.total(self._all_int8, BYTES).sum(), 1)
         call = latency.CALL_SECONDS
         most_seconds = max(MOST_SLOWDOWN * (space.float_seconds + call) - call, call)
-        self._time_limit = {SECONDS: most_seconds} if space.is_timed else {}
-        self._limits = {BYTES: most_growth * int8_bytes, **self._time_limit}
+        self._no_worse = {SECONDS: most_seconds, RAM: most_ram(space.float_ram_bytes)} if space.is_timed else {}
+        self._limits = {BYTES: most_growth * int8_bytes, **self._no_worse}
         self._prices = {BYTES: 1 / int8_bytes, SECONDS: 1 / (space.float_seconds or 1)}
         if space.settings.target.arena and (moments := problem.total(self._all_int8, RAM)).size:
             self._prices[RAM] = 1 / moments.sum()
@@ -77,11 +83,11 @@ class AutoSearch:
             problem = problem.without(is_float[:, None] & space.marks(STATIC_8, DYNAMIC_8))
             problem = with_noise(space, problem, candidates.outputs, space.split.fit_subset, space.effort.auto_probing)
             chosen, problem = self._search(problem, self._limits, candidates, steps)
-            if chosen.quality.cautious_db < _LEAST_DB and not space.job.deadline.has_passed:
+            if chosen.quality.cautious_db < LEAST_DB and not space.job.deadline.has_passed:
                 # A small file is worth some decibels, but not an inaccurate model.
-                larger, _ = self._search(problem, self._time_limit, candidates, steps)
-                chosen = larger if larger.quality.cautious_db >= _LEAST_DB else chosen
-            is_noisy = chosen.quality.cautious_db < GOAL_DB + _WINDOW_DB[1]
+                larger, _ = self._search(problem, self._no_worse, candidates, steps)
+                chosen = larger if larger.quality.cautious_db >= LEAST_DB else chosen
+            is_noisy = chosen.quality.cautious_db < GOAL_DB + _WINDOW_DB[1] and not self._seeks_size
             if not is_slow(chosen, _NOISY_TIMED_RATIO if is_noisy else MOST_TIMED_RATIO):
                 break
         return chosen
@@ -132,8 +138,9 @@ class AutoSearch:
         best = self._best(goal, problem, tried)
         if steps != quick_steps and not deadline.has_passed and goal.surplus(best) < _LARGE_SURPLUS_DB:
             fitted_goal = replace(goal, window=(_WINDOW_DB[0], np.inf), preferred=tried[-1].assignment)
+            fitted_goal = replace(goal, preferred=None) if self._seeks_size else fitted_goal
             fit = partial(self._trial, candidates, steps)
-            tried += search(problem.with_weight_noise(share), fitted_goal, fit, 2, deadline)[0]
+            tried += search(problem.with_weight_noise(share), fitted_goal, fit, 2 + self._seeks_size, deadline)[0]
             best = self._best(goal, problem, tried)
         plain = self._trial(candidates, (), best.assignment)
         # Recovery that the task does not need would only take the samples that it fits from the verdict.
@@ -152,11 +159,11 @@ class AutoSearch:
         )
 
     def _trial(self, candidates: Candidates, steps: tuple[str, ...], assignment: Assignment) -> Trial[Candidate]:
-        if "restructure" in steps and self._time_limit:
+        if "restructure" in steps and self._no_worse:
             # No estimate covers the ops that restructuring adds. Reconstruction adds none.
             quick = candidates.get(self._recipe(assignment, without_reconstruction(steps)))
             seconds = latency.model_seconds(lower_fused(quick.built.plan), self._space.cpu)
-            if seconds / _COSTING_ERROR > self._time_limit[SECONDS]:
+            if seconds / _COSTING_ERROR > self._no_worse[SECONDS]:
                 steps = tuple(step for step in steps if step != "restructure")
         candidate = candidates.get(self._recipe(assignment, steps))
         decibels = np.minimum(candidate.quality.cautious_qualities, GOAL_DB + _LARGE_SURPLUS_DB)

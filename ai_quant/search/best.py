@@ -11,9 +11,9 @@ from ai_quant.evaluation.metrics import SNR_LIMIT_DB
 from ai_quant.pipeline.build import Build, build
 from ai_quant.pipeline.job import Job
 from ai_quant.recipes.rules import Recipe
-from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECONSTRUCTION_STEPS
+from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECONSTRUCTION_STEPS, SMOOTH
 from ai_quant.search.candidates import Candidate, Candidates
-from ai_quant.search.effort import effort_of
+from ai_quant.search.effort import effort_of, with_steps
 from ai_quant.search.measuring import CandidateEvaluator
 
 Steps = tuple[str, ...]
@@ -61,7 +61,7 @@ class RecoverySearch:
                 harmless = (*harmless, step)
         best_quick = max(self._merits, key=self._merits.__getitem__, default=())
         slow_sets = [(*steps, *RECONSTRUCTION_STEPS) for steps in (harmless, kept, best_quick)]
-        slow_sets += [(*kept, step) for step in RECONSTRUCTION_STEPS]
+        slow_sets += [(*kept, step) for step in RECONSTRUCTION_STEPS if step != SMOOTH]
         for steps in list(dict.fromkeys(slow_sets))[: effort_of(self._recipe.settings).best_reconstructions]:
             self._try(steps)
 
@@ -72,7 +72,7 @@ class RecoverySearch:
             gain = _mean_quality(chosen) - _mean_quality(plain)
             if gain > max(plain.quality.margins_db, default=0) or self._wins_on_fitted(chosen, plain):
                 gained = f"gains {gain:.1f} dB on {self._judged.description}"
-                return _remarked(chosen, f"recovery by {', '.join(best)} {gained}")
+                return _remarked(chosen, f"recovery by {', '.join(chosen.steps)} {gained}")
         return _remarked(plain, "no step of recovery beats plain min-max")
 
     def _wins_on_fitted(self, chosen: Candidate, plain: Candidate) -> bool:
@@ -104,8 +104,7 @@ class RecoverySearch:
         return _mean_quality(candidate)
 
     def _candidate(self, steps: Steps) -> Candidate:
-        settings = replace(self._recipe.settings, recovery=steps)
-        return self._candidates.get(replace(self._recipe, settings=settings))
+        return self._candidates.get(with_steps(self._recipe, steps))
 
 
 def _mean_quality(candidate: Candidate) -> float:

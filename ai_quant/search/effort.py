@@ -4,9 +4,11 @@ No limit is read from a clock, so a level allows the same work on every machine.
 search against the quality of its result. The other levels are a few times less and more than "normal".
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECOVERY_STEPS, Settings
+from ai_quant.recipes.config import Mode
+from ai_quant.recipes.rules import ALL_OPS, Recipe
+from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECOVERY_STEPS, SMOOTH, Settings
 
 
 @dataclass(frozen=True)
@@ -39,3 +41,12 @@ def effort_of(settings: Settings) -> Effort:
 def steps_of(settings: Settings) -> tuple[str, ...]:
     """Return the recovery steps that a search may use: those that the user lists, or else those of the effort."""
     return settings.recovery if isinstance(settings.recovery, tuple) else effort_of(settings).steps
+
+
+def with_steps(recipe: Recipe, steps: tuple[str, ...]) -> Recipe:
+    """Return the recipe with these steps of recovery, less `smooth` if no rule gives it a layer to work on."""
+    is_smoothable = any(
+        rule.mode is Mode.DYNAMIC and rule.operation in (ALL_OPS, "FULLY_CONNECTED") for rule in recipe.rules
+    )
+    kept = tuple(step for step in steps if is_smoothable or step != SMOOTH)
+    return replace(recipe, settings=replace(recipe.settings, recovery=kept or None))

@@ -14,6 +14,7 @@ from ai_quant.pipeline.params.given_ranges import pinned_ops
 from ai_quant.pipeline.params.nearest import SafePrecisions
 from ai_quant.recipes.precisions import (
     DYNAMIC_8,
+    FLOAT16,
     FLOAT32,
     STATIC_8,
     STATIC_16,
@@ -59,6 +60,18 @@ class RecipeWriter:
         wanted = {**wanted, **dict.fromkeys(self.pinned, (STATIC_8, ""))}
         everywhere = WEIGHTS_8.rule(".*", ALL_OPS, self._title)
         return self.of_rules(everywhere, *exact_rules(self._job.original, wanted, self._title))
+
+    def int8_weights(self, may_be_dynamic: bool = True) -> Recipe:
+        """Return the recipe with int8 weights throughout, in dynamic ops where those are faster and safe."""
+        graph = prepare(self._job, Recipe(settings=replace(self.settings, recovery=None, io=()))).graph
+        cpu = self.settings.cpu_kind
+        wanted = {}
+        for op in filter(has_weights, graph.ops()):
+            precision = self.precision_of(graph, op, without_data(graph, op, cpu) if may_be_dynamic else WEIGHTS_8)
+            if precision in (DYNAMIC_8, FLOAT16):
+                why = "" if precision is DYNAMIC_8 else "int8 weights would be wrong on a GPU"
+                wanted[op.origin] = precision, why
+        return self.of_weights(wanted)
 
     @cached_property
     def pinned(self) -> set[int]:

@@ -28,7 +28,7 @@ from ai_quant.recipes.precisions import (
 )
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import EQUALIZATION_STEPS, Settings
-from ai_quant.search.effort import effort_of
+from ai_quant.search.effort import effort_of, with_steps
 from ai_quant.search.footprint_meter import ram_model
 from ai_quant.search.moments import crowded_moments, ram_by_moment
 from ai_quant.search.op_groups import OpGroup, cut_into_op_groups, has_weights, results_of
@@ -78,6 +78,7 @@ class SearchSpace:
         self._has_free_ports = writer.settings.target.is_micro and not writer.settings.io
         self.cpu = writer.settings.cpu_kind
         self.float_seconds = latency.model_seconds(job.original, self.cpu)
+        self.float_ram_bytes = self._ram.model_bytes(job.original) if self._ram else 0
         self._lowered: dict[Precision, Graph] = {}
 
     def marks(self, *wanted: Precision) -> np.ndarray:
@@ -96,8 +97,7 @@ class SearchSpace:
             elif not group.is_boundary:
                 reason = reasons.get(index, "") if reasons else ""
                 choices |= dict.fromkeys(group.members, (self.precisions[choice], reason))
-        recipe = self._writer.write(self.graph, choices, wide_ends)
-        return replace(recipe, settings=replace(recipe.settings, recovery=steps or None))
+        return with_steps(self._writer.write(self.graph, choices, wide_ends), steps)
 
     def precision_of(self, op: Op, choice: int) -> Precision:
         return self._writer.precision_of(self.graph, op, self.precisions[choice])

@@ -16,6 +16,17 @@ _FACTOR_LIMITS = (0.1, 30.0)
 _STEPS_AN_OCTAVE = 4  # factors are rounded, so that the noise of a clock seldom changes a choice
 
 
+def most_ram(original_bytes: int) -> float:
+    """Return the RAM up to which a result counts as no hungrier than its original, given the error of estimates."""
+    return 1.03 * original_bytes + (1 << 18)
+
+
+def is_hungry(candidate: Candidate) -> bool:
+    """Return whether a candidate holds more RAM than its original, as unpacked weights do."""
+    footprint = candidate.footprint
+    return (footprint.ram_bytes or 0) > most_ram(footprint.original_ram_bytes or 0)
+
+
 def is_slow(candidate: Candidate, most_ratio: float = MOST_TIMED_RATIO) -> bool:
     """Return whether a candidate is timed over a share of float's time. One that computes on floats is not timed."""
     graph = candidate.built.graph
@@ -27,7 +38,7 @@ def is_slow(candidate: Candidate, most_ratio: float = MOST_TIMED_RATIO) -> bool:
 def timing_remarks(candidate: Candidate) -> tuple[str, ...]:
     if not candidate.footprint.is_timed:
         return ()
-    return (f"timed on this CPU, it takes {candidate.footprint.time_ratio:.2f} of the float model's time",)
+    return (f"timed on this CPU beside the original, it takes {candidate.footprint}",)
 
 
 def retimed(space: SearchSpace, problem: Problem, candidates: Candidates) -> Problem:

@@ -8,14 +8,15 @@ from ai_quant.pipeline.build import Build
 from ai_quant.pipeline.job import Job
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, ONE_SCALE, STATIC_8, STATIC_16, WEIGHTS_8, Precision
 from ai_quant.recipes.rules import Recipe
-from ai_quant.search.auto_search import MOST_GROWTH, AutoSearch
-from ai_quant.search.candidates import Candidates
+from ai_quant.search.auto_search import LEAST_DB, MOST_GROWTH, AutoSearch
+from ai_quant.search.candidates import Candidate, Candidates
 from ai_quant.search.effort import steps_of
 from ai_quant.search.int8_first import all_in_int8, arena_remarks
 from ai_quant.search.measuring import CandidateEvaluator
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import SearchSpace
-from ai_quant.search.timing import timing_remarks
+from ai_quant.search.timing import is_slow, timing_remarks
+from ai_quant.search.transformers import smoothed_recipe
 
 _FEWEST_TO_HOLD_OUT = FEW_HELD_OUT * ONE_IN  # samples; a quarter of fewer would tell too little to choose by
 
@@ -32,14 +33,18 @@ def choose_with_data(job: Job, recipe: Recipe, title: str) -> Recipe | Build:
     precisions = (STATIC_8, WEIGHTS_8, DYNAMIC_8, FLOAT16) if has_floats else (STATIC_8, STATIC_16)
     if settings.target.is_micro and not has_floats:
         precisions += ONE_SCALE
-    space = SearchSpace(job, writer, precisions, steps if split else ())
-    search = AutoSearch(space, space.problem, space.recipe, MOST_GROWTH)
     evaluator = CandidateEvaluator(job, lambda: split.validation.samples, task=settings.task) if split else None
-    if evaluator is None or not evaluator.outputs:
-        return search.unmeasured(steps if settings.recovery else ())
-    candidates = Candidates(job, evaluator)
-    narrow = all_in_int8(space, candidates, steps) if settings.target.arena and not has_floats else []
-    chosen = narrow[-1] if narrow and not narrow[-1].quality.harms_task else search.measured(candidates, steps)
+    candidates = Candidates(job, evaluator) if evaluator and evaluator.outputs else None
+    smoothed = smoothed_recipe(job.expanded, writer) if candidates else None
+    chosen = candidates.get(smoothed) if candidates and smoothed else None
+    narrow: list[Candidate] = []
+    if chosen is None or chosen.quality.cautious_db < LEAST_DB or is_slow(chosen):
+        space = SearchSpace(job, writer, precisions, steps if split else ())
+        search = AutoSearch(space, space.problem, space.recipe, MOST_GROWTH)
+        if candidates is None:
+            return search.unmeasured(steps if settings.recovery else ())
+        narrow = all_in_int8(space, candidates, steps) if settings.target.arena and not has_floats else []
+        chosen = narrow[-1] if narrow and not narrow[-1].quality.harms_task else search.measured(candidates, steps)
     remark = f"recovery by {', '.join(chosen.steps)}" if chosen.steps else "no step of recovery helps"
     assert split
     remarks = (remark, *timing_remarks(chosen), *arena_remarks(narrow, chosen))

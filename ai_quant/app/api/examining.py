@@ -89,7 +89,7 @@ def _seen(job: Job, built: Build, split: Split) -> frozenset[int]:
     seen = set(built.chosen_by)
     fitting = built.prepared.split
     recipe = built.recipe
-    if fitting and recipe.settings.steps:
+    if fitting and recipe.settings.steps and not recipe.settings.synthetic_fit:
         seen.update(fitting.fitted.places)
     # Statistics of just as many samples may well be of these.
     has_own_ranges = job.given_statistics is None or built.prepared.observed.sample_count == len(split.samples.keys)

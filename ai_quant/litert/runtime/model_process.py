@@ -1,6 +1,7 @@
 """A model that is loaded in a child process, and is called one sample at a time."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from ai_quant.litert.runtime.worker import Worker, worker
 _TIMING_TURNS = 3
 _TURN_SECONDS = 0.05
 _TURN_RUNS = 100
+# Waiting for a core is no part of a model's time, but only Linux counts a thread's own time finely.
+_clock = time.thread_time if sys.platform == "linux" else time.perf_counter
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,7 @@ class ModelHost:
         stored = self._session.to_stored(key, feed)
         times: list[float] = []
         while sum(times) < _TURN_SECONDS and len(times) < _TURN_RUNS:
-            start = time.perf_counter()
+            start = _clock()
             self._session.run_stored(key, stored)
-            times.append(time.perf_counter() - start)
+            times.append(_clock() - start)
         return min(times)

@@ -7,6 +7,7 @@ import numpy as np
 from flatbuffers import flexbuffers
 
 from ai_quant.algorithms.transforms import (
+    Centring,
     ColumnScaling,
     Rotation,
     Shrinking,
@@ -108,6 +109,9 @@ class _InverseEmitter(Emitter):
             rows = source if is_rows else self._reshape(source, width)
             factors = self._constant(InMemory(transform.multiplier, key=transform))
             return self._add("MUL", [rows.id, factors], rows, options=schema.MulOptionsT())
+        if isinstance(transform, Centring):
+            offsets = self._constant(InMemory(-transform.mean, key=transform))
+            return self._add("ADD", [source.id, offsets], source, options=schema.AddOptionsT())
         if isinstance(transform, Shrinking):
             return self._restored(transform, source if is_rows else self._reshape(source, width))
         # The custom op never resizes its result, and is wrong at ranks other than 2 and 3.

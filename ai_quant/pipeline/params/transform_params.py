@@ -37,7 +37,9 @@ def described(plan: OpPlan, entries: list[TensorTransformationParams]) -> list[T
         elif isinstance(step, ColumnScaling):
             steps.append(_MULTIPLY)
             custom["multiplier"] = step.multiplier
-        else:  # litert-quantizer has no such transformation, so it goes with the scaling that follows it
+        elif isinstance(
+            step, Shrinking
+        ):  # litert-quantizer has no such transformation, so it goes with the scaling that follows it
             custom |= {"directions": step.directions, "factors": step.factors}
     if custom:
         parameters = replace(parameters, custom_algorithm_param=custom)

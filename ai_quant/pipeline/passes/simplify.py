@@ -8,6 +8,7 @@ from ai_quant.pipeline.calibration.statistics import Statistics
 from ai_quant.pipeline.passes import expand, fuse, layout, masks
 from ai_quant.pipeline.passes.dead_ops import drop_dead_ops
 from ai_quant.pipeline.passes.fold_constants import fold_constants
+from ai_quant.pipeline.passes.hoist_slices import hoist_slices
 from ai_quant.pipeline.passes.sink_constants import sink_constants
 from ai_quant.pipeline.passes.tied_heads import tie_scaled_heads
 from ai_quant.recipes.config import Mode
@@ -29,7 +30,9 @@ def simplify(graph: Graph, rules: RuleMatches, statistics: Statistics, settings:
 
     if settings.target.integer_only:
         graph = fuse.multiply_for_squares(graph, may_change)
-    graph = layout.simplify_pads(graph, may_change, settings.overrides)
+    graph = layout.simplify_pads(graph, is_builtin, settings.overrides)
+    if not any(match.mode is Mode.STATIC for match in rules.values()):  # its new tensors would have no ranges
+        graph = hoist_slices(graph, is_builtin, settings.overrides)
     graph = layout.drop_empty_masks(graph, statistics.ranges, is_builtin, settings.overrides)
     return layout.collapse_transposes(graph, may_change, settings.overrides), statistics
 

@@ -26,7 +26,7 @@ _MOST_VALUES = 1 << 25
 _PIECE_VALUES = 1 << 18  # that one thread gathers at a time, within its cache
 _RIDGES = (10.0, 1.0, 1e-1, 1e-2, 1e-3)  # as shares of the mean variance of the inputs
 _PRIOR_ROWS = 16  # by so many rows, the mean of all errors counts beside those of the active rows
-_LARGEST = 1e15  # a sample beyond it, or with NaN, would overflow the sums of squares
+LARGEST = 1e15  # a sample beyond it, or with NaN, would overflow the sums of squares
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def gather_rows(
             pixels = pixels[np.random.default_rng(number).choice(len(pixels), each, replace=False, shuffle=False)]
         exact, actual = (values.reshape(-1, layer.channels).take(pixels, 0) for values in (exact, actual))
         exact[pixels < 0] = actual[pixels < 0] = 0
-        is_tame = all(max(values.max(), -values.min()) < _LARGEST for values in (exact, actual))
+        is_tame = all(max(values.max(), -values.min()) < LARGEST for values in (exact, actual))
         return (exact, actual) if is_tame else None
 
     def grouped(seen: np.ndarray) -> np.ndarray:
@@ -133,10 +133,12 @@ def round_weights(
     hessian = hessians.pop() + hessians.pop()  # which frees the halves
     if ridge:
         weights = weights + _ridge_solution(hessian, crossed[0] + crossed[1], ridge).transpose(0, 2, 1)
-    # With few rows for its columns, a Hessian wrongly shows most directions as idle.
-    _, row_count, column_count = rows.inputs.shape
-    damping = DAMPING + 0.1 * min(column_count / row_count, 10)
-    return GptqSolver.of(hessian, damping).round(weights, scales, *bounds)
+    return GptqSolver.of(hessian, damping_for(*rows.inputs.shape[1:])).round(weights, scales, *bounds)
+
+
+def damping_for(row_count: int, column_count: int) -> float:
+    """With few rows for its columns, a Hessian wrongly shows most directions as idle."""
+    return DAMPING + 0.1 * min(column_count / row_count, 10)
 
 
 def _second_moments(rows: Rows, is_centred: bool) -> tuple[list[np.ndarray], list[np.ndarray]]:

@@ -47,11 +47,11 @@ class LeastSquaresSolver:
 
     reads_quantized_inputs = True
 
-    def __init__(self, plan: Plan, steps: Collection[str]) -> None:
+    def __init__(self, plan: Plan, steps: Collection[str], fitted: Collection[int] = ()) -> None:
         self._plan = plan
         self._steps = steps
         self._pooled = pooled_tensors(plan.graph)
-        self._layers = {layer.op.id: layer for layer in reconstructable_layers(plan)}
+        self._layers = {layer.op.id: layer for layer in reconstructable_layers(plan) if layer.op.id not in fitted}
 
     def inputs(self) -> dict[int, list[int]]:
         return {op_id: [layer.source] for op_id, layer in self._layers.items()}
@@ -85,10 +85,10 @@ class LeastSquaresSolver:
             encodings = dict(ops[op_id].encodings)
             done = []
             if solution.quantized_weights is not None:
-                old = encodings[_weight_slot(layer)]
+                old = encodings[weight_slot(layer)]
                 assert old.qparams
                 weights = InMemory(solution.quantized_weights, old.dtype)
-                encodings[_weight_slot(layer)] = replace(old, data=weights)
+                encodings[weight_slot(layer)] = replace(old, data=weights)
                 tensors[layer.op.inputs[1]] = replace(tensors[layer.op.inputs[1]], data=Decoded(weights, old.qparams))
                 done.append("rounding")
             if solution.bias is not None:
@@ -115,7 +115,7 @@ class LeastSquaresSolver:
         return gather_rows(layer, pair_at, len(numbers), wanted, partial(_fake_quantize, encoding=encoding))
 
     def _is_int8(self, layer: Layer) -> bool:
-        return self._plan.ops[layer.op.id].encodings[_weight_slot(layer)].dtype == "int8"
+        return self._plan.ops[layer.op.id].encodings[weight_slot(layer)].dtype == "int8"
 
     def _is_rounded(self, layer: Layer) -> bool:
         most_columns = _MAX_INT8_COLUMNS if self._is_int8(layer) else MAX_COLUMNS
@@ -123,7 +123,7 @@ class LeastSquaresSolver:
 
     def _solve_layer(self, layer: Layer, rows: Rows) -> LayerSolution | None:
         op_plan = self._plan.ops[layer.op.id]
-        encoding = op_plan.encodings[_weight_slot(layer)]
+        encoding = op_plan.encodings[weight_slot(layer)]
         assert encoding.qparams and encoding.data
         scale = _per_output(layer, encoding.qparams.scale)
         zero_point = _per_output(layer, encoding.qparams.zero_point)
@@ -132,7 +132,7 @@ class LeastSquaresSolver:
 
         # `levels` are the quantized values less their zero points.
         if self._is_rounded(layer):
-            low, high = op_plan.formats[_weight_slot(layer)].quantized_range
+            low, high = op_plan.formats[weight_slot(layer)].quantized_range
             levels = round_weights(weights, rows, scale, (low - zero_point, high - zero_point), corrects_bias)
             quantized = np.ascontiguousarray(layer.ungrouped(levels + zero_point), np.int8)
         elif corrects_bias:
@@ -178,7 +178,7 @@ def reconstructable_layers(plan: Plan) -> list[Layer]:
         if layer is None or op.kind == "TRANSPOSE_CONV" or buffer_uses[layer.weights.key] != 1:
             continue
         op_plan = plan.ops[op.id]
-        slot = _weight_slot(layer)
+        slot = weight_slot(layer)
         encoding = op_plan.encodings.get(slot)
         if not (encoding and encoding.qparams and slot in op_plan.formats) or slot in op_plan.quant_specs:
             continue
@@ -210,7 +210,7 @@ def _per_output(layer: Layer, values: np.ndarray) -> np.ndarray:
     return np.resize(values, layer.outputs).reshape(layer.groups, -1, 1)
 
 
-def _weight_slot(layer: Layer) -> Slot:
+def weight_slot(layer: Layer) -> Slot:
     return Slot(layer.op.id, False, 1)
 
 

@@ -1,6 +1,6 @@
 """The steps that fit a Plan's quantized weights and biases to samples, in their order."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ai_quant.algorithms.products import reproducible
@@ -10,10 +10,10 @@ from ai_quant.litert.model.calls import Sample, StatePairs
 from ai_quant.litert.runtime.isolation import run_isolated
 from ai_quant.pipeline.params.plan import Plan
 from ai_quant.pipeline.reconstruction.calls import Driver
-from ai_quant.pipeline.reconstruction.driver import solve_by_segment
+from ai_quant.pipeline.reconstruction.driver import Solution, Solver, solve_by_segment
 from ai_quant.pipeline.reconstruction.layerwise import reconstruct_layer_by_layer
 from ai_quant.pipeline.reconstruction.round_budget import RoundBudget
-from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, Settings
+from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, SMOOTH, Settings
 
 
 def reconstruct(
@@ -28,26 +28,32 @@ def reconstruct(
     """Encode the weights whose algorithm runs the model, then apply the recovery steps that fit to samples."""
     plan = reconstruct_layer_by_layer(plan, split.fit() if split else None, state, settings, driver, budget)
     if split and any(step in RECONSTRUCTION_STEPS for step in settings.steps):
-        plan = _solve_least_squares(plan, split.fit_subset, state, settings, budget)
+        plan = _recover(plan, split, state, settings, budget)
     if budget.is_cut_short and settings.fit_rounds is None:
         warning = f"the time budget ended recovery after {budget.taken} of its rounds; allow more time for the rest"
         plan = replace(plan, warnings=(*plan.warnings, warning))
     return plan
 
 
-def _solve_least_squares(
-    plan: Plan, samples: Sequence[Sample], state: StatePairs, settings: Settings, budget: RoundBudget
-) -> Plan:
-    from ai_quant.pipeline.reconstruction.least_squares import LayerSolution, LeastSquaresSolver
+def _recover(plan: Plan, split: Split, state: StatePairs, settings: Settings, budget: RoundBudget) -> Plan:
+    from ai_quant.pipeline.reconstruction.least_squares import LeastSquaresSolver
+    from ai_quant.pipeline.reconstruction.smoothing import SmoothingSolver, smoothable_layers
 
-    solver = LeastSquaresSolver(plan, settings.steps)
+    def solved(solver: Solver[int, Solution], plan: Plan, samples: Iterable[Sample]) -> Plan:
+        def solve(stream: Iterable[Sample]) -> tuple[dict[int, Solution], int, bool]:
+            with reproducible():
+                solutions = solve_by_segment(solver, plan, stream, state, settings.memory, "fitting", budget.take)
+            return solutions, budget.taken, budget.is_cut_short
 
-    def solve(stream: Iterable[Sample]) -> tuple[dict[int, LayerSolution], int, bool]:
-        with reproducible():
-            solutions = solve_by_segment(solver, plan, stream, state, settings.memory, "fitting", budget.take)
-        return solutions, budget.taken, budget.is_cut_short
+        # The count comes back from the child process.
+        solutions, budget.taken, budget.is_cut_short = run_isolated(plan.graph, solve, samples)
+        return solver.apply(plan, solutions)
 
-    wanted = int(min(solver.samples_wanted(), MOST_PICTURES))
-    # The count comes back from the child process.
-    solutions, budget.taken, budget.is_cut_short = run_isolated(plan.graph, solve, augmented(samples, wanted))
-    return solver.apply(plan, solutions)
+    smoothed = {layer.op.id for layer in smoothable_layers(plan)} if SMOOTH in settings.steps else set()
+    if smoothed:
+        plan = solved(SmoothingSolver(plan, split.samples.are_synthetic), plan, split.fit_subset)
+    if "rounding" in settings.steps or "bias" in settings.steps:
+        solver = LeastSquaresSolver(plan, settings.steps, smoothed)
+        wanted = int(min(solver.samples_wanted(), MOST_PICTURES))
+        plan = solved(solver, plan, augmented(split.fit_subset, wanted)) if solver.inputs() else plan
+    return plan

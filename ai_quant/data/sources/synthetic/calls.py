@@ -26,6 +26,7 @@ class SyntheticCalls:
     makers: Mapping[str, Mapping[str, Maker]]  # by signature and input
     counts: Mapping[str, int]  # by signature
     is_text: bool = False  # masks are causal and nothing is padding, as in any model with a KV cache
+    seed: int = 0
 
     @classmethod
     def plain(cls, graph: Graph, count: int = 1, ranges: Mapping[str, Bounds] | None = None) -> "SyntheticCalls":
@@ -41,7 +42,7 @@ class SyntheticCalls:
 
     def __iter__(self) -> Iterator[Sample]:
         graph = self.graph
-        random = np.random.default_rng(0)
+        random = np.random.default_rng(self.seed)
         is_text = self.is_text or any(graph.ops("DYNAMIC_UPDATE_SLICE"))
         contexts = {own.key: min(context_of(graph, own), _MOST_POSITIONS) for own in graph.entry_points if is_text}
         dtypes = {

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from typing import ClassVar
 
 from ai_quant.base.files import PathLike
@@ -42,6 +42,7 @@ class SyntheticData(PictureSource):
     count: int | None = None
 
     is_synthetic: ClassVar[bool] = True
+    seed: ClassVar[int] = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,7 +62,7 @@ class SyntheticData(PictureSource):
         if values > MAX_SYNTHETIC_VALUES:
             raise DataError(f"{self.path}: the inputs of {graph.source} are too large to synthesize; pass samples")
         count = self.count or usual_count(graph)
-        calls = SyntheticCalls(graph, makers, dict.fromkeys(makers, count))
+        calls = SyntheticCalls(graph, makers, dict.fromkeys(makers, count), seed=self.seed)
         samples = calls if count * values > _KEPT_VALUES else list(calls)
         return lambda: [Part(SYNTHETIC, samples)]
 
@@ -86,6 +87,18 @@ class SyntheticData(PictureSource):
         given = [name for name in ("mean", "scale", "std", "normalize", "size") if getattr(self, name) is not None]
         if given and all(maker.kind is not Kind.PICTURE for maker in makers):
             raise DataError(f'{self.path}: no input takes pictures, so "{given[0]}" does not apply; use --range')
+
+
+class OtherSyntheticData(SyntheticData):
+    """Synthetic samples that are none of those of `SyntheticData`, so that those can judge a fit to these."""
+
+    seed = 1
+
+    @classmethod
+    def like(cls, given: object, count: int) -> "OtherSyntheticData":
+        """Return so many, scaled as the `given` data if that is synthetic too."""
+        options = asdict(given) if isinstance(given, SyntheticData) else {}
+        return cls(**{**options, "count": count})
 
 
 def usual_count(graph: Graph, most: int = COUNT) -> int:
