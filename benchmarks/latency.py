@@ -1,9 +1,10 @@
 """The latency model beside real timings.
 
     python -m benchmarks.latency [--models NAME ...]    # check it on the published models
-    python -m benchmarks.latency --fit [KIND ...]       # time single ops, and rewrite targets/costs/rates.json
+    python -m benchmarks.latency --fit [KIND ...]       # time single ops, and rewrite the rates of this CPU
 
-Fit on an x86 CPU without VNNI. The check exits with 1 if a result that takes over 1.35 times the float model's time
+Each kind of CPU has its rates in targets/costs/.
+The check exits with 1 if a result that takes over 1.35 times the float model's time
 gets no warning, or if one under 0.9 times gets one.
 """
 
@@ -206,7 +207,8 @@ def fit(kinds: Sequence[str]) -> int:
         op = graph.subgraphs[0].ops[-1]
         row = [*latency.counts_of(graph, op), 1e9 * max(seconds - empty, 0) + 100]
         rows.setdefault((op.kind, latency.kernel_of(graph, op)), []).append(row)
-    table = json.loads(latency.RATES_FILE.read_text())["nanoseconds"]
+    file = latency.rates_file(latency.host_cpu())
+    table = json.loads(file.read_text())["nanoseconds"]
     for (kind, kernel), found in sorted(rows.items()):
         counts, nanoseconds = np.array(found)[:, :-1], np.array(found)[:, -1]
         rates = fitted(counts, nanoseconds)
@@ -217,7 +219,7 @@ def fit(kinds: Sequence[str]) -> int:
         for kind, kernels in table.items()
     )
     body = ",\n".join(entries)
-    latency.RATES_FILE.write_text(f'{{\n "version": {latency.RATES_VERSION},\n "nanoseconds": {{\n{body}\n }}\n}}\n')
+    file.write_text(f'{{\n "version": {latency.RATES_VERSION},\n "nanoseconds": {{\n{body}\n }}\n}}\n')
     return 0
 
 

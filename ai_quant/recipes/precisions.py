@@ -128,4 +128,4 @@ def without_data(graph: Graph, op: Op, cpu: str) -> Precision:
     plain = cost.op_seconds(graph, op, latency.FLOAT)
     # The dynamic form is smaller, which is worth a delay that no caller can notice even if every op has it.
     slack = latency.CALL_SECONDS / 10 / max(len(graph.subgraphs[0].ops), 1)
-    return DYNAMIC_8 if dynamic < plain + slack and op.kind != "DEPTHWISE_CONV_2D" else WEIGHTS_8
+    return DYNAMIC_8 if dynamic < plain + slack and not latency.is_slow_if_dynamic(graph, op) else WEIGHTS_8

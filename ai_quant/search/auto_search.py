@@ -96,9 +96,7 @@ class AutoSearch:
         """Yield the costs to go by: estimated, then timed, and last those of float arithmetic alone."""
         space, problem = self._space, self._allowed
         is_static = problem.is_allowed[:, space.marks(STATIC_8)].any()
-        # Other rates of int8 than AVX2's were never measured.
-        if not candidates.is_timed(space.settings) or space.cpu == latency.AVX2 or not is_static:
-            yield problem
+        yield problem
         self._why_slower = _TIMED_SLOWER
         if is_static:
             yield retimed(space, problem, candidates)

@@ -45,8 +45,14 @@ class FootprintMeter:
 
     @cached_property
     def is_timed(self) -> bool:
-        seconds = self._estimated(self._original.graph)[0]
-        return self._is_for_this_cpu and (seconds or 0) > _LEAST_SECONDS and bool(self._firsts)
+        seconds = self._of_original[0]
+        if not (self._is_for_this_cpu and seconds and self._firsts):
+            return False
+        # The estimate counts a free axis as 1, and the samples have its real size.
+        graph = self._original.graph
+        stated = sum(graph.tensors[i].size for own in graph.entry_points for i in own.inputs.values())
+        real = sum(value.size for _, feed in self._firsts for value in feed.values())
+        return latency.CALL_SECONDS + (seconds - latency.CALL_SECONDS) * max(real / max(stated, 1), 1) > _LEAST_SECONDS
 
     def of(self, quantized: Graph) -> Footprint:
         """Return a form's footprint. One that seems slower than the original is timed again."""

@@ -261,7 +261,7 @@ class SearchSpace:
             for tensor in (self.graph.tensors[i] for i in results_of(self.graph, group)):
                 if tensor.is_float:
                     cost = np.array(
-                        [_OP_BYTES + _TENSOR_BYTES + _QPARAMS_BYTES, latency.conversion_seconds(tensor.size)]
+                        [_OP_BYTES + _TENSOR_BYTES + _QPARAMS_BYTES, latency.conversion_seconds(tensor.size, self.cpu)]
                     )
                     yield ConversionCost(self.groups_at(index, tensor.id), 0 * cost, cost)
 

@@ -24,16 +24,12 @@ def gather(net, table, indices):
     return net.op("GATHER", table, indices, options=options("Gather"), name="rows")
 
 
-NOT_MET = ("transpose_conv_free_axis", "uint8_pairs")
-
 # Where `auto` goes by the clock: the share of float's time that integer kernels take on an x86 CPU with VNNI.
 TIMED = {"raw_pixels_instance_norm": 0.95, "argmax_mask": 1.5}
 
 
 @pytest.mark.parametrize("case", [*outside.each("field/cases/*"), *outside.each("field/more-cases/*")])
 def test_a_case_from_the_field_meets_its_floor(case, monkeypatch):
-    if case.name in NOT_MET:
-        pytest.skip("the product is known to miss this case, as `python -m benchmarks.default_command cases` shows")
     monkeypatch.setattr("benchmarks.default_command.measured_ratios", lambda *_: [0])  # no test reads a clock
     if case.name in TIMED:
         monkeypatch.setattr("ai_quant.recipes.settings.host_cpu", lambda: latency.DOT_PRODUCT)

@@ -27,14 +27,14 @@ def on_rules(graph: Graph, recipe: Recipe, rules: RuleMatches) -> Iterator[str]:
     for name in recipe.settings.custom_ops.keys() - {op.title for op in graph.ops("CUSTOM")}:
         yield f"the model has no custom op {shown(name)}; `ai-quant inspect` lists its ops"
     yield from (rule.why for rule in recipe.final_rules if rule.why)
-    unmatched = list(recipe.unmatched(graph))
+    unmatched = set(map(id, recipe.unmatched(graph)))
     # Rules go by identity, as a recipe may hold the same rule twice.
     winners = {id(match.rule) for match in rules.values()}
     declined = {id(rule): why for match in rules.values() for rule, why in match.declined if why != NO_WEIGHTS}
     counted = set(map(id, recipe.ordered))
     for rule in recipe.rules:
         name = f"{recipe.name}, {rule.title} (regex {shown(rule.regex)}, operation {rule.operation})"
-        if rule in unmatched:
+        if id(rule) in unmatched:
             yield f"{name} matches no op; `ai-quant explain` lists the ops and their names"
         elif id(rule) not in counted:
             yield f"{name} is replaced by a later rule with the same regex; give that one another regex to keep both"

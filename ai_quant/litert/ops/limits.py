@@ -12,6 +12,7 @@ from ai_quant.litert.ops.activations import result_limits
 # XNNPACK wants a requantization multiplier in [2^-32, 256), and the int16 kernels one under 128.
 MAX_MULTIPLIER = 127.0
 MIN_MULTIPLIER = 2.0**-30
+MIN_DELEGATED_ADDEND = 2.0**-10  # of the scale of an int8 sum; XNNPACK leaves one with a finer operand to LiteRT
 # Half of the accumulator's range, which has 48 bits in the int16 kernels.
 MAX_QUANTIZED_BIAS = {"int32": 2.0**30, "int64": 2.0**46}
 # comparisons.cc rescales quantized values by 256 * scale, which must neither merge them nor overflow.

@@ -1,6 +1,7 @@
 """How long an op takes in LiteRT with XNNPACK on one thread, estimated from its shapes and types.
 
-An op's time is the sum of a few counts, each at a rate for its kind and kernel. `benchmarks/latency.py` fits the rates.
+An op's time is the sum of a few counts, each at a rate for its kind and kernel. `benchmarks/latency.py` fits the rates
+of each kind of CPU.
 """
 
 import contextlib
@@ -18,21 +19,13 @@ from ai_quant.litert.ops.window import Window
 from ai_quant.numerics import dtypes
 
 AVX2 = "avx2"  # x86 without VNNI, where int8 is at its slowest
-DOT_PRODUCT = "dot-product"  # x86 with VNNI, or Arm since Cortex-A55
+DOT_PRODUCT = "dot-product"  # x86 with VNNI, on which it was timed, or Arm since Cortex-A55
 CPUS = (AVX2, DOT_PRODUCT)
 CALL_SECONDS = 5e-6  # what a call costs beside its ops, which hides the differences among the smallest models
-RATES_FILE = Path(__file__).parent / "costs" / "rates.json"
 RATES_VERSION = 1
 FLOAT = "float32"
 NARROW = "/narrow"  # ends the name of a kernel whose weights XNNPACK does not unpack
-# A CPU with dot products was not timed op by op. These factors, on a layer's time for its values and for its products,
-# match the ratios to float of whole models on one. The last is for layers that XNNPACK leaves to LiteRT's own kernels.
-_STATIC_SHARES = (0.6, 0.27)
-_DYNAMIC_SHARES = (1, 0.27)
-_DEPTHWISE_SHARES = (0.8, 0.8)
-_UNACCELERATED_SHARES = (1.5, 1.5)
 _REFERENCE_SLOWDOWN = 20.0  # of a dynamic TRANSPOSE_CONV in LiteRT's reference kernel, against XNNPACK's
-_PRODUCTS_FROM = 5  # among the counts of an op
 _LIKE = {"SUB": "ADD", "MINIMUM": "MAXIMUM", "RELU6": "RELU", "RELU_N1_TO_1": "RELU", "PADV2": "PAD", "SUM": "MEAN"}
 _DOT_PRODUCT_FLAGS = {"avx512_vnni", "avx_vnni", "asimddp"}
 
@@ -55,11 +48,9 @@ def op_seconds(graph: Graph, op: Op, cpu: str = AVX2, kernel: str | None = None)
     if runs_once(graph, op):
         return 0.0
     kernel = kernel or kernel_of(graph, op)
-    times = [rate * count for rate, count in zip(_rates(op, kernel), counts_of(graph, op), strict=False)]
-    of_values, of_products = _shares_with_dot_products(op.kind, kernel) if cpu == DOT_PRODUCT else (1, 1)
-    if kernel == DYNAMIC and _has_gaps(graph, op):
-        of_values = of_products = _REFERENCE_SLOWDOWN
-    return 1e-9 * (times[0] + of_values * sum(times[1:_PRODUCTS_FROM]) + of_products * sum(times[_PRODUCTS_FROM:]))
+    fixed, *times = (rate * count for rate, count in zip(_rates(op, kernel, cpu), counts_of(graph, op), strict=False))
+    is_reference = kernel == DYNAMIC and op.kind == "TRANSPOSE_CONV" and is_slow_if_dynamic(graph, op)
+    return 1e-9 * (fixed + sum(times) * (_REFERENCE_SLOWDOWN if is_reference else 1))
 
 
 def model_seconds(graph: Graph, cpu: str = AVX2) -> float:
@@ -72,9 +63,9 @@ def runs_once(graph: Graph, op: Op) -> bool:
     return op.kind in ("DEQUANTIZE", "DENSIFY") and _stored(graph, op.inputs[0]).is_constant
 
 
-def conversion_seconds(values: int) -> float:
+def conversion_seconds(values: int, cpu: str) -> float:
     """Estimate the time of converting between float32 and int8, which is about the same either way."""
-    fixed, written, read, _ = _table()["DEQUANTIZE"]["int8"]
+    fixed, written, read, _ = _table(cpu)["DEQUANTIZE"]["int8"]
     return 1e-9 * (fixed + values * (written + read))
 
 
@@ -132,19 +123,20 @@ def host_cpu() -> str:
     return AVX2
 
 
-def _has_gaps(graph: Graph, op: Op) -> bool:
-    """Return whether the op is a TRANSPOSE_CONV with a stride past its window, which XNNPACK does not take."""
+def is_slow_if_dynamic(graph: Graph, op: Op) -> bool:
+    """Tell whether XNNPACK leaves a layer's dynamic form to a kernel that is far slower than the float one.
+
+    It leaves each depthwise layer, and a TRANSPOSE_CONV whose shape is computed or whose stride passes its window.
+    """
     window = Window.of(graph, op) if op.kind == "TRANSPOSE_CONV" else None
-    return window is not None and any(stride > size for stride, size in zip(window.strides, window.size, strict=True))
+    if window is None:
+        return op.kind == "DEPTHWISE_CONV_2D"
+    has_gaps = any(stride > size for stride, size in zip(window.strides, window.size, strict=True))
+    return has_gaps or not graph.tensors[op.inputs[0]].is_constant
 
 
-def _shares_with_dot_products(kind: str, kernel: str) -> tuple[float, float]:
-    if kind not in LAYERS or kernel == FLOAT:
-        return 1, 1
-    if kind == "DEPTHWISE_CONV_2D":
-        return _DEPTHWISE_SHARES if kernel == "int8" else _UNACCELERATED_SHARES
-    kernel = kernel.removesuffix(NARROW) if kind == "FULLY_CONNECTED" else kernel
-    return {"int8": _STATIC_SHARES, DYNAMIC: _DYNAMIC_SHARES}.get(kernel, _UNACCELERATED_SHARES)
+def rates_file(cpu: str) -> Path:
+    return Path(__file__).parent / "costs" / f"{cpu}.json"
 
 
 def _products(op: Op, source: Tensor, weights: Tensor, is_constant: bool, written: int) -> list[float]:
@@ -182,9 +174,9 @@ def _stored(graph: Graph, tensor: int) -> Tensor:
     return graph.tensors.get(tensor) or Tensor(ABSENT, "", "", FLOAT, ())
 
 
-def _rates(op: Op, kernel: str) -> Sequence[float]:
+def _rates(op: Op, kernel: str, cpu: str) -> Sequence[float]:
     """Return the nanoseconds for each of the op's counts. A kind that was not timed takes the nearest one's."""
-    table = _table()
+    table = _table(cpu)
     spec = OPS.get(op.kind)
     if spec and spec.weight and op.kind != "EMBEDDING_LOOKUP":
         stand_in = "FULLY_CONNECTED"
@@ -196,5 +188,5 @@ def _rates(op: Op, kernel: str) -> Sequence[float]:
 
 
 @functools.cache
-def _table() -> Mapping[str, Mapping[str, Sequence[float]]]:
-    return json.loads(RATES_FILE.read_text())["nanoseconds"]
+def _table(cpu: str) -> Mapping[str, Mapping[str, Sequence[float]]]:
+    return json.loads(rates_file(cpu).read_text())["nanoseconds"]

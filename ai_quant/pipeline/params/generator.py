@@ -109,10 +109,14 @@ class ParamsGenerator:
                 graph, op_plans.values(), ranges, links, floats, not settings.takes_any_type
             )
             wrong = scales.wrong_comparisons(op_plans.values(), activations)
-            if not wrong:
+            reasons = dict.fromkeys(wrong, "its integer kernel is wrong at this scale")
+            if settings.target.all_delegated:
+                left = scales.undelegated_sums(op_plans.values(), activations)
+                reasons |= dict.fromkeys(left, "XNNPACK does not take it at these scales")
+            if not reasons:
                 return op_plans, activations
-            for plan in wrong:
-                fallback = without_activations(plan, "its integer kernel is wrong at this scale")
+            for plan, reason in reasons.items():
+                fallback = without_activations(plan, reason)
                 op_plans[plan.op.id] = with_weight_formats(graph, fallback)
 
     def materialize(

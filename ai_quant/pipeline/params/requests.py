@@ -7,13 +7,14 @@ from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.ops.roles import Act, OpSpec, Slot, Weight
 from ai_quant.litert.ops.stored_weights import STORED_WEIGHTS, has_stored_weights
 from ai_quant.litert.ops.table import OPS
+from ai_quant.litert.targets.latency import is_slow_if_dynamic
 from ai_quant.litert.targets.target import Target
 from ai_quant.pipeline.params.custom import custom_spec
 from ai_quant.pipeline.params.quant_specs import as_signed, resolve_overrides
 from ai_quant.pipeline.passes.trained_ranges import qparams_in_model
 from ai_quant.recipes.config import Mode, OpQuantizationConfig
 from ai_quant.recipes.quant_spec import QuantSpec
-from ai_quant.recipes.rules import RuleMatch
+from ai_quant.recipes.rules import ALL_OPS, RuleMatch
 from ai_quant.recipes.settings import Settings
 
 _FUSED_TYPES = ("int8", "int16")
@@ -64,10 +65,19 @@ def make_requests(graph: Graph, rules: Mapping[int, RuleMatch], settings: Settin
                 request = replace(request, quant_specs=dict(_signed_inside(graph, op, request.quant_specs)))
             if (request.quant_specs and is_fused) or has_ranges:
                 request = _retyped(graph, op, request, is_fused)
+        elif settings.cost and _is_needlessly_slow(graph, op, request.match):
+            why = "XNNPACK leaves its dynamic form to a slow kernel, which only a rule that names the op gets"
+            request = request.with_config(request.config.as_weight_only(), why)
         if not is_fused and request.spec and op.kind in settings.qdq.axes:
             request = replace(request, spec=_with_axis(request.spec, settings.qdq.axes[op.kind]))
         requests[op.id] = request
     return requests
+
+
+def _is_needlessly_slow(graph: Graph, op: Op, match: RuleMatch) -> bool:
+    """Tell whether a rule for all ops makes a layer dynamic, whose weights run faster behind a DEQUANTIZE."""
+    is_general = match.rule is not None and match.rule.operation == ALL_OPS and not match.plugin_for(op)
+    return is_general and match.mode is Mode.DYNAMIC and is_slow_if_dynamic(graph, op)
 
 
 def _as_stored_weights(op: Op, request: Request) -> Request:

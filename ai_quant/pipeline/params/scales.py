@@ -287,3 +287,14 @@ def wrong_comparisons(plans: Iterable[OpPlan], encodings: Mapping[Slot, Encoding
         if encoding and encoding.qparams and not lowest <= encoding.qparams.scale[0] < highest:
             wrong.append(plan)
     return wrong
+
+
+def undelegated_sums(plans: Iterable[OpPlan], encodings: Mapping[Slot, Encoding]) -> list[OpPlan]:
+    """Return the ADD and SUB ops that XNNPACK leaves at their scales, such as that of a norm's epsilon."""
+    left = []
+    for plan in plans:
+        if plan.op.kind in ("ADD", "SUB") and plan.kernel == "int8":
+            found = (encodings.get(Slot(plan.op.id, *place)) for place in ((True, 0), (False, 0), (False, 1)))
+            scales = [own.qparams.scale[0] for own in found if own and own.qparams]
+            left += [plan] if scales and min(scales) < limits.MIN_DELEGATED_ADDEND * scales[0] else []
+    return left

@@ -9,10 +9,11 @@ from ai_quant.pipeline.passes import expand, fuse, layout, masks
 from ai_quant.pipeline.passes.dead_ops import drop_dead_ops
 from ai_quant.pipeline.passes.fold_constants import fold_constants
 from ai_quant.pipeline.passes.hoist_slices import hoist_slices
+from ai_quant.pipeline.passes.pointwise import pointwise_as_dense
 from ai_quant.pipeline.passes.sink_constants import sink_constants
 from ai_quant.pipeline.passes.tied_heads import tie_scaled_heads
-from ai_quant.recipes.config import Mode
-from ai_quant.recipes.rules import RuleMatches
+from ai_quant.recipes.config import Mode, QuantGranularity
+from ai_quant.recipes.rules import ALL_OPS, RuleMatches
 from ai_quant.recipes.settings import Settings
 
 
@@ -30,6 +31,17 @@ def simplify(graph: Graph, rules: RuleMatches, statistics: Statistics, settings:
 
     if settings.target.integer_only:
         graph = fuse.multiply_for_squares(graph, may_change)
+
+    def has_int4_kernel(op: Op) -> bool:
+        rule = rules[op.origin].rule
+        if not (rule and rule.operation == ALL_OPS and rule.mode in (Mode.STATIC, Mode.DYNAMIC) and is_builtin(op)):
+            return False
+        weights = rule.op_config.weights
+        is_per_channel = weights.granularity is QuantGranularity.CHANNELWISE and weights.symmetric
+        return weights.storage == "int4" and is_per_channel and rules[op.origin].activation_type != "int16"
+
+    if settings.cost and not settings.overrides:
+        graph = pointwise_as_dense(graph, has_int4_kernel)
     graph = layout.simplify_pads(graph, is_builtin, settings.overrides)
     if not any(match.mode is Mode.STATIC for match in rules.values()):  # its new tensors would have no ranges
         graph = hoist_slices(graph, is_builtin, settings.overrides)

@@ -67,7 +67,22 @@ def unify_ranges(graph: Graph) -> Graph:
         for op in graph.ops("FAKE_QUANT"):
             edit.replace_op(op, _pair_for(edit, op), _WHY)
         graph = edit.finish()
-    return _fold_quantized_constants(graph)
+    return _fold_quantized_constants(_signed_pairs(graph))
+
+
+def _signed_pairs(graph: Graph) -> Graph:
+    """Give each uint8 pair around an activation the same steps in int8, so that int8 ops need no conversion for it."""
+    edit = Edit(graph)
+    for op in graph.ops("QUANTIZE"):
+        source, result = graph.tensors[op.inputs[0]], graph.tensors[op.outputs[0]]
+        readers = graph.consumers(result.id)
+        is_pair = source.is_float and not source.is_constant and all(reader.kind == "DEQUANTIZE" for reader in readers)
+        if is_pair and result.dtype == "uint8" and result.qparams and len(result.qparams.scale) == 1:
+            qparams = QParams.single(result.qparams.scale[0], int(result.qparams.zero_point[0]) - 128)
+            edit.change_tensor(result.id, dtype="int8", qparams=qparams)
+            for reader in readers:
+                edit.replace_op(reader, [replace(reader, version=max(reader.version, 2))])
+    return edit.finish_if_changed()
 
 
 def _fold_quantized_constants(graph: Graph) -> Graph:
