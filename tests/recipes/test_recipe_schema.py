@@ -43,6 +43,7 @@ EVERY_SETTING = {
     "bias_scale_factor": 2,
     "recovery": ["equalize", "bias"],
     "memory": "2GB",
+    "synthetic_fit": 8,
     "fit_rounds": 2,
     "time_budget": 60,
     "task": {"out": "mask"},

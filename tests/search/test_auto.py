@@ -132,7 +132,7 @@ def test_without_data_ops_are_dynamic_only_where_that_is_fast(cpu):
     features = net.conv(net.depthwise(net.conv(net.feed("x", (1, 8, 8, 3)), 128)), 64, name="deep")
     found = modes(ai_quant.explain(net.model(net.dense(net.reshape(features, 1, -1), 64)), cpu=cpu))
     assert found == {
-        "conv": "weight-only",
+        "conv": "weight-only" if cpu == "avx2" else "dynamic",
         "depthwise": "weight-only",
         "deep": "dynamic",
         "reshape": "float",
@@ -144,7 +144,7 @@ def test_without_data_ops_are_dynamic_only_where_that_is_fast(cpu):
     ("recipe", "named"),
     [
         ("static_wi8_ai16", 'CONV_2D "stem"'),
-        ("dynamic_wi8_afp32", 'DEPTHWISE_CONV_2D "depthwise0"'),
+        ("dynamic_wi8_afp32", 'CONV_2D "point0"'),
         ("weight_only_wi4_afp32", '"stem"'),
     ],
 )

@@ -57,7 +57,7 @@ def test_effort_bounds_the_samples_and_a_slow_model_is_not_run(monkeypatch):
     model, _ = two_layers()
     assert "on 8 synthetic samples" in str(ai_quant.quantize(model, effort="quick").report)
     monkeypatch.setattr(latency, "model_seconds", lambda *_: 1.0)
-    monkeypatch.setattr(without_data, "_measured", None)
+    monkeypatch.setattr(without_data, "_Search", None)
     assert str(ai_quant.quantize(model).report).startswith("undecided: nothing was measured")
 
 

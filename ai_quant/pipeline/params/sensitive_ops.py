@@ -121,6 +121,8 @@ class _Finder:
         op = plan.op
         ops = (op, *moment_ops(self._graph, op))
         levels = min(map(self._levels, ops))
+        if any(self._plans[own.id].mode is Mode.WEIGHT_ONLY for own in ops):  # a rounded window no longer sums to 1
+            levels = min(levels, _INT8_LEVELS)
         if len(ops) == 1 or levels == math.inf:
             return
         if self._width(op.outputs[0]):

@@ -114,7 +114,7 @@ def test_the_table_lacks_no_kernel(dtype):
         ("CONV_2D", rules.dynamic(), 5),
         ("CONV_2D", rules.dynamic(8, "TENSORWISE"), 2),
         ("CONV_2D", rules.static(8, 4), 7),
-        ("DEPTHWISE_CONV_2D", rules.dynamic(), 6),
+        ("DEPTHWISE_CONV_2D", rules.dynamic(operation="DEPTHWISE_CONV_2D"), 6),
         ("FULLY_CONNECTED", rules.dynamic(), 12),
         ("FULLY_CONNECTED", rules.static(8, 4), 10),
         ("FULLY_CONNECTED", rules.static(16, 4), 13),

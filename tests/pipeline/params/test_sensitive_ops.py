@@ -163,15 +163,15 @@ def smooth_pictures(net):
     return net.feed("x", values=np.float32(levels + net.normal(16, 1, 8, 8, 4, scale=0.03)))
 
 
-@pytest.mark.parametrize("recipe", [DYNAMIC, STATIC])
+@pytest.mark.parametrize("recipe", [DYNAMIC, STATIC, "weight_only_wi8_afp32"])
 @pytest.mark.parametrize(("average", "square"), [*((a, "MUL") for a in AVERAGES), ("box", "SQUARE"), ("box", "POW")])
 def test_a_variance_from_moments_stays_float(average, square, recipe):
     net = Net()
     x = smooth_pictures(net)
+    has_filters = average not in ("pool", "mean")
     average, square = AVERAGES[average], SQUARES[square]
     variance = net.binary("SUB", average(net, square(net, x)), square(net, average(net, x)))
     result, snr = quantized_with_a_head(net, net.binary("MUL", variance, 500.0), recipe)
-    has_filters = any("CONV" in kind for kind in litert.kinds(result))
     assert snr > 28 and fragile_ops(result) == ({"SUB"} if has_filters or recipe == STATIC else set())
 
 
