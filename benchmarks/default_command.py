@@ -71,7 +71,12 @@ def default_command(models: list[tuple[str, Path, Path]], scratch: Path) -> Goal
         output = scratch / f"{name}.tflite"
         command = [sys.executable, "-m", "ai_quant", "quantize", str(model), "-o", str(output), "--json"]
         start = cpu_seconds()
-        report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+        ran = subprocess.run(command, capture_output=True)
+        if b"nothing to gain" in ran.stdout + ran.stderr:
+            print(f"{name}: it is refused, as it would grow", flush=True)
+            continue
+        ran.check_returncode()
+        report = json.loads(ran.stdout)
         seconds = cpu_seconds() - start
         as_float32 = dequantize_weights(expand_constants(read_model(ModelSource.open(model))))
         row = {

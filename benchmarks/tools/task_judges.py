@@ -99,6 +99,11 @@ def yolo_recall(expected: Outputs, actual: Outputs, truth: Truth) -> float:
 
 def detr_recall(expected: Outputs, actual: Outputs, truth: Truth) -> float:
     """The queries with a score of 0.7 that have no partner with 0.5. The outputs are boxes and logits."""
+    return 100 * float(1 - np.mean(detr_overlaps(expected, actual) >= MATCHED))
+
+
+def detr_overlaps(expected: Outputs, actual: Outputs) -> np.ndarray:
+    """The IoU of each of those queries with its partner."""
 
     def detections(boxes: np.ndarray, logits: np.ndarray, least: float) -> np.ndarray:
         odds = np.exp(logits - logits.max(1, keepdims=True))
@@ -106,11 +111,11 @@ def detr_recall(expected: Outputs, actual: Outputs, truth: Truth) -> float:
         corners = boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2
         return np.column_stack([*corners, scores.max(1), scores.argmax(1)])[scores.max(1) >= least]
 
-    hits = []
+    best = []
     for photo in range(len(expected[0])):
         offered = detections(actual[0][photo, 0], actual[1][photo, 0], 0.5)
         for box in detections(expected[0][photo, 0], expected[1][photo, 0], 0.7):
             ious = overlaps(box, offered)
-            hits.append(ious.max(initial=0) >= MATCHED)
-            offered = np.delete(offered, ious.argmax(), axis=0) if hits[-1] else offered
-    return 100 * float(1 - np.mean(hits))
+            best.append(ious.max(initial=0))
+            offered = np.delete(offered, ious.argmax(), axis=0) if best[-1] >= MATCHED else offered
+    return np.array(best)
