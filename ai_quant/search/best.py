@@ -65,15 +65,23 @@ class RecoverySearch:
         for steps in list(dict.fromkeys(slow_sets))[: effort_of(self._recipe.settings).best_reconstructions]:
             self._try(steps)
 
-        winners = [steps for steps, merit in self._merits.items() if steps and merit > baseline]
-        if winners:
-            best = max(winners, key=self._merits.__getitem__)
+        usual = (*harmless, *RECONSTRUCTION_STEPS)
+        best = max(self._merits, key=self._merits.__getitem__, default=())
+        if usual in self._merits and not self._surely_leads(self._candidate(best), self._candidate(usual)):
+            best = usual
+        if best and self._merits[best] > -SNR_LIMIT_DB:
             chosen = self._candidate(best)
             gain = _mean_quality(chosen) - _mean_quality(plain)
-            if gain > max(plain.quality.margins_db, default=0) or self._wins_on_fitted(chosen, plain):
-                gained = f"gains {gain:.1f} dB on {self._judged.description}"
-                return _remarked(chosen, f"recovery by {', '.join(chosen.steps)} {gained}")
+            is_in_doubt = gain > 0 or (best == usual and not self._surely_leads(plain, chosen))
+            if gain > _margin_db(plain) or (is_in_doubt and self._wins_on_fitted(chosen, plain)):
+                found = f"gains {gain:.1f} dB" if gain > 0 else "is within chance of none"
+                return _remarked(chosen, f"recovery by {', '.join(chosen.steps)} {found} on {self._judged.description}")
         return _remarked(plain, "no step of recovery beats plain min-max")
+
+    def _surely_leads(self, candidate: Candidate, usual: Candidate) -> bool:
+        """All steps together are most often the best, and a few samples rank candidates mostly by chance."""
+        chance = _CHANCE_DB + 2 * max(_margin_db(candidate), _margin_db(usual))
+        return self._merit(candidate) - self._merit(usual) > chance
 
     def _wins_on_fitted(self, chosen: Candidate, plain: Candidate) -> bool:
         """A small gain may be chance. It is, if the samples that favour the recovery do not show it."""
@@ -105,6 +113,10 @@ class RecoverySearch:
 
     def _candidate(self, steps: Steps) -> Candidate:
         return self._candidates.get(with_steps(self._recipe, steps))
+
+
+def _margin_db(candidate: Candidate) -> float:
+    return max(candidate.quality.margins_db, default=0)
 
 
 def _mean_quality(candidate: Candidate) -> float:
