@@ -13,7 +13,7 @@ from ai_quant.pipeline.calibration.needs import needed_statistics
 from ai_quant.pipeline.job import Job
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.library import load_recipe
-from ai_quant.recipes.precisions import STATIC_8, Precision
+from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, Precision
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import BEST
 from ai_quant.search.auto import choose_rules, fallbacks
@@ -39,7 +39,7 @@ def resolve(job: Job, recipe: Recipe, plan_only: bool = False, boldest: Precisio
 
 
 def _search_and_build(job: Job, recipe: Recipe, plan_only: bool, boldest: Precision) -> Build:
-    if recipe.is_auto and (usual := usual_recipe(job, recipe)):
+    if recipe.is_auto and boldest is not FLOAT16 and (usual := usual_recipe(job, recipe)):
         built = _build(job, replace(recipe, rules=load_recipe(usual).rules, is_auto=False), plan_only)
         remark = f"it is a language model, so auto chose {usual}; llm_wi4 and `tune` give smaller files"
         return replace(built, remarks=(remark,))
@@ -76,7 +76,7 @@ def first_accepted(
     Under `auto` a safer form follows if LiteRT refuses one, or if `accept` also returns an objection to it.
     """
     warnings: tuple[str, ...] = ()
-    *bolder, safest = fallbacks(job, recipe)
+    *bolder, safest = (DYNAMIC_8, FLOAT16) if recipe.is_auto and usual_recipe(job, recipe) else fallbacks(job, recipe)
     for boldest in bolder:
         try:
             result, objection = accept(_warned(resolve(job, recipe, plan_only, boldest), warnings))
@@ -95,7 +95,7 @@ def _warned(built: Build, warnings: tuple[str, ...]) -> Build:
 def usual_recipe(job: Job, recipe: Recipe) -> str | None:
     """Return the driver's recipe, if the model is for a CPU and nothing asks for integer activations."""
     settings = recipe.settings
-    wants_integers = settings.has_integer_io or settings.overrides or settings.recovery
+    wants_integers = settings.has_integer_io or settings.target.integer_only or settings.overrides or settings.recovery
     if wants_integers or settings.cost is None or job.given_statistics is not None:
         return None
     return job.driver.usual_recipe if job.driver else None

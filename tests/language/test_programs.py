@@ -17,6 +17,7 @@ from ai_quant.litert.model.source import ModelSource
 from tests.support import rules
 from tests.support.encoder_decoder import CONTEXT, DECODING, FRAMES, PROMPT, STOP, Model, features, step, transcribe
 from tests.support.litert import ops, snr_db
+from tests.support.nets import Net, options
 
 X = features()
 HELD_OUT = (3, 5, 11, 12)
@@ -82,6 +83,31 @@ def test_the_encoders_padding_mask_reaches_the_decoder():
     program = program_of(Model(padded=True).encoder().decoder().content(), {"features": X, "mask": masks})
     assert program.roles.links["mask"] == "mask" and list(program.roles.masks) == ["causal_mask"]
     assert all(np.array_equal(feed["mask"], masks[0]) for _, feed in program.calls)
+
+
+def test_a_text_model_whose_decoder_takes_any_length():
+    net = Net()
+    table = net.normal(20, 8)
+
+    def looked_up(ids):
+        return net.op("GATHER", table, ids, options=options("Gather"))
+
+    hidden, mask = looked_up(net.argument("args_0", (1, 4), "int32")), net.argument("args_1", (1, 4), "int32")
+    net.end(signature="encode", output_0=net.binary("MUL", hidden, net.reshape(net.op("CAST", mask), 1, 4, 1)))
+    weights = net.reshape(net.op("CAST", net.argument("args_0", (1, 4), "int32")), 1, 1, 4)
+    summary = net.matmul(weights, net.argument("args_1", (1, 4, 8)))
+    tokens = net.feed("args_2", values=np.ones((1, 1, 2), np.int32), shape_signature=(1, -1))
+    head = net.normal(20, 8)
+    logits = net.dense(net.binary("ADD", looked_up(tokens), summary), weights=head, bias=None)
+    net.end(signature="decode", output_0=logits)
+
+    ids, mask = np.array([[3, 4, 5, 6]], np.int32), np.array([[1, 1, 1, 0]], np.int32)
+    expected = list(PROMPT)
+    for _ in range(3):
+        expected.append(int((head @ (table[expected[-1]] + table[3:6].sum(0))).argmax()))
+    program = program_of(net.model(), {"args_0": ids, "args_1": mask}, stop=expected[-1])
+    assert program.roles.links == {"args_0": "args_1", "args_1": "output_0"}
+    assert transcripts(program) == [expected[: expected.index(expected[-1], 2) + 1]]
 
 
 def test_links_that_nothing_tells_need_the_flag():
@@ -177,6 +203,11 @@ def test_a_table_is_stored_once_though_the_head_has_a_factor_in_it(recipe):
     assert snr_db(0.7 * logits, transcribe(scaled, X[0], tokens)[1]) > 80
 
 
+def test_a_gate_that_int8_fails_makes_auto_try_float16_next():
+    result = ai_quant.quantize(usual(), data=features(64), min_snr=50, **DECODING)
+    assert sum("auto gave up" in own for own in result.warnings) == 1 and result.report.snr_db > 50
+
+
 def test_tune_spends_a_size_where_the_chain_gains_most():
     plain = [ai_quant.quantize(usual(), recipe, X, **DECODING) for recipe in ("llm_wi4", "llm_wi8")]
     sizes = [len(own.quantized_model) for own in plain]
@@ -185,6 +216,8 @@ def test_tune_spends_a_size_where_the_chain_gains_most():
     assert result.report.measured_on == "4 held-out samples"
     assert {"int8" in layer.precision for layer in result.tuning.layers} == {True, False}
     assert figures_of(result)["kl_divergence"] < 0.75 * figures_of(plain[0])["kl_divergence"]
+    with pytest.raises(RecipeError, match="gate the result"):
+        ai_quant.tune(usual(), X, max_drop=1, **DECODING)
 
 
 def decode(model, sample):
@@ -227,7 +260,7 @@ def test_a_function_that_miscalls_the_model_is_told_how(function, message):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("given", "message"),
     [
         ({"stop": None}, "pass --prompt and --stop"),
         ({"stop": 48}, "48 tokens, and so no 48"),
@@ -239,9 +272,9 @@ def test_a_function_that_miscalls_the_model_is_told_how(function, message):
         ({"data": None}, "name those with -d"),
     ],
 )
-def test_decoding_that_cannot_work_is_refused(options, message):
+def test_decoding_that_cannot_work_is_refused(given, message):
     with pytest.raises((DataError, RecipeError), match=message):
-        ai_quant.quantize(usual(), **({"data": X} | DECODING | options))
+        ai_quant.quantize(usual(), **({"data": X} | DECODING | given))
 
 
 def test_saved_statistics_give_the_same_model():

@@ -23,7 +23,7 @@ from ai_quant.evaluation.evaluator import Original
 from ai_quant.evaluation.exam import Exam
 from ai_quant.evaluation.gates import Gates
 from ai_quant.evaluation.layers import GOOD_SNR_DB, measure_layers
-from ai_quant.evaluation.measurement import measure
+from ai_quant.evaluation.measurement import Measurement, measure
 from ai_quant.evaluation.outputs import OutputComparison, OutputMeters, lost_channels_by_tensor, with_top1_for_classes
 from ai_quant.evaluation.pairing import Pairing
 from ai_quant.evaluation.verdict import DEGRADED, RUINED, judge
@@ -143,7 +143,7 @@ def compare(
         measurement, outputs = on_text.measure(sources[1])
     if program and not measurement.faults:
         measurement = program.measure(quantized_request, has_learnt=False)
-        outputs = {title: own for title, own in outputs.items() if title in measurement.snr_db} or outputs
+        outputs = _outputs_of(measurement) or outputs
     if not outputs:
         raise ModelError(f"{sources[0].name}: it has no numeric output to compare; export it with its outputs")
     float_ms, quantized_ms = (round(1000 * best, 5) for best in seconds)
@@ -195,6 +195,15 @@ class _FirstSamples:
 
     def result(self) -> list[Sample]:
         return self.samples
+
+
+def _outputs_of(measurement: Measurement) -> dict[str, OutputComparison]:
+    """Return the table of outputs for what a program returns."""
+    divergences = {title: task.figures.get("kl_divergence") for title, task in measurement.tasks.items()}
+    return {
+        title: OutputComparison(snr_db, None, None, None, kl_divergence=divergences.get(title))
+        for title, snr_db in measurement.snr_db.items()
+    }
 
 
 def _layer_samples(layers: bool | int | None, model_bytes: int) -> int:

@@ -82,6 +82,9 @@ def tune(
         job, _ = open_job(source, recipe, data)
         if program_in(job):
             refuse_labels(source.name, labels, metric)
+            if budget.max_drop is not None:
+                fix = "give another budget, and then gate the result with `ai-quant compare --max-drop`"
+                raise RecipeError(f"{source.name}: tune cannot search for a drop in what a program returns; {fix}")
         if chain := tune_encoder_decoder(job, recipe, budget):
             return deliver(chain[0], output, overwrite, chain[1], partial(write_part, demands=demands), demands)
         job.refuse_guessed_ranges()

@@ -75,8 +75,8 @@ def entries_of(graph: Graph, state: StatePairs) -> list[Entry]:
 def find_encoder_decoder(entries: Sequence[Entry], named: Mapping[str, str]) -> EncoderDecoder:
     """Return the roles, with the user's `named` links. Raise `DataError` if there are none, or if they are unclear."""
     decoders = [(entry, *found) for entry in entries if (found := _tokens_and_logits(entry))]
-    # A prefill reads a fixed run of tokens into its cache. Without a cache, a call of one token forgets all others.
-    decoders.sort(key=lambda found: (found[0].input(found[1]).stated_shape[-1] == 1) != bool(found[0].state))
+    # A decoder with a cache comes first. One that has none and reads one token may keep its state within.
+    decoders.sort(key=lambda found: (not found[0].state, found[0].input(found[1]).stated_shape[-1] == 1))
     where = entries[0].graph.source
     errors = []
     for decoder, tokens, logits in decoders:
@@ -98,6 +98,8 @@ def _tokens_and_logits(entry: Entry) -> tuple[str, str] | None:
     tokens = max(rows, key=rows.__getitem__, default=None)
     if tokens is None or not rows[tokens] or entry.input(tokens).size != entry.input(tokens).shape[-1]:
         return None
+    if entry.state and entry.input(tokens).stated_shape[-1] > 1:
+        return None  # a prefill
     outputs = [name for name in entry.signature.outputs if name not in entry.state.values()]
     widths = {name: entry.output(name).shape[-1] for name in outputs if entry.output(name).shape}
     found = [name for name in widths if "logits" in name.lower()] or [n for n in widths if widths[n] == rows[tokens]]
@@ -160,7 +162,8 @@ def _with_own_inputs(encoder: Entry, decoder: Entry, links: dict[str, str], toke
         given = [own for own in encoder.signature.inputs if _fits(encoder.input(own), tensor)]
         if len(given) > 1:
             kinds = {own: input_roles(encoder.graph)[encoder.input(own).id].kind for own in given}
-            given = [name] if name in given else [own for own in given if kinds[own] is role.kind]
+            is_named = name in given and not _UNNAMED.fullmatch(name)
+            given = [name] if is_named else [own for own in given if kinds[own] is role.kind]
         is_index = _is_integer(tensor) and role.kind is not Kind.MASK and (role.vocabulary or tensor.size == 1)
         if len(given) == 1 and not is_own and not is_index:
             links[name] = given[0]
