@@ -27,7 +27,7 @@ from ai_quant.litert.runtime.worker import in_child, works_in_place
 
 _BATCH_VALUES = 1 << 21  # larger batches take more memory, and smaller ones slow the matrix products
 _THREADED_FROM_BYTES = 1 << 19  # of a segment's file; below that, threads cost more than they save
-_SIDE_BY_SIDE_VALUES = 1 << 15  # of the results for one sample; with fewer, the time goes to Python
+_SIDE_BY_SIDE_VALUES = 1 << 16  # of the activations for one sample; with fewer, the time goes to Python
 
 
 @dataclass(frozen=True)
@@ -184,5 +184,5 @@ class ActivationCache:
 def _are_apart(segment: Segment) -> bool:
     """Tell whether samples may pass a segment in any order, and are large enough to gain from that."""
     graph = segment.graph
-    is_coarse = sum(graph.tensors[i].size for op in graph.ops() for i in op.outputs) >= _SIDE_BY_SIDE_VALUES
+    is_coarse = sum(own.size for own in graph.tensors.values() if not own.is_constant) >= _SIDE_BY_SIDE_VALUES
     return is_coarse and not any(segment.state.values()) and all(is_pure(graph, op) for op in graph.ops())

@@ -160,7 +160,10 @@ def _write_cropped(new: Rewriter, crops: Crops, cropped: Collection[int]) -> Non
             part_id = new.like(source, _cropped_shape(source, crop))
             inputs[position] = new.cut(source.id, part_id, {crop.axis: (crop.start, crop.size)})
     if op.kind in RESHAPES:
-        shape = new.constant(np.array(new.result.shape, np.int32))
+        sizes = np.array(new.result.shape, np.int32)
+        if op.kind == "RESHAPE" and (stated := new.graph.constant(op.input(1))) and stated.size == sizes.size:
+            sizes[stated.values().reshape(-1) < 0] = -1  # as users resize a batch that the file calls fixed
+        shape = new.constant(sizes)
         new.ops.append(replace(op, kind="RESHAPE", inputs=(inputs.get(0, op.inputs[0]), shape), options=None))
     else:
         new.keep(op, inputs)
