@@ -164,6 +164,13 @@ def test_signatures_with_kv_caches_share_their_fitted_weights(samples):
     assert all(litert.snr_db(decoded(model), decoded(fitted.quantized_model, mode)) > floor for mode in (True, False))
 
 
+def test_a_decoder_with_large_inputs_gets_fewer_synthetic_calls(monkeypatch):
+    graph = graph_of(Decoder(layers=1).cached())
+    monkeypatch.setattr(synthetic, "_MOST_FITTED_VALUES", 20 * (language.CONTEXT + 2))
+    calls, _ = synthetic.calls_for_fitting(graph, state_pairs(graph))
+    assert sum(key == "decode" for key, _ in calls) == 20
+
+
 def test_synthetic_calls_have_valid_tokens_positions_and_masks():
     graph = graph_of(Decoder(layers=1).cached())
     calls, warnings = synthetic.calls_for_fitting(graph, state_pairs(graph))

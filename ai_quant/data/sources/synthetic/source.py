@@ -26,6 +26,7 @@ _USUAL_VALUES = 1 << 24  # of all samples; unless a count is given, large inputs
 _KEPT_VALUES = 1 << 25  # up to this, the samples are made once and kept in memory
 _FITTED_TOKENS = 8192  # of all calls, where layers are fitted without samples
 _MOST_FITTED_CALLS = 512  # of one signature, which limits one that takes a token at a time
+_MOST_FITTED_VALUES = 1 << 28  # of one signature's calls, which the fit keeps on disk; an encoder's results are large
 
 
 @dataclass(frozen=True)
@@ -119,12 +120,17 @@ def calls_for_fitting(graph: Graph, state: StatePairs) -> tuple[SyntheticCalls, 
         for signature in graph.entry_points
     }
     counts = {
-        key: min(math.ceil(_FITTED_TOKENS / (_rows(own) * len(makers))), _MOST_FITTED_CALLS)
+        key: min(math.ceil(_FITTED_TOKENS / (_rows(own) * len(makers))), _MOST_FITTED_CALLS, _calls_with_room(own))
         for key, own in makers.items()
     }
     has_tokens = any(role.kind is Kind.TOKENS for role in input_roles(graph).values())
     warning = "the model takes no tokens, so its weights were fitted to noise; pass samples for a closer result"
     return SyntheticCalls(graph, makers, counts, is_text=True), [] if has_tokens else [warning]
+
+
+def _calls_with_room(makers: Mapping[str, Maker]) -> int:
+    values = sum(math.prod(maker.shape) for maker in makers.values())
+    return max(_MOST_FITTED_VALUES // max(values, 1), _LEAST_COUNT)
 
 
 def _rows(makers: Mapping[str, Maker]) -> int:
