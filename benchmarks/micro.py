@@ -135,13 +135,16 @@ def repeats(setup: Setup) -> Iterator[str]:
     for model in runnable_models(MEDIAPIPE):
         calibration, evaluation = _samples(model)
         plain = len(quantized(model, STATIC, calibration))
-        # A custom op cannot be int8, so the target must take floats there.
-        has_custom = any(read_model(model.read_bytes()).ops("CUSTOM"))
-        target = INT8_ONLY | ({"types": ["int8", "float32"]} if has_custom else {"integer_only": True})
+        # A custom op cannot be int8, so the target takes floats there, and nowhere else.
+        custom = {op.title for op in read_model(model.read_bytes()).ops("CUSTOM")}
+        floats = {"types": ["int8", "float32"]}
+        islands: dict[str, Any] = {"extends": "cpu", "custom_ops": dict.fromkeys(custom, floats)}
+        islands["ops"] = dict.fromkeys(litert.CONVERSIONS, floats)
+        target = INT8_ONLY | (islands if custom else {"integer_only": True})
         limit = int(MOST_GROWTH * plain)
         tuned = ai_quant.tune(model, calibration, max_size=limit, target=target, io="int8", allow_inaccurate=True)
-        if floats := set(litert.float_ops(tuned)) - {"CUSTOM"}:
-            print(f"{model.stem} has float ops: {', '.join(sorted(floats))}")
+        if kinds := set(litert.float_ops(tuned)) - {"CUSTOM"}:
+            yield f"{model.stem} has float ops: {', '.join(sorted(kinds))}"
         expected = litert.run(model, evaluation)
         before, after = (
             statistics.mean(

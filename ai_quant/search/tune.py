@@ -36,7 +36,6 @@ _RECONSTRUCTION_DB = 4.0  # what reconstructing the layers is hoped to gain on o
 # Speed breaks ties: the float model's time is worth 0.4 dB under a size limit, and otherwise 3% of the int8 size.
 _TIME_FOR_NOISE = 0.1
 _TIME_FOR_SIZE = 0.03
-_LEAST_ROUNDING_SHARE = 0.2  # of the noise, from int8 activations; copies of channels could gain a decibel at most
 _FIRST_REPEATS_SHARE = 0.97  # of the spare bytes, as their estimate is not exact
 _LEAST_REPEATS_SHARE = 0.03  # of the file
 
@@ -124,27 +123,30 @@ class TuneSearch:
         if not self._deadline.has_passed:
             search(problem, goal, partial(self._try, steps), rounds + _CORRECTIONS, self._deadline)
         self._try(self._steps, self._finest().assignment)
-        self._try_repeats(self._finest())
-        return Outcome(self._finest(), self._check(self._finest()), is_met=True)
+        # Copies only make steps finer, which the SNR shows more steadily than a task's few changed answers do.
+        chosen = max(plain := self._finest(), self._try_repeats(plain), key=lambda trial: trial.made.quality.snr_db)
+        return Outcome(chosen, self._check(chosen), is_met=True)
 
-    def _try_repeats(self, trial: Trial[Candidate]) -> None:
-        """Spend what the limits leave of a trial on copies of its sensitive int8 channels."""
+    def _try_repeats(self, trial: Trial[Candidate]) -> Trial[Candidate]:
+        """Spend what the limits leave of a trial on copies of its sensitive int8 channels, or else return it."""
         size = trial.made.bytes
         spare = min(self._budget.max_bytes or 2 * size, 2 * size) - size
         noises = rounding_noises(self.space, self.problem, trial.assignment)
-        if not (self._quick_steps and "rounding" in self._steps and sum(noises.values()) > _LEAST_ROUNDING_SHARE):
-            return
+        is_mostly_int8 = self.problem.is_int8[list(trial.assignment)].mean() > 0.5
+        if not (noises and is_mostly_int8 and self._quick_steps and "rounding" in self._steps):
+            return trial
         ram = self._budget.max_ram_bytes and self._budget.max_ram_bytes - (trial.made.footprint.ram_bytes or 0)
         share = _FIRST_REPEATS_SHARE
         for _ in range(_CORRECTIONS):
             if share * spare < _LEAST_REPEATS_SHARE * size or self._deadline.has_passed:
-                return
+                break
             repeats = Repeats(int(share * spare), ram and int(share * ram / 2), noises)
             tried = self._try(self._steps, trial.assignment, repeats=repeats)
             if is_within(tried, self._limits):
-                return
+                return tried
             grown = tried.made.bytes - size
             share *= _FIRST_REPEATS_SHARE * spare / grown if grown > spare else 0.5
+        return trial
 
     def _finest(self) -> Trial[Candidate]:
         fitting = (trial for trial in self.trials if is_within(trial, self._limits))
