@@ -25,7 +25,7 @@ from ai_quant.pipeline.job import Job
 from ai_quant.pipeline.lowering.lower import lower
 from ai_quant.pipeline.reconstruction.layerwise import with_stand_in_bases
 from ai_quant.recipes.config import BLOCK_SIZES, dynamic_config
-from ai_quant.recipes.precisions import Precision, exact_rules
+from ai_quant.recipes.precisions import WEIGHTS_8, Precision, exact_rules
 from ai_quant.recipes.rules import Recipe
 from ai_quant.search.goals import LeastNoise, is_within
 from ai_quant.search.loop import Trial, search
@@ -111,7 +111,7 @@ class FormatSearch(ABC):
 
     def recipe_for(self, job: Job, choices: Choices) -> Recipe:
         """Return the explicit recipe of one section, with the time that the search has left for its fit."""
-        wanted = {op.id: (precision_of(_LARGEST), "") for op in job.original.ops("CONV_2D")}
+        wanted = {op.id: (WEIGHTS_8, "") for op in job.original.ops("CONV_2D")}
         wanted |= {
             op.origin: (precision_of(chosen), "")
             for matrix, chosen in choices.items()
