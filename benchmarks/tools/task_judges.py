@@ -48,7 +48,8 @@ def r_squared_in(slices: Sequence[Sequence[int]]) -> Judge:
     """The same for the worst of the unlike quantities that lie side by side along the first output's last axis."""
 
     def judge(expected: Outputs, actual: Outputs, truth: Truth) -> float:
-        wanted, got = ([side[0][..., start:stop] for start, stop in slices] for side in (expected, actual))
+        varying = [(start, stop) for start, stop in slices if np.ptp(expected[0][..., start:stop], 0).any()]
+        wanted, got = ([side[0][..., start:stop] for start, stop in varying] for side in (expected, actual))
         return r_squared(wanted, got, truth)
 
     return judge
