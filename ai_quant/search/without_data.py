@@ -34,6 +34,7 @@ from ai_quant.search.transformers import smoothed_recipe
 
 _LEAST_SAMPLES = 8  # with fewer, a measurement says too little
 _FITTED_SAMPLES = 16
+_LOADED_BYTES_A_SECOND = 512 << 20  # each candidate is written and loaded, which no estimate of a call counts
 _SMOOTHING_EFFORT = 8  # times the usual work, which a transformer is worth, as smoothing gains it 3 to 10 dB
 
 
@@ -41,7 +42,8 @@ def measure_weights(job: Job, writer: RecipeWriter, plain: Recipe, may_be_dynami
     """Return the best build on the job's samples or on synthetic ones, or else `plain`, with all weights int8."""
     effort = effort_of(writer.settings)
     affordable = effort.synthetic_seconds / (latency.CALL_SECONDS + latency.model_seconds(job.original))
-    may_search = bool(job.samples) or affordable >= _LEAST_SAMPLES
+    loads_in_time = job.source.size <= effort.synthetic_seconds * _LOADED_BYTES_A_SECOND
+    may_search = bool(job.samples) or (affordable >= _LEAST_SAMPLES and loads_in_time)
     may_smooth = may_be_dynamic and affordable * _SMOOTHING_EFFORT >= _LEAST_SAMPLES
     smoothed = smoothed_recipe(job.expanded, writer) if may_smooth else None
     if not (may_search or smoothed):

@@ -101,3 +101,10 @@ def test_the_clock_overrules_the_cost_model_on_this_cpu(monkeypatch, has_data, s
     monkeypatch.setattr(FootprintMeter, "_measure", None)  # neither the recipe nor a named CPU is timed
     assert ai_quant.quantize(model, result.recipe, given["data"]).quantized_model == result.quantized_model
     assert "timed" not in str(ai_quant.quantize(model, cpu="dot-product", **given).report)
+
+
+def test_a_model_that_takes_too_long_to_load_is_not_run(monkeypatch):
+    model, _ = two_layers()
+    monkeypatch.setattr(without_data, "_LOADED_BYTES_A_SECOND", len(model) // 2)
+    assert str(ai_quant.quantize(model).report).startswith("undecided: nothing was measured")
+    assert "synthetic samples" in str(ai_quant.quantize(model, effort="thorough").report)
