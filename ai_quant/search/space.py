@@ -91,13 +91,34 @@ class SearchSpace:
         """Return the explicit recipe of an assignment, with these steps of recovery. `reasons` are by group."""
         choices: dict[Op, tuple[Precision, str]] = {}
         wide_ends = set()
-        for index, (group, choice) in enumerate(zip(self.groups, assignment, strict=True)):
+        for index, (group, choice) in enumerate(zip(self.groups, self.tied(assignment), strict=True)):
             if group.is_boundary and self.precisions[choice] is STATIC_16 and self._has_free_ports:
                 wide_ends.add(group.ops[0].kind)
             elif not group.is_boundary:
                 reason = reasons.get(index, "") if reasons else ""
                 choices |= dict.fromkeys(group.members, (self.precisions[choice], reason))
         return with_steps(self._writer.write(self.graph, choices, wide_ends), steps)
+
+    def tied(self, assignment: Assignment) -> Assignment:
+        """Return the assignment with float16 for all readers of weights that one has so. Two copies would be larger."""
+        choices = list(assignment)
+        for readers in self._sharing:
+            half = next((choices[index] for index in readers if self.precisions[choices[index]] is FLOAT16), None)
+            if half is not None and self.problem.is_allowed[readers, half].all():
+                for index in readers:
+                    choices[index] = half
+        return tuple(choices)
+
+    @cached_property
+    def _sharing(self) -> list[list[int]]:
+        """The groups that read each matrix of weights which several do, such as a table that is tied to the head."""
+        readers: dict[int, set[int]] = {}
+        for index, group in enumerate(self.groups):
+            for op in filter(has_weights, group.members):
+                operands = (self.graph.tensors[i] for i in op.inputs if i != ABSENT)
+                for tensor in (own for own in operands if own.data and own.is_float and len(own.shape) > 1):
+                    readers.setdefault(id(tensor.data), set()).add(index)
+        return [sorted(groups) for groups in readers.values() if len(groups) > 1]
 
     def precision_of(self, op: Op, choice: int) -> Precision:
         return self._writer.precision_of(self.graph, op, self.precisions[choice])

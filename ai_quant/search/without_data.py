@@ -117,11 +117,11 @@ class _Search:
         self, space: SearchSpace, assignment: Assignment, steps: tuple[str, ...], reasons: dict[int, str]
     ) -> Recipe:
         wanted = {}
-        for index, (group, choice) in enumerate(zip(space.groups, assignment, strict=True)):
+        for index, (group, choice) in enumerate(zip(space.groups, space.tied(assignment), strict=True)):
             for op in group.members:
                 precision = space.precision_of(op, choice)
                 if precision in (DYNAMIC_8, FLOAT16) and has_any_weights(space.graph, op):
-                    wanted[op.origin] = precision, reasons[index] if precision is FLOAT16 else ""
+                    wanted[op.origin] = precision, reasons.get(index, "") if precision is FLOAT16 else ""
         return self._with_fit(with_steps(self.writer.of_weights(wanted), steps))
 
     def _with_fit(self, recipe: Recipe) -> Recipe:

@@ -206,3 +206,16 @@ def test_auto_rather_grows_than_writes_an_inaccurate_model():
     weights[:, 0], values[..., 0] = 50, 0
     model = net.model(net.dense(net.feed("x", values=values), weights=weights))
     assert litert.worst_snr(model, ai_quant.quantize(model, "auto", net.data, recovery="none"), net.data) > 30
+
+
+@pytest.mark.parametrize("has_data", [False, True])
+def test_a_tied_table_is_stored_once_in_whatever_precision(has_data):
+    net = Net(samples=48)
+    rows = net.normal(4000, 64)
+    rows[:, :2] *= 30
+    table = net.const(rows, "table")
+    ids = net.feed("ids", values=net.random.integers(0, 4000, (48, 4)).astype(np.int32))
+    hidden = net.op("TANH", net.dense(net.binary("MUL", net.op("EMBEDDING_LOOKUP", ids, table), np.float32([0.1])), 64))
+    model = net.model(net.op("FULLY_CONNECTED", hidden, table, None, options=options("FullyConnected")))
+    result = ai_quant.quantize(model, data=net.data if has_data else None, cpu="avx2")
+    assert len(result.quantized_model) < 0.55 * len(model)
