@@ -19,7 +19,7 @@ def read(tmp_path, shape, header="timestamp,ax,ay,az", labels=None, rows=ROWS, *
     lines = [",".join(map(str, [*[10 * step] * extras, *row])) for step, row in enumerate(rows)]
     if labels:
         header, lines = f"{header},label", [f"{line},{label}" for line, label in zip(lines, labels, strict=True)]
-    (tmp_path / "log.csv").write_text("\n".join([header, *lines]))
+    (tmp_path / "log.csv").write_text("\n".join([header, *lines]), encoding="utf-8")
     samples = Samples(graph, CsvFile(tmp_path / "log.csv", **options), {})
     return np.array([feed["x"] for _, feed in samples]), samples.labels
 
@@ -43,6 +43,8 @@ def test_a_stride_and_the_other_layouts(tmp_path):
     [
         ("a" * 6 + "b" * 9 + "a" * 5, [0, 6, 10, 15], [0, 1, 1, 0]),
         ("aab" * 6 + "ab", [0, 4, 8, 12, 16], [0, 0, 1, 0, 1]),
+        (["a", "A", "a", "a.", "a", "\uff41", "a", "a", *"b" * 12], [0, 4, 8, 12, 16], [0, 0, 1, 1, 1]),
+        ("A" * 6 + "a" * 14, [0, 6, 10, 14], [0, 1, 1, 1]),
     ],
 )
 def test_a_window_has_one_label(tmp_path, labels, starts, classes):

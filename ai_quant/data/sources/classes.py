@@ -34,7 +34,7 @@ def _number_classes(names: Collection[str], given: ClassesLike | None, wanted: W
     if given is not None:
         listed = _read(given)
         known = _positions(listed)
-        unknown = sorted(name for name in names if name not in known and _plain(name) not in known)
+        unknown = sorted(name for name in names if name not in known and plain_name(name) not in known)
         if unknown:
             where = os.fspath(given) if isinstance(given, str | os.PathLike) else "the classes"
             raise DataError(
@@ -42,8 +42,8 @@ def _number_classes(names: Collection[str], given: ClassesLike | None, wanted: W
             )
     else:
         known = _positions(class_names(wanted.graph))
-    if all(name in known or _plain(name) in known for name in names):
-        return {name: known[name if name in known else _plain(name)] for name in names}
+    if all(name in known or plain_name(name) in known for name in names):
+        return {name: known[name if name in known else plain_name(name)] for name in names}
     widths = class_counts(wanted)
     in_order = {name: number for number, name in enumerate(sorted(names))}
     if all(name.isdecimal() and len(name) < 10 and int(name) < max(widths, default=0) for name in names):
@@ -53,10 +53,10 @@ def _number_classes(names: Collection[str], given: ClassesLike | None, wanted: W
         return as_numbers
     if len(names) in widths:
         return in_order
-    usual = {_plain(name): name for name, _ in reversed(counts.most_common())}
+    usual = {plain_name(name): name for name, _ in reversed(counts.most_common())}
     if len(usual) in widths:
-        numbers = {_plain(name): number for number, name in enumerate(sorted(usual.values()))}
-        return {name: numbers[_plain(name)] for name in names}
+        numbers = {plain_name(name): number for number, name in enumerate(sorted(usual.values()))}
+        return {name: numbers[plain_name(name)] for name in names}
     if widths and len(names) > 1:
         found = listing(f'"{shortened(name, 30)}"' for name in in_order)
         wanted.warn(
@@ -80,10 +80,10 @@ def _read(classes: ClassesLike) -> list[str]:
 def _positions(names: Sequence[str]) -> dict[str, int]:
     """Return each name's first position, under its exact and its plain spelling. The exact one wins."""
     last_first = list(enumerate(names))[::-1]
-    return {spelled(name): number for spelled in (_plain, str) for number, name in last_first}
+    return {spelled(name): number for spelled in (plain_name, str) for number, name in last_first}
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """Return a name without its letter case, spacing and Unicode form."""
     words = unicodedata.normalize("NFKC", name).replace("_", " ").casefold().rstrip(".\0").split()
     return " ".join(words) or name

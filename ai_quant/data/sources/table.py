@@ -21,7 +21,7 @@ from ai_quant.data.sources.base import ClassesLike, DataSource, Part, Wanted
 from ai_quant.data.sources.classes import numbered
 from ai_quant.data.sources.numbers import COMMA, POINT, is_number, parse_number
 from ai_quant.data.sources.sheet import TOTAL, Sheet, is_comment
-from ai_quant.data.sources.windows import Layout, is_clock, layout_of, window_starts
+from ai_quant.data.sources.windows import Layout, evenly_spelled, is_clock, layout_of, window_starts
 from ai_quant.errors import DataError, listing, suggest
 from ai_quant.litert.model.constants import Shape
 from ai_quant.litert.model.graph import Tensor
@@ -73,6 +73,7 @@ class CsvFile(DataSource):
         shape = coercion.row_shape(next(iter(inputs.values())))
         layout = self._layout(shape, len(columns)) if len(inputs) == 1 else None
         if layout:
+            class_names = list(evenly_spelled(class_names, layout.steps))
             starts = window_starts(matrix.count, layout.steps, self.stride or layout.steps, class_names)
             if not starts:
                 rows = text.counted(matrix.count, "row")

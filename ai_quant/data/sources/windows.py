@@ -1,10 +1,12 @@
 """Cut a log, which has one row for each time step, into windows of the length that a model takes."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from ai_quant.data.sources.classes import plain_name
 from ai_quant.litert.model.constants import Shape
 
 _CLOCK_NAMES = re.compile(r"(t|ts|time|time ?stamp|date ?time|date|millis|ms|seconds?|elapsed|sample|step)([ _(\[].*)?")
@@ -36,6 +38,16 @@ def layout_of(shape: Shape, channels: int, may_be_flat: bool) -> Layout | None:
     if len(axes) == 1 and is_series and axes[0] > channels and axes[0] % channels == 0:
         return Layout(axes[0] // channels, is_time_last=False)
     return None
+
+
+def evenly_spelled(labels: Sequence[str], steps: int) -> Iterator[str]:
+    """Yield the labels, so that a few rows of "Walk" do not cut a run of "walk". A whole window of them may differ."""
+    for _, alike in groupby(labels, plain_name):
+        run = list(alike)
+        ((usual, _),) = Counter(run).most_common(1)
+        for name, rows in groupby(run):
+            length = sum(1 for _ in rows)
+            yield from [name if length >= steps else usual] * length
 
 
 def window_starts(count: int, steps: int, stride: int, labels: Sequence[str]) -> list[int]:
