@@ -154,7 +154,7 @@ def _label_warnings(budget: Budget, outcome: Outcome) -> Iterator[str]:
     if budget.max_drop and score and score.count and 100 / score.count > budget.max_drop:
         yield (
             f"each of the {text.counted(score.count, 'held-out label')} counts {100 / score.count:.2g} points, "
-            f"so they cannot confirm {budget}; give more samples"
+            f"so they cannot confirm a drop of at most {budget.max_drop:g}; give more samples"
         )
 
 
