@@ -1,4 +1,4 @@
-"""The setting `repeats`, which `tune` writes: what repeated channels may cost, and where they gain most."""
+"""The setting `repeats`, which the searches write: what repeated channels may cost, and where they gain most."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

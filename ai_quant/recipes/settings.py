@@ -330,7 +330,7 @@ class Settings:
     repeats: Repeats | None = setting(
         None,
         REPEATS,
-        "what recovery may spend on repeating sensitive int8 channels; tune writes it",
+        "what recovery may spend on repeating sensitive int8 channels; auto and tune write it",
     )
     memory: int = setting(
         DEFAULT_MEMORY,

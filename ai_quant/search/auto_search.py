@@ -134,6 +134,11 @@ class AutoSearch:
         attempts = self._space.effort.auto_attempts
         tried, problem = search(problem, _Anticipating(goal, share), try_quickly, attempts + (share == 1), deadline)
         best = self._best(goal, problem, tried)
+        if self._space.settings.target.arena and goal.surplus(best) >= _LARGE_SURPLUS_DB and not deadline.has_passed:
+            # The estimates have overshot, and an arena is scarce: give back what leaves half of that surplus.
+            leaner = replace(goal, constraint=Constraint(GOAL_DB + _LARGE_SURPLUS_DB / 2), preferred=None)
+            tried += filter(leaner.passes, search(problem, leaner, try_quickly, 2, deadline)[0])
+            best = self._best(goal, problem, tried)
         if steps != quick_steps and not deadline.has_passed and goal.surplus(best) < _LARGE_SURPLUS_DB:
             fitted_goal = replace(goal, window=(_WINDOW_DB[0], np.inf), preferred=tried[-1].assignment)
             fitted_goal = replace(goal, preferred=None) if self._seeks_size else fitted_goal

@@ -17,7 +17,7 @@ from ai_quant.pipeline.params.plan import Plan
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.precisions import DYNAMIC_8, Precision
 from ai_quant.search import sensitivity
-from ai_quant.search.op_groups import OpGroup, has_any_weights, results_of
+from ai_quant.search.op_groups import OpGroup, has_any_weights, has_floats, results_of
 from ai_quant.search.problem import NOISE, Problem
 from ai_quant.search.sensitivity import Probe
 from ai_quant.search.space import SearchSpace
@@ -53,8 +53,9 @@ def with_noise(
         costs[group, index] = sum(share * found[change] for change, share in sources.items())
     roundings: dict[tuple[int, ...], np.ndarray] = {}
     for index in rounded:
-        # No probe rounds the tensors of a subgraph that the group calls.
-        rounding = found[index, None] + _GUESSED_NOISE * len(space.groups[index].inner)
+        # No probe rounds the tensors of a call that stays whole.
+        unprobed = sum(has_floats(space.graph, op) for op in space.groups[index].inner)
+        rounding = found[index, None] + _GUESSED_NOISE * unprobed
         roundings[around[index]] = roundings.get(around[index], 0) + rounding
     return problem.with_columns(NOISE, costs, roundings)
 
@@ -127,4 +128,8 @@ def _probing_seconds(space: SearchSpace, probes: Sequence[Probe]) -> float:
         _STEP_SECONDS + 2 * sum(latency.op_seconds(space.graph, op) for op in group.members) for group in space.groups
     ]
     onwards = np.cumsum(own[::-1])[::-1]
-    return float(sum(onwards[probe.group] for probe in probes))
+    starts: dict[OpGroup, int] = {}  # a probe inside a loop runs all of the loop
+    for index, group in enumerate(space.groups):
+        starts.setdefault(group.host or group, index)
+    probed = (space.groups[probe.group] for probe in probes)
+    return float(sum(onwards[starts[group.host or group]] for group in probed))

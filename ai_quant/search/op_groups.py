@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ai_quant.litert.model.graph import ABSENT, Graph, Op, Subgraph
 from ai_quant.litert.ops.stored_weights import has_stored_weights
@@ -17,7 +17,8 @@ class OpGroup:
 
     subgraph: int
     ops: tuple[Op, ...]  # in running order; or a virtual op alone
-    inner: tuple[Op, ...] = ()  # those of the subgraphs that they call
+    inner: tuple[Op, ...] = ()  # those of the subgraphs that they call, unless they have groups of their own
+    host: "OpGroup | None" = None  # for a group inside a loop or a branch, the outermost one that runs it
 
     @property
     def is_boundary(self) -> bool:
@@ -48,6 +49,34 @@ def cut_into_op_groups(
             ops = tuple(sorted(group, key=order.__getitem__))
             result.append(OpGroup(subgraph.index, ops, tuple(_claim_called(graph, ops, called))))
     return result
+
+
+def with_control_flow_opened(graph: Graph, groups: Sequence[OpGroup]) -> list[OpGroup]:
+    """Return the groups, with the float ops of loops and branches in groups of their own, just before their hosts.
+
+    A loop's own group is left with the type of its state. Other calls stay whole, as a runtime may replace them.
+    """
+    total = sum(len(group.inner) for group in groups)
+    result = []
+    for group in groups:
+        if any(op.called_subgraphs and op.kind not in ("WHILE", "IF") for op in group.members):
+            result.append(group)
+            continue
+        claimed = set(group.inner)
+        parts = []
+        for subgraph in (own for own in graph.subgraphs if own.ops and own.ops[0] in claimed):
+            found = _groups(graph, subgraph, lambda op: op.id)
+            found = [ops for ops in found if any(has_floats(graph, op) for op in ops)]
+            most = max(MAX_GROUPS * len(subgraph.ops) // total, 1)
+            parts += [(subgraph.index, tuple(sorted(ops, key=subgraph.ops.index))) for ops in _fewer(found, most)]
+        claimed -= {op for _, ops in parts for op in ops}
+        host = replace(group, inner=tuple(op for op in group.inner if op in claimed))
+        result += [*(OpGroup(index, ops, host=host) for index, ops in parts), host]
+    return result
+
+
+def has_floats(graph: Graph, op: Op) -> bool:
+    return any(graph.tensors[i].is_float for i in op.operands)
 
 
 def results_of(graph: Graph, group: OpGroup) -> Iterator[int]:

@@ -1,6 +1,7 @@
 """How much noise reaches the outputs when one group of a float model is quantized, and no other.
 
-Each group is a model of its own, so a probe runs only its quantized form and the groups that depend on it.
+Each group is a model of its own, so a probe runs only its quantized form and the groups that depend on it. A group
+inside a loop or a branch is changed in place, and its host runs, so its noise builds up over the rounds.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from ai_quant.base.progress import track
 from ai_quant.evaluation.metrics import Output, power
 from ai_quant.litert.model.calls import Feed, Sample
 from ai_quant.litert.model.edit import Edit
+from ai_quant.litert.model.extract import extract
 from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.model.qparams import Decoded
 from ai_quant.litert.ops.roles import Slot
@@ -69,7 +71,8 @@ def measure(
         named = ((at, name) for at, (key, name) in enumerate(outputs) if key == signature.key)
         watched = [(at, signature.outputs[part]) for at, name in named for part in signature.parts_of(name)]
         signals = {tensor: sum(_power(values.get(tensor)) for values in exact) for _, tensor in watched}
-        numbers = [number for number, probe in enumerate(probes) if probe.group in own_groups]
+        hosts = (groups[probe.group].host or groups[probe.group] for probe in probes)
+        numbers = [number for number, host in enumerate(hosts) if host.subgraph == signature.subgraph]
         width = chain.width(exact)
         for start in track(range(0, len(numbers), width), "probing", "op"):
             if job.deadline.has_passed:
@@ -97,8 +100,10 @@ class _Run:
 def _probed(plan: Plan, groups: Sequence[OpGroup], probe: Probe, exact: Sequence[Values]) -> list[_Run]:
     """Start a run of each sample with the results of the changed group."""
     group = groups[probe.group]
-    variant = _quantized(plan.graph, group, probe.lowered) if probe.lowered else _rounded(plan, group)
-    return [_Run(probe.group, values, _run(variant, values.get)) for values in exact] if variant else []
+    change = _quantized(plan.graph, group, probe.lowered) if probe.lowered else _rounded(plan, group)
+    variant = change and (_in_host(change, group, group.host) if group.host else _alone(change, group, plan.graph))
+    start = groups.index(group.host or group)
+    return [_Run(start, values, _run(variant, values.get)) for values in exact] if variant else []
 
 
 class _Chain:
@@ -153,12 +158,61 @@ def _run(part: Submodel, values: Callable[[int], np.ndarray | None]) -> Values:
     return part.run(values)
 
 
-def _quantized(graph: Graph, group: OpGroup, lowered: Graph) -> Submodel | None:
+@dataclass(frozen=True, eq=False)
+class _Change:
+    """What a probe makes of a group."""
+
+    graph: Graph  # has the tensors of the new ops
+    ops: Mapping[Op, Sequence[Op]]  # those that take the place of each
+    results: Mapping[int, int]  # the tensors that take the place of others
+
+
+def _alone(change: _Change, group: OpGroup, graph: Graph) -> Submodel | None:
+    """Return the changed group as a model of its own."""
+    made = (i for i in results_of(graph, group) if i in change.results or not group.is_boundary)
+    results = {i: change.results.get(i, i) for i in made}
+    return Submodel(change.graph, [*itertools.chain(*change.ops.values())], results) if results else None
+
+
+def _in_host(change: _Change, group: OpGroup, host: OpGroup) -> Submodel | None:
+    """Return the host as a model of its own, with the change in the subgraph that it calls."""
+    graph, subgraph = change.graph, change.graph.subgraphs[group.subgraph]
+
+    def renamed(tensors: Sequence[int]) -> tuple[int, ...]:
+        return tuple(change.results.get(i, i) for i in tensors)
+
+    ops = [new for op in subgraph.ops for new in change.ops.get(op, [replace(op, inputs=renamed(op.inputs))])]
+    used = extract(graph, ops, ()).subgraphs[0].tensors
+    tensors = tuple(dict.fromkeys((*subgraph.tensors, *used)))
+    changed = replace(subgraph, tensors=tensors, ops=tuple(ops), outputs=renamed(subgraph.outputs))
+    whole = replace(graph, subgraphs=tuple(changed if own is subgraph else own for own in graph.subgraphs))
+    results = {i: i for i in results_of(graph, host)}
+    return Submodel(whole, host.ops, results) if results else None
+
+
+def _quantized(graph: Graph, group: OpGroup, lowered: Graph) -> _Change:
     """Return a group's ops as `lowered` has them, with those that dequantize their weights."""
-    ops = [lowered.producers[op.outputs[0]] for op in group.ops if op.outputs]
-    unpacking = {lowered.producers[i]: None for op in ops for i in op.inputs if _is_unpacked(lowered, i)}
-    results = {i: i for i in results_of(graph, group)}
-    return Submodel(lowered, [*(op for op in unpacking if op not in ops), *ops], results) if results else None
+    ops: dict[Op, list[Op]] = {}
+    seen: set[Op] = set()
+    for op in (op for op in group.ops if op.outputs):
+        new = lowered.producers[op.outputs[0]]
+        needed = dict.fromkeys([*(lowered.producers[i] for i in new.inputs if _is_unpacked(lowered, i)), new])
+        ops[op] = [own for own in needed if own not in seen]
+        seen.update(needed)
+    if not group.host:
+        return _Change(lowered, ops, {})
+    # The ops around it keep their float weights, so the quantized ones need ids of their own.
+    edit = Edit(replace(graph, tensors={**lowered.tensors, **graph.tensors}))
+    made = {i for op in group.ops for i in op.outputs}
+    read = dict.fromkeys(i for op in itertools.chain(*ops.values()) for i in op.operands if i not in made)
+    weights = (lowered.tensors[i] for i in read if lowered.tensors[i].is_constant or _is_unpacked(lowered, i))
+    copies = {tensor.id: edit.copy_tensor(tensor, "probed") for tensor in weights}
+
+    def with_copies(op: Op) -> Op:
+        inputs, outputs = (tuple(copies.get(i, i) for i in side) for side in (op.inputs, op.outputs))
+        return replace(op, inputs=inputs, outputs=outputs)
+
+    return _Change(replace(graph, tensors=edit.tensors), {op: [*map(with_copies, new)] for op, new in ops.items()}, {})
 
 
 def _is_unpacked(graph: Graph, tensor: int) -> bool:
@@ -166,14 +220,15 @@ def _is_unpacked(graph: Graph, tensor: int) -> bool:
     return op is not None and op.kind == "DEQUANTIZE" and graph.tensors[op.inputs[0]].is_constant
 
 
-def _rounded(plan: Plan, group: OpGroup) -> Submodel | None:
+def _rounded(plan: Plan, group: OpGroup) -> _Change | None:
     """Return a group's float ops, with their results and constant activations fake-quantized as the plan has it."""
     graph = plan.graph
     edit = Edit(graph)
-    ops: list[Op] = []
+    changed: dict[Op, list[Op]] = {}
     rounded: dict[int, int] = {}
     for op in group.ops:
         own = plan.ops[op.id]
+        ops = changed[op] = []
         inputs = [rounded.get(i, i) for i in op.inputs]
         for slot, stored in own.encodings.items():
             if stored.data and stored.qparams and stored.dtype == "int8" and slot not in own.formats:
@@ -190,8 +245,7 @@ def _rounded(plan: Plan, group: OpGroup) -> Submodel | None:
                 rounded[tensor] = edit.copy_tensor(exact, "rounded")
                 ops.append(edit.emit(op, "QUANTIZE", [tensor], [quantized]))
                 ops.append(edit.emit(op, "DEQUANTIZE", [quantized], [rounded[tensor]], version=2))
-    results = {i: rounded.get(i, i) for i in results_of(graph, group) if i in rounded or not group.is_boundary}
-    return Submodel(replace(graph, tensors=edit.tensors), ops, results) if rounded and results else None
+    return _Change(replace(graph, tensors=edit.tensors), changed, rounded) if rounded else None
 
 
 def _power(values: np.ndarray | None) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ai_quant.errors import PlanError, RecipeError
 from ai_quant.litert.model.graph import ABSENT, Graph, Op, Tensor
+from ai_quant.litert.ops.links import find_links
 from ai_quant.litert.ops.table import LAYERS
 from ai_quant.litert.targets import latency
 from ai_quant.litert.targets.target import Target
@@ -31,7 +32,7 @@ from ai_quant.recipes.settings import EQUALIZATION_STEPS, Settings
 from ai_quant.search.effort import effort_of, with_steps
 from ai_quant.search.footprint_meter import ram_model
 from ai_quant.search.moments import crowded_moments, ram_by_moment
-from ai_quant.search.op_groups import OpGroup, cut_into_op_groups, has_weights, results_of
+from ai_quant.search.op_groups import OpGroup, cut_into_op_groups, has_weights, results_of, with_control_flow_opened
 from ai_quant.search.problem import BYTES, RAM, SECONDS, Assignment, ConversionCost, Problem
 from ai_quant.search.recipes import RecipeWriter
 
@@ -70,8 +71,12 @@ class SearchSpace:
             job, pipeline.prepare(job, replace(writer.all_int8, settings=self.settings), writer.split)
         )
         self.graph = self.reference.plan.graph
-        self.groups = cut_into_op_groups(self.graph)
+        self.groups = with_control_flow_opened(self.graph, cut_into_op_groups(self.graph))
         self._group_of = {op.id: index for index, group in enumerate(self.groups) for op in group.members}
+        for op in self.graph.ops():  # the ends of a called subgraph follow its caller
+            for called in (self.graph.subgraphs[index] for index in op.called_subgraphs if op.id in self._group_of):
+                for end in (called.input_op, called.output_op):
+                    self._group_of.setdefault(end.id, self._group_of[op.id])
         self.is_timed = writer.settings.cost is not None
         self._ram = ram_model(writer.settings)
         # A sensor's channels often differ too much in range to share an int8 input.
@@ -153,8 +158,18 @@ class SearchSpace:
                 problem.is_allowed[index] |= self.marks(STATIC_16) & is_static & self._has_free_ports
             elif self._is_pinned(group):
                 problem.is_allowed[index, 1:] = False
+            elif self._stays_integer(group) and problem.is_allowed[index, self.marks(STATIC_16)].any():
+                problem.is_allowed[index] &= [precision.is_static for precision in self.precisions]
         problem.is_allowed[:, 0] |= ~problem.is_allowed.any(1)
         return problem.with_columns(RAM, crowded_moments(rams, problem.is_allowed), {}) if self._ram else problem
+
+    def _stays_integer(self, group: OpGroup) -> bool:
+        """Tell whether a group is part of a loop or a branch on a device where floats are slow.
+
+        Floats would save it a few bytes of scales, and cost conversions and their arithmetic in every round.
+        """
+        is_host = any(own.host is group for own in self.groups)
+        return bool(group.host or is_host) and not self.settings.target.has_fast_floats
 
     def _is_pinned(self, group: OpGroup) -> bool:
         """Tell whether an override, or the ranges of training, make a group static. Conversions go with any group."""
@@ -219,7 +234,7 @@ class SearchSpace:
             return False
         if precision in (STATIC_16, STATIC_16_ONE_SCALE):
             kernels = {own.kernel for own in plans} - {None, "dynamic"}
-            return "int16" in kernels if group.inner else kernels == {"int16"}
+            return "int16" in kernels if group.inner or group.host else kernels == {"int16"}
         if precision.is_static and not any(own.mode is Mode.STATIC for own in plans):
             return False
         if precision is DYNAMIC_8 and self.is_timed:
@@ -287,8 +302,19 @@ class SearchSpace:
                     yield ConversionCost(self.groups_at(index, tensor.id), 0 * cost, cost)
 
     def groups_at(self, maker: int, *tensors: int) -> tuple[int, ...]:
-        """Return a group, and those that read these tensors of it."""
-        return tuple(sorted({maker, *(self._group_of[op.id] for i in tensors for op in self.graph.consumers(i))}))
+        """Return a group, and those that read these tensors of it, also as arguments of a call or of a next round."""
+        read = (*tensors, *(argument for i in tensors for argument in self._arguments.get(i, ())))
+        return tuple(sorted({maker, *(self._group_of[op.id] for i in read for op in self.graph.consumers(i))}))
+
+    @cached_property
+    def _arguments(self) -> dict[int, set[int]]:
+        """The inputs of called subgraphs that each tensor is handed to."""
+        inputs = {subgraph.input_op.id for subgraph in self.graph.subgraphs}
+        found: dict[int, set[int]] = {}
+        for link in find_links(self.graph):
+            for handed in (tensor for slot, tensor in link if not slot.is_output):
+                found.setdefault(handed, set()).update(tensor for slot, tensor in link if slot.op in inputs)
+        return found
 
 
 def _bytes(graph: Graph, op: Op) -> float:

@@ -23,7 +23,7 @@ from ai_quant.search.loop import Trial, search
 from ai_quant.search.measuring import CandidateEvaluator
 from ai_quant.search.problem import BYTES, NOISE, RAM, SECONDS, Assignment, Costs, Problem
 from ai_quant.search.recipes import RecipeWriter
-from ai_quant.search.repeats import rounding_noises
+from ai_quant.search.repeats import can_repeat, try_repeats, with_repeats
 from ai_quant.search.space import SearchSpace, without_reconstruction
 
 TITLE = "tune"
@@ -36,8 +36,6 @@ _RECONSTRUCTION_DB = 4.0  # what reconstructing the layers is hoped to gain on o
 # Speed breaks ties: the float model's time is worth 0.4 dB under a size limit, and otherwise 3% of the int8 size.
 _TIME_FOR_NOISE = 0.1
 _TIME_FOR_SIZE = 0.03
-_FIRST_REPEATS_SHARE = 0.97  # of the spare bytes, as their estimate is not exact
-_LEAST_REPEATS_SHARE = 0.03  # of the file
 
 
 @dataclass(frozen=True)
@@ -128,25 +126,10 @@ class TuneSearch:
         return Outcome(chosen, self._check(chosen), is_met=True)
 
     def _try_repeats(self, trial: Trial[Candidate]) -> Trial[Candidate]:
-        """Spend what the limits leave of a trial on copies of its sensitive int8 channels, or else return it."""
-        size = trial.made.bytes
-        spare = min(self._budget.max_bytes or 2 * size, 2 * size) - size
-        noises = rounding_noises(self.space, self.problem, trial.assignment)
-        is_mostly_int8 = self.problem.is_int8[list(trial.assignment)].mean() > 0.5
-        if not (noises and is_mostly_int8 and self._quick_steps and "rounding" in self._steps):
+        if not can_repeat(self._steps):
             return trial
-        ram = self._budget.max_ram_bytes and self._budget.max_ram_bytes - (trial.made.footprint.ram_bytes or 0)
-        share = _FIRST_REPEATS_SHARE
-        for _ in range(_CORRECTIONS):
-            if share * spare < _LEAST_REPEATS_SHARE * size or self._deadline.has_passed:
-                break
-            repeats = Repeats(int(share * spare), ram and int(share * ram / 2), noises)
-            tried = self._try(self._steps, trial.assignment, repeats=repeats)
-            if is_within(tried, self._limits):
-                return tried
-            grown = tried.made.bytes - size
-            share *= _FIRST_REPEATS_SHARE * spare / grown if grown > spare else 0.5
-        return trial
+        try_out = partial(self._try, self._steps, trial.assignment, False)
+        return try_repeats(self.space, self.problem, trial, self._limits, try_out)
 
     def _finest(self) -> Trial[Candidate]:
         fitting = (trial for trial in self.trials if is_within(trial, self._limits))
@@ -203,7 +186,7 @@ class TuneSearch:
             if not self.space.precisions[chosen].is_static
         }
         recipe = self.space.recipe(assignment, steps, reasons)
-        candidate = self._candidates.get(replace(recipe, settings=replace(recipe.settings, repeats=repeats)))
+        candidate = self._candidates.get(with_repeats(recipe, repeats))
         costs: dict[str, float] = {BYTES: candidate.bytes}
         if RAM in self._limits:
             costs[RAM] = candidate.footprint.ram_bytes or 0

@@ -1,6 +1,7 @@
 """`auto` with samples or statistics: static int8, less the ops that need more precision or would be slower."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from ai_quant.data.split import FEW_HELD_OUT, ONE_IN
@@ -9,9 +10,9 @@ from ai_quant.pipeline.job import Job
 from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, ONE_SCALE, STATIC_8, STATIC_16, WEIGHTS_8, Precision
 from ai_quant.recipes.rules import Recipe
 from ai_quant.search.auto_search import LEAST_DB, MOST_GROWTH, AutoSearch
-from ai_quant.search.candidates import Candidate, Candidates
+from ai_quant.search.candidates import Candidates
 from ai_quant.search.effort import steps_of
-from ai_quant.search.int8_first import all_in_int8, arena_remarks
+from ai_quant.search.int8_first import choose_int8_first
 from ai_quant.search.measuring import CandidateEvaluator
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.space import SearchSpace
@@ -37,17 +38,19 @@ def choose_with_data(job: Job, recipe: Recipe, title: str) -> Recipe | Build:
     candidates = Candidates(job, evaluator) if evaluator and evaluator.outputs else None
     smoothed = smoothed_recipe(job.expanded, writer) if candidates else None
     chosen = candidates.get(smoothed) if candidates and smoothed else None
-    narrow: list[Candidate] = []
+    on_arena: tuple[str, ...] = ()
     if chosen is None or chosen.quality.cautious_db < LEAST_DB or is_slow(chosen):
         space = SearchSpace(job, writer, precisions, steps if split else ())
         search = AutoSearch(space, space.problem, space.recipe, MOST_GROWTH)
         if candidates is None:
             return search.unmeasured(steps if settings.recovery else ())
-        narrow = all_in_int8(space, candidates, steps) if settings.target.arena and not has_floats else []
-        chosen = narrow[-1] if narrow and not narrow[-1].quality.harms_task else search.measured(candidates, steps)
+        if (settings.target.arena or settings.target.integer_only) and not has_floats:
+            chosen, on_arena = choose_int8_first(space, candidates, steps, partial(search.measured, candidates, steps))
+        else:
+            chosen = search.measured(candidates, steps)
     remark = f"recovery by {', '.join(chosen.steps)}" if chosen.steps else "no step of recovery helps"
     assert split
-    remarks = (remark, *timing_remarks(chosen), *arena_remarks(narrow, chosen))
+    remarks = (remark, *timing_remarks(chosen), *on_arena)
     return replace(chosen.built, remarks=remarks, chosen_by=split.validation.places)
 
 

@@ -176,7 +176,8 @@ def test_auto_spends_arena_on_int16_only_where_the_task_needs_it(spread, port):
 
 
 @pytest.mark.parametrize("target", ["tflite-micro", "cmsis-nn"])
-def test_an_op_without_int16_bars_it_for_no_other_op_of_a_loop(target):
+@pytest.mark.parametrize("gathered", ["int8", "float32"])
+def test_an_op_without_int16_bars_it_for_no_other_op_of_a_loop(target, gathered):
     net = Net(samples=32)
     table = options("While", condSubgraphIndex=1, bodySubgraphIndex=2)
     shapes, types = [(), (1, 8), (6, 1, 8)], ["int32", "float32", "float32"]
@@ -191,6 +192,7 @@ def test_an_op_without_int16_bars_it_for_no_other_op_of_a_loop(target):
     row = net.op("GATHER", steps, count, options=options("Gather"))
     state = net.op("TANH", net.binary("ADD", net.dense(row), net.dense(state)))
     net.end(net.binary("ADD", count, np.int32(1), out="int32"), state, steps)
+    target = {"version": 1, "name": "own", "extends": target, "integer_only": gathered == "int8"}
     result = ai_quant.tune(net.model(), net.data, max_size="1MB", target=target, effort="quick")
     types = {op.kind: op.outputs[0].dtype for op in litert.ops(result, "GATHER", "FULLY_CONNECTED", "TANH")}
-    assert types == {"GATHER": "int8", "FULLY_CONNECTED": "int16", "TANH": "int16"}
+    assert types == {"GATHER": gathered, "FULLY_CONNECTED": "int16", "TANH": "int16"}

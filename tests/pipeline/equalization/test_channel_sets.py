@@ -114,3 +114,22 @@ def test_repeats_leave_the_largest_activations_alone_under_a_limit_on_ram():
     )
     widths = [litert.ops(result, "CONV_2D")[-1].inputs[0].shape[-1] for result in (plain, free, bound)]
     assert widths[0] == widths[2] < widths[1] and len(bound.quantized_model) > len(plain.quantized_model)
+
+
+@pytest.mark.parametrize("target", [INT8_ONLY, "tflite-micro"])
+@pytest.mark.parametrize(("depth", "is_repeated"), [(1, False), (16, True)])
+def test_auto_repeats_channels_before_int16_and_only_where_int8_harms_the_task(target, depth, is_repeated):
+    net = Net(samples=32)
+    x = net.feed("x", values=net.random.integers(0, 256, (32, 1, 8, 8, 16)).astype(np.float32) / 255)
+    narrow = net.conv(x, 4, size=1)
+    for _ in range(depth):
+        narrow = net.binary("ADD", narrow, net.conv(narrow, 4, size=1))
+    model = net.model(net.conv(net.conv(narrow, 64, size=1), 128, size=1))
+    result = ai_quant.quantize(model, "auto", net.data, target=target, task={"*": "values"})
+    assert {op.outputs[0].dtype for op in litert.ops(result)} == {"int8"}
+    assert any(op.outputs[0].shape[-1] > 4 for op in litert.ops(result, "ADD")) == is_repeated
+    if is_repeated:
+        plain = quantized(model, STATIC, net.data, target=target, recovery=["equalize", "ranges", "rounding", "bias"])
+        assert len(result.quantized_model) <= 1.2 * len(plain)
+        assert litert.worst_snr(model, result, net.data) > litert.worst_snr(model, plain, net.data) + 1
+        assert quantized(model, result.recipe, net.data) == result.quantized_model
