@@ -112,7 +112,10 @@ class RecoverySearch:
         return _mean_quality(candidate)
 
     def _candidate(self, steps: Steps) -> Candidate:
-        return self._candidates.get(with_steps(self._recipe, steps))
+        recipe = with_steps(self._recipe, steps)
+        # With `recovery` unset, a PRELU would run in float.
+        settings = replace(recipe.settings, recovery=recipe.settings.steps)
+        return self._candidates.get(replace(recipe, settings=settings))
 
 
 def _margin_db(candidate: Candidate) -> float:

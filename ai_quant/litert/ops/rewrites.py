@@ -16,6 +16,7 @@ from ai_quant.litert.model.schema import schema
 from ai_quant.litert.ops import limits
 from ai_quant.litert.ops.activations import FUSIBLE_CLAMPS
 from ai_quant.litert.ops.rewriter import Declined, Rewrite, Rewriter
+from ai_quant.litert.ops.versions import conversion_version
 from ai_quant.litert.ops.window import Window
 from ai_quant.numerics import affine
 
@@ -71,6 +72,16 @@ def _prelu(op: Op, new: Rewriter) -> None:
     slopes = np.resize(alpha.source.values(), (1, 1, 1, new.result.shape[-1]))
     leaked = _depthwise(new, clamped(_HIGHEST), slopes, qparams=new.result.qparams)
     new.add("ADD", [clamped(_LOWEST), leaked], new.result.id)
+
+
+def _prelu_in_float(op: Op, new: Rewriter) -> None:
+    """PRELU(x, alpha)  ->  QUANTIZE(PRELU(DEQUANTIZE(x), alpha))"""
+    alpha = new.edit.tensors[op.inputs[1]].data
+    assert isinstance(alpha, Encoded)
+    source, result = (new.like(tensor, dtype="float32", qparams=None) for tensor in (new.source, new.result))
+    new.add("DEQUANTIZE", [new.source.id], source, version=conversion_version(new.source, new.edit.tensors[source]))
+    new.add("PRELU", [source, new.constant(alpha.source.values().astype(np.float32))], result)
+    new.add("QUANTIZE", [result], new.result.id)
 
 
 def _check_slopes(graph: Graph, op: Op) -> Declined | None:
@@ -146,6 +157,7 @@ FOR_SPEED = _by_kind(
     Rewrite("average_pool", _average_pool, "a MEAN or a DEPTHWISE_CONV_2D", ("AVERAGE_POOL_2D",), check=_check_pool),
     Rewrite("relu", _relu, "an ADD of zero with a fused activation", FUSIBLE_CLAMPS),
 )
+FLOAT_PRELU = Rewrite("float_prelu", _prelu_in_float, "a float PRELU between a DEQUANTIZE and a QUANTIZE")
 FOR_CORRECTNESS = _by_kind(
     Rewrite("negate", _negate, "a MUL by -1, since its own kernel wraps around at the lowest code", ("NEG",))
 )

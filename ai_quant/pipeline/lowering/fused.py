@@ -14,7 +14,7 @@ from ai_quant.litert.model.schema import schema
 from ai_quant.litert.ops.roles import Slot
 from ai_quant.pipeline.lowering.conversions import Converter, collapse_conversions
 from ai_quant.pipeline.lowering.kernels import for_kernel
-from ai_quant.pipeline.lowering.rewrites import rewrite
+from ai_quant.pipeline.lowering.rewrites import rewritten
 from ai_quant.pipeline.params.plan import OpPlan, Plan
 from ai_quant.recipes.config import Mode
 
@@ -64,7 +64,7 @@ class SubgraphLowering:
                 self._edit.change_tensor(tensor, **self._fields(encoding))
         if not op.is_boundary:
             lowered = self._with_intermediates(plan, for_kernel(plan, op))
-            self._ops.extend(rewrite(self._edit, lowered) if plan.is_rewritten else [lowered])
+            self._ops.extend(rewritten(self._edit, lowered, plan.rewrite) if plan.rewrite else [lowered])
 
     def _read(self, plan: OpPlan, position: int, tensor: int) -> int:
         """Return the tensor that the op is to read in place of this input."""

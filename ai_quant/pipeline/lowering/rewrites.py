@@ -6,9 +6,12 @@ from dataclasses import replace
 from ai_quant.litert.model.edit import Edit
 from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.ops.kernel import Kernel
-from ai_quant.litert.ops.rewrites import FOR_CORRECTNESS, FOR_SPEED, MAX_RESCALE, can_rewrite
+from ai_quant.litert.ops.rewriter import Rewrite
+from ai_quant.litert.ops.rewrites import FLOAT_PRELU, FOR_CORRECTNESS, FOR_SPEED, MAX_RESCALE, can_rewrite
 from ai_quant.litert.ops.roles import Slot
+from ai_quant.litert.targets.latency import CPUS, FLOAT, op_seconds
 from ai_quant.pipeline.params.plan import OpPlan, Plan
+from ai_quant.recipes.rules import ALL_OPS
 from ai_quant.recipes.settings import Settings
 
 # Under "large", a kind of op is rewritten if a run puts this many values through ops of that kind.
@@ -25,16 +28,17 @@ def mark_rewrites(plan: Plan, settings: Settings) -> Plan:
     values: Counter[str] = Counter()
     for op_plan in slow:
         values[op_plan.op.kind] += graph.tensors[op_plan.op.inputs[0]].size
-    reasons = {op: FOR_CORRECTNESS[op.op.kind].result for op in builtin if op.op.kind in FOR_CORRECTNESS}
+    chosen = {op: (FOR_CORRECTNESS[op.op.kind], "") for op in builtin if op.op.kind in FOR_CORRECTNESS}
     for op_plan in slow:
         kind = op_plan.op.kind
+        rewrite = FLOAT_PRELU if _is_prelu_for_floats(graph, op_plan, settings) else FOR_SPEED[kind]
         if not target.accepts(Kernel(kind, types=("int8",))):
-            reasons[op_plan] = f"{FOR_SPEED[kind].result}, as {target.name} has no int8 kernel for it"
+            chosen[op_plan] = rewrite, f", as {target.name} has no int8 kernel for it"
         elif mode == "all" or (mode == "large" and values[kind] >= LARGE_VALUES):
-            reasons[op_plan] = f"{FOR_SPEED[kind].result}, which XNNPACK accelerates"
+            chosen[op_plan] = rewrite, ", which XNNPACK accelerates"
     ops = dict(plan.ops)
-    for op_plan, why in reasons.items():
-        ops[op_plan.op.id] = replace(op_plan.because(f"written as {why}"), is_rewritten=True)
+    for op_plan, (rewrite, why) in chosen.items():
+        ops[op_plan.op.id] = replace(op_plan.because(f"written as {rewrite.result}{why}"), rewrite=rewrite)
     return replace(plan, ops=ops)
 
 
@@ -48,8 +52,31 @@ def _is_slow(graph: Graph, plan: OpPlan) -> bool:
     return 1 / MAX_RESCALE < float(source.scale[0]) / float(result.scale[0]) < MAX_RESCALE
 
 
-def rewrite(edit: Edit, op: Op) -> list[Op]:
+def _is_prelu_for_floats(graph: Graph, plan: OpPlan, settings: Settings) -> bool:
+    """Tell whether the op is a PRELU that may be computed in float, and is faster so than as int8 ops.
+
+    It may not if a rule names it, or under `rewrites` or `recovery`, which the all-int8 recipes and the searches set.
+    """
+    op, target = plan.op, settings.target
+    is_general = plan.rule is not None and plan.rule.operation == ALL_OPS
+    if op.kind != "PRELU" or not is_general or settings.rewrites is not None or settings.recovery is not None:
+        return False
+    if not all(device.runs_on_xnnpack for device in target.devices) or not target.accepts(Kernel(op.kind, (FLOAT,))):
+        return False
+
+    def seconds(cpu: str, *kinds: str) -> float:
+        return sum(op_seconds(graph, replace(op, kind=kind), cpu, "int8") for kind in kinds)
+
+    # Both forms have one more QUANTIZE. The host's CPU is not asked, so that the bytes do not depend on it.
+    return all(
+        seconds(cpu, "DEQUANTIZE") + op_seconds(graph, op, cpu, FLOAT)
+        < seconds(cpu, "QUANTIZE", "DEPTHWISE_CONV_2D", "ADD")
+        for cpu in ([settings.cpu] if settings.cpu else CPUS)
+    )
+
+
+def rewritten(edit: Edit, op: Op, rewrite: Rewrite) -> list[Op]:
     """Return the ops that stand for a lowered op that `mark_rewrites` chose."""
-    new = (FOR_SPEED | FOR_CORRECTNESS)[op.kind].write(edit, op)
+    new = rewrite.write(edit, op)
     assert new, "it has passed its check"
     return new.finish()

@@ -6,6 +6,7 @@ from typing import Any
 
 from ai_quant.algorithms.base import Encoding, WeightFormat
 from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.litert.ops.rewriter import Rewrite
 from ai_quant.litert.ops.roles import OpSpec, Slot
 from ai_quant.recipes.config import Mode, OpQuantizationConfig
 from ai_quant.recipes.quant_spec import QuantSpec
@@ -27,7 +28,7 @@ class OpPlan:
     encodings: Mapping[Slot, Encoding] = field(default_factory=dict)  # operands not listed stay as they are
     dequantized: frozenset[Slot] = frozenset()  # encoded constants that the op reads as floats
     plugin_result: Any = None
-    is_rewritten: bool = False  # lowering writes other ops that compute the same
+    rewrite: Rewrite | None = None  # by which lowering writes other ops that compute the same
     surprises: tuple[str, ...] = ()  # the reasons that each deserve a warning, even if they are not the first
 
     @property

@@ -5,7 +5,7 @@ import pytest
 
 import ai_quant
 from ai_quant.litert.model.qparams import QParams
-from ai_quant.recipes.precisions import DYNAMIC_4, DYNAMIC_8, STATIC_4
+from ai_quant.recipes.precisions import DYNAMIC_4, DYNAMIC_8, STATIC_4, STATIC_8
 from tests.pipeline.restructure.test_transformers import encoder
 from tests.search.test_auto import modes
 from tests.support import litert
@@ -20,6 +20,12 @@ def rule(precision, operation):
 
 def depthwise(net, x):
     return net.depthwise(x, name="layer")
+
+
+def leaky(slopes):
+    net = Net(samples=4)
+    x = net.op("PRELU", net.conv(net.feed("x", (1, 64, 64, 8)), 8, size=1), net.normal(*slopes, scale=0.3))
+    return net.model(net.conv(x, 8, size=1)), net.data
 
 
 def upsampler(net, x):
@@ -70,3 +76,31 @@ def test_xnnpack_takes_a_norm_with_a_tiny_epsilon():
     model, data = encoder("layer")
     result = ai_quant.quantize(model, STATIC, data, target="xnnpack", allow_inaccurate=True)
     assert not result.report.check.outside_xnnpack and "not take it at these scales" in str(result.report.explanation)
+
+
+@pytest.mark.parametrize("slopes", [(1, 1, 8), (8,), (1,)])
+def test_a_large_prelu_runs_in_float(slopes):
+    model, data = leaky(slopes)
+    result, integer = (ai_quant.quantize(model, STATIC, data, **own) for own in ({}, {"rewrites": "large"}))
+    assert litert.kinds(result) == ["CONV_2D", "DEQUANTIZE", "PRELU", "QUANTIZE", "CONV_2D"]
+    assert not result.report.check.outside_xnnpack and "float PRELU" in str(result.report.explanation)
+    assert not litert.float_ops(integer)
+    assert litert.worst_snr(model, result, data) > litert.worst_snr(model, integer, data) - 0.5 > 25
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        ("static_wi8_ai8_best", {}),
+        ("static_wi8_ai8_best", {"recovery": "none"}),
+        ("static_mixed_best", {}),
+        (STATIC, {"target": "ethos-u"}),
+        (STATIC, {"target": "cpu,tflite-micro"}),
+        (rule(STATIC_8, "*") + rule(STATIC_8, "PRELU"), {}),
+    ],
+)
+def test_a_prelu_stays_integer_where_that_is_asked_for(recipe, settings):
+    model, data = leaky((1, 1, 8))
+    result = ai_quant.quantize(model, recipe, data, **settings)
+    assert not litert.float_ops(result)
+    assert not litert.float_ops(ai_quant.quantize(model, result.recipe, data))
