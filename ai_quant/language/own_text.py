@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ai_quant.algorithms.products import reproducible
 from ai_quant.base.progress import track
 from ai_quant.data.sources.synthetic.signals import token_ids
 from ai_quant.language.batched_decoder import BatchedDecoder
@@ -83,8 +84,9 @@ def write_passages(batched: BatchedDecoder, tokenizer: Tokenizer | None, tokens:
     at_once = math.ceil(count / math.ceil(count / at_once))  # so that the rounds are equally full
     prompts = list(itertools.islice(_prompts(tokenizer, decoder.vocabulary, length, random), count))
     passages: list[Tokens] = []
-    for first in range(0, count, at_once):
-        passages += list(_continue(batched, prompts[first : first + at_once], length, random))
+    with reproducible():  # the cores share each product by strips already, so the threads of BLAS would only spin
+        for first in range(0, count, at_once):
+            passages += list(_continue(batched, prompts[first : first + at_once], length, random))
     return passages
 
 

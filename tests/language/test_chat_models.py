@@ -11,11 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 import ai_quant
+from ai_quant.algorithms.products import _libraries
 from ai_quant.base.deadline import Deadline
 from ai_quant.errors import BudgetError, CheckError, DataError, InterpreterError, RecipeError
-from ai_quant.language import batched_ops, check_text
+from ai_quant.language import batched_ops, check_text, own_text
 from ai_quant.language import chat as runtime_chat
 from ai_quant.language import fit as decoder_fit
 from ai_quant.language.cursor import LayerCursor
@@ -204,3 +206,16 @@ def test_the_result_chats_in_litert_lm(notes, folder, recipe):
     assert done.returncode == 0, done.stderr
     reply = json.loads(done.stdout)["reply"]
     assert reply and np.isin(reply.split(), chat.WORDS).all()
+
+
+def test_the_model_writes_its_text_on_one_thread_of_blas(notes, monkeypatch):
+    threads, write = set(), own_text._continue
+
+    def watched(*arguments):
+        threads.update(own["num_threads"] for own in _libraries().info() if own["user_api"] == "blas")
+        return write(*arguments)
+
+    monkeypatch.setattr(own_text, "_continue", watched)
+    with threadpool_limits(2, "blas"):
+        ai_quant.quantize(chat.bundle(), "llm_wi4", notes)
+    assert threads == {1}
