@@ -36,10 +36,10 @@ def read_bytes(path: PathLike, error: type[AiQuantError], max_bytes: int) -> byt
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size or max_bytes  # a pipe has no size
-            content = file.read(min(size, max_bytes) + 1)
+            content = file.read(size + 1) if size <= max_bytes else b""
     except OSError as cause:
         raise error(f"{path}: cannot be read ({cause.strerror}); check the path") from None
-    if len(content) > max_bytes:
+    if max(size, len(content)) > max_bytes:
         raise error(f"{path}: larger than the limit of {max_bytes >> 20} MiB; check that it is the right file")
     return content
 
@@ -68,13 +68,16 @@ def parse_json(text: str | bytes, where: PathLike, error: type[AiQuantError]) ->
 
 
 def check_destination(path: PathLike, overwrite: bool, inputs: Iterable[PathLike | None] = ()) -> Path:
-    """Refuse an output path that is an input, a folder, or an existing file that may not be replaced.
+    """Refuse an output path that is an input, a folder, a file that may not be replaced, or in a read-only folder.
 
     The inputs are those of the open records, and `inputs`, which a result has kept from the work that made it.
     """
     plan_output(path)
     InputFiles(*inputs).refuse([path])
     check_replaceable(path, overwrite)
+    folder = next(filter(os.path.exists, Path(os.path.realpath(path)).parents), None)
+    if folder and not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise OutputError(f"{path}: cannot be written ({folder} is no writable folder); choose another place")
     return Path(path)
 
 

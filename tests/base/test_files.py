@@ -3,6 +3,8 @@
 import errno
 import os
 import sys
+import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +12,10 @@ import pytest
 
 import ai_quant
 from ai_quant.base import files
-from ai_quant.errors import OutputError
+from ai_quant.errors import DataError, OutputError
 from ai_quant.pipeline.calibration import hessians
 from tests.support import containers
+from tests.support.nets import two_layers
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -132,3 +135,37 @@ def test_the_name_of_a_result_goes_by_its_content(cli):
     result = ai_quant.quantize("model.tflite", "fp16", output="small.v2")
     with pytest.raises(OutputError, match="promises C source"):
         result.export_model("model.ino")
+
+
+def peak_bytes(refused, match):
+    tracemalloc.start()
+    try:
+        with pytest.raises(DataError, match=match):
+            refused()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_file_over_its_limit_is_not_read():
+    Path("large.json").write_bytes(bytes(4 << 20))
+    assert len(files.read_bytes("large.json", DataError, 4 << 20)) == 4 << 20
+    assert peak_bytes(lambda: files.read_bytes("large.json", DataError, 3 << 20), "limit of 3 MiB") < 1 << 20
+
+
+def test_a_table_that_is_far_too_wide_is_refused_in_little_memory():
+    model, columns = two_layers()[0], 50_000
+    Path("wide.csv").write_text("1," * columns)
+    refused = partial(ai_quant.calibrate, model, "wide.csv")
+    peak_bytes(refused, "50,000 columns")  # which imports what it needs
+    assert peak_bytes(refused, "50,000 columns") < 190 * columns
+
+
+@pytest.mark.parametrize("output", ["locked/q.tflite", "locked/new/q.tflite"])
+def test_a_read_only_folder_is_refused_before_the_work(output, monkeypatch):
+    Path("locked").mkdir()
+    access = os.access  # root may write anywhere, so no mode would do
+    monkeypatch.setattr(os, "access", lambda path, mode: Path(path).name != "locked" and access(path, mode))
+    monkeypatch.setattr("ai_quant.search.resolve.resolve", lambda *_: pytest.fail("the work began"))
+    with pytest.raises(OutputError, match="locked is no writable folder"):
+        ai_quant.quantize(two_layers()[0], output=output)

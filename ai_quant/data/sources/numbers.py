@@ -45,7 +45,7 @@ def number_or_nan(cell: str) -> float:
 
 def is_number(cell: str) -> bool:
     """Return whether a cell is a number under either decimal mark."""
-    return not math.isnan(number_or_nan(cell))
+    return parse_number(cell, POINT) is not None or parse_number(cell, COMMA) is not None
 
 
 def _parse_formatted(cell: str, mark: str) -> float | None:

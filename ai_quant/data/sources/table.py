@@ -291,16 +291,20 @@ def _without_extras(sheet: Sheet, columns: list[int], size: int, wanted: Wanted)
     """Leave out empty columns, one that numbers the rows, and then those of text, until the rest fit."""
     first_rows = [cells for _, cells in itertools.islice(sheet.data_rows(), _PROBED_ROWS)]
     rows = [cells for cells in first_rows if not is_comment(cells) and not TOTAL.fullmatch(_first(cells))]
-    seen = {i: [cells[i] for cells in rows if _cell(cells, i)] for i in columns}
+    filled = np.zeros(max(sheet.width, *map(len, rows), 0), bool)
+    numeric = filled.copy()
+    for cells in rows:
+        filled[: len(cells)] |= np.fromiter(map(bool, cells), bool)
+        numeric[: len(cells)] |= np.fromiter(map(is_number, cells), bool)
     names = dict(enumerate(map(_plain, sheet.header)))
-    columns = [i for i in columns if seen[i] or names.get(i)]
+    columns = [i for i in columns if filled[i] or names.get(i)]
     counters = [i for i in columns if i in names and (is_row_name(names[i]) or (not names[i] and i == columns[0]))]
     if len(columns) != size and counters:
         is_first = counters[0] == columns[0]
         columns.remove(counters[0])
         if not is_first:
             wanted.warn(f"the column {_title(sheet, counters[0])} is left out, and {_order(sheet, columns)}")
-    words = [i for i in columns if not any(map(is_number, seen[i]))]
+    words = [i for i in columns if not numeric[i]]
     if words and len(columns) - len(words) == size:
         wanted.warn(f"columns without numbers are left out: {listing(_title(sheet, i) for i in words)}")
         return [i for i in columns if i not in words]
