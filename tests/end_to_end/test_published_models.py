@@ -78,7 +78,10 @@ def test_real_model_is_as_accurate_and_as_small_as_the_peers(path, tmp_path):
         assert verdict["snr_db"] >= float(rows[recipe]["snr_db"]) - (1 if is_float32 else 1.5), recipe
         assert verdict["bytes"] <= 1.02 * int(rows[recipe]["bytes"]), recipe
         if recipe == "static_wi8_ai8":
-            assert set(litert.float_ops(result)) <= {"CUSTOM"}
+            assert set(litert.float_ops(result)) <= {"CUSTOM", "PRELU"}
+            if "PRELU" in kinds:
+                integer = ai_quant.quantize(path, recipe, stats=statistics, rewrites="large")
+                assert set(litert.float_ops(integer)) <= {"CUSTOM"}
             assert result.report.verdict.status == "verified"  # or the list below would be empty, having seen nothing
             assert set(result.report.check.outside_xnnpack) <= {"SOFTMAX", "AVERAGE_POOL_2D"}
             # A sparse or partly quantized original is small already, so its result need only not grow much.
