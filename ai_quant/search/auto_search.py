@@ -98,7 +98,7 @@ class AutoSearch:
         is_static = problem.is_allowed[:, space.marks(STATIC_8)].any()
         yield problem
         self._why_slower = _TIMED_SLOWER
-        if is_static:
+        if is_static and not space.job.deadline.has_passed:
             yield retimed(space, problem, candidates)
         yield problem.without(space.marks(STATIC_8, DYNAMIC_8))
 

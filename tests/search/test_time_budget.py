@@ -6,7 +6,7 @@ import pytest
 
 import ai_quant
 from ai_quant.base.deadline import Deadline
-from ai_quant.search import sensitivity
+from ai_quant.search import auto_search, sensitivity
 from tests.support import litert, rules
 from tests.support.nets import RELU, Net
 
@@ -65,3 +65,21 @@ def test_a_fit_of_weights_by_error_feedback_is_cut_short_too():
     assert cut.recipe["fit_rounds"] == 0 and any("time budget" in warning for warning in cut.warnings)
     assert cut.quantized_model != whole.quantized_model and litert.worst_snr(model, cut, data) > 8
     assert ai_quant.quantize(model, cut.recipe, data).quantized_model == cut.quantized_model
+
+
+def test_auto_times_no_further_mix_once_the_time_is_up(monkeypatch):
+    model, data = chain()
+    retimings = []
+    monkeypatch.setattr(auto_search, "is_slow", lambda *_: True)
+    monkeypatch.setattr(auto_search, "retimed", lambda _, problem, __: retimings.append(problem) or problem)
+    ai_quant.quantize(model, "auto", data, time_budget=1e-6)
+    assert not retimings
+    ai_quant.quantize(model, "auto", data)
+    assert retimings
+
+
+def test_explain_says_how_to_search_only_once():
+    model, data = chain()
+    searched = ai_quant.explain(model, "static_wi8_ai8_best", data)
+    assert "whole search" in str(searched) and "whole search" not in str(ai_quant.explain(model, INT4, data))
+    assert ai_quant.quantize(model, "static_wi8_ai8_best", data).report.explanation.ops == searched.ops

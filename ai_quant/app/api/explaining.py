@@ -13,10 +13,12 @@ from ai_quant.pipeline.lowering.conformance import violations
 from ai_quant.pipeline.lowering.lower import lower
 from ai_quant.pipeline.lowering.workarounds import safe_form_notes
 from ai_quant.recipes.rules import Recipe
+from ai_quant.recipes.settings import BEST
 from ai_quant.search.int8_first import ARENA_REMARK
 from ai_quant.search.resolve import first_accepted
 
 _HARMLESS_RANGE = (1.0, 2.0)  # it makes no op sensitive, and suits every kernel
+_SEARCHED = "this ran the whole search; to run it once, use `quantize -v`, or for each op result.report.explanation"
 
 
 def explain_recipe(job: Job, recipe: Recipe) -> Explanation:
@@ -32,6 +34,8 @@ def explain_recipe(job: Job, recipe: Recipe) -> Explanation:
     built = first_accepted(job, recipe, lambda own: (own, None), plan_only=True)
     built = replace(built, lowered=built.lowered or lower(built.plan, built.recipe.settings))
     explanation = explain_build(job, built)
+    if job.samples and (recipe.is_auto or recipe.settings.recovery == BEST):
+        explanation = replace(explanation, remarks=(*explanation.remarks, _SEARCHED))
     return replace(explanation, warnings=(*explanation.warnings, *_violations(built), *caveats))
 
 
