@@ -109,6 +109,9 @@ def outcomes(trial: Trial) -> Iterator[bool]:
             print(f"{trial.name:34}{judge:5}left out, as the original does not run there", flush=True)
             continue
         for title, own, cpu in zip(trial.results, there, on_cpu, strict=True):
+            if trial.floor_db is None and trial.results[title] == files[0][0]:
+                print(f"{trial.name:34}{judge:5}{title:19}left out, as ai_quant has nothing to gain", flush=True)
+                continue
             if own.error:
                 passes, shown = False, own.error
             else:

@@ -208,3 +208,12 @@ def test_world_landmarks_are_no_logits(has_points, kind):
     model = net.model(**outputs)
     comparison = ai_quant.compare(model, ai_quant.quantize(model, "fp16"), net.data, layers=False)
     assert [task.kind for task in comparison.measurement.tasks.values()] == [kind]
+
+
+@pytest.mark.parametrize(("span", "kinds"), [(1, ["embedding"]), (8, [])])
+def test_a_waveform_is_no_embedding(span, kinds):
+    net = Net()
+    weights = np.lib.stride_tricks.sliding_window_view(net.normal(127 + span, 32), span, axis=0).mean(-1)
+    model = net.model(net.op("TANH", net.dense(net.feed("x", (1, 32)), weights=np.ascontiguousarray(weights) / 8)))
+    comparison = ai_quant.compare(model, ai_quant.quantize(model, "fp16"), net.data, layers=False)
+    assert [task.kind for task in comparison.measurement.tasks.values()] == kinds

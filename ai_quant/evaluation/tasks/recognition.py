@@ -177,7 +177,8 @@ def _kind_of(output: Output, inputs: Sequence[Feed], outputs: Sequence[Output]) 
             maker in ("FULLY_CONNECTED", "CONV_2D", "MEAN") and _are_logits(output.rows)
         ):
             return kinds.CLASSES
-        if is_alone and shape[-1] >= _FEWEST_FEATURES and not _has_size_of_input(output, inputs):
+        is_signal = _has_size_of_input(output, inputs) or _is_smooth(output.rows)
+        if is_alone and shape[-1] >= _FEWEST_FEATURES and not is_signal:
             return kinds.EMBEDDING
     return kinds.VALUES
 
@@ -212,6 +213,13 @@ def _are_logits(rows: np.ndarray) -> bool:
     by_chance = math.sqrt(2 * math.log(width)) - 0.45
     # An embedding may have huge features too, but the same ones in every sample.
     return bool(leads.mean() > _LEAD * by_chance and len(set(rows.argmax(1).tolist())) > min(len(rows) // 4, 2))
+
+
+def _is_smooth(rows: np.ndarray) -> bool:
+    """Tell whether neighbours in a row are alike, as in a waveform or a spectrum. Features have no order."""
+    deviations = rows - rows.mean(0)
+    deviations -= deviations.mean(1, keepdims=True)
+    return bool((deviations[:, 1:] * deviations[:, :-1]).sum() > 0.5 * np.square(deviations).sum())
 
 
 def _has_size_of_input(output: Output, inputs: Sequence[Feed]) -> bool:
