@@ -8,6 +8,7 @@ from typing import Any, Protocol, cast
 
 from ai_quant.app.api.inputs import guarding_inputs
 from ai_quant.app.api.language import TextComparison
+from ai_quant.app.api.layer_pairs import paired_layers
 from ai_quant.app.api.programs import program_of, refuse_labels
 from ai_quant.app.api.torch_input import converted_with
 from ai_quant.app.report.comparison import Comparison
@@ -153,9 +154,9 @@ def compare(
     worst_snr_db = min(output.snr_db for output in outputs.values())
     falls_short = verdict.outcome in (DEGRADED, RUINED) or (verdict.samples_needed and worst_snr_db < GOOD_SNR_DB)
     shortfall = worst_snr_db if falls_short else None
-    models = float_request.model, quantized_request.model
-    lost = lost_channels_by_tensor(original, outputs)
-    pairing = Pairing(original, quantized)
+    pairing, pruned = paired_layers(original, quantized) if first_samples else (Pairing(original, quantized), None)
+    models = pruned or float_request.model, quantized_request.model
+    lost = lost_channels_by_tensor(pairing.original, outputs)
     has_floats = settings.target.has_fast_floats
     found, layer_warnings = measure_layers(pairing, models, first_samples, pairs, xnnpack, shortfall, lost, has_floats)
 

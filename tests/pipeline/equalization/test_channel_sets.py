@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ai_quant
+from ai_quant import example
 from ai_quant.litert.model.writer import model_bytes
 from tests.support import litert, rules
 from tests.support.fast import built, quantized
@@ -133,3 +134,10 @@ def test_auto_repeats_channels_before_int16_and_only_where_int8_harms_the_task(t
         assert len(result.quantized_model) <= 1.2 * len(plain)
         assert litert.worst_snr(model, result, net.data) > litert.worst_snr(model, plain, net.data) + 1
         assert quantized(model, result.recipe, net.data) == result.quantized_model
+
+
+def test_compare_tells_the_layers_apart_where_dead_channels_are_gone():
+    result = ai_quant.quantize(example.MODEL, "static_wi8_ai8", example.CALIBRATION)
+    assert "as the others are dead" in str(result.report.explanation)
+    layers = ai_quant.compare(example.MODEL, result, example.CALIBRATION).layers
+    assert {"hidden_1", "hidden_2", "logits"} <= {layer.name for layer in layers}
