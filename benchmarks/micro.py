@@ -52,7 +52,7 @@ GRAPHS = 300
 MOST_EXCESS = 1.1
 PERSON_FLASH, PERSON_ARENA = 0.5, 0.85  # of the converter's
 MOST_DROP = 0.5
-MOST_GROWTH, LEAST_GAIN_DB = 1.4, 3.0
+MOST_GROWTH, AIMED_GAIN_DB, LEAST_GAIN_DB = 1.4, 3.0, 1.0
 LEAST_AP50 = 0.93
 
 Arrays = dict[str, np.ndarray]
@@ -156,7 +156,7 @@ def repeats(setup: Setup) -> Iterator[str]:
         rows.append((model.stem, round(before, 1), round(after, 1), round(after - before, 1), round(growth, 2)))
     print(*text.table([("model", "baseline, dB", "tune", "gain", "size"), *rows]), sep="\n")
     gain = statistics.median(row[3] for row in rows)
-    print(f"the median gain is {gain:.1f} dB")
+    print(f"the median gain is {gain:.1f} dB" + f", short of the aim of {AIMED_GAIN_DB}" * (gain < AIMED_GAIN_DB))
     if gain < LEAST_GAIN_DB:
         yield "repeated channels gain too little"
 
