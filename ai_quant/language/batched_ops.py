@@ -23,6 +23,16 @@ def aligned(*values: np.ndarray) -> list[np.ndarray]:
     return [value.reshape(len(value), *(1,) * (rank - value.ndim), *value.shape[1:]) for value in values]
 
 
+def cut_alike(*values: np.ndarray) -> list[np.ndarray]:
+    """Align the operands of an elementwise op, and cut their last axes to the shortest.
+
+    A sliding window's mask comes from a constant of the cache's whole length, and meets one that is cut short.
+    """
+    rows = aligned(*values)
+    length = min((value.shape[-1] for value in rows if value.ndim > 1 and value.shape[-1] > 1), default=None)
+    return [value[..., :length] if value.ndim > 1 else value for value in rows]
+
+
 def axis_of(axis: int) -> int:
     """Return the axis of a value that an axis of its tensor has become."""
     return int(axis) + 1 if axis >= 0 else int(axis)
@@ -70,7 +80,7 @@ def _logistic(x: np.ndarray) -> np.ndarray:
 
 
 def _elementwise(function: Callable[..., np.ndarray]) -> Kernel:
-    return lambda op, result, *values: function(*aligned(*values))
+    return lambda op, result, *values: function(*cut_alike(*values))
 
 
 def _reduction(function: Callable[..., np.ndarray]) -> Kernel:
@@ -94,7 +104,8 @@ def _update_slice(op: Op, result: Tensor, cache: np.ndarray, update: np.ndarray,
 
 
 def _reshape(op: Op, result: Tensor, x: np.ndarray, *_: np.ndarray) -> np.ndarray:
-    return x.reshape(len(x), *result.shape)
+    is_cut_short = x.size != len(x) * result.size  # a mask, along its last axis
+    return x.reshape(len(x), *((*result.shape[:-1], -1) if is_cut_short else result.shape))
 
 
 KERNELS: dict[str, Kernel] = {
@@ -118,6 +129,7 @@ KERNELS: dict[str, Kernel] = {
     "GREATER": _elementwise(np.greater),
     "GREATER_EQUAL": _elementwise(np.greater_equal),
     "EQUAL": _elementwise(np.equal),
+    "NOT_EQUAL": _elementwise(np.not_equal),
     "LOGICAL_AND": _elementwise(np.logical_and),
     "LOGICAL_OR": _elementwise(np.logical_or),
     "LOGICAL_NOT": _elementwise(np.logical_not),

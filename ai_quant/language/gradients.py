@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ai_quant.language.batched import LAYER, LOOKUP, BatchedGraph, Values
-from ai_quant.language.batched_ops import aligned, axis_of, gelu, matmul, matmul_operands, window_of
+from ai_quant.language.batched_ops import aligned, axis_of, cut_alike, gelu, matmul, matmul_operands, window_of
 from ai_quant.litert.model.graph import Op
 
 # From the op, the gradient of its result, that result and its inputs, to the gradients of its first inputs.
@@ -15,8 +15,8 @@ _STEP = 1e-2  # of the central difference that stands for GELU's derivative
 
 def backpropagate(program: BatchedGraph, values: Values, gradient: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Yield each float activation with its gradient, from the last to the first. `values` holds a whole run."""
-    graph = program.graph
     gradients = {program.output: gradient}
+    learned = _learned(program, values)
     for op in reversed(program.ops):
         result = values.pop(op.outputs[0])
         if op.outputs[0] not in gradients:
@@ -34,10 +34,20 @@ def backpropagate(program: BatchedGraph, values: Values, gradient: np.ndarray) -
         elif op.kind != LOOKUP and op.kind in _RULES:
             parts = _RULES[op.kind](op, own, result, *(program.operand(i, values) for i in op.inputs))
         for tensor, part in zip(op.inputs, parts, strict=False):
-            if part is not None and tensor in values and graph.tensors[tensor].is_float:
+            if part is not None and tensor in learned:
                 part = _summed_to(part, values[tensor].shape)
                 gradients[tensor] = gradients[tensor] + part if tensor in gradients else part
     yield from gradients.items()
+
+
+def _learned(program: BatchedGraph, values: Values) -> set[int]:
+    """Return the float activations that depend on weights or on float inputs, and not on positions alone."""
+    made = {i for op in program.ops for i in op.outputs}
+    found = {i for i in values if i not in made and program.graph.tensors[i].is_float}
+    for op in program.ops:
+        if op.kind in (LAYER, LOOKUP) or not found.isdisjoint(op.inputs):
+            found.update(i for i in op.outputs if program.graph.tensors[i].is_float)
+    return found
 
 
 def _summed_to(gradient: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -48,7 +58,7 @@ def _summed_to(gradient: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _elementwise(rule: Callable[..., Sequence[np.ndarray | None]]) -> Rule:
-    return lambda op, g, y, *inputs: rule(g, y, *aligned(g, *inputs)[1:])
+    return lambda op, g, y, *inputs: rule(g, y, *cut_alike(g, *inputs)[1:])
 
 
 def _reduction(op: Op, g: np.ndarray, y: np.ndarray, x: np.ndarray, axes: np.ndarray) -> list[np.ndarray]:

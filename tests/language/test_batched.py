@@ -5,7 +5,7 @@ import pytest
 
 from ai_quant.language.batched import BatchedGraph
 from ai_quant.language.batched_decoder import BatchedDecoder
-from ai_quant.language.batched_ops import KERNELS
+from ai_quant.language.batched_ops import KERNELS, softmax
 from ai_quant.language.gradients import backpropagate
 from ai_quant.language.model import LanguageModel
 from ai_quant.litert.model.reader import read_model
@@ -77,6 +77,17 @@ def test_gradients_pass_through_a_kv_cache_to_earlier_tokens():
         program.run(inputs | {source: inputs[source] + d})[program.output] for d in (direction, -direction)
     )
     assert np.sum(gradient * direction) == pytest.approx(np.sum(weights * (after - before)) / 2, rel=0.03)
+
+
+def test_a_sliding_window_runs_with_caches_cut_short():
+    model = LanguageModel.open(ModelSource(chat.decoder(window=6)))
+    batched, tokens = BatchedDecoder.of(model, 10**9), np.arange(5, 30, dtype=np.int32)
+    assert batched.is_cut_short
+    values = batched.program.run(batched.passage_inputs(tokens), keep=True)
+    logits = values[batched.program.output]
+    expected = chat.log_probabilities(chat.decoder(window=6), tokens)
+    assert np.allclose(softmax(logits[chat.PREFILL :, 0, 0]), np.exp(expected), atol=1e-4)
+    assert all(np.isfinite(own).all() for _, own in backpropagate(batched.program, values, logits))
 
 
 def test_a_form_that_differs_from_litert_is_not_used(monkeypatch):

@@ -66,8 +66,8 @@ def weights():
 
 
 class _Exporter:
-    def __init__(self, takes_embeddings):
-        self.net, self.takes_embeddings = Net(), takes_embeddings
+    def __init__(self, takes_embeddings, window=0):
+        self.net, self.takes_embeddings, self.window = Net(), takes_embeddings, window
         self.buffers, self.norm_shapes = {}, []
 
     def model(self):
@@ -108,6 +108,12 @@ class _Exporter:
             x = net.reshape(net.op("EMBEDDING_LOOKUP", tokens, self.constant("table")), 1, length, WIDTH)
         positions = net.argument("input_pos", (length,), "int32")
         mask = net.argument("mask", (1, 1, length, CONTEXT))
+        if self.window:
+            oldest = net.binary(
+                "SUB", net.op("RESHAPE", positions, ints(length, 1), out="int32"), ints(self.window), out="int32"
+            )
+            is_near = net.op("GREATER", ints(*range(CONTEXT)), oldest, out="bool")
+            mask = net.binary("ADD", net.op("SELECT_V2", is_near, 0.0, -1e4), mask)
         first = net.op("SLICE", positions, ints(0), ints(1), out="int32")
         joined = options("Concatenation", axis=0)
         start = net.op("CONCATENATION", ints(0, 0), first, ints(0), options=joined, out="int32")
@@ -136,8 +142,8 @@ class _Exporter:
 
 
 @functools.cache
-def decoder(takes_embeddings=False):
-    return _Exporter(takes_embeddings).model()
+def decoder(takes_embeddings=False, window=0):
+    return _Exporter(takes_embeddings, window).model()
 
 
 def embedder():
