@@ -11,6 +11,7 @@ from ai_quant.language.model import LanguageModel, Tokens
 from ai_quant.litert.model.constants import Shape
 from ai_quant.litert.model.graph import Graph
 from ai_quant.litert.ops.composites import inline_composites
+from ai_quant.pipeline.passes.expand import in_floats
 
 _TRIAL_TOKENS = 5
 _TOLERANCE = 1e-3  # of the logits' norm: far above float32's rounding, and far below any wrong kernel
@@ -98,4 +99,4 @@ class BatchedDecoder:
 
 
 def _program(model: LanguageModel, graph: Graph) -> BatchedGraph:
-    return BatchedGraph(inline_composites(graph), model.predictor.signature.subgraph, model.logits)
+    return BatchedGraph(in_floats(inline_composites(graph)), model.predictor.signature.subgraph, model.logits)

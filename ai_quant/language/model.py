@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -21,6 +21,7 @@ from ai_quant.litert.runtime.limits import run_seconds
 from ai_quant.litert.runtime.ports import signature_specs
 from ai_quant.litert.runtime.session import Session
 from ai_quant.litert.runtime.worker import in_child
+from ai_quant.pipeline.passes.expand import in_floats
 
 DECODER_TYPE, EMBEDDER_TYPE = "tf_lite_prefill_decode", "tf_lite_embedder"
 UNSCORED = -1
@@ -47,6 +48,7 @@ class LanguageModel:
     graph: Graph
     state: StatePairs
     decoder: Decoder
+    is_dequantized: bool = False  # its weights and its embedder's are read as floats, however they are stored
 
     @classmethod
     def of(cls, source: ModelSource, graph: Graph, state: StatePairs) -> "LanguageModel | None":
@@ -69,6 +71,10 @@ class LanguageModel:
             return None
         graph = read_model(sources[0])
         return cls.of(sources[0], graph, state_pairs(graph))
+
+    def dequantized(self) -> "LanguageModel":
+        """Return the model that computes in floats on the real values of its weights."""
+        return replace(self, graph=in_floats(self.graph), is_dequantized=True)
 
     @property
     def predictor(self) -> Roles:
@@ -162,7 +168,8 @@ class LanguageModel:
     def _embedder_program(self) -> BatchedGraph | None:
         """A float embedder in NumPy, which spares each step of writing text a child process."""
         signature = self._embedder_signature
-        program = BatchedGraph(self.embedder_graph, signature.subgraph, next(iter(signature.outputs.values())))
+        graph = in_floats(self.embedder_graph) if self.is_dequantized else self.embedder_graph
+        program = BatchedGraph(graph, signature.subgraph, next(iter(signature.outputs.values())))
         return None if program.unsupported() else program
 
     def _real_type(self, roles: Roles, name: str) -> np.dtype:

@@ -82,7 +82,7 @@ class Text:
 
     @cached_property
     def batched(self) -> BatchedDecoder | None:
-        return BatchedDecoder.of(self.model, self.memory)
+        return BatchedDecoder.of(self.model.dequantized(), self.memory)
 
     @cached_property
     def passages(self) -> list[Tokens]:

@@ -17,7 +17,7 @@ from ai_quant.language.fit import token_count
 from ai_quant.language.text import Text
 from ai_quant.litert.model.constants import Constant
 from ai_quant.litert.model.container import SECTION_ALIGNMENT
-from ai_quant.litert.model.graph import Op
+from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.model.source import ModelSource
 from ai_quant.litert.model.writer import size_of
 from ai_quant.pipeline.build import plan, prepare
@@ -25,6 +25,7 @@ from ai_quant.pipeline.job import Job
 from ai_quant.pipeline.lowering.lower import lower
 from ai_quant.pipeline.reconstruction.layerwise import with_stand_in_bases
 from ai_quant.recipes.config import BLOCK_SIZES, dynamic_config
+from ai_quant.recipes.library import load_recipe
 from ai_quant.recipes.precisions import WEIGHTS_8, Precision, exact_rules
 from ai_quant.recipes.rules import Recipe
 from ai_quant.search.goals import LeastNoise, is_within
@@ -152,7 +153,7 @@ class LanguageSearch(FormatSearch):
 
     def estimate(self) -> None:
         text = self._text
-        graph = prepare(self._decoder, Recipe()).graph
+        graph = _float_graph(self._decoder)
         batched = text.batched and text.batched.on(graph)
         if batched is None:
             raise ModelError(
@@ -191,8 +192,13 @@ def precision_of(weight_format: WeightFormat) -> Precision:
     return _PRECISIONS[weight_format]
 
 
+def _float_graph(job: Job) -> Graph:
+    """Return the simplified graph, with float weights wherever int4 would make them smaller."""
+    return prepare(job, load_recipe("dynamic_wi4b32_afp32")).graph
+
+
 def _matrices(job: Job) -> list[Matrix]:
-    graph = prepare(job, Recipe()).graph
+    graph = _float_graph(job)
     found: dict[Hashable, Matrix] = {}
     for op in graph.ops("FULLY_CONNECTED", "EMBEDDING_LOOKUP"):
         weights = graph.constant(op.input(1))

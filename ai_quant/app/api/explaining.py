@@ -12,6 +12,7 @@ from ai_quant.pipeline.job import Job
 from ai_quant.pipeline.lowering.conformance import violations
 from ai_quant.pipeline.lowering.lower import lower
 from ai_quant.pipeline.lowering.workarounds import safe_form_notes
+from ai_quant.pipeline.passes.expand import integer_weight_type
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import BEST
 from ai_quant.search.int8_first import ARENA_REMARK
@@ -50,8 +51,10 @@ def explain_build(job: Job, built: Build) -> Explanation:
     safe_forms = safe_form_notes(built.lowered) if built.lowered else ()
     explanation = explain_plan(job.original, built.prepared.rules, built.plan, built.recipe.name, warnings, safe_forms)
     large = tuple(large_constants(built.plan))
+    stored = integer_weight_type(job.original)
+    reference = [f"its weights were {stored} already, so the reference is that {stored} model"] if stored else []
     timings = (remark for remark in built.remarks if remark.startswith(("timed", ARENA_REMARK)))
-    return replace(explanation, remarks=(*large, *built.remarks), highlights=(*timings, *large))
+    return replace(explanation, remarks=(*reference, *large, *built.remarks), highlights=(*reference, *timings, *large))
 
 
 def _violations(built: Build) -> Iterator[str]:

@@ -28,6 +28,7 @@ from ai_quant.pipeline.job import Job
 from ai_quant.pipeline.lowering.conformance import violations
 from ai_quant.pipeline.lowering.export_forms import export_forms
 from ai_quant.pipeline.lowering.tidy import stale_metadata_warnings
+from ai_quant.pipeline.passes.expand import integer_weight_type
 
 _MOST_NAMED = 20  # ops per reason in one message
 
@@ -76,6 +77,7 @@ def write_checked(job: Job, built: Build, path: Path, demands: Demands) -> Repor
         *undecoded_warnings(job, samples),
         *stale_metadata_warnings(job.original),
         *advice.on_result(built.plan, built.graph, *sizes),
+        *advice.on_integer_weights(job.original, job.driver is not None, *sizes),
         *advice.on_latency(job.original, built.graph, settings),
         *warnings_on(deployment),
         *ran.warnings,
@@ -127,6 +129,11 @@ def _refuse_if_unchanged(job: Job, explanation: Explanation) -> None:
     """Raise if no op is quantized, and say why the ops were left alone."""
     if any(row.is_quantized for row in explanation.ops):
         return
+    if stored := integer_weight_type(job.original):
+        raise NothingToQuantizeError(
+            f"{job.source.name}: nothing to quantize under {explanation.recipe}, as it is already quantized, "
+            f"with {stored} weights; {advice.what_shrinks(stored, job.driver is not None)}"
+        )
     reasons = explanation.left_alone()
     causes = listing((f"{text.tally(kinds, 2)}: {reason}" for reason, kinds in reasons.items()), 3) or "it has no op"
     raise NothingToQuantizeError(

@@ -9,8 +9,10 @@ from ai_quant.errors import listing
 from ai_quant.litert.model.constants import Cast
 from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.targets import latency
+from ai_quant.numerics import dtypes
 from ai_quant.pipeline.calibration.pixel_inputs import has_task_metadata, pixel_warnings
 from ai_quant.pipeline.params.plan import Plan
+from ai_quant.pipeline.passes.expand import dequantize_weights, integer_weight_type
 from ai_quant.recipes.config import RANGE_KEYS, Mode
 from ai_quant.recipes.rules import Recipe, Rule, RuleMatches
 from ai_quant.recipes.settings import Settings
@@ -18,6 +20,7 @@ from ai_quant.recipes.support import NO_WEIGHTS, why_invalid
 
 _READ_PARAMETERS = {*RANGE_KEYS, *(name for algorithm in ALGORITHMS.values() for name in algorithm.parameters)}
 SLOWER_FROM = 1.1  # a smaller ratio is within the error of the estimate
+_HARDLY_SMALLER = 0.98
 _NAMED_SHARE = 1 / 20  # an op is named if it loses this share of the time that the worst one loses
 _CPU_NAMES = {latency.AVX2: "an x86 CPU without VNNI", latency.DOT_PRODUCT: "a CPU with int8 dot products"}
 
@@ -72,6 +75,21 @@ def on_result(plan: Plan, quantized: Graph, old_bytes: int, new_bytes: int) -> I
         yield from _on_mediapipe(plan.graph, quantized)
 
 
+def on_integer_weights(original: Graph, is_language_model: bool, old_bytes: int, new_bytes: int) -> Iterator[str]:
+    """Yield a warning if a language model is hardly smaller, as its weights were quantized before."""
+    if is_language_model and new_bytes > _HARDLY_SMALLER * old_bytes and (stored := integer_weight_type(original)):
+        yield f"little is gained, as most weights were {stored} already; {what_shrinks(stored, True)}"
+
+
+def what_shrinks(stored: str, is_language_model: bool) -> str:
+    """Name the way to a smaller file than one whose weights have the integer type `stored`."""
+    if dtypes.bits(stored) <= 4:
+        return "keep it, or start from the float or int8 model"
+    if is_language_model:
+        return "for a smaller file use -r llm_wi4, or `ai-quant tune --max-size`"
+    return "for a smaller file use an int4 recipe, such as dynamic_wi4_afp32"
+
+
 def _on_mediapipe(original: Graph, quantized: Graph) -> Iterator[str]:
     def new_types(before: Sequence[int], after: Sequence[int]) -> set[str]:
         pairs = zip(before, after, strict=True)
@@ -91,7 +109,7 @@ def on_latency(original: Graph, quantized: Graph, settings: Settings) -> Iterato
     if cost is None:
         return
     seconds = {op: cost.op_seconds(quantized, op) for op in quantized.ops()}
-    before = latency.CALL_SECONDS + cost.model_seconds(original)
+    before = latency.CALL_SECONDS + cost.model_seconds(dequantize_weights(original))
     ratio = (latency.CALL_SECONDS + sum(seconds.values())) / before
     if ratio < SLOWER_FROM:
         return

@@ -192,4 +192,5 @@ def _joined(explanations: Mapping[str, Explanation], warnings: Sequence[str]) ->
     recipes = ", ".join(dict.fromkeys(explanation.recipe for explanation in explanations.values()))
     rows = tuple(row for explanation in explanations.values() for row in explanation.ops)
     groups = tuple(group for explanation in explanations.values() for group in explanation.weight_groups)
-    return Explanation(recipes, rows, _warnings(explanations, warnings), weight_groups=groups)
+    highlights = tuple(dict.fromkeys(line for explanation in explanations.values() for line in explanation.highlights))
+    return Explanation(recipes, rows, _warnings(explanations, warnings), weight_groups=groups, highlights=highlights)

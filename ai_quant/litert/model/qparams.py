@@ -93,7 +93,10 @@ class Decoded(Mapped):
 
     def __init__(self, source: Constant, qparams: QParams) -> None:
         def decode(rows: np.ndarray, first_row: int) -> np.ndarray:
-            return affine.dequantize(rows, *qparams.for_rows(rows, first_row))
+            scale, zero_point = qparams.for_rows(rows, first_row)
+            if zero_point.any():
+                return affine.dequantize(rows, scale, zero_point)
+            return np.multiply(rows, scale, dtype=np.float32)  # in one pass, as a decoder reads them for each token
 
         super().__init__(source, "float32", (qparams, source.shape), decode, is_pure=True)
         self.qparams = qparams

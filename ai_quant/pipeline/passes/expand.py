@@ -1,12 +1,13 @@
 """Turn compressed constants back into plain float32 ones, lazily."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from ai_quant.errors import ModelError
-from ai_quant.litert.model.constants import Cast, Constant, Mapped
+from ai_quant.litert.model.constants import Cast, Constant, Mapped, Reshaped
 from ai_quant.litert.model.edit import Edit
 from ai_quant.litert.model.graph import ABSENT, Graph, Op, Tensor
 from ai_quant.litert.model.qparams import Decoded
@@ -42,20 +43,37 @@ def expand_constants(graph: Graph) -> Graph:
     return expanded
 
 
-def dequantize_weights(graph: Graph, wanted: Callable[[Op], bool] = lambda op: True) -> Graph:
-    """Give the `wanted` float ops the real values of their integer constants, so that they can become static."""
+def in_floats(graph: Graph) -> Graph:
+    """Return the graph in which each op that computes in floats reads float32 constants."""
+    return dequantize_weights(expand_constants(graph))
+
+
+def integer_weight_type(graph: Graph) -> str | None:
+    """Return the type of most weights that float ops read, if it is an integer type."""
+    sizes: Counter[str] = Counter()
+    for op in graph.ops(*(kind for kind, spec in OPS.items() if spec.weight)):
+        for position, i in enumerate(op.inputs):
+            if source := _integer_constant(graph, op, position, i):
+                sizes[source.dtype] += source.size
+            elif graph.constant(i):
+                sizes[""] += graph.tensors[i].size
+    return max(sizes, key=sizes.__getitem__, default="") or None
+
+
+def dequantize_weights(graph: Graph, wanted: Callable[[Op, Tensor], bool] = lambda op, stored: True) -> Graph:
+    """Give float ops the real values of their `wanted` integer constants, so that those can be quantized anew."""
     if not any(tensor.is_quantized and tensor.data for tensor in graph.tensors.values()):
         return graph
     edit = Edit(graph)
     dequantized: dict[int, int] = {}
-    for op in filter(wanted, graph.ops()):
+    for op in graph.ops():
         inputs = list(op.inputs)
         for position, tensor in enumerate(op.inputs):
             source = _integer_constant(graph, op, position, tensor)
-            if source is None:
+            if source is None or not wanted(op, source):
                 continue
             if source.id not in dequantized:
-                data = _real_values(source)
+                data = _real_values(graph, source)
                 dequantized[source.id] = edit.copy_tensor(source, "recovered", dtype="float32", data=data, qparams=None)
             inputs[position] = dequantized[source.id]
         if tuple(inputs) != op.inputs:
@@ -75,8 +93,10 @@ def _integer_constant(graph: Graph, op: Op, position: int, tensor_id: int) -> Te
         return None
     tensor = graph.tensors[tensor_id]
     qparams = tensor.qparams
-    if not (tensor.dense and tensor.is_quantized and qparams and qparams.details is None):
+    if not (tensor.dense and tensor.is_quantized and qparams):
         return None
+    if qparams.details is not None:
+        return tensor if _block_scales(graph, tensor) else None
     if tensor.dtype == "uint8" and producer is None:
         # Old converters stored the int8 weights of dynamic ops under that type, and the kernels read no zero point.
         signed = Mapped(tensor.dense, "int8", "signed", lambda rows, _: rows.view(np.int8), is_pure=True)
@@ -84,7 +104,24 @@ def _integer_constant(graph: Graph, op: Op, position: int, tensor_id: int) -> Te
     return tensor
 
 
-def _real_values(tensor: Tensor) -> Constant:
+def _block_scales(graph: Graph, tensor: Tensor) -> Constant | None:
+    """Return the scales of a symmetric matrix in blocks, with a row of them for each of its rows."""
+    assert tensor.qparams
+    block, ids = getattr(tensor.qparams.details, "blockSize", 0), tensor.qparams.tensor_ids
+    scales = graph.constant(ids[0]) if len(ids) == 1 else None
+    if not scales or len(tensor.shape) != 2 or scales.size * block != tensor.size or tensor.shape[1] % block:
+        return None
+    return Reshaped(scales, (tensor.shape[0], tensor.shape[1] // block))
+
+
+def _real_values(graph: Graph, tensor: Tensor) -> Constant:
     assert tensor.data and tensor.qparams
     qparams = tensor.qparams
+    if scales := _block_scales(graph, tensor):
+
+        def decode(rows: np.ndarray, first_row: int) -> np.ndarray:
+            steps = scales.rows(first_row, first_row + len(rows)).astype(np.float32)
+            return (rows.reshape(*steps.shape, -1) * steps[..., None]).reshape(rows.shape)
+
+        return Mapped(tensor.data, "float32", scales.key, decode, is_pure=scales.is_thread_safe)
     return Decoded(tensor.data, replace(qparams, axis=0) if len(tensor.shape) == 1 else qparams)

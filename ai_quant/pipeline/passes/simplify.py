@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ai_quant.litert.model.graph import Graph, Op
+from ai_quant.litert.model.graph import Graph, Op, Tensor
 from ai_quant.numerics import dtypes
 from ai_quant.pipeline.calibration.statistics import Statistics
 from ai_quant.pipeline.passes import expand, fuse, layout, masks
@@ -13,7 +13,7 @@ from ai_quant.pipeline.passes.pointwise import pointwise_as_dense
 from ai_quant.pipeline.passes.sink_constants import sink_constants
 from ai_quant.pipeline.passes.tied_heads import tie_scaled_heads
 from ai_quant.recipes.config import Mode, QuantGranularity
-from ai_quant.recipes.rules import ALL_OPS, RuleMatches
+from ai_quant.recipes.rules import ALL_OPS, RuleMatch, RuleMatches
 from ai_quant.recipes.settings import Settings
 
 
@@ -74,12 +74,21 @@ def fold_and_fuse(graph: Graph, rules: RuleMatches, overridden: Collection[str] 
         return rules[op.origin].mode is Mode.STATIC
 
     graph = sink_constants(graph)
-    graph = expand.dequantize_weights(graph, is_static)
+    graph = expand.dequantize_weights(graph, lambda op, stored: _is_quantized_anew(rules[op.origin], stored))
     graph = drop_dead_ops(graph)
     graph = fold_constants(graph)
     graph = tie_scaled_heads(graph, lambda layer, lookup: _may_share(graph, rules, overridden, layer, lookup))
     graph = fuse.multiply_by_reciprocals(graph, is_static)
     return fuse.fuse_ops(graph, lambda first, second: _may_merge(graph, rules, overridden, first, second))
+
+
+def _is_quantized_anew(match: RuleMatch, stored: Tensor) -> bool:
+    """Tell whether a rule replaces weights that are integers already: to become static, or to have fewer bits."""
+    if match.mode is Mode.STATIC:
+        return stored.qparams is not None and stored.qparams.details is None
+    if match.rule is None or match.mode not in (Mode.DYNAMIC, Mode.WEIGHT_ONLY):
+        return False
+    return match.rule.op_config.weights.num_bits < dtypes.bits(stored.dtype)
 
 
 def _may_merge(graph: Graph, rules: RuleMatches, overridden: Collection[str], first: Op, second: Op) -> bool:
