@@ -5,8 +5,9 @@ Frantar et al., "GPTQ: Accurate Post-Training Quantization for Generative Pre-tr
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from ai_quant.algorithms import min_max, mse
 from ai_quant.algorithms.base import Encoding, Hessian, WeightRequest
 from ai_quant.algorithms.gptq_solver import GptqSolver
 from ai_quant.algorithms.groups import choose_block_scales, choose_qparams
-from ai_quant.algorithms.products import reproducible
+from ai_quant.algorithms.products import reproducible, share
 from ai_quant.litert.model.constants import Constant
 from ai_quant.litert.model.qparams import QParams
 from ai_quant.litert.model.spill import SideBySide, Spilled
@@ -22,9 +23,10 @@ from ai_quant.litert.model.spill import SideBySide, Spilled
 PARAMETERS = {"damping": float}
 DAMPING = 0.2  # less follows the samples more closely, and more does better on other data
 _LEAST_DAMPING = 1e-6
-_BYTES_PER_ENTRY = 40  # of a Hessian, with the copies that factoring takes
+_BYTES_PER_ENTRY = 24  # of a Hessian, with the copies that factoring takes
 _PART_MULTIPLE = 256  # every block size divides it
-_BATCH_VALUES = 1 << 21  # each column costs a few NumPy calls per batch of rows, so batches are large
+_BATCH_VALUES = 1 << 19  # that one thread rounds at a time
+_FEWEST_BATCH_ROWS = 256  # with fewer, reading the Hessian's factor takes longer than multiplying it
 
 
 def encode(request: WeightRequest) -> Encoding:
@@ -63,8 +65,7 @@ def encode_together(requests: Sequence[WeightRequest], hessian: Hessian) -> list
     with reproducible():
         for columns in parts:
             solver = GptqSolver.of(hessian.matrix(columns)[None], damping=0)
-            for matrix in matrices:
-                matrix.round(columns, solver)
+            share(lambda work: work(), (work for matrix in matrices for work in matrix.rounding(columns, solver)))
             del solver  # before the next is made
     note = "its weights were rounded with error feedback"
     if len(parts) > 1:
@@ -94,28 +95,31 @@ class _RoundedMatrix:
         elif not self._format.block:
             self._qparams = choose_qparams(mse.choose, request, importance)
 
-    def round(self, columns: slice, solver: GptqSolver) -> None:
-        """Round the next run of columns, whose Hessian `solver` holds."""
+    def rounding(self, columns: slice, solver: GptqSolver) -> Iterator[Callable[[], None]]:
+        """Yield the work that rounds the next run of columns, whose Hessian `solver` holds, by batches of rows."""
         height = self._weights.row_count
         width = columns.stop - columns.start
         block = self._format.block
         low, high = self._format.quantized_range
         quantized = Spilled(self._format.dtype, (height, width))
         block_scales = Spilled("float16", (height, width // block if block else 0))
-        for start, rows in _batches(self._weights, columns):
+        self._quantized.append(quantized)
+        self._block_scales.append(block_scales)
+
+        def round_batch(start: int, rows: np.ndarray) -> None:
             if self._qparams is None:
                 # Most of a column's error is made up for, so the search weighs it by what remains.
                 scales = choose_block_scales(mse.choose, rows, solver.costs[0], self._format)
-                block_scales.append(scales)
-                quantized.append(solver.round(rows[None], scales[None], low, high)[0])
+                block_scales.put(start, scales)
+                quantized.put(start, solver.round(rows[None], scales[None], low, high)[0])
             else:
                 scale, zero_point = self._qparams.for_rows(rows, start)
                 scales = np.broadcast_to(scale, (len(rows), 1))
                 zeros = np.broadcast_to(zero_point, (len(rows), 1)).astype(np.float32)
                 levels = solver.round(rows[None], scales[None], low - zeros[None], high - zeros[None])[0]
-                quantized.append(levels + zeros)
-        self._quantized.append(quantized)
-        self._block_scales.append(block_scales)
+                quantized.put(start, levels + zeros)
+
+        return (partial(round_batch, *batch) for batch in _batches(self._weights, columns))
 
     def encoding(self) -> Encoding:
         scales = SideBySide(self._block_scales) if self._format.block else None
@@ -124,7 +128,7 @@ class _RoundedMatrix:
 
 def _batches(weights: Constant, columns: slice) -> Iterator[tuple[int, np.ndarray]]:
     """Yield copies of some columns, a batch of rows at a time, each with the index of its first row."""
-    count = max(_BATCH_VALUES // weights.shape[1], 1)
+    count = max(_BATCH_VALUES // weights.shape[1] // 64 * 64, _FEWEST_BATCH_ROWS)
     for start in range(0, weights.row_count, count):
         stop = min(start + count, weights.row_count)
         rows = weights.rows(start, stop)[:, columns].copy()

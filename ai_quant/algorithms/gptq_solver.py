@@ -12,9 +12,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ai_quant.algorithms.cholesky import factor_in_place
+from ai_quant.algorithms.products import runs, share
+from ai_quant.numerics import kernels
+
 DAMPING = 0.01  # the GPTQ paper's
 _PANEL = 128  # columns that take the errors of all earlier ones in one matrix product
-_STRIP = 16  # the same, within a panel
+_STRIP = 32  # the same, within a panel
+_COPIED_VALUES = 1 << 20  # of a Hessian, by one thread at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,27 +36,15 @@ class GptqSolver:
 
         `damping` is added to each diagonal, as a share of its mean.
         """
-        activity = np.diagonal(hessians, axis1=1, axis2=2).astype(np.float64)
-        is_useless = ~np.isfinite(hessians).all((1, 2))
-        activity[is_useless] = 0
-        is_useless |= activity.mean(1) <= 0
-        activity[is_useless] = 1
-        mean = activity.mean(1, keepdims=True)
-        order = np.argsort(-activity, axis=1, kind="stable")
-
-        # LDLQ needs an upper triangular factor, which is the lower one of the matrix in reverse order.
-        groups = np.arange(len(hessians))[:, None]
-        reverse = order[:, ::-1]
-        matrices = hessians[groups[:, :, None], reverse[:, :, None], reverse[:, None, :]].astype(np.float64)
-        matrices[is_useless] = 0
-        matrices /= mean[:, :, None]
-        factors = _damped_cholesky(matrices, activity[groups, reverse] / mean, damping)[:, ::-1, ::-1]
-
+        order, factors = _factored(hessians, damping)
         pivots = np.diagonal(factors, axis1=1, axis2=2).copy()
-        factors /= pivots[:, None, :]
-        costs = np.empty(order.shape, np.float32)
-        costs[groups, order] = np.square(pivots)
-        return cls(order, np.ascontiguousarray(factors.transpose(0, 2, 1), np.float32), costs)
+        gains = np.zeros_like(factors)
+
+        def divide(rows: slice) -> None:
+            gains[:, rows, : rows.stop] = factors[:, : rows.stop, rows].swapaxes(1, 2) / pivots[:, rows, None]
+
+        share(divide, _strips(gains))
+        return cls(order, gains, _costs(order, factors))
 
     def round(
         self, weights: np.ndarray, scales: np.ndarray, low: np.ndarray | int, high: np.ndarray | int
@@ -64,44 +57,70 @@ class GptqSolver:
         groups = np.arange(len(weights))[:, None]
         block = count // scales.shape[2]
         # From here on, arrays are [group, k, row], so that the k-th column to round is a run of memory.
-        scales = np.ascontiguousarray(scales.transpose(0, 2, 1), np.float32)[groups, self.order // block]
-        lows = np.atleast_3d(np.asarray(low, np.float32)).transpose(0, 2, 1)
-        highs = np.atleast_3d(np.asarray(high, np.float32)).transpose(0, 2, 1)
+        grid = np.empty((len(weights), scales.shape[2] + 2, weights.shape[1]), np.float32)
+        for place, values in ((slice(-2), scales), (slice(-2, -1), low), (slice(-1, None), high)):
+            grid[:, place] = np.atleast_3d(values).swapaxes(1, 2)
+        bounds = np.broadcast_to([-2, -1], (len(weights), 2))
         # A column holds its weights until it is rounded, and then their errors.
-        errors = np.ascontiguousarray(weights.transpose(0, 2, 1)[groups, self.order], np.float32)
+        errors = np.ascontiguousarray(weights.swapaxes(1, 2), np.float32)[groups, self.order]
         rounded = np.empty_like(errors)
-
-        def feedback(targets: slice, start: int) -> np.ndarray:
-            """Return what the columns `targets` take over from those between `start` and them."""
-            sources = slice(start, targets.start)
-            return np.asarray(self.gains[:, targets, sources] @ errors[:, sources])
-
-        wanted = np.empty_like(errors)
-        for panel in _runs(slice(0, count), _PANEL):
-            wanted[:, panel] = errors[:, panel] + feedback(panel, 0)
-            for strip in _runs(panel, _STRIP):
-                wanted[:, strip] += feedback(strip, panel.start)
-                for column in _runs(strip, 1):
-                    scale = scales[:, column]
-                    values = rounded[:, column]
-                    np.divide(wanted[:, column] + feedback(column, strip.start), scale, out=values)
-                    np.rint(values, out=values)
-                    np.maximum(values, lows, out=values)
-                    np.minimum(values, highs, out=values)
-                    errors[:, column] -= values * scale
-        return np.asarray(rounded[groups, np.argsort(self.order, axis=1)].transpose(0, 2, 1))
+        for panel in runs(0, count, _PANEL):
+            carried = errors[:, panel] + self.gains[:, panel, : panel.start] @ errors[:, : panel.start]
+            for strip in runs(panel.start, panel.stop, _STRIP):
+                earlier = slice(panel.start, strip.start)
+                wanted = self.gains[:, strip, earlier] @ errors[:, earlier]
+                wanted += carried[:, strip.start - panel.start : strip.stop - panel.start]
+                own = np.ascontiguousarray(errors[:, strip])
+                columns = self.order[:, strip]
+                kernels.feed_back(
+                    self.gains[:, strip, strip], wanted, own, grid[groups, np.hstack([columns // block, bounds])]
+                )
+                errors[:, strip] = own
+                rounded[groups, columns] = wanted
+        return rounded.swapaxes(1, 2)
 
 
-def _damped_cholesky(matrices: np.ndarray, diagonals: np.ndarray, damping: float) -> np.ndarray:
-    """Return the Cholesky factors with `damping` on the diagonals. Raise it for as long as a matrix is singular."""
-    columns = np.arange(matrices.shape[1])
+def remaining_costs(hessians: np.ndarray) -> np.ndarray:
+    """Return the `costs` of the solver of Hessians that are damped already, for less than the solver takes."""
+    return _costs(*_factored(hessians, 0))
+
+
+def _factored(hessians: np.ndarray, damping: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the order of the columns, and in that order the upper triangular factors, for a mean diagonal of 1.
+
+    The damping rises for as long as a matrix is singular.
+    """
+    activity = np.diagonal(hessians, axis1=1, axis2=2).astype(np.float64)
+    is_useless = ~np.isfinite(hessians).all((1, 2))
+    activity[is_useless] = 0
+    is_useless |= activity.mean(1) <= np.finfo(np.float32).tiny
+    activity[is_useless] = 1
+    mean = activity.mean(1, keepdims=True)
+    order = np.argsort(-activity, axis=1, kind="stable")
+    # An upper triangular factor is the lower one of the matrix in reverse order.
+    groups = np.arange(len(hessians))[:, None]
+    reverse = order[:, ::-1]
+    matrices = np.zeros(hessians.shape, np.float32)
+
+    def gather(rows: slice) -> None:
+        chosen, columns = hessians[groups, reverse[:, rows]], reverse[:, : rows.stop]
+        # Indexing is several times slower than `take`, which serves only one order.
+        values = chosen.take(columns[0], 2) if len(chosen) == 1 else np.take_along_axis(chosen, columns[:, None], 2)
+        values[is_useless] = 0
+        np.divide(values, mean[:, :, None].astype(values.dtype), out=matrices[:, rows, : rows.stop])
+
     while True:
-        matrices[:, columns, columns] = diagonals + damping
+        share(gather, _strips(matrices))
+        np.einsum("gii->gi", matrices)[...] = activity[groups, reverse] / mean + damping
         try:
-            return np.linalg.cholesky(matrices)
+            return order, factor_in_place(matrices)[:, ::-1, ::-1]
         except np.linalg.LinAlgError:
             damping = max(10 * damping, 1e-6)
 
 
-def _runs(columns: slice, length: int) -> list[slice]:
-    return [slice(start, min(start + length, columns.stop)) for start in range(columns.start, columns.stop, length)]
+def _costs(order: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    return np.take_along_axis(np.square(np.diagonal(factors, axis1=1, axis2=2)), np.argsort(order), 1)
+
+
+def _strips(matrices: np.ndarray) -> list[slice]:
+    return runs(0, matrices.shape[1], max(_COPIED_VALUES // matrices[:, 0].size, _PANEL))

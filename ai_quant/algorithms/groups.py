@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ai_quant.algorithms.base import Encoding, WeightFormat, WeightRequest
-from ai_quant.base.parallel import for_each
+from ai_quant.algorithms.products import runs, share
 from ai_quant.litert.model.constants import Constant, Mapped
 from ai_quant.litert.model.qparams import Encoded, QParams
 from ai_quant.litert.model.spill import Spilled
-from ai_quant.numerics import affine
+from ai_quant.numerics import affine, kernels
 
 # It takes a matrix with one group in each row, and each value's mass: how much its error counts, or None if all
 # count alike. It returns the scale of each group.
 ScaleChooser = Callable[[np.ndarray, np.ndarray | None, WeightFormat], np.ndarray]
 
 _GATHERED_VALUES = 1 << 21  # read at once where a group is not a run of memory; more take fewer passes
+_LONGEST_COLUMN = 256
+_RUN = 32  # values of a longer group whose errors are summed apart, so that few groups fill the vector registers too
 _SEARCHED_VALUES = 1 << 17  # by one thread at a time, so that the search's temporaries stay in the cache
 _BINS = 1 << 16  # far finer than any weight type, so that binning barely moves the best scale
 _MIN_NORMAL_FLOAT16 = 2.0**-14
@@ -43,9 +45,10 @@ def encode_with(choose: ScaleChooser, request: WeightRequest, importance: np.nda
 def choose_qparams(choose: ScaleChooser, request: WeightRequest, importance: np.ndarray | None) -> QParams:
     """Return symmetric qparams with one scale per channel, or one in all."""
     weight_format = request.format
-    scales = np.concatenate(
-        [choose(values, mass, weight_format) for values, mass in _groups(request.weights, weight_format, importance)]
-    )
+    found: dict[int, np.ndarray] = {}
+    batches = enumerate(_groups(request.weights, weight_format, importance))
+    share(lambda batch: found.update({batch[0]: choose(*batch[1], weight_format)}), batches)
+    scales = np.concatenate([found[number] for number in range(len(found))])
     scale = np.maximum(storable_scales(scales, weight_format), request.min_scale, dtype=np.float32)
     return QParams(scale, np.zeros(len(scale), np.int64), weight_format.axis or 0)
 
@@ -57,18 +60,16 @@ def choose_block_scales(
     scales = np.empty((len(rows), rows.shape[1] // weight_format.block), np.float32)
     count = max(_SEARCHED_VALUES // rows.shape[1], 1)
 
-    def search(start: int) -> None:
-        part = rows[start : start + count]
+    def search(strip: slice) -> None:
+        part = rows[strip]
         # With the blocks in the columns of memory, NumPy's reductions run along whole rows, several times faster.
         values = np.asfortranarray(part.reshape(-1, weight_format.block))
         mass = (
             None if importance is None else np.tile(importance.reshape(-1, weight_format.block).T.copy(), len(part)).T
         )
-        scales[start : start + count] = storable_scales(choose(values, mass, weight_format), weight_format).reshape(
-            len(part), -1
-        )
+        scales[strip] = storable_scales(choose(values, mass, weight_format), weight_format).reshape(len(part), -1)
 
-    for_each(search, range(0, len(rows), count))
+    share(search, runs(0, len(rows), count))
     return scales
 
 
@@ -105,29 +106,34 @@ class BestScales:
     """Keeps, for each group, the scale with the least squared error of those offered."""
 
     def __init__(self, values: np.ndarray, mass: np.ndarray | None, weight_format: WeightFormat) -> None:
-        self._values = values
-        self._mass = mass
+        self._values = _as_runs(values)
+        self._mass = np.ones_like(self._values) if mass is None else _as_runs(mass)
         self._format = weight_format
-        self._unit = storable_scales(
-            covering_scales(values, weight_format), weight_format
-        )  # errors in this unit fit a float32
-        self._scaled = np.empty_like(values)
-        self._scratch = np.empty_like(values)
+        # Errors in this unit fit a float32.
+        self._unit = storable_scales(covering_scales(values, weight_format), weight_format)
         self._errors = np.full(len(values), np.inf, np.float32)
         self.scales = self._unit.copy()
 
     def offer(self, *candidates: np.ndarray) -> np.ndarray:
         """Try each array of scales, and return the best of all that were offered so far."""
-        for candidate in candidates:
-            scales = storable_scales(candidate, self._format)
-            np.multiply(self._values, 1 / scales[:, None], out=self._scaled)
-            quantized = np.rint(self._scaled, out=self._scratch)
-            np.clip(quantized, *self._format.quantized_range, out=quantized)
-            residuals = np.subtract(self._scaled, quantized, out=self._scratch)
-            errors = weighted_sums(np.square(residuals, out=residuals), self._mass) * np.square(scales / self._unit)
+        offered = storable_scales(np.stack(candidates), self._format)
+        run_count = self._values.shape[1] // len(self.scales)
+        inverses = 1 / offered if run_count == 1 else np.repeat(1 / offered, run_count, 1)
+        sums = kernels.rounding_errors(self._values, self._mass, inverses, *self._format.quantized_range)
+        if run_count > 1:
+            sums = sums.reshape(*offered.shape, -1).sum(2)
+        for scales, errors in zip(offered, sums * np.square(offered / self._unit), strict=True):
             self.scales = np.where(errors < self._errors, scales, self.scales)
             np.fmin(errors, self._errors, out=self._errors)
         return self.scales
+
+
+def _as_runs(groups: np.ndarray) -> np.ndarray:
+    """Return each group as one column, or as several if it is long. Zeros fill up the last, and add no error."""
+    width = groups.shape[1]
+    if width > _LONGEST_COLUMN:
+        groups = (np.pad(groups, ((0, 0), (0, -width % _RUN))) if width % _RUN else groups).reshape(-1, _RUN)
+    return np.ascontiguousarray(groups.T, np.float32)
 
 
 def _groups(

@@ -11,10 +11,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ai_quant.algorithms import gptq, min_max, oscar
+from ai_quant.algorithms import gptq, gptq_solver, min_max, oscar
 from ai_quant.algorithms.base import Encoding, Hessian, WeightRequest
-from ai_quant.algorithms.gptq_solver import GptqSolver
-from ai_quant.algorithms.products import gram, reproducible
+from ai_quant.algorithms.products import gram, reproducible, runs, share
 from ai_quant.algorithms.transforms import Chain, ColumnScaling, Rotation, Shrinking, Step, transformed
 from ai_quant.litert.model.constants import Constant
 
@@ -24,6 +23,7 @@ _POWER = 0.2  # of the ratio of a column's energy to its cost, by which it is na
 _ROTATION = 32  # larger runs gain nothing more, and take longer as the model runs
 _LEAST_ROTATED_ROWS = 8 * _ROTATION  # for fewer, the rotation would take over an eighth as many products
 _DIRECTIONS = 4  # that a table is shrunk along
+_STRIP_VALUES = 1 << 17  # of a Hessian, which change their basis within the cache
 _TABLE_RATIO = 16  # a matrix with so many rows for each column is large enough to pay for storing them
 
 
@@ -54,15 +54,13 @@ def choose_basis(requests: Sequence[WeightRequest], hessian: Hessian) -> tuple[C
     with reproducible():
         if _is_shrunk(requests):
             steps.append(_shrinking(requests[0].weights))
-            hessian = _in_basis(hessian, steps[-1], parts)
+            hessian = _in_basis(hessian, steps, parts)
         energy = oscar.column_energy([transformed(request.weights, Chain(tuple(steps))) for request in requests])
         # What a column's error costs lies between its input's energy, and what GPTQ leaves of that.
         costs = np.sqrt(oscar.importance(hessian.mu2) * oscar.importance(remaining_costs(hessian, parts)))
         following: list[Step] = [oscar.balancing(costs, energy, _POWER), *_rotations(requests)]
-        for step in following:
-            steps.append(step)
-            hessian = _in_basis(hessian, step, parts)
-    return Chain(tuple(steps)), hessian
+        hessian = _in_basis(hessian, following, parts)
+    return Chain((*steps, *following)), hessian
 
 
 def stand_in_basis(requests: Sequence[WeightRequest]) -> Chain:
@@ -77,7 +75,7 @@ def stand_in_basis(requests: Sequence[WeightRequest]) -> Chain:
 def remaining_costs(hessian: Hessian, parts: Sequence[slice]) -> np.ndarray:
     """Return what a unit of squared error in each column costs, once GPTQ has made up for it in the later ones."""
     assert hessian.matrix
-    costs = [GptqSolver.of(hessian.matrix(part)[None], damping=0).costs[0] * hessian.mu2[part].mean() for part in parts]
+    costs = [gptq_solver.remaining_costs(hessian.matrix(part)[None])[0] * hessian.mu2[part].mean() for part in parts]
     return np.concatenate(costs)
 
 
@@ -104,13 +102,20 @@ def _shrinking(table: Constant) -> Shrinking:
     return Shrinking(np.ascontiguousarray(directions[:, -_DIRECTIONS:].T, np.float32), factors.astype(np.float32))
 
 
-def _in_basis(hessian: Hessian, step: Step, parts: Sequence[slice]) -> Hessian:
-    """Return the Hessian of the input as it is after one step."""
+def _in_basis(hessian: Hessian, steps: Sequence[Step], parts: Sequence[slice]) -> Hessian:
+    """Return the Hessian of the input as it is after these steps."""
+    steps = tuple(steps)
 
     def matrix(columns: slice) -> np.ndarray:
         assert hessian.matrix
-        part_step = ColumnScaling(step.multiplier[columns]) if isinstance(step, ColumnScaling) else step
-        return part_step.undo(np.ascontiguousarray(part_step.undo(hessian.matrix(columns)).T))
+        own = [ColumnScaling(s.multiplier[columns]) if isinstance(s, ColumnScaling) else s for s in steps]
+        of_input = Chain(tuple(reversed(own))).undo
+        first = hessian.matrix(columns)
+        second = np.empty_like(first)
+        strips = runs(0, len(first), max(_STRIP_VALUES // len(first), _ROTATION))
+        share(lambda rows: np.copyto(second[:, rows], of_input(first[rows]).T), strips)
+        share(lambda rows: np.copyto(first[rows], of_input(second[rows])), strips)
+        return first
 
     if len(parts) == 1:
         return Hessian.of(matrix(parts[0]))

@@ -19,12 +19,12 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
-def thread_count() -> int:
+def thread_count(most: int = _MOST_THREADS) -> int:
     """Return how many threads to work in: as the environment says, or one for each core up to a limit."""
     given = os.environ.get(THREADS_VARIABLE, "")
     if given.isdecimal() and int(given):
         return int(given)
-    return min(core_count(), _MOST_THREADS)
+    return min(core_count(), most)
 
 
 def mapped(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -36,7 +36,7 @@ def mapped(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Re
     return [results[index] for index in range(len(items))]
 
 
-def for_each(function: Callable[[Item], object], items: Iterable[Item]) -> None:
+def for_each(function: Callable[[Item], object], items: Iterable[Item], thread_limit: int | None = None) -> None:
     """Call `function` on the items, starting them in order. Of several errors, the earliest item's is raised."""
     stream = enumerate(items)
     lock = threading.Lock()
@@ -59,7 +59,7 @@ def for_each(function: Callable[[Item], object], items: Iterable[Item]) -> None:
 
     threads = []
     try:
-        for _ in range(thread_count() - 1):
+        for _ in range((thread_limit or thread_count()) - 1):
             thread = threading.Thread(target=serve)
             try:
                 thread.start()

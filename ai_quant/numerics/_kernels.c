@@ -23,6 +23,7 @@
 #endif
 
 enum { TILE = 1024, MIN_BLOCK = 32, LINE = 16 }; /* in floats: what L1 holds with ease, and one cache line */
+enum { LANES = 64 };                             /* sums that the vector registers hold side by side */
 #define INFINITY_BITS 0x7F800000
 #define MIN_SCALE (1.0 / 1152921504606846976.0) /* 2^-60 */
 #define ROUNDER 12582912.0f /* adding 1.5 * 2^23 leaves the nearest integer, ties to even, in the low bits */
@@ -30,7 +31,7 @@ enum { TILE = 1024, MIN_BLOCK = 32, LINE = 16 }; /* in floats: what L1 holds wit
 
 typedef struct {
     const float *values; /* `groups` runs of `width` */
-    size_t groups, width;
+    size_t groups, width, depth; /* the floats that `first` has for each group */
     void *first, *second, *third; /* named where each loop unpacks them */
     int bits, low, high;
 } Task;
@@ -220,7 +221,68 @@ INLINE int halves(const Task *task) {
     return peak < 0x477FF000; /* 65520 rounds to infinity */
 }
 
-enum { CHANNELS, BLOCKS, ON_GRID, EXTREMES, HALVES };
+INLINE float nearest_level(float value, float low, float high) {
+    value = value > low ? value : low;
+    value = value < high ? value : high;
+    return value + ROUNDER - ROUNDER;
+}
+
+INLINE void errors_from(const Task *task, size_t start, size_t count) {
+    size_t groups = task->groups;
+    float low = (float)task->low, high = (float)task->high;
+    for (size_t trial = 0; trial < task->depth; trial++) {
+        const float *inverses = (const float *)task->second + trial * groups + start;
+        float sums[LANES] = {0};
+        for (size_t place = 0; place < task->width; place++) {
+            const float *values = task->values + place * groups + start;
+            const float *masses = (const float *)task->third + place * groups + start;
+            for (size_t i = 0; i < count; i++) {
+                float scaled = values[i] * inverses[i], error = scaled - nearest_level(scaled, low, high);
+                sums[i] += error * error * masses[i];
+            }
+        }
+        memcpy((float *)task->first + trial * groups + start, sums, 4 * count);
+    }
+}
+
+/* Each group's weighted squared error under each of `depth` scales. Here a group is a column of the values. */
+INLINE int errors(const Task *task) {
+    size_t start = 0;
+    for (; start + LANES <= task->groups; start += LANES) errors_from(task, start, LANES); /* unrolled */
+    errors_from(task, start, task->groups - start);
+    return 1;
+}
+
+INLINE void feed_back_from(const Task *task, size_t strip, size_t start, size_t count) {
+    size_t width = task->width, rows = task->depth;
+    float *wanted = (float *)task->first + strip * width * rows + start;
+    float *errors = (float *)task->second + strip * width * rows + start;
+    const float *scales = (const float *)task->third + strip * (width + 2) * rows + start;
+    const float *lows = scales + width * rows, *highs = lows + rows;
+    for (size_t column = 0; column < width; column++) {
+        const float *gains = task->values + (strip * width + column) * width, *steps = scales + column * rows;
+        float sums[LANES];
+        memcpy(sums, wanted + column * rows, 4 * count);
+        for (size_t earlier = 0; earlier < column; earlier++) {
+            for (size_t i = 0; i < count; i++) sums[i] += gains[earlier] * errors[earlier * rows + i];
+        }
+        for (size_t i = 0; i < count; i++) sums[i] = nearest_level(sums[i] / steps[i], lows[i], highs[i]);
+        for (size_t i = 0; i < count; i++) errors[column * rows + i] -= sums[i] * steps[i];
+        memcpy(wanted + column * rows, sums, 4 * count);
+    }
+}
+
+/* Rounds strips of columns, each column with the errors of those before it. kernels.py tells the layout. */
+INLINE int feed_back(const Task *task) {
+    for (size_t strip = 0; strip < task->groups / task->width; strip++) {
+        size_t start = 0;
+        for (; start + LANES <= task->depth; start += LANES) feed_back_from(task, strip, start, LANES);
+        feed_back_from(task, strip, start, task->depth - start);
+    }
+    return 1;
+}
+
+enum { CHANNELS, BLOCKS, ON_GRID, EXTREMES, HALVES, ERRORS, FEED_BACK };
 
 INLINE int dispatch(int loop, const Task *task) {
     switch (loop) {
@@ -229,6 +291,8 @@ INLINE int dispatch(int loop, const Task *task) {
         case ON_GRID: return on_grid(task);
         case EXTREMES: return extremes(task);
         case HALVES: return halves(task);
+        case ERRORS: return errors(task);
+        case FEED_BACK: return feed_back(task);
         default: return -1;
     }
 }
@@ -258,6 +322,9 @@ static int is_sound(int loop, const Task *task, const Py_buffer *views) {
     size_t sizes[4] = {groups * width * 4, code_bytes, groups * (loop == BLOCKS ? 2 : 4), loop == ON_GRID ? groups * 4 : 0};
     if (loop == EXTREMES) sizes[1] = groups * 4;
     if (loop == HALVES) sizes[1] = groups * width * 2, sizes[2] = 0;
+    if (loop >= ERRORS) sizes[1] = sizes[2] = groups * task->depth * 4;
+    if (loop == ERRORS) sizes[3] = sizes[0];
+    if (loop == FEED_BACK) sizes[3] = groups / width * (width + 2) * task->depth * 4;
     for (int i = 0; i < 4; i++) {
         if ((size_t)views[i].len != sizes[i] || (sizes[i] && (uintptr_t)views[i].buf % 4)) return 0;
     }
@@ -276,6 +343,7 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     }
     task.values = views[0].buf, task.first = views[1].buf, task.second = views[2].buf, task.third = views[3].buf;
     task.width = width, task.groups = width > 0 ? views[0].len / 4 / width : 0;
+    task.depth = task.groups ? views[1].len / 4 / task.groups : 0;
     if (0 <= variant && variant < variant_count && width > 0 && is_sound(loop, &task, views)) {
         Py_BEGIN_ALLOW_THREADS
         result = variants[variant].run(loop, &task);
@@ -305,7 +373,7 @@ static PyObject *bounds(PyObject *module, PyObject *arguments) {
         Py_BEGIN_ALLOW_THREADS
         for (Py_ssize_t i = 0; i < count; i++) {
             float *pair = (float *)results.buf + 2 * i;
-            Task task = {views[i].buf, 1, views[i].len / 4, pair, pair + 1};
+            Task task = {views[i].buf, 1, views[i].len / 4, 0, pair, pair + 1};
             if (task.width && (uintptr_t)task.values % 4 == 0) variants[variant].run(EXTREMES, &task);
         }
         Py_END_ALLOW_THREADS

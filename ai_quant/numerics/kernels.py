@@ -15,7 +15,8 @@ from ai_quant.numerics import affine, dtypes, packing
 
 KERNEL_VARIABLE = "AI_QUANT_KERNEL"
 NUMPY = "numpy"
-_CHANNELS, _BLOCKS, _WITH_QPARAMS, _EXTREMES, _HALVES = range(5)  # the loops, as _kernels.c numbers them
+# The loops, as _kernels.c numbers them.
+_CHANNELS, _BLOCKS, _WITH_QPARAMS, _EXTREMES, _HALVES, _ERRORS, _FEED_BACK = range(7)
 _NATIVE_VERSION = 2
 _NATIVE_TYPES = ("int8", "uint8", "int4", "uint4", "int2")
 _NATIVE_BLOCKS = (32, 64, 128, 256)
@@ -103,6 +104,38 @@ def bounds_of_each(arrays: Sequence[np.ndarray | None]) -> np.ndarray:
         else:
             bounds[index] = low, values.max()
     return bounds
+
+
+def rounding_errors(values: np.ndarray, mass: np.ndarray, inverses: np.ndarray, low: int, high: int) -> np.ndarray:
+    """Return the weighted sum of squared rounding errors, in steps, as [trial, group].
+
+    `values` and `mass` are contiguous, as [place, group]. `inverses` holds the reciprocal scales of each trial.
+    """
+    sums = np.zeros(inverses.shape, np.float32)
+    if _is_native(values):
+        _run(_ERRORS, values.reshape(-1, len(values)), sums, inverses, mass, 0, low, high)
+        return sums
+    for row, masses in zip(values, mass, strict=True):
+        scaled = row * inverses
+        scaled -= np.clip(np.rint(scaled), low, high)
+        sums += np.square(scaled) * masses
+    return sums
+
+
+def feed_back(gains: np.ndarray, wanted: np.ndarray, weights: np.ndarray, grid: np.ndarray) -> None:
+    """Round a strip of columns in their order. `wanted` becomes the quantized values, and `weights` their errors.
+
+    Column k first takes `gains[:, k, j]` of the error of each earlier column j. The other arrays are contiguous, as
+    [group, column, row]. `grid` has the scales, and two more columns for the lowest and the highest quantized value.
+    """
+    width = gains.shape[1]
+    if _is_native(wanted):
+        _run(_FEED_BACK, np.reshape(gains, (-1, width)), wanted, weights, grid)
+        return
+    for k in range(width):
+        wanted[:, k] = np.clip(np.rint(wanted[:, k] / grid[:, k]), grid[:, -2], grid[:, -1])
+        weights[:, k] -= wanted[:, k] * grid[:, k]
+        wanted[:, k + 1 :] += gains[:, k + 1 :, k, None] * weights[:, None, k]
 
 
 def _encode(loop: int, groups: np.ndarray, dtype: str, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -48,7 +48,7 @@ _files: weakref.WeakValueDictionary[int, _File] = weakref.WeakValueDictionary()
 
 
 class Spilled(Constant):
-    """A constant that is filled once, from its first row to its last."""
+    """A constant that is filled once: from its first row to its last, or by threads in any order."""
 
     def __init__(self, dtype: str, shape: Shape, chunks: Iterable[np.ndarray] = (), key: Hashable = None) -> None:
         super().__init__(dtype, shape, key or object())
@@ -63,9 +63,14 @@ class Spilled(Constant):
         self._file.write(self._end, rows)
         self._end += rows.nbytes
 
+    def put(self, start: int, rows: np.ndarray) -> None:
+        self._file.write(self._offset(start), np.ascontiguousarray(rows, self._holder))
+
     def rows(self, start: int, stop: int) -> np.ndarray:
-        offset = self._start + start * math.prod(self.shape[1:]) * self._holder.itemsize
-        return self._file.read(offset, np.empty((stop - start, *self.shape[1:]), self._holder))
+        return self._file.read(self._offset(start), np.empty((stop - start, *self.shape[1:]), self._holder))
+
+    def _offset(self, row: int) -> int:
+        return self._start + row * math.prod(self.shape[1:]) * self._holder.itemsize
 
 
 class SideBySide(Constant):
