@@ -12,7 +12,7 @@ from ai_quant.litert.model.qparams import QParams
 from ai_quant.numerics import dtypes
 
 HESSIAN, MU2 = "hessian", "mu2"  # the keys of an input's Hessian and its diagonal in the statistics
-DEFAULT_MEMORY = 10**9  # bytes, unless the setting `memory` gives others
+DEFAULT_MEMORY = 10**9  # bytes for work that goes piece by piece, unless the setting `memory` gives others
 
 
 @dataclass(frozen=True)

@@ -69,8 +69,14 @@ def encode_together(requests: Sequence[WeightRequest], hessian: Hessian) -> list
             del solver  # before the next is made
     note = "its weights were rounded with error feedback"
     if len(parts) > 1:
-        note += f", in {len(parts)} runs of columns to keep within the memory budget"
-    return [replace(matrix.encoding(), note=note) for matrix in matrices]
+        note += f", but {shortage(len(importance))}"
+    return [replace(matrix.encoding(), note=note, is_warned=len(parts) > 1) for matrix in matrices]
+
+
+def shortage(count: int) -> str:
+    """Say what a lack of memory does to a layer with so many inputs, and what would mend it."""
+    needed = _BYTES_PER_ENTRY * (_PART_MULTIPLE * math.ceil(count / _PART_MULTIPLE)) ** 2
+    return f"in runs of columns, which is less accurate; --memory {math.ceil(needed / 1e6)}MB holds them whole"
 
 
 def column_parts(count: int, memory: int) -> list[slice]:

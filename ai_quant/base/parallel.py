@@ -1,8 +1,11 @@
 """Work on all cores, in threads. It pays where the work leaves Python's lock: kernels, NumPy and files."""
 
+import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -17,6 +20,18 @@ def core_count() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+@functools.cache
+def machine_memory() -> int:
+    """Return the bytes of the machine's memory, or of its container's."""
+    import psutil
+
+    limits = [psutil.virtual_memory().total]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(ValueError, OSError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
 
 
 def thread_count(most: int = _MOST_THREADS) -> int:

@@ -5,20 +5,24 @@ runs the decode signature as matrix products, reads each weight as it is needed,
 """
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ai_quant.base.parallel import for_each
+from ai_quant.algorithms.products import share
 from ai_quant.language.batched_ops import KERNELS, aligned
 from ai_quant.litert.model.constants import Constant
 from ai_quant.litert.model.graph import ABSENT, Graph, Op
+from ai_quant.litert.runtime.packed import PackedMatrix
 
 LAYER, LOOKUP = "FULLY_CONNECTED", "EMBEDDING_LOOKUP"
 _STRIP_VALUES = 1 << 19  # of the weights, in one product; the cores share the strips, whose size fixes the bits
+_KEPT_VALUES = 1 << 14  # of a constant that is read once; reading takes longer than its op on one token
+_PACKED_ROWS = 128  # that a packed matrix takes at a time
 _RELU = 1  # among the schema's fused activations
 
 Values = dict[int, np.ndarray]  # by tensor, each with a first axis for the calls
+Product = Callable[[np.ndarray], np.ndarray]  # from a layer's input to its result without the bias, both as rows
 
 
 class BatchedGraph:
@@ -30,21 +34,14 @@ class BatchedGraph:
         needed = set(graph.upstream([output]))
         self.ops = [op for op in graph.subgraphs[subgraph].ops if op in needed]
         self._last_reader = {i: op for op in self.ops for i in op.inputs}
-        self._replaced: dict[Op, Constant] = {}
+        self._products: Mapping[Op, Product] = {}
+        self._small_constants: Values = {}
 
-    def with_own_weights(self) -> "BatchedGraph":
-        """Return the same program, whose weights can be replaced without changing this one."""
+    def with_products(self, products: Mapping[Op, Product]) -> "BatchedGraph":
+        """Return the same program, in which these layers multiply in another way, or by other weights."""
         other = copy.copy(self)
-        other._replaced = {}
+        other._products = products
         return other
-
-    def replace_weights(self, op: Op, weights: Constant) -> None:
-        self._replaced[op] = weights
-
-    def forget_weights_before(self, op: Op) -> None:
-        """Free the replaced weights of the layers that run before this op."""
-        for earlier in self.ops[: self.ops.index(op)]:
-            self._replaced.pop(earlier, None)
 
     def unsupported(self) -> list[Op]:
         """Return the ops that it has no kernel for."""
@@ -69,14 +66,17 @@ class BatchedGraph:
                 values.pop(i, None)
 
     def operand(self, tensor: int, values: Mapping[int, np.ndarray]) -> np.ndarray:
-        data = self.graph.tensors[tensor].data
-        if tensor in values:
-            return values[tensor]
-        return data.values()[None] if data and data.size else np.zeros((1, 0), np.int32)
+        value = values.get(tensor, self._small_constants.get(tensor))
+        if value is None:
+            data = self.graph.tensors[tensor].data
+            value = data.values()[None] if data and data.size else np.zeros((1, 0), np.int32)
+            if data and data.size <= _KEPT_VALUES:
+                self._small_constants[tensor] = value
+        return value
 
     def weights(self, op: Op) -> Constant:
         """Return the matrix of a layer or the table of a lookup."""
-        data = self._replaced.get(op) or self.graph.constant(op.inputs[1])
+        data = self.graph.constant(op.inputs[1])
         assert data
         return data
 
@@ -84,7 +84,8 @@ class BatchedGraph:
         result = self.graph.tensors[op.outputs[0]]
         if op.kind == LAYER:
             weights = self.weights(op)
-            return product(self.operand(op.inputs[0], values).reshape(-1, weights.shape[1]), weights)
+            rows = self.operand(op.inputs[0], values).reshape(-1, weights.shape[1])
+            return self._products[op](rows) if op in self._products else product(rows, weights)
         if op.kind == LOOKUP:
             return look_up(self.weights(op), self.operand(op.inputs[0], values).ravel()).reshape(-1, *result.shape)
         return KERNELS[op.kind](op, result, *(self.operand(i, values) for i in op.inputs))
@@ -108,11 +109,16 @@ def product(rows: np.ndarray, weights: Constant) -> np.ndarray:
 
     spans = weights.row_runs(_STRIP_VALUES)
     if weights.is_thread_safe:
-        for_each(multiply, spans)
+        share(multiply, spans)
     else:
         for span in spans:
             multiply(span)
     return result
+
+
+def packed(weights: Constant, is_int8: bool = False, height: int = _PACKED_ROWS) -> Product:
+    """Return a quicker `product` for many calls, which holds the weights twice over."""
+    return PackedMatrix(weights, height, is_int8, share)
 
 
 def look_up(table: Constant, indices: Sequence[int] | np.ndarray) -> np.ndarray:

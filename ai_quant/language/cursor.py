@@ -1,16 +1,18 @@
 """Take passages through a decoder's batched program together, and stop at each input of its layers."""
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
 from ai_quant.algorithms import gptq
 from ai_quant.algorithms.base import Hessian
-from ai_quant.algorithms.products import gram
-from ai_quant.language.batched import LAYER, BatchedGraph
+from ai_quant.algorithms.products import gram, share
+from ai_quant.language.batched import LAYER, BatchedGraph, Product, packed
 from ai_quant.language.batched_decoder import BatchedDecoder
 from ai_quant.language.model import Tokens
 from ai_quant.litert.model.graph import Op
+from ai_quant.litert.model.spill import Spilled
 
 
 def layer_groups(program: BatchedGraph, keys: Collection[Hashable]) -> list[list[Op]]:
@@ -25,35 +27,73 @@ def layer_groups(program: BatchedGraph, keys: Collection[Hashable]) -> list[list
 
 
 class LayerCursor:
-    """The activations of all passages, at one place in the program."""
+    """The activations of all passages, at one place in the program.
 
-    def __init__(self, batched: BatchedDecoder, program: BatchedGraph, passages: Sequence[Tokens]) -> None:
-        self._program = program
+    `replaced` gives the product of a layer that is not to multiply by its float weights, and None for any other.
+    """
+
+    def __init__(
+        self,
+        batched: BatchedDecoder,
+        passages: Sequence[Tokens],
+        replaced: Callable[[Op], Product | None] = lambda _: None,
+    ) -> None:
+        self._program = batched.program
+        self._replaced = replaced
         self._values = [batched.passage_inputs(passage) for passage in passages]
+        self._inputs = set(self._values[0])
         self._place = 0
 
     def advance_to(self, op: Op) -> None:
         """Run the ops before this one."""
         place = self._program.ops.index(op)
-        for values in self._values:
-            self._program.run(values, self._program.ops[self._place : place])
+        ops = self._program.ops[self._place : place]
+        products = {own: self._replaced(own) or packed(self._program.weights(own)) for own in ops if own.kind == LAYER}
+        program = self._program.with_products(products)
+
+        def run(values: dict[int, np.ndarray]) -> None:
+            program.run(values, ops)
+            # As they would come back from a file, since sums take their order from the layout.
+            values.update({i: np.ascontiguousarray(values[i]) for i in values.keys() - self._inputs})
+
+        share(run, self._values)
         self._place = place
 
     def holds(self, tensor: int) -> bool:
         return tensor in self._values[0]
 
-    def rows(self, tensor: int, width: int) -> Iterator[np.ndarray]:
-        """Yield a tensor's rows for each passage."""
-        return (self._program.operand(tensor, values).reshape(-1, width) for values in self._values)
+    def rows(self, tensor: int, width: int) -> list[np.ndarray]:
+        """Return a tensor's rows for each passage."""
+        return [self._program.operand(tensor, values).reshape(-1, width) for values in self._values]
 
-    def hessian(self, tensor: int, width: int, memory: int) -> Hessian:
-        """Return the Hessian of an input. It is valid until the walk goes on."""
-        count = np.float32(sum(map(len, self.rows(tensor, width))))
+    def activations(self) -> dict[str, np.ndarray]:
+        """Return all that has been computed and is still needed, by names that `resume_at` reads."""
+        return {
+            f"{number}.{i}": value
+            for number, values in enumerate(self._values)
+            for i, value in values.items()
+            if i not in self._inputs
+        }
 
-        def matrix(columns: slice) -> np.ndarray:
-            return gram((rows[:, columns] for rows in self.rows(tensor, width)), columns.stop - columns.start) / count
+    def resume_at(self, op: Op, activations: Mapping[str, np.ndarray]) -> None:
+        """Take the place of a cursor that had advanced to this op."""
+        self._place = self._program.ops.index(op)
+        for name, value in activations.items():
+            number, tensor = map(int, name.split("."))
+            self._values[number][tensor] = value
 
-        if len(gptq.column_parts(width, memory)) == 1:
-            return Hessian.of(matrix(slice(0, width)))
-        squares = [np.einsum("ij,ij->j", rows, rows) for rows in self.rows(tensor, width)]
-        return Hessian(np.sum(squares, 0) / count, matrix)
+
+def hessian_of(passages: Sequence[np.ndarray], memory: int) -> Hessian:
+    """Return the Hessian of these rows. If the memory does not hold it, its parts wait in a temporary file."""
+    width = passages[0].shape[1]
+    count = np.float32(sum(map(len, passages)))
+    if len(gptq.column_parts(width, memory)) == 1:
+        return Hessian.of(gram(passages, width) / count)
+
+    @cache
+    def part(start: int, stop: int) -> Spilled:
+        matrix = gram((rows[:, start:stop] for rows in passages), stop - start) / count
+        return Spilled("float32", matrix.shape, [matrix])
+
+    squares = [np.einsum("ij,ij->j", rows, rows) for rows in passages]
+    return Hessian(np.sum(squares, 0) / count, lambda columns: part(columns.start, columns.stop).values())

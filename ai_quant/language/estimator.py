@@ -18,7 +18,7 @@ from ai_quant.base.progress import track
 from ai_quant.language.batched import LAYER, LOOKUP, look_up
 from ai_quant.language.batched_decoder import BatchedDecoder
 from ai_quant.language.batched_ops import softmax
-from ai_quant.language.cursor import LayerCursor, layer_groups
+from ai_quant.language.cursor import LayerCursor, hessian_of, layer_groups
 from ai_quant.language.gradients import backpropagate
 from ai_quant.language.model import Tokens
 from ai_quant.language.own_text import sample_tokens
@@ -74,7 +74,7 @@ class Sensitivity:
     def _of_fitted_layers(self, formats: Formats) -> dict[Hashable, Estimates] | None:
         """Return the estimates of layers that are rounded with error feedback, or None if the time ends first."""
         program = self._batched.program
-        walk = LayerCursor(self._batched, program, spread(self._passages, _HESSIAN_TOKENS))
+        walk = LayerCursor(self._batched, spread(self._passages, _HESSIAN_TOKENS))
         estimates: dict[Hashable, Estimates] = {}
         for group in track(layer_groups(program, formats), "probing", "layer"):
             if self._deadline.has_passed:
@@ -83,7 +83,7 @@ class Sensitivity:
             matrices = [program.weights(op) for op in group]
             requests = [WeightRequest(own, formats[own.key][0], memory=self._memory) for own in matrices]
             width = matrices[0].shape[1]
-            hessian = walk.hessian(group[0].inputs[0], width, self._memory)
+            hessian = hessian_of(walk.rows(group[0].inputs[0], width), self._memory)
             basis, hessian = layerwise.choose_basis(requests, gptq.damped(hessian, requests[0], layerwise.DAMPING))
             costs = layerwise.remaining_costs(hessian, gptq.column_parts(width, self._memory))
             input_noise = _noise_of_enlarged(walk.rows(group[0].inputs[0], width), basis)
@@ -161,8 +161,9 @@ class Sensitivity:
                 power = powers[op.outputs[0]]
                 power += np.square(program.operand(op.inputs[0], values)).reshape(-1, len(power)).sum(0)
             shape = values[program.output].shape
-            gradient = softmax(values[program.output].reshape(len(run), -1))
-            gradient[np.arange(len(run)), sample_tokens(gradient, random)] -= 1
+            logits = values[program.output].reshape(len(run), -1)
+            gradient = softmax(logits)
+            gradient[np.arange(len(run)), sample_tokens(logits, random.random(len(run)))] -= 1
             for tensor, own in backpropagate(program, values, gradient.reshape(shape)):
                 if tensor in sums:
                     sums[tensor] += np.square(own).reshape(-1, widths[tensor]).sum(0)

@@ -1,5 +1,6 @@
 """Text as the data of a language model: the user's and the model's own, as passages of tokens."""
 
+import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,9 +18,10 @@ from ai_quant.errors import DataError
 from ai_quant.language import check_text
 from ai_quant.language.batched_decoder import BatchedDecoder
 from ai_quant.language.documents import Document, is_text, read_documents
-from ai_quant.language.fit import fit_decoder, token_count
+from ai_quant.language.fit import DecoderFit, memory_for, token_count
 from ai_quant.language.model import LanguageModel, Tokens
 from ai_quant.language.own_text import write_passages
+from ai_quant.language.resuming import Journals
 from ai_quant.language.tokenizer import Tokenizer, tokenizer_of_container, tokenizer_of_path
 from ai_quant.litert.model.calls import Sample
 from ai_quant.litert.model.graph import Graph
@@ -29,6 +31,7 @@ from ai_quant.recipes.settings import Settings
 LENGTH = 256  # of a passage of the user's text
 MOST_TOKENS = 1 << 15  # of the user's text that are used; a longer one is sampled evenly
 HELD_OUT_PASSAGES = 4
+_LEAST_TOKENS = 1024  # of a fit, however little memory it has
 _HELD_OUT_ONE_IN = 8
 _DECODED = 16  # calls of decode for each passage, where calls are the samples
 _CHARACTERS_PER_PIECE = 1 << 14  # a longer text is cut up, so that only the pieces that are used are tokenized
@@ -112,13 +115,30 @@ class Text:
             return "", []
         return "built-in text", [self._cut([passage])[0] for passage in check_text.PASSAGES]
 
-    def mixed(self, tokens: int) -> list[Tokens]:
+    @cached_property
+    def journals(self) -> Journals:
+        return Journals(self.model.source)
+
+    def for_effort(self, batched: BatchedDecoder, has_few_bits: bool, settings: Settings) -> list[Tokens]:
+        """Return the passages of a fit. If the memory holds fewer than the effort asks for, a warning says so."""
+        wanted = token_count(has_few_bits, settings.effort)
+        tokens = min(wanted, max(settings.fit_memory // memory_for(batched.program, 1), _LEAST_TOKENS))
+        warning = (
+            f"for lack of memory, the fit read {tokens:,} tokens in place of {wanted:,}, which is less accurate; "
+            f"--memory {math.ceil(memory_for(batched.program, wanted) / 1e6)}MB holds them all"
+        )
+        if tokens < wanted and warning not in self.warnings:
+            self.warnings.append(warning)
+        return self.mixed(tokens, settings.fit_memory)
+
+    def mixed(self, tokens: int, memory: int | None = None) -> list[Tokens]:
         """Return passages of about so many tokens: up to half are the user's, and the model writes the rest."""
         assert self.batched
         given = spread(self.for_fitting, tokens // 2)
         missing = tokens - sum(map(len, given))
         if missing not in self._written:
-            self._written[missing] = write_passages(self.batched, self.tokenizer, missing, self.memory)
+            memory = memory or self.memory
+            self._written[missing] = write_passages(self.batched, self.tokenizer, missing, memory, self.journals)
         return [*given, *self._written[missing]]
 
     @property
@@ -137,8 +157,8 @@ class Text:
         if batched is None:
             return None
         has_few_bits = any(request.format.dtype != "int8" for request in requests.values())
-        passages = self.mixed(token_count(batched.program, has_few_bits, settings.effort, settings.memory))
-        return fit_decoder(batched, passages, requests, budget)
+        passages = self.for_effort(batched, has_few_bits, settings)
+        return DecoderFit(batched, passages, requests).run(budget, self.journals, settings.to_json())
 
     def samples(self) -> Iterator[Sample]:
         """Yield the prefill and decode calls that read the passages for fitting."""

@@ -13,7 +13,6 @@ from ai_quant.base.deadline import Deadline
 from ai_quant.errors import BudgetError, ModelError
 from ai_quant.evaluation.budget import exact_size
 from ai_quant.language.estimator import Estimates, Sensitivity
-from ai_quant.language.fit import token_count
 from ai_quant.language.text import Text
 from ai_quant.litert.model.constants import Constant
 from ai_quant.litert.model.container import SECTION_ALIGNMENT
@@ -161,8 +160,8 @@ class LanguageSearch(FormatSearch):
                 "quantize it with llm_wi4 or llm_wi8"
             )
         settings = self.recipe.settings
-        passages = text.mixed(token_count(batched.program, True, settings.effort, settings.memory))
-        sensitivity = Sensitivity(batched, passages, settings.memory, self._decoder.deadline)
+        passages = text.for_effort(batched, True, settings)
+        sensitivity = Sensitivity(batched, passages, settings.fit_memory, self._decoder.deadline)
         own = {matrix.weights.key: matrix.formats for matrix in self.matrices if matrix.job is self._decoder}
         found = sensitivity.of_decoder(own)
         for matrix in self.matrices:

@@ -94,7 +94,7 @@ class Collector:
         wanted = wanted_hessians(graph, rules, layerwise)
         if not wanted:
             return Statistics()
-        hessians = collect_hessians(graph, wanted, samples, self._job.state, self._job.settings.memory)
+        hessians = collect_hessians(graph, wanted, samples, self._job.state, self._job.settings.working_memory)
         return replace(hessians, model_id=self._job.source.fingerprint)
 
     def observer(self, rules: RuleMatches, tensor_observer: TensorObserver | None = None) -> Observer:
@@ -156,7 +156,7 @@ class Collector:
     @cached_property
     def _channel_statistics(self) -> ChannelStatisticsByTensor:
         def collect(samples: Iterator[Sample]) -> ChannelStatisticsByTensor:
-            channels = ChannelObserver(_tensor_count(self._job.original), self._job.settings.memory)
+            channels = ChannelObserver(_tensor_count(self._job.original), self._job.settings.working_memory)
             self._observe({}, samples, channels.add)
             return channels.channel_statistics()
 
@@ -165,7 +165,7 @@ class Collector:
 
     def _observe_rewritten(self, graph: Graph, labels: Collection[str], needs: Needs) -> Statistics:
         def collect(samples: Iterator[Sample]) -> Statistics:
-            channels = ChannelObserver(_tensor_count(self._job.original), self._job.settings.memory)
+            channels = ChannelObserver(_tensor_count(self._job.original), self._job.settings.working_memory)
             histograms = HistogramObserver()
 
             def observe(label: str, values: np.ndarray) -> None:

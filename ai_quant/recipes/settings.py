@@ -9,6 +9,7 @@ from typing import Any
 
 from ai_quant.algorithms.base import DEFAULT_MEMORY
 from ai_quant.base.fields import Fields, listed, pick, plain, shown
+from ai_quant.base.parallel import machine_memory
 from ai_quant.base.sizes import parse_size
 from ai_quant.errors import RecipeError
 from ai_quant.litert.ops.output_kinds import KINDS, OutputKind
@@ -332,10 +333,10 @@ class Settings:
         REPEATS,
         "what recovery may spend on repeating sensitive int8 channels; auto and tune write it",
     )
-    memory: int = setting(
-        DEFAULT_MEMORY,
+    memory: int | None = setting(
+        None,
         Kind(_read_memory, {"type": ["number", "string"]}, "SIZE"),
-        "the memory that llm_wi4, GPTQ and OSCAR may work in (default: 1GB)",
+        "the memory that llm_wi4, GPTQ and OSCAR may work in (default: up to half of the machine's)",
         ALL_COMMANDS,
         Calibration.READS,
     )
@@ -385,6 +386,16 @@ class Settings:
     def cpu_kind(self) -> str:
         """The kind of CPU whose latency counts: the one that is named, or else this machine's."""
         return self.cpu or host_cpu()
+
+    @property
+    def fit_memory(self) -> int:
+        """The most bytes that a fit may take to be at its best."""
+        return self.memory or machine_memory() // 2
+
+    @property
+    def working_memory(self) -> int:
+        """The bytes for work that goes piece by piece, and takes all that it is given."""
+        return self.memory or DEFAULT_MEMORY
 
     def for_calibration(self) -> "Settings":
         """Return the settings that calibration reads, with all others at their defaults."""

@@ -113,7 +113,7 @@ def test_a_fit_on_text_that_runs_out_of_time_can_be_repeated(notes, monkeypatch)
 
 
 def test_tune_without_time_probes_no_layer_and_still_spends_its_bytes_well(notes, monkeypatch):
-    monkeypatch.delattr(LayerCursor, "hessian")
+    monkeypatch.delattr(LayerCursor, "advance_to")
     plain = ai_quant.quantize(chat.bundle(), PLAIN).quantized_model
     limit = len(plain) + 65_000
     result = ai_quant.tune(chat.bundle(), notes, max_size=limit, time_budget=1e-6)

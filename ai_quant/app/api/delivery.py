@@ -134,6 +134,7 @@ def _write_file(file: ModelFile, path: Path, write: WritePart) -> tuple[Any, Rep
         from ai_quant.app.api.language import checked_on_text
 
         reports |= checked_on_text({part: own for part, own in reports.items() if part.reads_text}, file.text, path)
+        file.text.journals.remove()
     recipes = {part.section: own.built.recipe.to_json() for part, own in written.items()}
     if not file.source.is_container:
         return recipes[None], reports[file.parts[0]]

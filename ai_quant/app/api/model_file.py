@@ -66,7 +66,7 @@ def open_job(
         from ai_quant.language.model import LanguageModel
         from ai_quant.language.text import Text
 
-        text = Text.of(LanguageModel.of(source, job.original, job.state), data, recipe.settings.memory)
+        text = Text.of(LanguageModel.of(source, job.original, job.state), data, recipe.settings.working_memory)
     return (job.driven_by(text) if text else job), text
 
 
@@ -100,7 +100,7 @@ class _Container:
         self._decoder = next((s for s in models if language and source.container.selector(s) == selector), None)
         self._embedders = [section for section in models if language and section.model_type == EMBEDDER_TYPE]
         own_settings = self._chosen[self._decoder].settings if self._decoder in self._chosen else Settings()
-        self._text = text or Text.of(language, data, own_settings.memory)
+        self._text = text or Text.of(language, data, own_settings.working_memory)
 
     def file(self, stats: Any, strict: bool) -> ModelFile:
         parts = []

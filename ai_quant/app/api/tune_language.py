@@ -29,7 +29,7 @@ def tune_language_model(
 ) -> tuple[ModelFile, MakeResult[TuningResult]] | None:
     """Return the file with the best recipes and what wraps its result, or None unless it is a decoder on text."""
     recipe = read_recipe(None, settings)
-    text = Text.of(LanguageModel.open(source), data, recipe.settings.memory)
+    text = Text.of(LanguageModel.open(source), data, recipe.settings.working_memory)
     if text is None or text.model.decoder.decode is None:
         return None
     if budget.max_bytes is None or budget.max_ram_bytes or budget.bounds_time or recipe.settings.has_integer_io:

@@ -7,13 +7,10 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import Any, Protocol
 
-import psutil
-
 from ai_quant.app.batch.process import Worker
-from ai_quant.base.parallel import core_count
+from ai_quant.base.parallel import core_count, machine_memory
 from ai_quant.errors import AiQuantError, one_line
 
 Reply = dict[str, Any]
@@ -186,8 +183,4 @@ def _lost(cause: object) -> ClusterError:
 
 def default_budget() -> int:
     """Return three quarters of the machine's memory, or of its container's."""
-    limits = [psutil.virtual_memory().total]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(ValueError, OSError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits) * 3 // 4
+    return machine_memory() * 3 // 4

@@ -8,10 +8,10 @@ from typing import Any
 
 from absl import logging
 
-from ai_quant.app.batch.code_version import code_version
 from ai_quant.app.batch.manifest import Manifest
 from ai_quant.app.batch.pools import Pool, Reply
 from ai_quant.app.batch.steps import Step, kernel_variables
+from ai_quant.base.code_version import code_version
 
 _WATCH_SECONDS = 0.2
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ai_quant.app.batch.code_version import code_version
 from ai_quant.app.batch.job_file import CALL_KEYS, with_paths
 from ai_quant.app.batch.jobs import BatchJob
 from ai_quant.app.batch.manifest import Manifest, key_of
+from ai_quant.base.code_version import code_version
 from ai_quant.base.files import PathLike, files_under
 from ai_quant.base.input_files import record_inputs
 from ai_quant.errors import RecipeError

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import ai_quant
-from ai_quant.app.batch.code_version import code_version
 from ai_quant.app.batch.job_file import CALL_KEYS
 from ai_quant.base.children import Watchdog, can_fork, end_with_thread, parent_id
+from ai_quant.base.code_version import code_version
 from ai_quant.errors import AiQuantError, ResourceError, ScratchError, one_line
 
 _SUMMARY_KEYS = ("float_bytes", "quantized_bytes", "size_ratio", "snr_db", "check", "verdict")
@@ -37,7 +37,7 @@ def perform(request: Mapping[str, Any]) -> dict[str, Any]:
     from ai_quant.app.batch.manifest import file_digest
 
     if request["version"] != code_version():
-        versions = f"a worker has ai_quant {code_version()}, and the batch {request['version']}"
+        versions = f"a worker has ai_quant's code {code_version()}, and the batch {request['version']}"
         return {"error": f"{versions}; install the same code for both, and start them again"}
     if not (os.path.isdir(request["scratch"]) and os.path.isdir(request["cwd"])):
         return {"error": f"a worker cannot see {request['scratch']}; mount the files at the same paths on all of them"}

@@ -117,7 +117,7 @@ class Program(ABC):
         room = min(_MOST_CALLS // item_count, _MOST_FOR_ITEM) * (_FOR_HESSIANS if self.feeds_hessians else 1)
         states = ([own.inputs[name] for name in self.original.state.get(own.key, ())] for own in graph.entry_points)
         state_bytes = max(4 * sum(graph.tensors[i].size for i in own) for own in states)
-        return max(min(room, self.settings.memory // max(item_count * state_bytes, 1)), _FEWEST_FOR_ITEM)
+        return max(min(room, self.settings.working_memory // max(item_count * state_bytes, 1)), _FEWEST_FOR_ITEM)
 
     def measure(self, request: RunRequest, has_learnt: bool) -> Measurement:
         """Measure the form that `request` runs: if it `has_learnt` from the calls, on the items that are held out."""

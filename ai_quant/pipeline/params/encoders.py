@@ -12,17 +12,18 @@ from ai_quant.pipeline.calibration import hessians
 from ai_quant.pipeline.calibration.layer_inputs import layer_input
 from ai_quant.pipeline.calibration.statistics import Statistics
 from ai_quant.pipeline.params.plan import OpPlan
+from ai_quant.recipes.settings import Settings
 
 Uses = Mapping[Hashable, Mapping[Slot, WeightRequest]]  # by method, weights and format
 
 
 @dataclass(frozen=True, eq=False)
 class Encoders:
-    """Runs the weight algorithms of one plan, within `memory` bytes."""
+    """Runs the weight algorithms of one plan."""
 
     graph: Graph
     statistics: Statistics
-    memory: int
+    settings: Settings
 
     def encode(self, request: WeightRequest, users: Sequence[OpPlan]) -> Encoding:
         """Encode weights for the ops that share them, under the first one's rule."""
@@ -33,8 +34,10 @@ class Encoders:
         entries = [self.statistics.extras.get(self.graph.tensors[i].label, {}) for i in inputs]
         hessian = hessians.pooled(entries, request.weights.shape[-1], algorithm.reads) if algorithm.reads else None
         request = replace(request, params=config.weights.algorithm_params, skip_checks=config.skip_checks)
+        if algorithm.reads:
+            request = replace(request, hessian=hessian, memory=self.settings.fit_memory)
         try:
-            encoding = algorithm.encode(replace(request, hessian=hessian, memory=self.memory))
+            encoding = algorithm.encode(request)
         except PlanError as cause:
             raise PlanError(
                 f"{self.graph.source}: the weights of {self.graph.describe(users[0].op)}: {cause}"

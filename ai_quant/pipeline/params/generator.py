@@ -123,7 +123,7 @@ class ParamsGenerator:
         self, op_plans: OpPlans, activations: Mapping[Slot, Encoding], statistics: Statistics, settings: Settings
     ) -> list[OpPlan]:
         """Give each weight to its rule's algorithm, and each bias the scale that its op's operands dictate."""
-        encoders = Encoders(self._graph, statistics, settings.memory)
+        encoders = Encoders(self._graph, statistics, settings)
         is_lowest_safe = reads_lowest_int4(settings.runtime)
         plans = [plan if is_lowest_safe else without_lowest_int4(self._graph, plan) for plan in op_plans.values()]
         encoded = encode_weights(self._graph, plans, activations, encoders, settings.bias_scale_factor)

@@ -3,8 +3,9 @@
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from ai_quant.algorithms import layerwise, mse
+from ai_quant.algorithms import gptq, layerwise, mse
 from ai_quant.algorithms.base import Encoding, WeightRequest
+from ai_quant.base.text import counted
 from ai_quant.errors import listing
 from ai_quant.litert.model.calls import Sample, StatePairs
 from ai_quant.litert.model.graph import Op
@@ -59,11 +60,15 @@ def reconstruct_layer_by_layer(
 
             samples, warnings = calls_for_fitting(plan.graph, state)
         inlined = _with_layers_inlined(plan, layers)
-        solved = solve_by_segment(solver, inlined, samples, state, settings.memory, "fitting", budget.take)
+        solved = solve_by_segment(solver, inlined, samples, state, settings.working_memory, "fitting", budget.take)
     unreached = [plan.ops[matrix.slots[0].op].op for matrix in layers if matrix not in solved]
     if unreached and not budget.is_cut_short:
         names = listing(map(plan.graph.describe, unreached), 2)
         warnings.append(f"{names}: no sample shows their input, so they are rounded without error feedback")
+    if split := [matrix.request.weights.shape[1] for matrix, encoding in solved.items() if encoding.is_warned]:
+        warnings.append(
+            f"for lack of memory, the fit rounded {counted(len(split), 'layer')} {gptq.shortage(max(split))}"
+        )
     encodings = {matrix: solved.get(matrix) or mse.encode(matrix.request) for matrix in matrices}
     return solver.apply(replace(plan, warnings=(*plan.warnings, *warnings)), encodings)
 

@@ -42,7 +42,9 @@ def _recover(plan: Plan, split: Split, state: StatePairs, settings: Settings, bu
     def solved(solver: Solver[int, Solution], plan: Plan, samples: Iterable[Sample]) -> Plan:
         def solve(stream: Iterable[Sample]) -> tuple[dict[int, Solution], int, bool]:
             with reproducible():
-                solutions = solve_by_segment(solver, plan, stream, state, settings.memory, "fitting", budget.take)
+                solutions = solve_by_segment(
+                    solver, plan, stream, state, settings.working_memory, "fitting", budget.take
+                )
             return solutions, budget.taken, budget.is_cut_short
 
         # The count comes back from the child process.
