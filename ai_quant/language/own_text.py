@@ -19,10 +19,12 @@ from ai_quant.language.resuming import Journals
 from ai_quant.language.tokenizer import Tokenizer
 from ai_quant.litert.model.constants import Constant
 from ai_quant.litert.model.graph import Op
+from ai_quant.litert.ops.decoder import Decoder
 
 LENGTH = 128  # of a passage; longer ones would be fewer, and so of fewer kinds
 _MOST_AT_ONCE = 96  # passages; more take memory, and no longer speed up the matrix products
 _SHARE = 0.45  # of the memory budget, for the caches, and as much for the packed weights
+_PROMPT_TOKENS = 768  # about those of all openings and requests
 _RUN = 512  # tokens whose odds are summed up together
 _SAMPLED_VALUES = 1 << 18  # logits that one thread takes at a time, within its cache
 
@@ -120,6 +122,14 @@ def _in_int8(program: BatchedGraph, height: int, memory: int) -> BatchedGraph:
             memory -= 2 * weights.size
             products[op] = packed(weights, True, height) if memory >= 0 else partial(anew, weights)
     return program.with_products(products)
+
+
+def joined_prompts(tokenizer: Tokenizer | None, decoder: Decoder) -> list[Tokens]:
+    """Return all the prompts as a few passages: text of many kinds that takes no time to write."""
+    length = min(LENGTH, decoder.context)
+    prompts = _prompts(tokenizer, decoder.vocabulary, length, np.random.default_rng(0))
+    tokens = np.fromiter(itertools.chain.from_iterable(prompts), np.int32, _PROMPT_TOKENS)
+    return [tokens[start : start + length] for start in range(0, len(tokens), length)]
 
 
 def _prompts(

@@ -17,14 +17,16 @@ from ai_quant.data.subset import evenly
 from ai_quant.errors import DataError
 from ai_quant.language import check_text
 from ai_quant.language.batched_decoder import BatchedDecoder
+from ai_quant.language.cache_ranges import cache_ranges
 from ai_quant.language.documents import Document, is_text, read_documents
 from ai_quant.language.fit import DecoderFit, memory_for, token_count
 from ai_quant.language.model import LanguageModel, Tokens
-from ai_quant.language.own_text import write_passages
+from ai_quant.language.own_text import joined_prompts, write_passages
 from ai_quant.language.resuming import Journals
 from ai_quant.language.tokenizer import Tokenizer, tokenizer_of_container, tokenizer_of_path
 from ai_quant.litert.model.calls import Sample
 from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.ops.kv_cache import CacheRanges
 from ai_quant.pipeline.reconstruction.round_budget import RoundBudget
 from ai_quant.recipes.settings import Settings
 
@@ -34,6 +36,7 @@ HELD_OUT_PASSAGES = 4
 _LEAST_TOKENS = 1024  # of a fit, however little memory it has
 _HELD_OUT_ONE_IN = 8
 _DECODED = 16  # calls of decode for each passage, where calls are the samples
+_CACHE_TOKENS = 1024  # of the user's text, on which the ranges of an int8 cache are measured
 _CHARACTERS_PER_PIECE = 1 << 14  # a longer text is cut up, so that only the pieces that are used are tokenized
 
 
@@ -86,6 +89,11 @@ class Text:
     @cached_property
     def batched(self) -> BatchedDecoder | None:
         return BatchedDecoder.of(self.model.dequantized(), self.memory)
+
+    @cached_property
+    def cache_ranges(self) -> CacheRanges | None:
+        passages = [*joined_prompts(self.tokenizer, self.model.decoder), *spread(self.for_fitting, _CACHE_TOKENS)]
+        return cache_ranges(self.batched, passages) if self.batched else None
 
     @cached_property
     def passages(self) -> list[Tokens]:

@@ -20,6 +20,7 @@ from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.model.source import ModelSource
 from ai_quant.litert.model.writer import size_of
 from ai_quant.pipeline.build import plan, prepare
+from ai_quant.pipeline.cache_request import ranges_for
 from ai_quant.pipeline.job import Job
 from ai_quant.pipeline.lowering.lower import lower
 from ai_quant.pipeline.reconstruction.layerwise import with_stand_in_bases
@@ -120,14 +121,16 @@ class FormatSearch(ABC):
         }
         rules = tuple(exact_rules(job.original, wanted, TITLE))
         settings = replace(self.recipe.settings, time_budget=self.jobs[0].deadline.seconds_left)
-        return replace(self.recipe, rules=rules, settings=settings, is_auto=False, name=TITLE)
+        recipe = replace(self.recipe, rules=rules, settings=settings, is_auto=False, name=TITLE)
+        return recipe if job is self.jobs[0] else recipe.without_kv_cache()
 
     def _real_size(self, choices: Choices) -> int:
         """Return the size of the file that these formats give. No weight is fitted for that."""
         sizes = {}
         for job in self.jobs:
-            planned = plan(job, prepare(job, self.recipe_for(job, choices))).plan
-            sizes[job.source.selector] = size_of(lower(with_stand_in_bases(planned), self.recipe.settings))
+            recipe = self.recipe_for(job, choices)
+            planned = with_stand_in_bases(plan(job, prepare(job, recipe)).plan)
+            sizes[job.source.selector] = size_of(lower(planned, recipe.settings, ranges_for(job, recipe.settings)))
         if not self._source.is_container:
             return sizes[self._source.selector]
         container = self._source.container
@@ -144,7 +147,7 @@ class LanguageSearch(FormatSearch):
     def __init__(self, text: Text, recipe: Recipe, source: ModelSource) -> None:
         model = text.model
         self._text = text
-        self._decoder = Job.for_recipe(model.source, recipe)
+        self._decoder = Job.for_recipe(model.source, recipe).driven_by(text)
         jobs = [self._decoder]
         if source.is_container and model.embedder and model.predictor.takes_embeddings:
             jobs.append(Job.for_recipe(model.embedder, recipe))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from ai_quant.data.split import Split
 from ai_quant.errors import PlanError
 from ai_quant.litert.model.graph import Graph
+from ai_quant.pipeline.cache_request import ranges_for
 from ai_quant.pipeline.calibration.needs import needed_statistics
 from ai_quant.pipeline.calibration.range_methods import apply_range_methods
 from ai_quant.pipeline.calibration.statistics import Statistics
@@ -84,6 +85,7 @@ def prepare(job: Job, recipe: Recipe, split: Split | None = None) -> Prepared:
     collector = Collector.of(job, split)
     if settings.split_outputs and job.is_large:
         raise PlanError(f"{job.source.name}: a model this large cannot be checked in parts; leave --split-outputs out")
+    ranges_for(job, settings)  # which refuses before the work
     rules = recipe.match(job.original)
     needs = needed_statistics(recipe, rules)
     observed = collector.statistics(needs)
@@ -126,7 +128,8 @@ def finish(job: Job, planned: Build) -> Build:
     budget = RoundBudget(job.deadline, settings.fit_rounds)
     split = job.synthetic_split(settings.synthetic_fit) if settings.synthetic_fit else prepared.split
     fitted = reconstruct(planned.plan, split, job.state, settings, job.driver, budget=budget)
-    return Build(replace(prepared, recipe=budget.recorded_in(prepared.recipe)), fitted, lower(fitted, settings))
+    lowered = lower(fitted, settings, ranges_for(job, settings))
+    return Build(replace(prepared, recipe=budget.recorded_in(prepared.recipe)), fitted, lowered)
 
 
 def _may_meet_xnnpack(settings: Settings) -> bool:

@@ -154,6 +154,10 @@ class Recipe:
         static = (rule.op_config.activations for rule in self.ordered if rule.mode is Mode.STATIC)
         return any(config.range_method is not RangeMethod.MIN_MAX for config in static)
 
+    def without_kv_cache(self) -> "Recipe":
+        """Return the recipe for a model beside the decoder, to which alone `kv_cache` applies."""
+        return replace(self, settings=replace(self.settings, kv_cache=Settings.kv_cache))
+
     def choose(self, operation: str, scope: Scope) -> RuleMatch:
         """Return the last matching rule whose config the operation supports, with the later ones that it declined."""
         declined: list[tuple[Rule, str]] = []

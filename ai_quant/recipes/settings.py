@@ -42,6 +42,7 @@ FORMAT_VERSION = 1
 MASK_MODES = ("softmax", "everywhere", "off")
 FORMATS = ("fused", "qdq")
 IO_TYPES = ("float", "int8", "uint8", "int16")
+CACHE_TYPES = ("float", "int8")
 EQUALIZATION_STEPS = ("restructure", "equalize", "ranges")  # quick: they read statistics alone
 SMOOTH = "smooth"  # only for dynamic layers
 RECONSTRUCTION_STEPS = (SMOOTH, "rounding", "bias")  # slow: they run the model, layer by layer
@@ -308,6 +309,12 @@ class Settings:
         False,
         SWITCH,
         "give the result [N, H, W, C] inputs in the place of [N, C, H, W] ones",
+        QUANTIZE_AND_TUNE,
+    )
+    kv_cache: str = setting(
+        "float",
+        one_of(CACHE_TYPES),
+        "the type of a language model's KV cache; int8 takes a quarter of the memory",
         QUANTIZE_AND_TUNE,
     )
     split_outputs: bool = setting(

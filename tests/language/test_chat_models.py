@@ -191,7 +191,7 @@ def test_a_container_that_only_the_runtime_refuses_is_not_written(notes, monkeyp
     assert not Path("q.litertlm").exists()
 
 
-@pytest.mark.parametrize("recipe", ["llm_wi4", "static_wi8_ai8"])
+@pytest.mark.parametrize("recipe", ["llm_wi4", "static_wi8_ai8", "llm_wi8 --kv-cache int8"])
 def test_the_result_chats_in_litert_lm(notes, folder, recipe):
     python = outside.python_with("chat")
     offline = ["unshare", "--map-root-user", "--net"]

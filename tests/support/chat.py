@@ -169,7 +169,8 @@ def log_probabilities(content, tokens):
     main, *others = contents(content)[2:] if content.startswith(b"LITERTLM") else [content]
     interpreter = Interpreter(model_content=main)
     embed = Interpreter(model_content=others[0]).get_signature_runner() if others else None
-    caches = {f"kv_cache_{p}_{i}": np.zeros((1, HEADS, CONTEXT, DEPTH), "f4") for p in "kv" for i in range(LAYERS)}
+    ports = interpreter.get_signature_runner("decode").get_input_details()
+    caches = {name: np.zeros(port["shape"], port["dtype"]) for name, port in ports.items() if "kv_cache" in name}
     logits = []
     for start, stop in [(0, PREFILL), *((i, i + 1) for i in range(PREFILL, len(tokens)))]:
         positions = np.arange(start, stop, dtype=np.int32)

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ai_quant.app.report import advice
+from ai_quant.app.report.cache_sizes import CacheSizes
 from ai_quant.app.report.explanation import Explanation, explain_plan
 from ai_quant.app.report.large_constants import large_constants
 from ai_quant.pipeline.build import Build
+from ai_quant.pipeline.cache_request import ranges_for
 from ai_quant.pipeline.calibration.statistics import Statistics
 from ai_quant.pipeline.job import Job
 from ai_quant.pipeline.lowering.conformance import violations
@@ -33,8 +35,13 @@ def explain_recipe(job: Job, recipe: Recipe) -> Explanation:
             "without data, ops that their ranges would keep float or make fragile are not shown; pass samples"
         )
     built = first_accepted(job, recipe, lambda own: (own, None), plan_only=True)
-    built = replace(built, lowered=built.lowered or lower(built.plan, built.recipe.settings))
+    settings = built.recipe.settings
+    caches = ranges_for(job, settings)
+    built = replace(built, lowered=built.lowered or lower(built.plan, settings, caches))
     explanation = explain_build(job, built)
+    if caches:
+        sizes = CacheSizes.of(job.original, built.graph, job.state)
+        explanation = replace(explanation, remarks=(*explanation.remarks, str(sizes)))
     if job.samples and (recipe.is_auto or recipe.settings.recovery == BEST):
         explanation = replace(explanation, remarks=(*explanation.remarks, _SEARCHED))
     return replace(explanation, warnings=(*explanation.warnings, *_violations(built), *caveats))

@@ -121,6 +121,8 @@ class _Container:
     def _recipe_of(self, section: Section) -> Recipe:
         """Return a model's recipe, with float inputs and outputs where LiteRT-LM fills masks and reads logits."""
         recipe = self._chosen[section]
+        if self._decoder in self._chosen and section is not self._decoder:
+            recipe = recipe.without_kv_cache()
         if not self._is_fed_by_runtime(section):
             return recipe
         if recipe.settings.has_integer_io or recipe.settings.target.integer_only:

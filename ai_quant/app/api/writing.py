@@ -12,6 +12,7 @@ from ai_quant.app.api.explaining import explain_build
 from ai_quant.app.api.micro_check import check_in_micro
 from ai_quant.app.api.programs import program_in, undecoded_warnings
 from ai_quant.app.report import advice
+from ai_quant.app.report.cache_sizes import CacheSizes
 from ai_quant.app.report.deployment import PHONE_DEVICES, deployment_of, warnings_on
 from ai_quant.app.report.explanation import Explanation
 from ai_quant.app.report.inspection import port_infos
@@ -37,7 +38,9 @@ def write_checked(job: Job, built: Build, path: Path, demands: Demands) -> Repor
     """Write the quantized model to `path` and judge it. Raise unless LiteRT takes it as it takes the original."""
     settings = built.recipe.settings
     explanation = explain_build(job, built)
-    _refuse_if_unchanged(job, explanation)
+    caches = CacheSizes.of(job.original, built.graph, job.state) if settings.kv_cache == "int8" else None
+    if not caches:
+        _refuse_if_unchanged(job, explanation)
     unrunnable = _unrunnable_ops(job, built)
     refused = _by_reason(built.graph, violations(built.plan, built.graph, settings.target), _MOST_NAMED)
     if refused:
@@ -94,6 +97,7 @@ def write_checked(job: Job, built: Build, path: Path, demands: Demands) -> Repor
         ports,
         tuple(dict.fromkeys(warnings)),
         deployment,
+        kv_cache=caches,
     )
 
 

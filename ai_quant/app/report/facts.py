@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ai_quant.app.report.cache_sizes import CacheSizes
 from ai_quant.app.report.deployment import Deployment
 from ai_quant.app.report.explanation import Explanation
 from ai_quant.app.report.inspection import PortInfo
@@ -32,6 +33,7 @@ class Facts:
     warnings: tuple[str, ...]
     deployment: Deployment | None = None  # a container has one for each of its models instead
     language: "LanguageScore | None" = None  # of a language model, on text
+    kv_cache: CacheSizes | None = None  # if it was made int8
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "verdict", dataclasses.replace(self.verdict, status=self.check.status))
@@ -82,6 +84,7 @@ class Facts:
             "check": self.check.status,
             "check_detail": self.check.detail,
             "language": self.language and self.language.to_json(),
+            "kv_cache": self.kv_cache and self.kv_cache.to_json(),
             "reply": self.check.reply,
             "kernel": kernels.name(),
             "snr_db": self.snr_db,

@@ -29,6 +29,7 @@ class Report(Facts):
         lines = [
             str(verdict),
             f"{self.check.status}: {self.check.detail}",
+            *([str(self.kv_cache)] if self.kv_cache else []),
             *summary.chat_lines(self),
             explanation.summary()[0],
             *explanation.remarks,

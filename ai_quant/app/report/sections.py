@@ -122,6 +122,7 @@ def report_of(source: ModelSource, size: int, sections: Sequence[SectionResult],
         if measured.measurement and snrs
         else measured.measurement,
         language=on_text.language,
+        kv_cache=next((report.kv_cache for report in reports.values() if report.kv_cache), None),
         deployment=worst.deployment,
         ports=tuple(port for report in reports.values() for port in report.ports),
         warnings=_warnings(reports, warnings),

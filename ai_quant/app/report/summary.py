@@ -61,7 +61,8 @@ def chat_lines(report: Facts) -> list[str]:
 def _opening(report: Facts) -> list[str]:
     sizes = f"{text.size(report.float_bytes)} -> {text.size(report.quantized_bytes)}"
     share = report.quantized_bytes / report.float_bytes
-    return [str(report.verdict), f"{report.model}, {report.explanation.recipe}: {sizes} ({share:.0%})"]
+    model = f"{report.model}, {report.explanation.recipe}: {sizes} ({share:.0%})"
+    return [str(report.verdict), model, str(report.kv_cache or "")]
 
 
 def _check(report: Facts) -> str:
@@ -75,7 +76,8 @@ def _snrs(report: Facts, without: str | None = None) -> str:
 
 
 def _ports(report: Facts) -> list[str]:
-    named = zip(report.ports, port_names(report.ports), strict=True)
+    ports = [port for port in report.ports if not (report.kv_cache and port.name in report.kv_cache.ports)]
+    named = zip(ports, port_names(ports), strict=True)
     return [f'{port.side} "{name}" is {port.dtype}: {port.conversion}' for port, name in named if port.conversion]
 
 

@@ -1,9 +1,11 @@
 """The two steps of lowering: make a Plan fit its target, and turn it into the graph that is written."""
 
 from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.ops.kv_cache import CacheRanges
 from ai_quant.pipeline.lowering import tidy
 from ai_quant.pipeline.lowering.conv_sizes import adjust_convolutions
 from ai_quant.pipeline.lowering.fused import lower_fused
+from ai_quant.pipeline.lowering.int8_cache import with_int8_caches
 from ai_quant.pipeline.lowering.qdq import lower_qdq
 from ai_quant.pipeline.lowering.rewrites import mark_rewrites
 from ai_quant.pipeline.lowering.workarounds import with_safe_forms, work_around
@@ -25,9 +27,11 @@ def legalize(plan: Plan, settings: Settings) -> Plan:
     return plan
 
 
-def lower(plan: Plan, settings: Settings) -> Graph:
-    """Return the quantized graph, with fused integer ops or in the QDQ form."""
+def lower(plan: Plan, settings: Settings, caches: CacheRanges | None = None) -> Graph:
+    """Return the quantized graph, with fused integer ops or in the QDQ form. KV caches with ranges get int8."""
     graph = lower_fused(plan) if settings.format == "fused" else lower_qdq(plan, settings.qdq)
+    if caches:
+        graph = with_int8_caches(graph, caches)
     graph = with_safe_forms(work_around(graph, settings.target), settings.hazards, settings.target)
     graph = tidy.with_min_runtime_version(graph, always=settings.runtime is not None)
     if settings.channels_last:

@@ -1,6 +1,6 @@
 """`ParamsGenerator`: from each op's rule and the statistics to the type and the scale of every operand."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from ai_quant.litert.model.graph import Graph
 from ai_quant.litert.model.reader import graph_from_tables, unpack_tables
 from ai_quant.litert.model.source import ModelSource
 from ai_quant.litert.model.writer import model_bytes
+from ai_quant.litert.ops.kv_cache import cache_ops, kv_caches
 from ai_quant.litert.ops.links import find_links, state_links
 from ai_quant.litert.ops.roles import Slot
 from ai_quant.litert.ops.state import state_pairs
@@ -28,6 +29,7 @@ from ai_quant.pipeline.params.sharing import check_shared_buffers
 from ai_quant.pipeline.params.tied_tables import tie_tables
 from ai_quant.pipeline.params.warnings import plan_warnings
 from ai_quant.pipeline.params.weights import encode_weights
+from ai_quant.recipes.config import Mode
 from ai_quant.recipes.rules import RuleMatches
 from ai_quant.recipes.settings import Settings
 
@@ -73,6 +75,9 @@ class ParamsGenerator:
         settings = settings or Settings()
         op_plans, sensitive_ops = self.choose_modes(rules, statistics, settings)
         exact = {tensor for sensitive in sensitive_ops for tensor in sensitive.exact}
+        for cache in kv_caches(graph, state or {}) if settings.kv_cache == "int8" else ():
+            exact.update(update.inputs[0] for update in cache.updates)
+            op_plans |= _beside_int8_cache(graph, (op_plans[op.id] for op in cache_ops(graph, cache)))
         op_plans, activations = self.solve_scales(op_plans, statistics, state or {}, settings, exact)
         materialized = self.materialize(op_plans, activations, statistics, settings)
         finished = check_shared_buffers(graph, materialized, self._strict)
@@ -166,3 +171,10 @@ class ParamsGenerator:
         from ai_quant.pipeline.params.schema_tables import buffer_to_tensors
 
         return buffer_to_tensors(self.flatbuffer_model)
+
+
+def _beside_int8_cache(graph: Graph, plans: Iterable[OpPlan]) -> OpPlans:
+    """Take the static ones of a cache's ops back to floats, as lowering gives the cache scales of its own."""
+    why = "the int8 KV cache has a scale for each channel, which only a float op can take"
+    static = (plan for plan in plans if plan.mode is Mode.STATIC)
+    return {plan.op.id: with_weight_formats(graph, without_activations(plan, why)) for plan in static}
