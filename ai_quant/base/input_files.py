@@ -16,7 +16,7 @@ PathLike = str | os.PathLike[str]
 Identity = tuple[int, int]  # a file's device and inode, which all its names and links share
 
 # Outputs may be kept in a folder of samples. No reader of a folder opens a file whose name ends so.
-_OUTPUT_ENDINGS = (".tflite", ".litertlm", ".json", ".html", "results.csv")
+_OUTPUT_ENDINGS = (".tflite", ".litertlm", ".task", ".json", ".html", "results.csv")
 _MAX_NESTING = 3  # data may be keyed by model type, then by signature, and then be a list of paths
 # Archivers, Windows and network drives keep thumbnails, old versions and deleted files in these.
 _HIDDEN_FOLDERS = (

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ai_quant.errors import AiQuantError
-from ai_quant.litert.model.reader import damaged
 from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.model.unpacking import damaged
 from ai_quant.litert.runtime.model_process import RunRequest
 from ai_quant.litert.runtime.recording import record
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from ai_quant.base.scratch import scratch_folder
 from ai_quant.errors import InterpreterError, one_line
+from ai_quant.litert.model.file_names import result_suffix
 from ai_quant.litert.runtime.limits import run_seconds
 from ai_quant.litert.runtime.session import quiet
 from ai_quant.litert.runtime.worker import worker
 
 PROMPT = "What is the capital of France?"
 _REPLY_TOKENS = 24
-_SUFFIX = ".litertlm"
 
 
 def is_installed() -> bool:
@@ -22,8 +22,8 @@ def is_installed() -> bool:
 def reply_of(container: Path) -> str:
     """Return the start of the greedy reply to `PROMPT`, from a child process. Raises `InterpreterError`."""
     with scratch_folder() as folder:
-        if container.suffix != _SUFFIX:  # by which alone the runtime knows the format
-            container = Path(shutil.copyfile(container, folder / f"model{_SUFFIX}"))
+        if container.suffix != (suffix := result_suffix(container)):  # by which alone the runtime knows the format
+            container = Path(shutil.copyfile(container, folder / f"model{suffix}"))
         with worker(Chat, run_seconds(), str(container)) as child:
             return str(child.call("reply", PROMPT))
 

@@ -31,12 +31,12 @@ ScoredCall = tuple[Sample, np.ndarray]  # with the token that follows each row o
 
 
 def open_main_model(model: ModelLike | ModelSource) -> ModelSource:
-    """Open one model. A container stands for its only model, or for the decoder that its embedder serves."""
+    """Open one model. A container stands for its only model, or for the decoder of a chat model."""
     source = ModelSource.open_whole(model)
     if not source.is_container:
         return source
     types = {section.model_type for section in source.container.models}
-    is_chat_model = {DECODER_TYPE, EMBEDDER_TYPE} <= types and LanguageModel.open(source)
+    is_chat_model = DECODER_TYPE in types and len(types) > 1 and LanguageModel.open(source)
     return source.select(DECODER_TYPE if is_chat_model else None)
 
 

@@ -6,13 +6,14 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ai_quant.base.files import PathLike, parse_json, read_text
 from ai_quant.base.input_files import record_inputs
 from ai_quant.errors import DataError, one_line
 from ai_quant.language.documents import Chat, Document
-from ai_quant.litert.model.container import HUGGING_FACE_TOKENIZER, LLM_METADATA, SENTENCEPIECE_TOKENIZER
+from ai_quant.litert.model.file_names import CONTAINER_SUFFIXES
+from ai_quant.litert.model.sections import HUGGING_FACE_TOKENIZER, LLM_METADATA, SENTENCEPIECE_TOKENIZER
 from ai_quant.litert.model.source import ModelSource
 
 Encode = Callable[[str], list[int]]
@@ -23,6 +24,29 @@ _START_TOKEN, _AFFIXES, _JINJA_TEMPLATE = 1, 3, 7
 _TOKEN_IDS, _TOKEN_TEXT = 1, 2
 _AFFIX_FIELDS = {"user": 1, "assistant": 2, "system": 3}
 _PREFIX, _SUFFIX = 1, 2
+# Those in MediaPipe's llm_params.proto, which most .task bundles hold instead, and in its prompt_template.proto.
+_TASK_START_ID, _TASK_STOPS, _TASK_START_TEXT, _TASK_NORMALIZATIONS, _TASK_TURN, _TASK_AFFIXES = 4, 5, 6, 7, 8, 17
+_TASK_PREFIX, _TASK_SUFFIX = 2, 3
+_BYTES_TO_UNICODE = b"\x01"  # among the normalizations
+
+
+class Vocabulary(NamedTuple):
+    """A tokenizer of a library."""
+
+    encode: Encode
+    piece_id: Callable[[str], int | None] = lambda text: None  # where `encode` would spell a special token out
+
+    def special(self, text: str) -> tuple[int, ...]:
+        """Return a special token as LiteRT-LM finds it: as one piece, or else as text."""
+        piece = self.piece_id(text)
+        return tuple(self.encode(text)) if piece is None else (piece,)
+
+
+class _Parts(list[dict[str, str]]):
+    """A message's content, which a template that expects a string must not print."""
+
+    def __repr__(self) -> str:
+        raise TypeError("the content is a list of parts")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,11 +80,19 @@ class Tokenizer:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         names = {"raise_exception": refuse, "strftime_now": lambda _: "", "bos_token": "", "eos_token": ""}
-        try:
-            return jinja.from_string(self.template).render(messages=chat, add_generation_prompt=awaits_reply, **names)
-        except Exception as cause:
+        # LiteRT-LM gives each content as a list of parts. Some templates read only that, and others only a string.
+        in_parts = [{**message, "content": _Parts([{"type": "text", "text": message["content"]}])} for message in chat]
+        texts, causes = [], []
+        for messages in (in_parts, chat):
+            try:
+                template = jinja.from_string(self.template)
+                texts.append(template.render(messages=messages, add_generation_prompt=awaits_reply, **names))
+            except Exception as cause:
+                causes.append(one_line(cause))
+        if not texts:
             fix = "correct the chat, or give plain text"
-            raise DataError(f"{self.name}: the chat template refuses a chat ({one_line(cause)}); {fix}") from None
+            raise DataError(f"{self.name}: the chat template refuses a chat ({causes[-1]}); {fix}")
+        return max(texts, key=lambda text: sum(message["content"].strip() in text for message in chat))
 
 
 def tokenizer_of_container(whole: ModelSource) -> Tokenizer | None:
@@ -72,15 +104,17 @@ def tokenizer_of_container(whole: ModelSource) -> Tokenizer | None:
     }
     if HUGGING_FACE_TOKENIZER in contents:
         packed = contents[HUGGING_FACE_TOKENIZER][_SIZE_PREFIX_BYTES:]
-        encode = _hugging_face(lambda: zlib.decompressobj().decompress(packed, _MAX_BYTES).decode(), whole.name)
+        vocabulary = _hugging_face(lambda: zlib.decompressobj().decompress(packed, _MAX_BYTES).decode(), whole.name)
     elif SENTENCEPIECE_TOKENIZER in contents:
-        encode = _sentencepiece(lambda: bytes(contents[SENTENCEPIECE_TOKENIZER]), whole.name)
+        vocabulary = _sentencepiece(lambda: bytes(contents[SENTENCEPIECE_TOKENIZER]), whole.name)
     else:
         return None
     message = _library("google.protobuf.message", whole.name)
     try:
-        return _with_metadata(whole.name, encode, _fields(bytes(contents.get(LLM_METADATA, b""))))
-    except (message.DecodeError, UnicodeDecodeError):
+        metadata = _fields(bytes(contents.get(LLM_METADATA, b"")))
+        is_mediapipes = isinstance(metadata.get(_TASK_STOPS), bytes)  # LiteRT-LM has a number there
+        return (_with_task_metadata if is_mediapipes else _with_metadata)(whole.name, vocabulary, metadata)
+    except (message.DecodeError, UnicodeDecodeError, TypeError, AttributeError):
         raise DataError(f"{whole.name}: its LLM metadata is damaged; get a fresh copy") from None
 
 
@@ -94,19 +128,19 @@ def tokenizer_of_path(path: PathLike) -> Tokenizer:
             f"{os.fspath(path)}: no tokenizer is there; name a tokenizer.json or a SentencePiece .model file"
         )
     record_inputs(file)
-    if file.suffix.lower() == ".litertlm":
+    if file.suffix.lower() in CONTAINER_SUFFIXES:
         tokenizer = tokenizer_of_container(ModelSource.open_whole(file))
         if tokenizer is None:
             raise DataError(f"{file}: it holds no tokenizer; name a tokenizer.json or a SentencePiece .model file")
         return tokenizer
     if file.suffix.lower() == ".json":
-        encode = _hugging_face(lambda: read_text(file, DataError, _MAX_BYTES), str(file))
+        vocabulary = _hugging_face(lambda: read_text(file, DataError, _MAX_BYTES), str(file))
     else:
-        encode = _sentencepiece(file.read_bytes, str(file))
-    return _with_files_beside(file, encode)
+        vocabulary = _sentencepiece(file.read_bytes, str(file))
+    return _with_files_beside(file, vocabulary)
 
 
-def _with_files_beside(file: Path, encode: Encode) -> Tokenizer:
+def _with_files_beside(file: Path, vocabulary: Vocabulary) -> Tokenizer:
     """Add the start token and the chat template from the files that Hugging Face saves beside a tokenizer."""
     config_file = file.with_name("tokenizer_config.json")
     template_file = file.with_name("chat_template.jinja")
@@ -118,30 +152,51 @@ def _with_files_beside(file: Path, encode: Encode) -> Tokenizer:
     template = (
         read_text(template_file, DataError, _MAX_BYTES) if template_file.is_file() else config.get("chat_template")
     )
-    start = config.get("bos_token") if config.get("add_bos_token") else None
-    tokens = tuple(encode(start)) if isinstance(start, str) else ()
-    return Tokenizer(str(file), encode, tokens, template if isinstance(template, str) else None)
+    template = template if isinstance(template, str) else None
+    start = config.get("bos_token") if config.get("add_bos_token") or "bos_token" in (template or "") else None
+    start = start.get("content") if isinstance(start, dict) else start
+    return Tokenizer(
+        str(file), vocabulary.encode, vocabulary.special(start) if isinstance(start, str) else (), template
+    )
 
 
-def _with_metadata(name: str, encode: Encode, metadata: Mapping[int, Any]) -> Tokenizer:
+def _with_metadata(name: str, vocabulary: Vocabulary, metadata: Mapping[int, Any]) -> Tokenizer:
     start = _fields(metadata.get(_START_TOKEN, b""))
-    tokens = encode(start[_TOKEN_TEXT].decode()) if _TOKEN_TEXT in start else _packed_ids(start.get(_TOKEN_IDS, b""))
-    roles = _fields(metadata.get(_AFFIXES, b""))
-    affixes = {}
-    for role, number in _AFFIX_FIELDS.items():
-        if number in roles:
-            own = _fields(roles[number])
-            affixes[role] = own.get(_PREFIX, b"").decode(), own.get(_SUFFIX, b"").decode()
-    return Tokenizer(name, encode, tuple(tokens), metadata.get(_JINJA_TEMPLATE, b"").decode() or None, affixes)
+    ids = tuple(_packed_ids(start.get(_TOKEN_IDS, b"")))
+    tokens = vocabulary.special(start[_TOKEN_TEXT].decode()) if _TOKEN_TEXT in start else ids
+    affixes = _affixes(_fields(metadata.get(_AFFIXES, b"")), _PREFIX, _SUFFIX)
+    return Tokenizer(name, vocabulary.encode, tokens, metadata.get(_JINJA_TEMPLATE, b"").decode() or None, affixes)
 
 
-def _fields(message: bytes) -> dict[int, bytes]:
-    """Return the strings and the nested messages of a protocol buffer, by their numbers."""
+def _with_task_metadata(name: str, vocabulary: Vocabulary, metadata: Mapping[int, Any]) -> Tokenizer:
+    ids = (metadata[_TASK_START_ID],) if _TASK_START_ID in metadata else ()
+    tokens = vocabulary.special(metadata[_TASK_START_TEXT].decode()) if _TASK_START_TEXT in metadata else ids
+    # The older form has one pair, whose suffix also opens the assistant's turn.
+    turn = {_AFFIX_FIELDS["user"]: metadata[_TASK_TURN]} if _TASK_TURN in metadata else {}
+    affixes = _affixes(_fields(metadata.get(_TASK_AFFIXES, b"")) or turn, _TASK_PREFIX, _TASK_SUFFIX)
+    if _BYTES_TO_UNICODE not in metadata.get(_TASK_NORMALIZATIONS, b""):
+        return Tokenizer(name, vocabulary.encode, tokens, None, affixes)
+    # As in GPT-2, a byte that is no visible character of Latin-1 stands for the next free one after those.
+    hidden = (byte for byte in range(256) if not chr(byte).isprintable() or chr(byte) == " ")
+    visible = {byte: 256 + number for number, byte in enumerate(hidden)}
+
+    def encode(text: str) -> list[int]:
+        return vocabulary.encode(text.encode().decode("latin-1").translate(visible))
+
+    return Tokenizer(name, encode, tokens, None, affixes)
+
+
+def _affixes(roles: Mapping[int, bytes], prefix: int, suffix: int) -> dict[str, tuple[str, str]]:
+    found = {role: _fields(roles[number]) for role, number in _AFFIX_FIELDS.items() if number in roles}
+    return {role: (own.get(prefix, b"").decode(), own.get(suffix, b"").decode()) for role, own in found.items()}
+
+
+def _fields(message: bytes) -> dict[int, Any]:
+    """Return the integers, the strings and the nested messages of a protocol buffer, by their numbers."""
     from google.protobuf.empty_pb2 import Empty
     from google.protobuf.unknown_fields import UnknownFieldSet
 
-    found = UnknownFieldSet(Empty.FromString(message))
-    return {own.field_number: own.data for own in found if isinstance(own.data, bytes)}
+    return {own.field_number: own.data for own in UnknownFieldSet(Empty.FromString(message))}
 
 
 def _packed_ids(message: bytes) -> list[int]:
@@ -151,7 +206,7 @@ def _packed_ids(message: bytes) -> list[int]:
     return list(SourceCodeInfo.Location.FromString(message).path)  # a message of that very layout
 
 
-def _hugging_face(read: Callable[[], str], name: str) -> Encode:
+def _hugging_face(read: Callable[[], str], name: str) -> Vocabulary:
     library = _library("tokenizers", name)
     try:
         tokenizer = library.Tokenizer.from_str(read())
@@ -165,17 +220,22 @@ def _hugging_face(read: Callable[[], str], name: str) -> Encode:
         raise
     except Exception as cause:  # the library raises no narrower kind
         raise _unreadable(name, cause) from None
-    return lambda text: [int(token) for token in tokenizer.encode(text, add_special_tokens=False).ids]
+    return Vocabulary(lambda text: [int(token) for token in tokenizer.encode(text, add_special_tokens=False).ids])
 
 
-def _sentencepiece(read: Callable[[], bytes], name: str) -> Encode:
+def _sentencepiece(read: Callable[[], bytes], name: str) -> Vocabulary:
     library = _library("sentencepiece", name)
     try:
         processor = library.SentencePieceProcessor()
         processor.LoadFromSerializedProto(read())
     except (RuntimeError, OSError, ValueError) as cause:
         raise _unreadable(name, cause) from None
-    return lambda text: list(processor.encode(text))
+
+    def piece_id(text: str) -> int | None:
+        piece: int = processor.piece_to_id(text)
+        return piece if processor.id_to_piece(piece) == text else None  # and not the id for unknown pieces
+
+    return Vocabulary(lambda text: list(processor.encode(text)), piece_id)
 
 
 def _unreadable(name: str, cause: Exception) -> DataError:

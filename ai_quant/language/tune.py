@@ -15,7 +15,6 @@ from ai_quant.evaluation.budget import exact_size
 from ai_quant.language.estimator import Estimates, Sensitivity
 from ai_quant.language.text import Text
 from ai_quant.litert.model.constants import Constant
-from ai_quant.litert.model.container import SECTION_ALIGNMENT
 from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.model.source import ModelSource
 from ai_quant.litert.model.writer import size_of
@@ -133,12 +132,7 @@ class FormatSearch(ABC):
             sizes[job.source.selector] = size_of(lower(planned, recipe.settings, ranges_for(job, recipe.settings)))
         if not self._source.is_container:
             return sizes[self._source.selector]
-        container = self._source.container
-        total = len(container.header)
-        for section in sorted(container.sections, key=lambda section: section.begin):
-            total += -total % SECTION_ALIGNMENT
-            total += sizes.get(container.selector(section), section.end - section.begin)
-        return total
+        return self._source.container.size_with(sizes)
 
 
 class LanguageSearch(FormatSearch):

@@ -8,7 +8,8 @@ from typing import Any
 
 from ai_quant.base.files import PathLike, check_destination, open_for_writing, replacing
 from ai_quant.errors import ModelError
-from ai_quant.litert.model.container import MODEL, Section, header_tables, write_container
+from ai_quant.litert.model.container import LiteRtLm, header_tables
+from ai_quant.litert.model.sections import MODEL, Section
 from ai_quant.litert.model.source import ModelSource
 from ai_quant.qtyping import BufferType
 from ai_quant.utils.tfl_flatbuffer_utils import read_model
@@ -45,7 +46,7 @@ class LiteRTLMFile:
 
     def __init__(self, path: PathLike) -> None:
         self._source = ModelSource.open_whole(path)
-        if not self._source.is_container:
+        if not (self._source.is_container and isinstance(self._source.container, LiteRtLm)):
             raise ModelError(f"{path}: not a .litertlm container; check that it is the right file")
         self._sections = self._source.container.sections
         self._system, self._tables = header_tables(self._source.container)
@@ -79,7 +80,7 @@ class LiteRTLMFile:
 
         with replacing(check_destination(path, True, [self._source.path]), overwrite=True) as scratch:
             with open_for_writing(scratch) as file:
-                write_container(self._source.container, file, pieces_of, change.hexdigest)
+                self._source.container.write(file, pieces_of, change.hexdigest)
             return scratch.stat().st_size
 
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from ai_quant.base.files import PathLike, replacing
 from ai_quant.litert.model.graph import ABSENT, INPUT, OUTPUT
-from ai_quant.litert.model.reader import graph_from_tables, unpack_tables
+from ai_quant.litert.model.reader import unpack_tables
 from ai_quant.litert.model.schema import DTYPE_NAMES, OP_NAMES, decode, schema
 from ai_quant.litert.model.source import ModelLike, ModelSource
+from ai_quant.litert.model.unpacking import graph_from_tables
 from ai_quant.litert.model.writer import save_model
 from ai_quant.litert.ops.table import OPS
 from ai_quant.numerics import packing

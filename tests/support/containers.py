@@ -1,11 +1,14 @@
-"""Make and take apart .litertlm containers, without the code under test."""
+"""Make and take apart .litertlm containers and .task bundles, without the code under test."""
 
+import io
 import struct
+import zipfile
 
 import flatbuffers
+from ai_edge_litert import schema_py_generated as schema
 from flatbuffers.table import Table
 
-MODEL, TOKENIZER = 3, 4
+MODEL, TOKENIZER, WEIGHTS = 3, 4, 7
 UUID = "00000000-1111-4222-8333-444444444444"
 BLOCK = 1 << 14
 
@@ -55,3 +58,39 @@ def places(content):
 
 def contents(content):
     return [content[begin:end] for begin, end in places(content)]
+
+
+def externalized(content, weights=None, group="tflite_weights", packing="unpacked"):
+    """A model without its large constants, and `weights` with those that it did not hold yet."""
+    model, weights = schema.ModelT.InitFromPackedBuf(content), weights or b""
+    model.externalBufferGroups = [schema.ExternalBufferGroupT(""), schema.ExternalBufferGroupT(group)]
+    model.externalBuffers = []
+    large = {
+        i: own.data.tobytes() for i, own in enumerate(model.buffers) if own.data is not None and len(own.data) > 999
+    }
+    for tensor in (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors if tensor.buffer in large):
+        data, model.buffers[tensor.buffer].data = large[tensor.buffer], None
+        if data not in weights:
+            weights += data + bytes(-len(data) % 64)
+        tensor.buffer, tensor.externalBuffer = 0, (1 << 31) + len(model.externalBuffers)
+        place = weights.index(data), len(data)
+        model.externalBuffers.append(schema.ExternalBufferT(tensor.externalBuffer, 1, *place, packing))
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output()), weights
+
+
+def task(files, compression=zipfile.ZIP_STORED, is_aligned=True):
+    """A bundle of files by name. MediaPipe's bundler puts 1 to 4 zeros before each, to align its bytes."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", compression) as archive:
+        for name, content in files.items():
+            stream.write(bytes(4 - (stream.tell() + 30 + len(name)) % 4) * is_aligned)
+            archive.start_dir = stream.tell()
+            archive.writestr(zipfile.ZipInfo(name), content, compression)
+    return stream.getvalue()
+
+
+def files_of(bundle):
+    with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}

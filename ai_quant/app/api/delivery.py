@@ -23,8 +23,8 @@ from ai_quant.errors import InaccurateError, NothingToQuantizeError, Quantizatio
 from ai_quant.evaluation.blame import blaming_damage
 from ai_quant.evaluation.verdict import RUINED
 from ai_quant.litert.model.constants import COPY_BYTES
-from ai_quant.litert.model.container import Section, write_container
 from ai_quant.litert.model.file_names import firmware_files
+from ai_quant.litert.model.sections import Section
 from ai_quant.litert.model.source import ModelSource
 from ai_quant.pipeline.build import Build
 from ai_quant.recipes.library import DEFAULT_SECTION
@@ -138,11 +138,13 @@ def _write_file(file: ModelFile, path: Path, write: WritePart) -> tuple[Any, Rep
     recipes = {part.section: own.built.recipe.to_json() for part, own in written.items()}
     if not file.source.is_container:
         return recipes[None], reports[file.parts[0]]
-    from ai_quant.app.report.sections import report_of, section_results
+    from ai_quant.app.report.sections import MERGED, UNCHANGED, report_of, section_results
 
     by_type = {own.model_type or DEFAULT_SECTION: recipes.get(own) for own in file.source.container.models}
     by_section = {part.section: report for part, report in reports.items()}
-    results = section_results(file.source, by_section, [part.section for part in refusals])
+    notes = {**file.notes, **dict.fromkeys(_merged_weights(file.source, written), MERGED)}
+    notes |= {part.section: UNCHANGED for part in refusals if part.section}
+    results = section_results(file.source, by_section, notes)
     return by_type, report_of(file.source, path.stat().st_size, results, [*file.warnings, *refusals.values()])
 
 
@@ -154,10 +156,14 @@ def _write_sections(file: ModelFile, path: Path, write: WritePart, refusals: dic
         types = listing((section.model_type or DEFAULT_SECTION for section in source.container.models), 8)
         fix = f"give one to {types}" if types else "it holds no TFLite model"
         raise NothingToQuantizeError(f"{source.name}: no model in it has a recipe; {fix}")
-    written = {}
+    source.check_sums()
+    written: dict[Part, Written] = {}
     fingerprints = []
 
-    def pieces_of(section: Section) -> Iterator[memoryview]:
+    def pieces_of(section: Section) -> Iterator[memoryview] | None:
+        return None if section in _merged_weights(source, written) else new_or_kept(section)
+
+    def new_or_kept(section: Section) -> Iterator[memoryview]:
         if part := parts.get(section):
             # The interpreter checks only a model that is a file of its own.
             with scratch_folder(path.parent) as folder:
@@ -173,10 +179,16 @@ def _write_sections(file: ModelFile, path: Path, write: WritePart, refusals: dic
         yield from source.section(section).pieces()
 
     with open_for_writing(path) as stream:
-        write_container(source.container, stream, pieces_of, lambda: " ".join(fingerprints))
+        source.container.write(stream, pieces_of, lambda: " ".join(fingerprints))
     if not written:
         raise NothingToQuantizeError(next(iter(refusals.values())))
     return written
+
+
+def _merged_weights(source: ModelSource, written: dict[Part, Written]) -> set[Section]:
+    """Return the sections of external weights whose models now hold them."""
+    whole = [part.section for part, own in written.items() if not own.built.graph.external_buffers[1]]
+    return source.container.spare_weights(whole)
 
 
 def _pieces_of_file(path: Path) -> Iterator[memoryview]:

@@ -36,4 +36,4 @@ def explain(
             explanations[part.section] = explain_recipe(part.job, part.recipe)
     if not source.is_container:
         return explanations[None]
-    return explanation_of(source, section_results(source, explanations), file.warnings)
+    return explanation_of(source, section_results(source, explanations, file.notes), file.warnings)

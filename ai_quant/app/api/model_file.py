@@ -1,13 +1,14 @@
 """A file as the list of its models, each with its recipe and its data. A .tflite has one, and a container several."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.app.api.inputs import read_recipe, with_defaults
 from ai_quant.app.api.programs import with_program
 from ai_quant.errors import DataError, ModelError, RecipeError, listing, suggest
-from ai_quant.litert.model.container import Section
+from ai_quant.litert.model.sections import Section
 from ai_quant.litert.model.source import ModelSource
 from ai_quant.litert.ops.decoder import find_decoder
 from ai_quant.pipeline.job import Job
@@ -38,6 +39,7 @@ class ModelFile:
     parts: tuple[Part, ...]
     text: "Text | None" = None
     warnings: tuple[str, ...] = ()
+    notes: Mapping[Section, str] = field(default_factory=dict)  # why a model is kept, though there is a recipe
 
 
 def open_file(
@@ -100,9 +102,14 @@ class _Container:
         self._decoder = next((s for s in models if language and source.container.selector(s) == selector), None)
         self._embedders = [section for section in models if language and section.model_type == EMBEDDER_TYPE]
         own_settings = self._chosen[self._decoder].settings if self._decoder in self._chosen else Settings()
-        self._text = text or Text.of(language, data, own_settings.working_memory)
+        own_data = data.get(self._decoder.model_type) if self._decoder and self._is_by_type(data) else data
+        self._text = text or Text.of(language, own_data, own_settings.working_memory)
+        self._unjudged = [section for section in self._chosen if self._is_beyond_text(section)]
+        self._chosen = {section: own for section, own in self._chosen.items() if section not in self._unjudged}
 
     def file(self, stats: Any, strict: bool) -> ModelFile:
+        from ai_quant.app.report.sections import UNJUDGED
+
         parts = []
         for section in self._chosen:
             recipe = self._recipe_of(section)
@@ -113,7 +120,26 @@ class _Container:
             elif job.data is not None:
                 job = with_program(job, recipe)
             parts.append(Part(job, recipe, section, self._text is not None and self._is_fed_by_runtime(section)))
-        return ModelFile(self._source, tuple(parts), self._text, tuple(self._unused_keys()))
+        warnings = tuple(self._unused_keys())
+        return ModelFile(self._source, tuple(parts), self._text, warnings, dict.fromkeys(self._unjudged, UNJUDGED))
+
+    def _is_beyond_text(self, section: Section) -> bool:
+        """Tell whether a recipe that goes by text has met, unasked, a model that text does not reach.
+
+        A vision or audio encoder would be fitted to noise, and nothing could tell what that does to the answers.
+        """
+        from ai_quant.language.model import DECODER_TYPE
+
+        recipe, model_type = self._chosen[section], (section.model_type or "").lower()
+        is_fitted = any(rule.algorithm_key == AlgorithmName.LAYERWISE_FEEDBACK for rule in recipe.ordered)
+        is_chat_model = self._decoder or any(own.model_type == DECODER_TYPE for own in self._source.container.models)
+        is_text = self._is_fed_by_runtime(section) or model_type == DECODER_TYPE or model_type.endswith("_embedder")
+        is_named = model_type in self._recipes or (self._is_by_type(self._data) and section.model_type in self._data)
+        return bool(is_chat_model) and (recipe.is_auto or is_fitted) and not (is_text or is_named)
+
+    def _is_by_type(self, given: Any) -> bool:
+        types = {model.model_type for model in self._source.container.models}
+        return isinstance(given, dict) and bool(given) and given.keys() <= types
 
     def _is_fed_by_runtime(self, section: Section) -> bool:
         return section is self._decoder or section in self._embedders
@@ -138,7 +164,7 @@ class _Container:
         if given is None:
             return None
         container = self._source.container
-        if isinstance(given, dict) and given and given.keys() <= {model.model_type for model in container.models}:
+        if self._is_by_type(given):
             return given.get(section.model_type)
         if section is self._decoder and (self._text or not is_data):
             return given

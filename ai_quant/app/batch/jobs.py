@@ -14,7 +14,7 @@ from ai_quant.app.batch.manifest import is_recorded
 from ai_quant.base.files import PathLike
 from ai_quant.errors import ModelError, OutputError, RecipeError
 from ai_quant.litert.model import foreign
-from ai_quant.litert.model.file_names import CONTAINER_SUFFIX, MODEL_SUFFIX, result_suffix
+from ai_quant.litert.model.file_names import CONTAINER_SUFFIXES, MODEL_SUFFIX, result_suffix
 from ai_quant.recipes.library import AUTO
 
 JobsLike = PathLike | Sequence[PathLike] | Mapping[str, Any]
@@ -22,7 +22,7 @@ JobsLike = PathLike | Sequence[PathLike] | Mapping[str, Any]
 MAX_JOBS = 100_000
 DEFAULT_OUTPUT = "quantized"
 MODEL_FIELD = "{model}"
-_MODEL_SUFFIXES = (MODEL_SUFFIX, CONTAINER_SUFFIX, *foreign.KERAS_SUFFIXES)
+_MODEL_SUFFIXES = (MODEL_SUFFIX, *CONTAINER_SUFFIXES, *foreign.KERAS_SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class BatchJob:
 
     @property
     def is_container(self) -> bool:
-        return self.output.endswith(CONTAINER_SUFFIX)
+        return self.output.endswith(CONTAINER_SUFFIXES)
 
     @property
     def file(self) -> Path:

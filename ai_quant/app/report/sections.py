@@ -1,7 +1,7 @@
 """What `quantize`, `explain` and `inspect` tell of a container: the whole, and each section."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -13,10 +13,13 @@ from ai_quant.base import text
 from ai_quant.errors import listing
 from ai_quant.evaluation.check import LOADED, UNVERIFIED, VERIFIED
 from ai_quant.evaluation.verdict import worst_of
-from ai_quant.litert.model.container import MODEL, Section
+from ai_quant.litert.model.sections import MODEL, Section
 from ai_quant.litert.model.source import ModelSource
 
 KEPT = "kept as it is"
+UNCHANGED = f"{KEPT}, as it has nothing to quantize"
+UNJUDGED = f"{KEPT}, as text cannot judge it; to quantize it, give its model type a recipe or samples of its own"
+MERGED = "now within its model"
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,13 @@ class SectionResult:
     def title(self) -> str:
         section = self.section
         model_type = f" {section.model_type}" if section.model_type else ""
-        return f"section {section.index}, {section.kind}{model_type}, {text.size(section.end - section.begin)}"
+        return f"section {section.index}, {section.kind}{model_type}, {text.size(section.size)}"
 
     def to_json(self) -> dict[str, Any]:
         section = self.section
         values = {"index": section.index, "kind": section.kind, "model_type": section.model_type}
         result = self.result and self.result.to_json()
-        return values | {"bytes": section.end - section.begin, "note": self.note or None, "result": result}
+        return values | {"bytes": section.size, "note": self.note or None, "result": result}
 
     def __str__(self) -> str:
         lines = [text.printable(f"{self.title}: {self.note}" if self.note else self.title)]
@@ -86,13 +89,12 @@ class ContainerInspection(_BySection, Inspection):
 
 
 def section_results(
-    source: ModelSource, results: Mapping[Section | None, Any], unchanged: Container[Section | None] = ()
+    source: ModelSource, results: Mapping[Section | None, Any], notes: Mapping[Section, str]
 ) -> list[SectionResult]:
-    """Return each section with its result, or with the reason why it is kept. `unchanged` had nothing to quantize."""
+    """Return each section with its result, or else with what became of it, which `notes` may tell."""
     found = []
     for section in source.container.sections:
-        why = "it has nothing to quantize" if section in unchanged else "it has no recipe"
-        note = f"{KEPT}, as {why}" if section.kind == MODEL else KEPT
+        note = notes.get(section, f"{KEPT}, as it has no recipe" if section.kind == MODEL else KEPT)
         found.append(
             SectionResult(section, results[section]) if section in results else SectionResult(section, note=note)
         )
@@ -148,9 +150,10 @@ def inspect_sections(source: ModelSource, inspect: Callable[[ModelSource], Inspe
         return tuple(item for model in models for item in getattr(model, name))
 
     by_kind = summed("bytes_by_kind")
+    counted = {link.weights for link in container.links}  # with their models
     for section in container.sections:
-        if section.kind != MODEL:
-            by_kind[section.kind] += section.end - section.begin
+        if section.kind != MODEL and section not in counted:
+            by_kind[section.kind] += section.size
     by_kind["header and padding"] = source.size - by_kind.total()
     whole = Inspection(
         model=source.name,
@@ -177,7 +180,7 @@ def _by_section(kind: type, whole: Any, headline: str, sections: Sequence[Sectio
 
 def _headline(source: ModelSource) -> str:
     count = text.counted(len(source.container.sections), "section")
-    return f"{source.name}: {text.size(source.size)}, a LiteRT-LM {source.container.version} container of {count}"
+    return f"{source.name}: {text.size(source.size)}, {source.container.title} of {count}"
 
 
 def _results(source: ModelSource, sections: Sequence[SectionResult]) -> dict[str, Any]:

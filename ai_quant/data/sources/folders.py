@@ -26,7 +26,7 @@ RAW_SUFFIXES = frozenset((".bin", ".raw"))
 # Notes, annotations, models and what systems leave behind. Any other file may be a sample that is left out.
 _NOTE_SUFFIXES = frozenset(
     ".txt .md .rst .pdf .html .csv .tsv .json .jsonl .xml .yaml .yml .toml .names .log .cache .db .ini .xmp .aae "  # noqa: SIM905
-    ".py .ipynb .sh .tflite .litertlm".split()
+    ".py .ipynb .sh .tflite .litertlm .task".split()
 )
 _NOTE_NAMES = re.compile(r"readme|licen[cs]e|copying|notice|makefile|icon\r", re.IGNORECASE)
 

@@ -5,18 +5,17 @@ import io
 import shutil
 import struct
 import zipfile
-import zlib
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from ai_quant.errors import ModelError
+from ai_quant.litert.model.bundle import ZIP_DAMAGE
 from ai_quant.litert.model.source import ModelSource
 
 MAX_UNPACKED_BYTES = 1 << 30
 _END_RECORD = b"PK\x05\x06"  # it starts the record that ends a ZIP
 _END_RECORD_BYTES = 22  # the last two give the length of a comment, which follows
 _MAX_COMMENT = 0xFFFF
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, RuntimeError, OSError)
 
 
 @dataclass(frozen=True)
@@ -52,10 +51,10 @@ def find_archive(source: ModelSource) -> Archive | None:
             if damaged := archive.testzip():
                 raise zipfile.BadZipFile(f"{damaged} is damaged")
             return Archive(source, tuple(archive.namelist()))
-    except _DAMAGE as cause:
+    except ZIP_DAMAGE as cause:
         raise ModelError(f"{source.name}: its appended ZIP cannot be read ({cause}); get a fresh copy") from None
 
 
 def _reopen(source: ModelSource) -> BinaryIO:
-    model = source.runnable
+    model = bytes(source.content) if source.weights else source.runnable
     return io.BytesIO(model) if isinstance(model, bytes) else model.open("rb")

@@ -3,37 +3,47 @@
 A rewrite keeps the header as it is but for the places of the sections, so what a newer version adds survives.
 """
 
-import itertools
+import re
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from ai_quant.errors import ModelError
 from ai_quant.litert.model.flat.layout import Field, FieldType, Layout
 from ai_quant.litert.model.flat.reader import Damage, FlatReader
+from ai_quant.litert.model.sections import (
+    BINARY,
+    HUGGING_FACE_TOKENIZER,
+    LLM_METADATA,
+    MODEL,
+    SENTENCEPIECE_TOKENIZER,
+    WEIGHTS,
+    Container,
+    Link,
+    PiecesOf,
+    Section,
+    check_count,
+    check_places,
+)
 
-MAGIC = b"LITERTLM"
 MAJOR_VERSION = 1
 MAX_HEADER_BYTES = 1 << 24
-MAX_SECTIONS = 1024
 SECTION_ALIGNMENT = 1 << 14
-MODEL = "TFLite model"
-SENTENCEPIECE_TOKENIZER = "SentencePiece tokenizer"
-HUGGING_FACE_TOKENIZER = "Hugging Face tokenizer"
-LLM_METADATA = "LLM metadata"
 
 _PREFIX = struct.Struct("<8s3I4xQ")  # the magic, the version in three parts, and where the header ends
 _UUID_BYTES = 36
+_WEIGHTS_GROUP = "tflite_weights"  # the external buffers in a model's own section of weights
+_SHARED_GROUP = re.compile(_WEIGHTS_GROUP.encode() + rb":(\w+)")  # those in the section of another model type
 _STRING_TYPE = 9
 _NUMBER_TYPES = dict(zip((1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # as `struct` names them
 _KINDS = {
-    1: "binary data",
+    1: BINARY,
     3: MODEL,
     4: SENTENCEPIECE_TOKENIZER,
     5: LLM_METADATA,
     6: HUGGING_FACE_TOKENIZER,
-    7: "TFLite weights",
+    7: WEIGHTS,
     8: "embedding metadata",
     9: "executor metadata",
     10: "speech synthesis metadata",
@@ -60,37 +70,49 @@ _TABLES = {
 
 
 @dataclass(frozen=True)
-class Section:
-    """One file within a container, at the bytes from `begin` to `end`."""
-
-    index: int
-    kind: str
-    model_type: str | None  # what recipes are mapped by, such as "tf_lite_prefill_decode"
-    begin: int
-    end: int
-    fields: tuple[int, int]  # where the header holds `begin` and `end`
-
-
-@dataclass(frozen=True)
-class Container:
+class LiteRtLm(Container):
     """The header of a .litertlm file, and the sections that it lists."""
 
     header: bytes
-    version: str
-    sections: tuple[Section, ...]
     uuid: bytes | None
+    fields: tuple[tuple[int, int], ...]  # where the header holds each section's `begin` and `end`
+    listing: int  # where it holds the vector of the sections
 
-    @property
-    def models(self) -> list[Section]:
-        return [section for section in self.sections if section.kind == MODEL]
+    def write(self, file: BinaryIO, pieces_of: PiecesOf, change: Callable[[], str]) -> None:
+        header = bytearray(self.header)
+        file.write(header)
+        written = []
+        for section in self._in_order():
+            if (pieces := pieces_of(section)) is not None:
+                begin, end = self.fields[section.index]
+                file.write(bytes(-file.tell() % SECTION_ALIGNMENT))
+                struct.pack_into("<Q", header, begin, file.tell())
+                file.writelines(pieces)
+                struct.pack_into("<Q", header, end, file.tell())
+                written.append(section.index)
+        if len(written) < len(self.sections):
+            # An entry of a vector is the distance to its table, which grows as the entry moves up.
+            distances = struct.unpack_from(f"<{len(self.sections)}I", header, self.listing + 4)
+            entries = [distances[old] + 4 * (old - new) for new, old in enumerate(sorted(written))]
+            struct.pack_into(f"<{1 + len(entries)}I", header, self.listing, len(entries), *entries)
+        # Another model must not pass for the original. The same input must still give the same bytes.
+        if self.uuid and len(self.uuid) == _UUID_BYTES:
+            import hashlib
+            import uuid
 
-    def selector(self, section: Section) -> str:
-        """Return what follows "#" in the name of a section: its model type if that is unique, or else its index."""
-        is_unique = sum(other.model_type == section.model_type for other in self.models) == 1
-        return section.model_type if section.model_type and is_unique else str(section.index)
+            digest = hashlib.sha256(self.uuid + change().encode()).digest()
+            header = header.replace(self.uuid, str(uuid.UUID(bytes=digest[:16], version=4)).encode())
+        file.seek(0)
+        file.write(header)
+
+    def _size(self, sizes: Mapping[Section, int]) -> int:
+        total = len(self.header)
+        for size in sizes.values():
+            total += -total % SECTION_ALIGNMENT + size
+        return total
 
 
-def read_container(content: Any, name: str) -> Container:
+def read_container(content: Any, name: str) -> LiteRtLm:
     """Read and check the header of a container. `name` is for messages."""
     try:
         if len(content) < _PREFIX.size:
@@ -104,46 +126,34 @@ def read_container(content: Any, name: str) -> Container:
         reader = _HeaderReader(header[_PREFIX.size :], _layout_of)
         root = reader.root("Header")
         listed = (root.sections and root.sections.sections) or ()
-        if len(listed) > MAX_SECTIONS:
-            raise Damage(f"it has over {MAX_SECTIONS} sections")
-        sections = tuple(_section(index, table, reader) for index, table in enumerate(listed))
-        edges = [header_end]
-        for section in sorted(sections, key=_place):
-            edges += section.begin, section.end
-        edges.append(len(content))
-        if any(before > after for before, after in itertools.pairwise(edges)):
-            raise Damage("its sections overlap, or end past the file")
+        check_count(len(listed))
+        sections = tuple(_section(index, table) for index, table in enumerate(listed))
+        check_places(sections, header_end, len(content))
     except Damage as cause:
         raise ModelError(f"{name}: the container is truncated or damaged ({cause}); get a fresh copy") from None
-    return Container(header, ".".join(map(str, version)), sections, _text(root.system, b"uuid"))
+    fields = tuple((reader.place(own, "Section", "begin"), reader.place(own, "Section", "end")) for own in listed)
+    listing = reader.place(root.sections, "Sections", "sections") if listed else 0
+    listing += struct.unpack_from("<I", header, listing)[0] if listed else 0
+    title = f"a LiteRT-LM {'.'.join(map(str, version))} container"
+    return LiteRtLm(
+        title, sections, tuple(_links(sections, content)), header, _text(root.system, b"uuid"), fields, listing
+    )
 
 
-def header_tables(container: Container) -> tuple[Any, list[Any]]:
+def _links(sections: Sequence[Section], content: Any) -> Iterator[Link]:
+    """Yield the external weights that each model may read. No model is unpacked for that, as it may be damaged."""
+    by_type = {section.model_type: section for section in sections if section.kind == WEIGHTS}
+    for model in (section for section in sections if by_type and section.kind == MODEL):
+        if model.model_type in by_type:
+            yield Link(model, _WEIGHTS_GROUP, by_type[model.model_type])
+        named = {found[1].decode() for found in _SHARED_GROUP.finditer(content, model.begin, model.end)}
+        yield from (Link(model, f"{_WEIGHTS_GROUP}:{name}", by_type[name]) for name in sorted(named) if name in by_type)
+
+
+def header_tables(container: LiteRtLm) -> tuple[Any, list[Any]]:
     """Return the table of the system's metadata, or None, and that of each section. Each may have `pairs`."""
     root = _HeaderReader(container.header[_PREFIX.size :], _layout_of).root("Header")
     return root.system, (root.sections and root.sections.sections) or []
-
-
-def write_container(
-    container: Container, file: BinaryIO, pieces_of: Callable[[Section], Iterable[Any]], change: Callable[[], str]
-) -> None:
-    """Write each section from its pieces. The new UUID follows from the old and from `change`, which is called last."""
-    header = bytearray(container.header)
-    file.write(header)
-    for section in sorted(container.sections, key=_place):
-        file.write(bytes(-file.tell() % SECTION_ALIGNMENT))
-        struct.pack_into("<Q", header, section.fields[0], file.tell())
-        file.writelines(pieces_of(section))
-        struct.pack_into("<Q", header, section.fields[1], file.tell())
-    # Another model must not pass for the original. The same input must still give the same bytes.
-    if container.uuid and len(container.uuid) == _UUID_BYTES:
-        import hashlib
-        import uuid
-
-        digest = hashlib.sha256(container.uuid + change().encode()).digest()
-        header = header.replace(container.uuid, str(uuid.UUID(bytes=digest[:16], version=4)).encode())
-    file.seek(0)
-    file.write(header)
 
 
 class _Table:
@@ -161,18 +171,18 @@ class _HeaderReader(FlatReader):
         table.position = position
         return table
 
-    def place_in_file(self, section: Any, field: str) -> int:
-        """Return the offset in the file of one field of a section's table."""
-        vtable = section.position - struct.unpack_from("<i", self.content, section.position)[0]
-        place = struct.unpack_from("<H", self.content, vtable + 4 + 2 * _TABLES["Section"][field].slot)[0]
-        return _PREFIX.size + section.position + place
+    def place(self, table: Any, name: str, field: str) -> int:
+        """Return the offset in the file of one field of a table."""
+        vtable = table.position - struct.unpack_from("<i", self.content, table.position)[0]
+        place = struct.unpack_from("<H", self.content, vtable + 4 + 2 * _TABLES[name][field].slot)[0]
+        return _PREFIX.size + table.position + place
 
 
 def _layout_of(name: str) -> Layout:
     return Layout(_Table, _TABLES[name], slot_count=1 << 16)  # any field may be added, as none is lost
 
 
-def _section(index: int, table: Any, reader: _HeaderReader) -> Section:
+def _section(index: int, table: Any) -> Section:
     if table.begin is None or table.end is None:
         raise Damage(f"section {index} has no place")
     model_type = _text(table, b"model_type")
@@ -182,7 +192,6 @@ def _section(index: int, table: Any, reader: _HeaderReader) -> Section:
         model_type.decode(errors="replace") if model_type else None,
         table.begin,
         table.end,
-        (reader.place_in_file(table, "begin"), reader.place_in_file(table, "end")),
     )
 
 
@@ -191,7 +200,3 @@ def _text(table: Any, key: bytes) -> bytes | None:
     if table is None or table.pairs is None:
         return None
     return next((pair.value.text for pair in table.pairs if pair.key == key and pair.value), None)
-
-
-def _place(section: Section) -> tuple[int, int]:
-    return section.begin, section.end

@@ -6,20 +6,22 @@ from pathlib import Path
 
 from ai_quant.base.files import PathLike
 from ai_quant.errors import OutputError
-from ai_quant.litert.model.container import MAGIC
+from ai_quant.litert.model import foreign
+from ai_quant.litert.model.sections import BUNDLE_SUFFIX, CONTAINER_SUFFIX, MAGIC, container_suffix
 
 MODEL_SUFFIX = ".tflite"
-CONTAINER_SUFFIX = ".litertlm"
+CONTAINER_SUFFIXES = (CONTAINER_SUFFIX, BUNDLE_SUFFIX)
 
 _HEADERS = ".h .hh .hpp .hxx"
 _SOURCES = ".c .cc .cpp .cxx"
 _SUFFIXES_OF = {
     "a TFLite flatbuffer": MODEL_SUFFIX,
     "a LiteRT-LM container": CONTAINER_SUFFIX,
+    "a task bundle": BUNDLE_SUFFIX,
     "C source": f"{_HEADERS} {_SOURCES} .inc .ino",
     "a model of another format": ".onnx .ort .pb .pbtxt .h5 .hdf5 .keras .ckpt .pt .pt2 .pth .pte .safetensors .gguf "
     ".mlmodel .mlpackage .dlc .engine .tosa .mlir",
-    "an archive": ".task .zip .tar .gz .tgz .bz2 .xz .zst .7z",
+    "an archive": ".zip .tar .gz .tgz .bz2 .xz .zst .7z",
     "a file of arrays": ".npy .npz .pkl",
     "text": ".txt .json .yaml .yml .xml .csv .html .md .py .js .hex",
     "compiled code": ".o .a .so .dll .elf .uf2 .wasm",
@@ -48,8 +50,8 @@ def firmware_files(path: PathLike | None) -> list[Path]:
 
 def result_suffix(model: PathLike) -> str:
     """Return the suffix for what is made from a model: by its first bytes, or by its name if it cannot be read."""
-    is_container = Path(model).suffix.lower() == CONTAINER_SUFFIX
-    if os.path.isfile(model):
+    named = Path(model).suffix.lower()
+    if os.path.isfile(model) and not foreign.is_foreign(model):  # a Keras file is a ZIP too
         with contextlib.suppress(OSError), open(model, "rb") as file:
-            is_container = file.read(len(MAGIC)) == MAGIC
-    return CONTAINER_SUFFIX if is_container else MODEL_SUFFIX
+            return container_suffix(file.read(len(MAGIC))) or MODEL_SUFFIX
+    return named if named in CONTAINER_SUFFIXES else MODEL_SUFFIX

@@ -1,23 +1,14 @@
 """Read a .tflite file into a Graph. Weights stay in the file until something asks for their rows."""
 
-import copy
-import mmap
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ai_quant.errors import ModelError
 from ai_quant.litert.model.archive import find_archive
-from ai_quant.litert.model.constants import Shape, Stored
-from ai_quant.litert.model.flat.layout import layout_of
-from ai_quant.litert.model.flat.reader import Damage, FlatReader, Unknown
-from ai_quant.litert.model.graph import ABSENT, Graph, Op, Signature, Subgraph, Tensor
-from ai_quant.litert.model.qparams import QParams
-from ai_quant.litert.model.schema import DTYPE_NAMES, FILE_IDENTIFIER, decode, op_name
+from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.model.schema import FILE_IDENTIFIER
 from ai_quant.litert.model.source import ModelLike, ModelSource
-from ai_quant.litert.model.validation import check_graph, check_unions
+from ai_quant.litert.model.unpacking import graph_from_tables, unpack
 
 _OTHER_FORMATS = {
     b"LITERTLM": "a container within a container; extract the inner one",
@@ -31,24 +22,14 @@ _OTHER_FORMATS = {
 def read_model(model: ModelLike | ModelSource) -> Graph:
     """Return the checked Graph of a model, with any ZIP that is appended to it."""
     source = ModelSource.open(model)
-    return replace(graph_from_tables(unpack_tables(source), source), archive=find_archive(source))
+    return replace(graph_from_tables(unpack_tables(source), source.name, source.mapping), archive=find_archive(source))
 
 
 def unpack_tables(source: ModelSource) -> Any:
     """Return the file as the schema's `ModelT`, whose buffers are views of the file."""
-    content = source.content
-    if content[4:8] != FILE_IDENTIFIER:
+    if source.content[4:8] != FILE_IDENTIFIER:
         raise _not_a_model(source)
-    try:
-        model = FlatReader(content, layout_of).root("Model")
-        check_unions(model)
-        _inline_far_data(model, source)
-    except Unknown as cause:
-        fix = "upgrade ai-edge-litert, or get a fresh copy"
-        raise ModelError(f"{source.name}: {cause}, which this LiteRT does not know; {fix}") from None
-    except Damage as cause:
-        raise damaged(source.name, str(cause)) from None
-    return model
+    return unpack(source.content, source.name, source.weights)
 
 
 def _not_a_model(source: ModelSource) -> ModelError:
@@ -59,197 +40,3 @@ def _not_a_model(source: ModelSource) -> ModelError:
         if source.content[: len(start)] == start:
             return ModelError(f"{source.name}: not a TFLite model, it is {hint}")
     return ModelError(f"{source.name}: not a TFLite model; pass a .tflite file")
-
-
-def _inline_far_data(model: Any, source: ModelSource) -> None:
-    """Turn data that lies behind a file offset into views, as inline data is. An offset of 1 is a placeholder."""
-    for buffer in model.buffers or ():
-        if buffer.offset > 1:
-            buffer.data = _bytes_at(source, buffer.offset, buffer.size)
-            buffer.offset = buffer.size = 0
-    for subgraph in model.subgraphs or ():
-        for op in subgraph.operators or ():
-            if op.largeCustomOptionsOffset > 1:
-                op.customOptions = _bytes_at(source, op.largeCustomOptionsOffset, op.largeCustomOptionsSize)
-                op.largeCustomOptionsOffset = op.largeCustomOptionsSize = 0
-
-
-def _bytes_at(source: ModelSource, offset: int, size: int) -> np.ndarray:
-    if offset + size > source.size:
-        raise Damage("it points past its own end")
-    return np.frombuffer(source.content, np.uint8, size, offset)
-
-
-def graph_from_tables(model: Any, source: ModelSource | None = None) -> Graph:
-    """Return the Graph of a `ModelT`. A tensor's id is its position among the tensors of all subgraphs."""
-    name = source.name if source else "the model"
-    mapping = source.mapping if source else None
-    try:
-        graph = replace(_Converter(model, mapping).graph(), source=name)
-        check_graph(graph)
-    except Damage as cause:
-        raise damaged(name, str(cause)) from None
-    return graph
-
-
-def damaged(name: str, cause: str) -> ModelError:
-    return ModelError(f"{name}: the model is truncated or damaged ({cause}); get a fresh copy")
-
-
-class _Converter:
-    """Turns the schema's objects into a Graph, and checks every index that they hold."""
-
-    def __init__(self, model: Any, mapping: mmap.mmap | None) -> None:
-        self._model = model
-        self._mapping = mapping
-        self._buffer_keys = [object() for _ in model.buffers or ()]
-        self._ids: list[range] = []  # the tensor ids of each subgraph
-        for subgraph in model.subgraphs or ():
-            start = self._ids[-1].stop if self._ids else 0
-            self._ids.append(range(start, start + len(subgraph.tensors or ())))
-        self._op_count = 0
-
-    def graph(self) -> Graph:
-        model = self._model
-        if not model.subgraphs:
-            raise Damage("it has no subgraph")
-        subgraphs = tuple(self._subgraph(index, table) for index, table in enumerate(model.subgraphs))
-        tables = [(table, ids) for s, ids in zip(model.subgraphs, self._ids, strict=True) for table in s.tensors or ()]
-        names = [decode(table.name) for table, _ in tables]
-        labels = _unique_labels(names, (i for s in subgraphs for i in s.inputs + s.outputs))
-        # LiteRT never reads this old list, and litert-quantizer leaves it pointing past the buffers it renumbered.
-        unnamed = [i for i in _integers(model.metadataBuffer) if 0 <= i < len(self._buffer_keys)]
-        return Graph(
-            tensors={i: self._tensor(i, names[i], labels[i], *tables[i]) for i in range(len(tables))},
-            subgraphs=subgraphs,
-            signatures=tuple(map(self._signature, model.signatureDefs or ())),
-            metadata=tuple((decode(entry.name), self._buffer(entry.buffer)) for entry in model.metadata or ()),
-            unnamed_metadata=tuple(map(self._buffer, unnamed)),
-            description=None if model.description is None else decode(model.description),
-            version=model.version,
-            external_buffers=(model.externalBufferGroups, model.externalBuffers),
-        )
-
-    def _buffer(self, index: int, dtype: str = "uint8", shape: Shape | None = None) -> Stored | None:
-        if index == 0 and not self._buffer_keys:
-            return None
-        raw = _bytes(_item(self._model.buffers or (), index, "buffer").data)
-        if not len(raw):
-            return None
-        return Stored(dtype, raw.shape if shape is None else shape, self._buffer_keys[index], raw, self._mapping)
-
-    def _tensor(self, tensor_id: int, name: str, label: str, table: Any, ids: range) -> Tensor:
-        if table.type not in DTYPE_NAMES:
-            raise Damage(f'tensor "{label}" has the unknown type {table.type}')
-        dtype = DTYPE_NAMES[table.type]
-        shape = _integers(table.shape)
-        parameters = table.quantization
-        signature = None if table.shapeSignature is None else _integers(table.shapeSignature)
-        if signature and len(signature) != len(shape):  # it would mean nothing
-            signature = None
-        return Tensor(
-            tensor_id,
-            name,
-            label,
-            dtype,
-            shape,
-            data=self._buffer(table.buffer, dtype, shape),
-            qparams=parameters and _qparams(parameters, ids),
-            shape_signature=signature,
-            is_variable=table.isVariable,
-            has_rank=table.hasRank,
-            sparsity=table.sparsity,
-            variant_types=table.variantTensors,
-            external_buffer=table.externalBuffer,
-            recorded_range=(parameters.min, parameters.max) if parameters else (None, None),
-        )
-
-    def _subgraph(self, index: int, table: Any) -> Subgraph:
-        ids = self._ids[index]
-        return Subgraph(
-            index,
-            tuple(ids),
-            tuple(self._op(op, ids) for op in table.operators or ()),
-            tuple(_item(ids, i, "tensor") for i in _integers(table.inputs)),
-            tuple(_item(ids, i, "tensor") for i in _integers(table.outputs)),
-            None if table.name is None else decode(table.name),
-            table.debugMetadataIndex,
-        )
-
-    def _op(self, table: Any, ids: range) -> Op:
-        code = _item(self._model.operatorCodes or (), table.opcodeIndex, "op code")
-        if table.builtinOptions is not None and table.builtinOptions2 is not None:
-            raise Damage(f"a {op_name(code)} op has two tables of options")
-        custom = _bytes(table.customOptions)
-        self._op_count += 1
-        return Op(
-            self._op_count - 1,
-            op_name(code),
-            _operands(table.inputs, ids),
-            _operands(table.outputs, ids),
-            options=table.builtinOptions or table.builtinOptions2,
-            version=code.version,
-            custom_code=None if code.customCode is None else decode(code.customCode),
-            custom_options=Stored("uint8", custom.shape, object(), custom) if len(custom) else None,
-            custom_options_format=table.customOptionsFormat,
-            intermediates=_operands(table.intermediates, ids),
-            mutating_inputs=tuple(map(bool, _integers(table.mutatingVariableInputs))),
-            debug_index=table.debugMetadataIndex,
-        )
-
-    def _signature(self, table: Any) -> Signature:
-        ids = _item(self._ids, table.subgraphIndex, "subgraph")
-        inputs = {decode(port.name): _item(ids, port.tensorIndex, "tensor") for port in table.inputs or ()}
-        outputs = {decode(port.name): _item(ids, port.tensorIndex, "tensor") for port in table.outputs or ()}
-        if len(inputs) + len(outputs) < len(table.inputs or ()) + len(table.outputs or ()):
-            raise Damage(f'the signature "{decode(table.signatureKey)}" gives two tensors one name')
-        return Signature(decode(table.signatureKey), table.subgraphIndex, inputs, outputs)
-
-
-def _qparams(table: Any, ids: range) -> QParams | None:
-    scale = np.asarray(() if table.scale is None else table.scale, np.float32)
-    details = copy.copy(table.details)
-    if not len(scale) and details is None:
-        return None
-    if hasattr(details, "scales"):
-        details.scales, details.zeroPoints = _operands([details.scales, details.zeroPoints], ids)
-    zero_point = np.asarray(() if table.zeroPoint is None else table.zeroPoint, np.int64)
-    return QParams(scale, zero_point, table.quantizedDimension, details)
-
-
-def _unique_labels(names: Sequence[str], first: Iterable[int]) -> dict[int, str]:
-    """Return a label for each tensor. Of those that repeat a name, the tensors in `first` have first claim to it."""
-    labels: dict[int, str] = {}
-    owners: dict[str, int] = {}
-    for index in (*first, *range(len(names))):
-        owners.setdefault(names[index], index)
-    for index, name in enumerate(names):
-        label = name
-        if not name or owners[name] != index:
-            label = f"{name}#{index}"
-            while owners.setdefault(label, index) != index:
-                label += "#"
-        labels[index] = label
-    return labels
-
-
-def _integers(vector: Any) -> tuple[int, ...]:
-    if vector is None:
-        return ()
-    return tuple(vector.tolist()) if isinstance(vector, np.ndarray) else tuple(map(int, vector))
-
-
-def _bytes(data: Any) -> np.ndarray:
-    if isinstance(data, np.ndarray):
-        return data.reshape(-1).view(np.uint8)
-    return np.frombuffer(bytes(data or b""), np.uint8)
-
-
-def _operands(indices: Any, ids: range) -> tuple[int, ...]:
-    return tuple(ABSENT if index == ABSENT else _item(ids, index, "tensor") for index in _integers(indices))
-
-
-def _item(items: Sequence[Any], index: int, what: str) -> Any:
-    if not 0 <= index < len(items):
-        raise Damage(f"it refers to {what} {index} of {len(items)}")
-    return items[index]

@@ -2,9 +2,10 @@
 
 import mmap
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,9 @@ from ai_quant.base.scratch import ScratchFolder, blaming_scratch
 from ai_quant.errors import ModelError, listing
 from ai_quant.litert.model import foreign, from_torch
 from ai_quant.litert.model.constants import COPY_BYTES, Stored, release_pages
-from ai_quant.litert.model.container import MAGIC, Container, Section, read_container
-from ai_quant.litert.model.file_names import CONTAINER_SUFFIX, MODEL_SUFFIX
+from ai_quant.litert.model.container import read_container
+from ai_quant.litert.model.file_names import MODEL_SUFFIX
+from ai_quant.litert.model.sections import BUNDLE_SUFFIX, MAGIC, Container, Section, container_suffix, place
 
 ModelLike = PathLike | bytes | bytearray | memoryview | foreign.KerasModel | from_torch.TorchModel
 # A fingerprint reads at most 4 MiB, so that its time does not grow with the model. Saved statistics hold it.
@@ -36,6 +38,7 @@ class ModelSource:
     selector: str | None = None  # of a section
     title: str = "the model"  # in messages, if it has no path
     whole: "ModelSource | None" = None  # the container of a section
+    weights: Mapping[str, memoryview] = field(default_factory=dict)  # of a section: its external weights, by group
 
     @classmethod
     def open(cls, model: "ModelLike | ModelSource") -> "ModelSource":
@@ -94,7 +97,7 @@ class ModelSource:
 
     @property
     def size(self) -> int:
-        return len(self.content)
+        return len(self.content) + sum(map(len, self.weights.values()))
 
     @property
     def mapping(self) -> mmap.mmap | None:
@@ -107,18 +110,18 @@ class ModelSource:
         import hashlib
 
         digest = hashlib.sha256(str(self.size).encode())
-        raw = np.frombuffer(self.content, np.uint8)
-        for start in range(0, self.size, max(self.size // _FINGERPRINT_PIECES, _PIECE_BYTES)):
-            piece = raw[start : start + _PIECE_BYTES]
-            digest.update(piece.data)
-            if self.mapping and self.size > _COPY_TO_MEMORY_BYTES:
-                release_pages(self.mapping, piece, ahead=True)
+        for raw in (np.frombuffer(content, np.uint8) for content in (self.content, *self.weights.values())):
+            for start in range(0, len(raw), max(len(raw) // _FINGERPRINT_PIECES, _PIECE_BYTES)):
+                piece = raw[start : start + _PIECE_BYTES]
+                digest.update(piece.data)
+                if self.mapping and self.size > _COPY_TO_MEMORY_BYTES:
+                    release_pages(self.mapping, piece, ahead=True)
         return digest.hexdigest()[:16]
 
     @property
     def runnable(self) -> Path | bytes:
         """The model in a form that the interpreter takes."""
-        if self.selector and self.size > _COPY_TO_MEMORY_BYTES:
+        if self.weights or (self.selector and self.size > _COPY_TO_MEMORY_BYTES):
             return self._extracted.path / "section.tflite"
         return self.path or bytes(self.content)
 
@@ -126,23 +129,38 @@ class ModelSource:
         """Yield all the bytes, of which only one piece is in memory at a time."""
         raw = np.frombuffer(self.content, np.uint8)
         pieces = Stored("uint8", raw.shape, None, raw, self.mapping).stored_bytes()
-        return (piece.data for piece in track(pieces, "copying", "piece", -(-self.size // COPY_BYTES)))
+        return (piece.data for piece in track(pieces, "copying", "piece", -(-len(raw) // COPY_BYTES)))
 
     @property
     def is_container(self) -> bool:
-        return self.selector is None and self.content[: len(MAGIC)] == MAGIC
+        return self.suffix != MODEL_SUFFIX
 
     @property
     def suffix(self) -> str:
-        return CONTAINER_SUFFIX if self.is_container else MODEL_SUFFIX
+        return (self.selector is None and container_suffix(bytes(self.content[: len(MAGIC)]))) or MODEL_SUFFIX
 
     @cached_property
     def container(self) -> Container:
+        if self.suffix == BUNDLE_SUFFIX:
+            from ai_quant.litert.model.bundle import read_bundle
+
+            return read_bundle(self.content, self.name)
         return read_container(self.content, self.name)
 
+    def check_sums(self) -> None:
+        """Refuse a container whose sections fail their checksums, as its result would get fresh ones."""
+        for section in self.container.sections:
+            pieces = () if section.crc is None else self.section(section).pieces()
+            if reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 0) != (section.crc or 0):
+                raise ModelError(f"{self.name}: section {section.index} fails its checksum; get a fresh copy")
+
     def section(self, section: Section) -> "ModelSource":
-        content = memoryview(self.content)[section.begin : section.end]
-        return ModelSource(content, converted_from=self.origin, selector=self.container.selector(section), whole=self)
+        whole = memoryview(self.content)
+        content, selector = whole[section.begin : section.end], self.container.selector(section)
+        weights = {
+            link.group: whole[slice(*place(link.weights))] for link in self.container.links if link.model == section
+        }
+        return ModelSource(content, converted_from=self.origin, selector=selector, whole=self, weights=weights)
 
     def select(self, selector: str | None) -> "ModelSource":
         """Return the one model of this container that has this type or index, or its only model if None."""
@@ -158,10 +176,17 @@ class ModelSource:
 
     @cached_property
     def _extracted(self) -> ScratchFolder:
-        """A folder with this section as a file, which goes when the source does."""
+        """A folder with this section as a file that holds all its weights. It goes when the source does."""
         folder = ScratchFolder()
         with blaming_scratch(), open_for_writing(folder.path / "section.tflite") as file:
-            file.writelines(self.pieces())
+            if self.weights:
+                from ai_quant.litert.model.unpacking import graph_from_tables, unpack
+                from ai_quant.litert.model.writer import write_model
+
+                tables = unpack(self.content, self.name, self.weights)
+                write_model(graph_from_tables(tables, self.name, self.mapping), file)
+            else:
+                file.writelines(self.pieces())
         return folder
 
 

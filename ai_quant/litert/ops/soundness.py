@@ -1,7 +1,7 @@
 """Refuse ops whose operands no kernel could take, before a later step relies on them."""
 
 from ai_quant.litert.model.graph import ABSENT, Graph, Op
-from ai_quant.litert.model.reader import damaged
+from ai_quant.litert.model.unpacking import damaged
 from ai_quant.litert.ops.links import CALLS
 from ai_quant.litert.ops.roles import Act, OpSpec, Weight
 from ai_quant.litert.ops.table import CONVERSIONS, OPS

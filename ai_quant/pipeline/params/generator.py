@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 from ai_quant.algorithms.base import Encoding
 from ai_quant.litert.model.calls import StatePairs
 from ai_quant.litert.model.graph import Graph
-from ai_quant.litert.model.reader import graph_from_tables, unpack_tables
+from ai_quant.litert.model.reader import unpack_tables
 from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.model.unpacking import graph_from_tables
 from ai_quant.litert.model.writer import model_bytes
 from ai_quant.litert.ops.kv_cache import cache_ops, kv_caches
 from ai_quant.litert.ops.links import find_links, state_links
@@ -59,9 +60,13 @@ class ParamsGenerator:
         else:
             self._source = ModelSource.open(float_tflite)
             self.flatbuffer_model = unpack_tables(self._source)
-        self._graph = graph_from_tables(self.flatbuffer_model, self._source)
+        self._graph = self._graph_of_tables()
         if strict:
             refuse_unless_pristine(self._graph)
+
+    def _graph_of_tables(self) -> Graph:
+        origin = (self._source.name, self._source.mapping) if self._source else ()
+        return graph_from_tables(self.flatbuffer_model, *origin)
 
     def plan(
         self,
@@ -145,7 +150,7 @@ class ParamsGenerator:
         from ai_quant.pipeline.params.schema_tables import Tables
 
         # The caller may have edited the tables since the last call.
-        graph = self._graph = graph_from_tables(self.flatbuffer_model, self._source)
+        graph = self._graph = self._graph_of_tables()
         if all(tensor.name == tensor.label for tensor in graph.tensors.values()):
             Tables(graph, self.flatbuffer_model)  # registered functions then see the caller's own objects
         recipe = by_tensor_name.recipe_of(model_recipe_manager)

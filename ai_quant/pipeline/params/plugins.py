@@ -9,8 +9,8 @@ import numpy as np
 
 from ai_quant.algorithms.registry import Plugin, PluginResult
 from ai_quant.litert.model.graph import ABSENT, INPUT, OUTPUT, Graph, Op
-from ai_quant.litert.model.reader import graph_from_tables
 from ai_quant.litert.model.schema import decode, op_code, schema
+from ai_quant.litert.model.unpacking import graph_from_tables
 from ai_quant.pipeline.calibration.qsv_updates import min_max_update
 from ai_quant.pipeline.calibration.statistics import Statistics
 from ai_quant.pipeline.params.generator import ParamsGenerator

@@ -10,7 +10,7 @@ from ai_quant.errors import ModelError
 from ai_quant.litert.model.edit import Edit, Emitter
 from ai_quant.litert.model.graph import Graph, Op
 from ai_quant.litert.model.qparams import Decoded, Encoded, QParams
-from ai_quant.litert.model.reader import damaged
+from ai_quant.litert.model.unpacking import damaged
 from ai_quant.numerics import dtypes, quantized_types
 
 _WHY = "its range is now that of a QUANTIZE and a DEQUANTIZE"
