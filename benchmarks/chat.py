@@ -1,14 +1,18 @@
 """Quantize exported chat models with one command each, and judge them through prefill and decode, and in LiteRT-LM.
 
-    python -m benchmarks.chat [--rows NAME...] [--llama-cpp]
+    python -m benchmarks.chat [PART...] [--release FOLDER]
 
-Whatever is in the folder already is used again: the exports, the float predictions, and each row that is finished.
+`accuracy` stands beside llama.cpp, whose programs must be on PATH, and `time` beside a checkout of release 0.1.0.
+`scale` times decoders of published shapes. Whatever is in the folder already is used again: the exports, the float
+predictions, and each row that is finished.
 """
 
 import argparse
 import json
 import subprocess
 import sys
+import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,45 +24,36 @@ from benchmarks.tools import chat_judge
 
 TEXTS = SHARED / "data" / "text"
 JUDGED = ("heldout.txt", "other.txt")
-# No constant was chosen on the second. It is exported with its table in a section of its own.
-MODELS = {"first": "HuggingFaceTB/SmolLM2-135M-Instruct", "second": "HuggingFaceTB/SmolLM-135M-Instruct"}
-LEAST_SPEED = 0.9  # of the plain model's
-MOST_SECOND_SHARE = 0.4  # of plain int4's KL divergence
+# The constants were chosen on the first, and none on the second.
+MODELS = {"first": "HuggingFaceTB/SmolLM2-135M-Instruct", "second": "HuggingFaceTB/SmolLM2-360M-Instruct"}
+MOST_MINUTES = {"gemma3_270m": 6, "gemma3_1b": 20}  # of CPU time, by the shape
+MOST_GIGABYTES = 6
+MOST_SHARE = {"IQ4_NL": 0.5, "Q4_K_M": 1.0, "Q5_K_M": 1.0}  # of llama.cpp's KL divergence, at the size of each type
+MOST_FROM_INT8 = 1.2  # times the KL divergence of a fit from float
+MOST_CLOCK_SHARE, SAME_DIVERGENCE = 1 / 3, 1.05  # beside the release
+LEAST_SPEED = 0.9  # of the plain model's, in LiteRT-LM
 _TEXT = ("-d", str(TEXTS / "calibration.txt"))
+_FIT = ("quantize", "-r", "llm_wi4", *_TEXT)
 _OFFLINE = ("unshare", "--map-root-user", "--net")  # LiteRT-LM may report its use
+
+Goals = dict[str, bool]
 
 
 class Row(NamedTuple):
-    """One command, with its goals."""
+    """What one command made, and what it took."""
 
-    model: str
-    words: tuple[str, ...]
-    plain: str | None = None  # the row whose speed it must keep
-    megabytes: float = np.inf
-    divergences: tuple[float, float] = (np.inf, np.inf)
-    minutes: float = np.inf
-    gigabytes: float = np.inf
+    name: str
+    megabytes: float
+    cpu_minutes: float  # with those of its children
+    clock_minutes: float
+    gigabytes: float  # of its largest process
+    is_weakened: bool
+    divergences: list[float]
 
-
-ROWS = {
-    "plain_int4": Row("first", ("quantize", "-r", "dynamic_wi4b32_afp32")),
-    "plain_int8": Row("first", ("quantize", "-r", "dynamic_wi8_afp32")),
-    "llm_wi4": Row("first", ("quantize", "-r", "llm_wi4", *_TEXT), "plain_int4", 80, (0.06, 0.10), 10, 1.5),
-    "llm_wi4_no_text": Row("first", ("quantize", "-r", "llm_wi4"), "plain_int4", 80, (0.12, 0.12), 10, 1.5),
-    "tune_92": Row("first", ("tune", "--max-size", "92MB", *_TEXT), "plain_int8", 92, (0.045, 0.065), 30),
-    "tune_106": Row("first", ("tune", "--max-size", "106MB", *_TEXT), "plain_int8", 106, (0.028, 0.037), 30),
-    "llm_wi8": Row("first", ("quantize", "-r", "llm_wi8", *_TEXT), "plain_int8", 141, (0.005, 0.005)),
-    "second_plain_int4": Row("second", ("quantize", "-r", "dynamic_wi4b32_afp32")),
-    "second_llm_wi4": Row("second", ("quantize", "-r", "llm_wi4", *_TEXT), "second_plain_int4"),
-}
-
-
-def exported(folder: Path, model: str) -> Path:
-    path = folder / f"{model}.litertlm"
-    if not path.exists():
-        flags = ["--separate-embedder"] if model == "second" else []
-        run_tool(python_of("export"), "export_chat_model", MODELS[model], path, *flags)
-    return path
+    def __str__(self) -> str:
+        judged = "".join(f", KL {own:.4f}" for own in self.divergences)
+        took = f"{self.cpu_minutes:.2f} CPU min, {self.clock_minutes:.2f} min, {self.gigabytes:.2f} GB"
+        return f"{self.name}: {self.megabytes:.1f} MB{judged}; {took}"
 
 
 def in_runtime(*words: object) -> Any:
@@ -67,79 +62,115 @@ def in_runtime(*words: object) -> Any:
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def divergence(folder: Path, model: str, quantized: Path, text: str) -> float:
-    original = exported(folder, model)
-    saved = folder / f"{model}_{text}.npz"
-    if not saved.exists():
-        windows = chat_judge.windows_of(in_runtime("tokenize", original, TEXTS / text))
-        np.savez(saved, windows=windows, predictions=chat_judge.predictions(original, windows))
-    with np.load(saved) as arrays:
-        return chat_judge.divergence(arrays["predictions"], chat_judge.predictions(quantized, arrays["windows"]))
+@dataclass(frozen=True)
+class Bench:
+    """The folder of the models and their results."""
+
+    folder: Path
+
+    def exported(self, model: str) -> Path:
+        path = self.path(model)
+        if path.exists():
+            return path
+        if model in MODELS:
+            run_tool(python_of("export"), "export_chat_model", MODELS[model], path)
+        else:
+            run_tool(python_of("export"), "shaped_checkpoint", model, self.folder / model)
+            run_tool(python_of("export"), "export_chat_model", self.folder / model, path, "--large")
+        return path
+
+    def path(self, name: str) -> Path:
+        return self.folder / f"{name}.litertlm"
+
+    def divergence(self, model: str, quantized: Path, text: str) -> float:
+        original = self.exported(model)
+        saved = self.folder / f"{model}_{text}.npz"
+        if not saved.exists():
+            windows = chat_judge.windows_of(in_runtime("tokenize", original, TEXTS / text))
+            np.savez(saved, windows=windows, predictions=chat_judge.predictions(original, windows))
+        with np.load(saved) as arrays:
+            return chat_judge.divergence(arrays["predictions"], chat_judge.predictions(quantized, arrays["windows"]))
+
+    def row(self, model: str, name: str, *words: str, source: Row | None = None, code: Path = PROJECT) -> Row:
+        """Run a command on a model, or on the result `source`, with the checkout `code`. Print its figures."""
+        name = f"{model}_{name}"
+        saved, output, log = self.folder / f"{name}.json", self.path(name), self.folder / f"{name}.log"
+        if not saved.exists():
+            given = self.path(source.name) if source else self.exported(model)
+            command = ["-m", "ai_quant", words[0], str(given), *words[1:], "-o", str(output), "--force"]
+            command += ["--allow-inaccurate"] if code == PROJECT else []  # the judge gives the figure
+            metered = [*_OFFLINE, sys.executable, "-c", METER, sys.executable, *command]
+            start = time.monotonic()
+            with log.open("w") as file:
+                done = subprocess.run(metered, stdout=subprocess.PIPE, stderr=file, cwd=code)
+            clock = time.monotonic() - start
+            if done.returncode:
+                raise SystemExit(f"{name} failed; see {log}")
+            seconds, kibibytes = map(float, done.stdout.split())
+            costs = output.stat().st_size / 1e6, seconds / 60, clock / 60, kibibytes * 1024 / 1e9
+            divergences = [self.divergence(model, output, text) for text in JUDGED if model in MODELS]
+            saved.write_text(json.dumps([name, *costs, "warning" in log.read_text(), divergences]))
+        row = Row(*json.loads(saved.read_text()))
+        print(row, flush=True)
+        return row
 
 
-def measure(folder: Path, name: str) -> dict[str, Any]:
-    """Return a row's size, its CPU time with that of its children, its largest process, and its KL divergences."""
-    row, saved, output = ROWS[name], folder / f"{name}.json", folder / f"{name}.litertlm"
-    if not saved.exists():
-        command, *options = row.words
-        words = ["-m", "ai_quant", command, str(exported(folder, row.model)), *options, "-o", str(output), "--force"]
-        words.append("--allow-inaccurate")  # the judge gives the figure
-        log = folder / f"{name}.log"
-        metered = [*_OFFLINE, sys.executable, "-c", METER, sys.executable, *words]
-        with log.open("w") as file:
-            done = subprocess.run(metered, stdout=subprocess.PIPE, stderr=file)
-        if done.returncode:
-            raise SystemExit(f"{name} failed; see {log}")
-        seconds, kibibytes = map(float, done.stdout.split())
-        figures = {
-            "megabytes": output.stat().st_size / 1e6,
-            "minutes": seconds / 60,
-            "gigabytes": kibibytes * 1024 / 1e9,
-            "divergences": [divergence(folder, row.model, output, text) for text in JUDGED],
-        }
-        saved.write_text(json.dumps(figures))
-    return json.loads(saved.read_text())
+def within(row: Row, share: float, divergences: list[float]) -> bool:
+    return all(own <= share * other for own, other in zip(row.divergences, divergences, strict=True))
 
 
-def judge(folder: Path, name: str) -> list[str]:
-    """Print a row, and return the goals that it misses."""
-    row, figures = ROWS[name], measure(folder, name)
-    limits = row.divergences
-    missed = [key for key in ("megabytes", "minutes", "gigabytes") if not figures[key] <= getattr(row, key)]
-    line = "{megabytes:.2f} MB, KL {divergences[0]:.4f} and {divergences[1]:.4f}, {minutes:.1f} min, {gigabytes:.2f} GB"
-    line = line.format(**figures)
-    if row.plain:
-        plain = measure(folder, row.plain)
-        if row.model == "second":
-            limits = tuple(MOST_SECOND_SHARE * own for own in plain["divergences"])
-        paths = folder / f"{name}.litertlm", folder / f"{row.plain}.litertlm"
-        (reply, speed), (_, plain_speed) = in_runtime("chat", *paths).values()
-        line += f", {speed / plain_speed:.2f} of the speed of {row.plain}, says {reply!r}"
-        if "Paris" not in reply:
-            missed.append("the reply")
-        if not speed >= LEAST_SPEED * plain_speed:
-            missed.append("speed")
-    missed += [
-        text for text, own, limit in zip(JUDGED, figures["divergences"], limits, strict=True) if not own <= limit
-    ]
-    print(f"{name}: {line}; {'misses ' + ', '.join(missed) if missed else 'ok'}", flush=True)
-    return missed
+def accuracy(bench: Bench) -> Goals:
+    rival = bench.folder / "llama" / "figures.json"
+    if not rival.exists():
+        texts = (TEXTS / name for name in ("calibration.txt", *JUDGED))
+        run_tool(python_of("export"), "llama_cpp", rival.parent, *texts, "--model", MODELS["second"])
+    goals = {}
+    for kind, theirs in json.loads(rival.read_text()).items():
+        print(f"llama.cpp {kind}: {theirs['bytes'] / 1e6:.1f} MB, KL", *theirs["divergences"])
+        tuned = bench.row("second", f"as_{kind}", "tune", "--max-size", str(theirs["bytes"]), *_TEXT)
+        goals[f"{MOST_SHARE[kind]} of the KL of {kind}"] = within(tuned, MOST_SHARE[kind], theirs["divergences"])
+    plain = bench.row("second", "plain_int4", "quantize", "-r", "dynamic_wi4b32_afp32")
+    fitted = bench.row("second", "llm_wi4", *_FIT)
+    int8 = bench.row("second", "plain_int8", "quantize", "-r", "dynamic_wi8_afp32")
+    from_int8 = bench.row("second", "from_int8", *_FIT, source=int8)
+    goals["the KL from int8"] = within(from_int8, MOST_FROM_INT8, fitted.divergences)
+    (reply, speed), (_, plain_speed) = in_runtime("chat", bench.path(fitted.name), bench.path(plain.name)).values()
+    print(f"{fitted.name} has {speed / plain_speed:.2f} of the speed of plain int4, and says {reply!r}")
+    return goals | {"the reply": "Paris" in reply, "the speed in LiteRT-LM": speed >= LEAST_SPEED * plain_speed}
+
+
+def beside_release(bench: Bench, release: Path) -> Goals:
+    old, new = bench.row("first", "release", *_FIT, code=release), bench.row("first", "llm_wi4", *_FIT)
+    share = new.clock_minutes / old.clock_minutes
+    print(f"{new.name} takes {share:.2f} of the release's time by the clock")
+    return {"the clock": share <= MOST_CLOCK_SHARE, "the same KL": within(new, SAME_DIVERGENCE, old.divergences)}
+
+
+def scale(bench: Bench) -> Goals:
+    goals = {}
+    for shape, minutes in MOST_MINUTES.items():
+        row = bench.row(shape, "llm_wi4", *_FIT)
+        goals[f"the time of {shape}"] = row.cpu_minutes <= minutes
+        goals[f"the memory of {shape}"] = row.gigabytes <= MOST_GIGABYTES
+        goals[f"the full fit of {shape}"] = not row.is_weakened
+    return goals
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("parts", nargs="*", metavar="PART", default=["accuracy", "scale"])
     parser.add_argument("--folder", type=Path, default=PROJECT / "build" / "chat")
-    parser.add_argument("--llama-cpp", action="store_true", help="also measure llama.cpp, whose programs are on PATH")
+    parser.add_argument("--release", type=Path, metavar="FOLDER")
     arguments = parser.parse_args()
+    parts = {"accuracy": accuracy, "scale": scale, "time": lambda bench: beside_release(bench, arguments.release)}
+    if not set(arguments.parts) <= set(parts) or ("time" in arguments.parts and not arguments.release):
+        parser.error(f"the parts are {', '.join(parts)}, and the last needs --release")
     if not TEXTS.is_dir():
         raise SystemExit(ABSENT)
-    folder = arguments.folder.absolute()
-    folder.mkdir(parents=True, exist_ok=True)
-    missed = [goal for name in arguments.rows for goal in judge(folder, name)]
-    if arguments.llama_cpp:
-        texts = (TEXTS / name for name in ("calibration.txt", *JUDGED))
-        run_tool(python_of("export"), "llama_cpp", folder / "llama", *texts)
+    bench = Bench(arguments.folder.absolute())
+    bench.folder.mkdir(parents=True, exist_ok=True)
+    missed = [goal for part in arguments.parts for goal, is_met in parts[part](bench).items() if not is_met]
+    print(f"missed: {', '.join(missed)}" if missed else "all goals are met")
     return 1 if missed else 0
 
 

@@ -1,8 +1,9 @@
-"""Quantize a Llama-shaped Hugging Face model with llama.cpp, and print each file's size and KL from float.
+"""Quantize a Llama-shaped Hugging Face model with llama.cpp, and give each file's size and KL from float.
 
     python llama_cpp.py OUT_DIR calibration.txt heldout.txt [MORE.txt ...] [--model REPOSITORY]
 
-The importance matrix comes from the first text. Windows and scoring are those of chat_judge.py.
+The importance matrix comes from the first text. Windows and scoring are those of chat_judge.py. The
+figures go to OUT_DIR/figures.json.
 
 It needs the tools of third_party/export.txt, and llama.cpp:
 
@@ -24,8 +25,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 WINDOW, WINDOWS = 256, 8
-# "pure" gives the embedding table the same type as the layers. Otherwise it has 8 bits.
-TYPES = ["IQ4_NL pure", "IQ4_NL", "Q4_K_M", "Q8_0"]
+TYPES = ["IQ4_NL", "Q4_K_M", "Q5_K_M"]
 
 
 def interleave_rotary_pairs(weight: np.ndarray, heads: int) -> np.ndarray:
@@ -90,13 +90,13 @@ def main(out: Path, calibration: Path, texts: list[Path], repository: str) -> No
     logits = [out / f"{number}.logits" for number in range(len(texts))]
     for text, path in zip(texts, logits, strict=True):
         print(text.name, re.findall(r"PPL = [\d.]+", perplexity(original, path, "-f", text))[-1], flush=True)
-    for name in TYPES:
-        kind, *pure = name.split()
-        model = out / f"{name.replace(' ', '-')}.gguf"
-        run("llama-quantize", "--imatrix", importance, *(f"--{word}" for word in pure), original, model, kind)
+    figures = {}
+    for kind in TYPES:
+        model = out / f"{kind}.gguf"
+        run("llama-quantize", "--imatrix", importance, original, model, kind)
         scores = [re.findall(r"Mean +KLD: +([\d.]+)", perplexity(model, path, "--kl-divergence"))[0] for path in logits]
-        weights = sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(model).tensors)
-        print(f"{name}: {model.stat().st_size / 1e6:.1f} MB ({weights / 1e6:.1f} of weights), KL", *scores, flush=True)
+        figures[kind] = {"bytes": model.stat().st_size, "divergences": list(map(float, scores))}
+    (out / "figures.json").write_text(json.dumps(figures))
 
 
 if __name__ == "__main__":
