@@ -12,7 +12,9 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -162,7 +164,11 @@ def main() -> int:
     parser.add_argument("--folder", type=Path, default=PROJECT / "build" / "chat")
     parser.add_argument("--release", type=Path, metavar="FOLDER")
     arguments = parser.parse_args()
-    parts = {"accuracy": accuracy, "scale": scale, "time": lambda bench: beside_release(bench, arguments.release)}
+    parts: dict[str, Callable[[Bench], Goals]] = {
+        "accuracy": accuracy,
+        "scale": scale,
+        "time": partial(beside_release, release=arguments.release),
+    }
     if not set(arguments.parts) <= set(parts) or ("time" in arguments.parts and not arguments.release):
         parser.error(f"the parts are {', '.join(parts)}, and the last needs --release")
     if not TEXTS.is_dir():

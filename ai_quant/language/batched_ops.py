@@ -98,6 +98,16 @@ def _for_all_calls(values: tuple[np.ndarray, ...]) -> list[np.ndarray]:
 def _update_slice(op: Op, result: Tensor, cache: np.ndarray, update: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Write in place. Calls that share a cache are the tokens of one text, and a causal mask hides the later ones."""
     target = cache if cache.flags.writeable else cache.copy()
+    window = window_of(starts[0], update.shape[1:])
+    if len(starts) == 1 and len(update) in (1, len(target)):
+        target[(slice(None), *window)] = update
+        return target
+    moving = np.flatnonzero((starts != starts[0]).any(0))
+    axis = int(moving[0]) if len(moving) == 1 else None
+    if len(target) == 1 and axis is not None and update.shape[1 + axis] == 1:  # each token has its place on that axis
+        places = np.moveaxis(target[0][(*window[:axis], slice(None), *window[axis + 1 :])], axis, 0)
+        places[starts[:, axis]] = update.squeeze(1 + axis)
+        return target
     for call, (rows, start) in enumerate(zip(*_for_all_calls((update, starts)), strict=True)):
         target[call % len(target)][window_of(start, rows.shape)] = rows
     return target

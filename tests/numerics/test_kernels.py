@@ -178,3 +178,32 @@ ai_quant.quantize("model.tflite", "dynamic_wi4b32_afp32", output="out.tflite")
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
     assert (tmp_path / "out.tflite").read_bytes() == quantized(model, "dynamic_wi4b32_afp32")
+
+
+@each_variant
+@given(st.integers(1, 40), st.integers(1, 200), st.integers(1, 5), st.integers(0, 99))
+def test_rounding_errors(variant, places, count, trials, seed):
+    random = np.random.default_rng(seed)
+    values = random.integers(-40, 40, (places, count)).astype(np.float32) / 4
+    mass, inverses = random.random((places, count), np.float32), 2 * random.random((trials, count), np.float32)
+    inverses[0] = 2  # which gives ties
+    assert_same_bits(variant, kernels.rounding_errors, values, mass, inverses, -8, 7)
+    scaled = values * inverses[:, None].astype(float)
+    expected = (np.square(scaled - np.clip(np.rint(scaled), -8, 7)) * mass).sum(1)
+    assert np.allclose(kernels.rounding_errors(values, mass, inverses, -8, 7), expected, 1e-4, 1e-4)
+
+
+@each_variant
+@given(st.integers(1, 3), st.integers(1, 32), st.integers(1, 200), st.integers(0, 99))
+def test_feeding_errors_back(variant, count, width, rows, seed):
+    def fed_back():
+        random = np.random.default_rng(seed)
+        gains = random.standard_normal((count, width, width), np.float32) / width
+        wanted, weights = 3 * random.standard_normal((2, count, width, rows), np.float32)
+        grid = 0.1 + random.random((count, width + 2, rows), np.float32)
+        grid[:, -2:] = np.sort(random.integers(-8, 8, (count, 2, rows)), 1)
+        kernels.feed_back(gains, wanted, weights, grid)
+        assert np.all((grid[:, -2:-1] <= wanted) & (wanted <= grid[:, -1:]))
+        return wanted.astype(np.int8), weights
+
+    assert_same_bits(variant, fed_back)
