@@ -159,9 +159,10 @@ def _continue(batched: BatchedDecoder, prompts: list[list[int]], draws: np.ndarr
     caches = batched.empty_caches(len(prompts), length)
     for position in track(range(length - 1), "writing text", "token"):
         # Attention reads only as much of each cache as a passage of the length so far would have.
-        shapes = {i: own.shape[1:] for i, own in batched.empty_caches(0, position + 1).items()}
+        so_far = position + 2
+        shapes = {i: own.shape[1:] for i, own in batched.empty_caches(0, so_far).items()}
         filled = {i: own[(slice(None), *map(slice, shapes[i]))] for i, own in caches.items()}
-        logits = batched.step(filled, passages[:, position], position, position + 1)
+        logits = batched.step(filled, passages[:, position], position, so_far)
         is_free = prompt_lengths <= position + 1
         passages[is_free, position + 1] = sample_tokens(logits, draws[:, position])[is_free]
     return passages
