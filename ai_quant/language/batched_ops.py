@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ai_quant.language.batched_state import DELTA, SHIFT, delta_rule, shift
 from ai_quant.litert.model.graph import Op, Tensor
 
 Kernel = Callable[..., np.ndarray]  # from the op, its output tensor and its inputs
+TOP_VALUES, TOP_INDICES = "TOP_VALUES", "TOP_INDICES"  # the two outputs of a TOPK_V2, as an op each
 _GELU_CUBE = 0.044715
 _GELU_SLOPE = math.sqrt(2 / math.pi)
 _ERF_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)  # Abramowitz and Stegun, 7.1.26
@@ -39,8 +41,8 @@ def axis_of(axis: int) -> int:
 
 
 def window_of(begin: np.ndarray, size: Any) -> tuple[slice, ...]:
-    """Return the index of a slice within one call's value. A size of -1 reaches to the end."""
-    return tuple(slice(b, None if n < 0 else b + n) for b, n in zip(begin.tolist(), size, strict=True))
+    """Return the index of a slice within one call's value. A size of -1 reaches to the end, and -2 one less far."""
+    return tuple(slice(b, (n + 1 or None) if n < 0 else b + n) for b, n in zip(begin.tolist(), size, strict=True))
 
 
 def matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -71,6 +73,10 @@ def gelu(op: Op, x: np.ndarray) -> np.ndarray:
     distance = np.abs(x) / math.sqrt(2)
     tail = np.polyval(np.array(_ERF_TERMS, np.float32), 1 / (1 + 0.3275911 * distance)) * np.exp(-distance * distance)
     return 0.5 * x * (1 + np.sign(x) * (1 - tail))
+
+
+def top_indices(x: np.ndarray, count: np.ndarray) -> np.ndarray:
+    return np.argsort(-x, -1, "stable")[..., : count.item()].astype(np.int32)
 
 
 def _logistic(x: np.ndarray) -> np.ndarray:
@@ -118,6 +124,11 @@ def _reshape(op: Op, result: Tensor, x: np.ndarray, *_: np.ndarray) -> np.ndarra
     return x.reshape(len(x), *((*result.shape[:-1], -1) if is_cut_short else result.shape))
 
 
+def _depthwise(op: Op, result: Tensor, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    """Convolve an input of just the filter's size, as a decoder's last few tokens are."""
+    return np.add(*aligned((x * weights).sum((2, 3)), bias)).reshape(len(x), *result.shape)
+
+
 KERNELS: dict[str, Kernel] = {
     "ADD": _elementwise(np.add),
     "SUB": _elementwise(np.subtract),
@@ -131,6 +142,10 @@ KERNELS: dict[str, Kernel] = {
     "RSQRT": _elementwise(lambda x: 1 / np.sqrt(x)),
     "COS": _elementwise(np.cos),
     "SIN": _elementwise(np.sin),
+    "EXP": _elementwise(np.exp),
+    "LOG": _elementwise(np.log),
+    "SQRT": _elementwise(np.sqrt),
+    "FLOOR_MOD": _elementwise(np.mod),
     "TANH": _elementwise(np.tanh),
     "LOGISTIC": _elementwise(_logistic),
     "RELU": _elementwise(lambda x: np.maximum(x, 0)),
@@ -144,11 +159,12 @@ KERNELS: dict[str, Kernel] = {
     "LOGICAL_OR": _elementwise(np.logical_or),
     "LOGICAL_NOT": _elementwise(np.logical_not),
     "SELECT_V2": _elementwise(np.where),
+    "SELECT": _elementwise(np.where),
     "MEAN": _reduction(np.mean),
     "SUM": _reduction(np.sum),
     "GELU": lambda op, result, x: gelu(op, x),
     "SOFTMAX": lambda op, result, x: softmax(x if op.option("beta") == 1 else x * op.option("beta")),
-    "CAST": lambda op, result, x: x.astype(result.dtype),
+    "CAST": lambda op, result, x: x.astype(result.dtype, copy=False),
     "RESHAPE": _reshape,
     "SQUEEZE": _reshape,
     "EXPAND_DIMS": _reshape,
@@ -157,5 +173,10 @@ KERNELS: dict[str, Kernel] = {
     "CONCATENATION": lambda op, result, *parts: np.concatenate(_for_all_calls(parts), axis_of(op.option("axis"))),
     "PACK": lambda op, result, *parts: np.stack(_for_all_calls(parts), axis_of(op.option("axis"))),
     "BATCH_MATMUL": lambda op, result, left, right: matmul(*matmul_operands(op, left, right)),
+    "DEPTHWISE_CONV_2D": _depthwise,
     "DYNAMIC_UPDATE_SLICE": _update_slice,
+    TOP_VALUES: lambda op, result, x, count: np.take_along_axis(x, top_indices(x, count), -1),
+    TOP_INDICES: lambda op, result, x, count: top_indices(x, count),
+    SHIFT: shift,
+    DELTA: delta_rule,
 }

@@ -26,3 +26,9 @@ PASSAGES = (
     "brush first, then use a roller for the rest, and let each coat dry for at least four hours before you apply the "
     "next one.",
 )
+
+
+def halves() -> list[tuple[str, str]]:
+    """Return each passage in two parts, cut before a space."""
+    cuts = ((passage, passage.index(" ", len(passage) // 2)) for passage in PASSAGES)
+    return [(passage[:cut], passage[cut:]) for passage, cut in cuts]

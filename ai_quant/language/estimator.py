@@ -62,13 +62,13 @@ class Sensitivity:
                 }
         return estimates
 
-    def of_embedder(self, table: Constant, formats: Sequence[WeightFormat]) -> Estimates:
-        """Return the estimates for the table of another section, whose rows reach the decoder, perhaps scaled."""
+    def of_embedder(self, name: str, table: Constant, formats: Sequence[WeightFormat]) -> Estimates:
+        """Return the estimates for a table of another section, whose rows reach the input `name`, perhaps scaled."""
         model = self._batched.model
         trial = _some_rows(table)
-        embeddings = model.embed(_spaced(table.shape[0]).astype(np.int32))
-        gain = _energy(embeddings) / _energy(trial)
-        tensor = model.predictor.signature.inputs[model.predictor.text]
+        embeddings = model.embed(name, _spaced(model.decoder.vocabulary).astype(np.int32))
+        gain = (_energy(embeddings) / embeddings.size) / (_energy(trial) / trial.size)
+        tensor = self._batched.signature.inputs[name]
         return {own: gain * self._of_rows(tensor, _rounding_errors(trial, own)) for own in formats}
 
     def _of_fitted_layers(self, formats: Formats) -> dict[Hashable, Estimates] | None:
@@ -142,8 +142,7 @@ class Sensitivity:
         tensors = program.graph.tensors
         roles = self._batched.model.predictor
         widths = {op.outputs[0]: tensors[op.outputs[0]].shape[-1] for op in program.ops if op.kind in (LAYER, LOOKUP)}
-        if roles.takes_embeddings:
-            embeddings = tensors[roles.signature.inputs[roles.text]]
+        for embeddings in (tensors[self._batched.signature.inputs[name]] for name in roles.embeddings):
             widths[embeddings.id] = embeddings.shape[-1]
         sums = {tensor: np.zeros(width) for tensor, width in widths.items()}
         layers = [op for op in program.ops if op.kind == LAYER]

@@ -5,7 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ai_quant.language.batched import LAYER, LOOKUP, BatchedGraph, Values
-from ai_quant.language.batched_ops import aligned, axis_of, cut_alike, gelu, matmul, matmul_operands, window_of
+from ai_quant.language.batched_ops import (
+    TOP_VALUES,
+    aligned,
+    axis_of,
+    cut_alike,
+    gelu,
+    matmul,
+    matmul_operands,
+    top_indices,
+    window_of,
+)
+from ai_quant.language.batched_state import DELTA, SHIFT, delta_rule_gradient, shift_gradient
 from ai_quant.litert.model.graph import Op
 
 # From the op, the gradient of its result, that result and its inputs, to the gradients of its first inputs.
@@ -102,6 +113,12 @@ def _reshape(op: Op, g: np.ndarray, y: np.ndarray, x: np.ndarray, *_: np.ndarray
     return [g.reshape(x.shape)]
 
 
+def _top_values(op: Op, g: np.ndarray, y: np.ndarray, x: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
+    whole = np.zeros(x.shape, np.float32)
+    np.put_along_axis(whole, top_indices(x, count), g, -1)
+    return [whole]
+
+
 # The ops without a rule compute positions and masks, on which no weight acts.
 _RULES: dict[str, Rule] = {
     "ADD": _elementwise(lambda g, y, a, b: (g, g)),
@@ -112,9 +129,13 @@ _RULES: dict[str, Rule] = {
     "MAXIMUM": _elementwise(lambda g, y, a, b: (g * (a >= b), g * (a < b))),
     "MINIMUM": _elementwise(lambda g, y, a, b: (g * (a <= b), g * (a > b))),
     "SELECT_V2": _elementwise(lambda g, y, chosen, a, b: (None, g * chosen, g * ~chosen)),
+    "SELECT": _elementwise(lambda g, y, chosen, a, b: (None, g * chosen, g * ~chosen)),
     "NEG": lambda op, g, y, x: [-g],
     "SQUARE": lambda op, g, y, x: [2 * g * x],
     "RSQRT": lambda op, g, y, x: [-0.5 * g * y**3],
+    "SQRT": lambda op, g, y, x: [0.5 * g / y],
+    "EXP": lambda op, g, y, x: [g * y],
+    "LOG": lambda op, g, y, x: [g / x],
     "TANH": lambda op, g, y, x: [g * (1 - y * y)],
     "LOGISTIC": lambda op, g, y, x: [g * y * (1 - y)],
     "RELU": lambda op, g, y, x: [g * (y > 0)],
@@ -131,5 +152,9 @@ _RULES: dict[str, Rule] = {
     "CONCATENATION": _concatenation,
     "PACK": lambda op, g, y, *parts: list(np.moveaxis(g, axis_of(op.option("axis")), 0)),
     "BATCH_MATMUL": _batch_matmul,
+    "DEPTHWISE_CONV_2D": lambda op, g, y, x, weights, bias: [g * weights],
     "DYNAMIC_UPDATE_SLICE": _update_slice,
+    TOP_VALUES: _top_values,
+    SHIFT: shift_gradient,
+    DELTA: delta_rule_gradient,
 }

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,15 +14,17 @@ from ai_quant.base.files import PathLike
 from ai_quant.data.sources.base import names_synthetic
 from ai_quant.data.sources.text import TextFile
 from ai_quant.data.subset import evenly
-from ai_quant.errors import DataError
+from ai_quant.errors import DataError, InterpreterError
 from ai_quant.language import check_text
-from ai_quant.language.batched_decoder import BatchedDecoder
+from ai_quant.language.batched_decoder import BatchedDecoder, NoBatchedForm
 from ai_quant.language.cache_ranges import cache_ranges
 from ai_quant.language.documents import Document, is_text, read_documents
 from ai_quant.language.fit import DecoderFit, memory_for, token_count
 from ai_quant.language.model import LanguageModel, Tokens
 from ai_quant.language.own_text import joined_prompts, write_passages
 from ai_quant.language.resuming import Journals
+from ai_quant.language.side_models import SideModel
+from ai_quant.language.stand_ins import widened
 from ai_quant.language.tokenizer import Tokenizer, tokenizer_of_container, tokenizer_of_path
 from ai_quant.litert.model.calls import Sample
 from ai_quant.litert.model.graph import Graph
@@ -48,6 +50,7 @@ class Text:
     memory: int
     path: PathLike | None = None
     warnings: list[str] = field(default_factory=list)
+    why_not_batched: str = "ai_quant cannot compute one of its ops itself"
     _written: dict[int, list[Tokens]] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -88,7 +91,30 @@ class Text:
 
     @cached_property
     def batched(self) -> BatchedDecoder | None:
-        return BatchedDecoder.of(self.model.dequantized(), self.memory)
+        """The decoder in NumPy. If it has no such form, `why_not_batched` says why."""
+        try:
+            return BatchedDecoder.of(self._in_floats, self.memory)
+        except NoBatchedForm as cause:
+            self.why_not_batched = str(cause)
+            return None
+
+    @property
+    def reference(self) -> BatchedDecoder | LanguageModel:
+        """What gives the original's logits most quickly."""
+        return self.batched or self._in_floats
+
+    @cached_property
+    def runs_in_litert(self) -> bool:
+        """Whether LiteRT can run the original, with built-in ops for those of LiteRT-LM that are known."""
+        try:
+            calls = self._in_floats.calls(np.zeros(2, np.int32), 1)
+            return bool(self.batched or list(self._in_floats.predict([sample for sample, _ in calls], self.memory)))
+        except InterpreterError:
+            return False
+
+    @cached_property
+    def _in_floats(self) -> LanguageModel:
+        return self.model.dequantized()
 
     @cached_property
     def cache_ranges(self) -> CacheRanges | None:
@@ -160,22 +186,45 @@ class Text:
     def fit(
         self, graph: Graph, requests: Mapping[Hashable, WeightRequest], settings: Settings, budget: RoundBudget
     ) -> dict[Hashable, Encoding] | None:
-        """Fit the layers in the decoder's batched form, if it has one."""
+        """Fit the layers in the decoder's batched form. If it has none, a warning says what is done instead."""
         batched = self.batched and self.batched.on(graph)
         if batched is None:
-            return None
+            if not self.model.decoder.decode:
+                return None
+            can_fit = self.runs_in_litert and self.model.runnable is self.model.graph and widened(graph) is graph
+            how = f"fitted one by one, on {self.name if self.path else 'random tokens'}" if can_fit else "only rounded"
+            why = self.why_not_batched
+            self.warnings.append(f"the layers are {how}, which is less accurate than the full fit, as {why}")
+            return None if can_fit else {}
         has_few_bits = any(request.format.dtype != "int8" for request in requests.values())
         passages = self.for_effort(batched, has_few_bits, settings)
         return DecoderFit(batched, passages, requests).run(budget, self.journals, settings.to_json())
 
     def samples(self) -> Iterator[Sample]:
         """Yield the prefill and decode calls that read the passages for fitting."""
-        for passage in self.for_fitting:
-            yield from (sample for sample, _ in self.model.calls(passage, _DECODED))
+        if not (self.model.predictor.is_split and self.batched):
+            return self.samples_of(self.for_fitting, _DECODED)
+        # Each call brings its own caches.
+        count = self.memory // (_DECODED * self.batched.cache_bytes(self.model.decoder.context))
+        return self.samples_of(evenly(self.for_fitting, max(count, 1)), _DECODED if count else 2)
 
-    def embedder_samples(self) -> Iterator[Sample]:
-        """Yield calls of the embedder's signatures, with the tokens of the passages for fitting."""
-        graph = self.model.embedder_graph
+    def samples_of(self, passages: Sequence[Tokens], decoded: int) -> Iterator[Sample]:
+        """Yield calls of the signatures in the file, which decode so many tokens at the end of each passage."""
+        for passage in passages:
+            samples = [sample for sample, _ in self.model.calls(passage, decoded)]
+            yield from self._with_caches(passage, samples) if self.model.predictor.is_split else samples
+
+    def _with_caches(self, passage: Tokens, samples: list[Sample]) -> Iterator[Sample]:
+        """Yield calls for a decoder whose caches another model writes: with those, and without that one's inputs."""
+        roles = self.model.predictor
+        starts = [int(feed[roles.positions or ""].flat[0]) for _, feed in samples]
+        caches = self.batched.caches_at(passage, starts) if self.batched else ({} for _ in samples)
+        for (key, feed), own in zip(samples, caches, strict=True):
+            yield key, own | {name: feed[name] for name in feed if name not in (roles.positions, *roles.paddings)}
+
+    def embedder_samples(self, embedder: SideModel) -> Iterator[Sample]:
+        """Yield calls of an embedder's signatures, with the tokens of the passages for fitting."""
+        graph = embedder.graph
         tokens = np.unique(np.concatenate(self.for_fitting))
         for signature in graph.entry_points:
             inputs = {name: graph.tensors[i] for name, i in signature.inputs.items()}

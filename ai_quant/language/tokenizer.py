@@ -249,3 +249,17 @@ def _library(module: str, name: str) -> Any:
         raise DataError(
             f'{name}: its tokenizer needs {module}; run `pip install ".[text]"` in ai_quant\'s folder'
         ) from None
+
+
+def sliding_window_of(whole: ModelSource) -> int | None:
+    """Return the window by which LiteRT-LM fills a local mask, if the container's executor metadata gives one."""
+    found: Any = next(
+        (whole.section(s).content for s in whole.container.sections if s.kind == "executor metadata"), b""
+    )
+    message = _library("google.protobuf.message", whole.name)
+    try:
+        for number in (1, 3, 3):  # in executor_metadata.proto: the language model's, its masks' settings, their window
+            found = _fields(bytes(found)).get(number, b"")
+    except message.DecodeError:
+        raise DataError(f"{whole.name}: its executor metadata is damaged; get a fresh copy") from None
+    return found if isinstance(found, int) and found > 0 else None

@@ -142,10 +142,9 @@ class LanguageSearch(FormatSearch):
         model = text.model
         self._text = text
         self._decoder = Job.for_recipe(model.source, recipe).driven_by(text)
-        jobs = [self._decoder]
-        if source.is_container and model.embedder and model.predictor.takes_embeddings:
-            jobs.append(Job.for_recipe(model.embedder, recipe))
-        super().__init__(jobs, recipe, source)
+        embedders = model.embedders.items() if source.is_container else ()
+        self._inputs = {Job.for_recipe(embedder.source, recipe): name for name, embedder in embedders}
+        super().__init__([self._decoder, *self._inputs], recipe, source)
 
     def estimate(self) -> None:
         text = self._text
@@ -153,8 +152,8 @@ class LanguageSearch(FormatSearch):
         batched = text.batched and text.batched.on(graph)
         if batched is None:
             raise ModelError(
-                f"{text.model.source.name}: tune cannot follow the gradients through its decode signature; "
-                "quantize it with llm_wi4 or llm_wi8"
+                f"{text.model.source.name}: tune cannot follow the gradients through its decode signature "
+                f"({text.why_not_batched}); quantize it with llm_wi4 or llm_wi8"
             )
         settings = self.recipe.settings
         passages = text.for_effort(batched, True, settings)
@@ -166,7 +165,7 @@ class LanguageSearch(FormatSearch):
                 # Nothing is known of weights that decode does not read, so they take the smallest form.
                 matrix.estimates = found.get(matrix.weights.key) or dict.fromkeys(matrix.formats, 0.0)
             else:
-                matrix.estimates = sensitivity.of_embedder(matrix.weights, matrix.formats)
+                matrix.estimates = sensitivity.of_embedder(self._inputs[matrix.job], matrix.weights, matrix.formats)
 
 
 def problem_of(matrices: list[Matrix]) -> Problem:

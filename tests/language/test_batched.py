@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ai_quant.language.batched import BatchedGraph
-from ai_quant.language.batched_decoder import BatchedDecoder
+from ai_quant.language.batched_decoder import BatchedDecoder, NoBatchedForm
 from ai_quant.language.batched_ops import KERNELS, softmax
 from ai_quant.language.gradients import backpropagate
 from ai_quant.language.model import LanguageModel
@@ -92,4 +92,5 @@ def test_a_sliding_window_runs_with_caches_cut_short():
 
 def test_a_form_that_differs_from_litert_is_not_used(monkeypatch):
     monkeypatch.setitem(KERNELS, "LOGISTIC", KERNELS["TANH"])
-    assert BatchedDecoder.of(LanguageModel.open(ModelSource(chat.bundle())), 10**9) is None
+    with pytest.raises(NoBatchedForm, match="does not compute the logits"):
+        BatchedDecoder.of(LanguageModel.open(ModelSource(chat.bundle())), 10**9)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ai_quant.algorithms.registry import AlgorithmName
@@ -83,7 +84,8 @@ class _Container:
         settings: Mapping[str, Any],
         text: "Text | None",
     ) -> None:
-        from ai_quant.language.model import EMBEDDER_TYPE, LanguageModel
+        from ai_quant.language.model import LanguageModel
+        from ai_quant.language.side_models import AUXILIARY_TYPE
         from ai_quant.language.text import Text
 
         self._source = source
@@ -100,7 +102,10 @@ class _Container:
             language = None
         selector = language and language.source.selector
         self._decoder = next((s for s in models if language and source.container.selector(s) == selector), None)
-        self._embedders = [section for section in models if language and section.model_type == EMBEDDER_TYPE]
+        embedders = {own.source.selector: own for own in language.embedders.values()} if language else {}
+        self._embedders = {s: embedders[key] for s in models if (key := source.container.selector(s)) in embedders}
+        if language and language.predictor.is_split and AUXILIARY_TYPE not in self._recipes:  # it has no weights
+            self._chosen = {s: own for s, own in self._chosen.items() if s.model_type != AUXILIARY_TYPE}
         own_settings = self._chosen[self._decoder].settings if self._decoder in self._chosen else Settings()
         own_data = data.get(self._decoder.model_type) if self._decoder and self._is_by_type(data) else data
         self._text = text or Text.of(language, own_data, own_settings.working_memory)
@@ -110,6 +115,7 @@ class _Container:
     def file(self, stats: Any, strict: bool) -> ModelFile:
         from ai_quant.app.report.sections import UNJUDGED
 
+        warnings = *self._unused_keys(), *self._without_text()
         parts = []
         for section in self._chosen:
             recipe = self._recipe_of(section)
@@ -120,8 +126,19 @@ class _Container:
             elif job.data is not None:
                 job = with_program(job, recipe)
             parts.append(Part(job, recipe, section, self._text is not None and self._is_fed_by_runtime(section)))
-        warnings = tuple(self._unused_keys())
         return ModelFile(self._source, tuple(parts), self._text, warnings, dict.fromkeys(self._unjudged, UNJUDGED))
+
+    def _without_text(self) -> Iterator[str]:
+        """Yield a warning for a chat model that text cannot reach, or raise if the user gave text."""
+        from ai_quant.language.documents import is_text
+        from ai_quant.language.model import DECODER_TYPE, why_no_text
+
+        for section in (own for own in self._chosen if own.model_type == DECODER_TYPE and not self._decoder):
+            source = self._source.section(section)
+            if (self._data is None or is_text(self._data)) and (why := why_no_text(source)):
+                if self._data is not None:
+                    raise DataError(f"{source.name}: it cannot read text, as {why}; pass arrays, or no data")
+                yield f"the decoder is neither fitted to text nor measured on it, as {why}"
 
     def _is_beyond_text(self, section: Section) -> bool:
         """Tell whether a recipe that goes by text has met, unasked, a model that text does not reach.
@@ -170,7 +187,8 @@ class _Container:
             return given
         if self._text and is_data:
             is_calibrated = section in self._embedders and self._chosen[section].needs_calibration
-            return self._text.embedder_samples if is_calibrated and self._text.path else None
+            has_samples = is_calibrated and self._text.path
+            return partial(self._text.embedder_samples, self._embedders[section]) if has_samples else None
         if self._decoder and not is_data:
             return None
         takers = [other for other, recipe in self._chosen.items() if recipe.needs_calibration] or list(self._chosen)

@@ -43,6 +43,7 @@ def details(report: Facts, own: Sequence[str] = ()) -> str:
         *report.explanation.summary(),
         *group_lines(report.explanation.weight_groups),
         _check(report),
+        report.language.reach() if report.language else "",
         *chat_lines(report),
         f"XNNPACK does not accelerate {text.tally(outside)}" if outside else "",
         _snrs(report),

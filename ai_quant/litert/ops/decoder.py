@@ -4,9 +4,14 @@ import math
 from dataclasses import dataclass
 
 from ai_quant.litert.model.calls import StatePairs
-from ai_quant.litert.model.graph import Graph, Signature
+from ai_quant.litert.model.graph import Graph, Op, Signature
+from ai_quant.litert.ops.composites import inline_composites
 from ai_quant.litert.ops.inputs import TEXT_KINDS, Kind, input_roles
+from ai_quant.litert.ops.kv_cache import UPDATE
 
+# The names by which LiteRT-LM knows these inputs.
+PER_LAYER, PARAMETERS = "per_layer_embeddings", "param_tensor"
+_ROTATIONS = "pos_emb"
 _LEAST_MAGIC_SIZE = 11
 
 
@@ -19,9 +24,21 @@ class Roles:
     takes_embeddings: bool
     length: int  # of the run of tokens in one call
     positions: str | None
-    masks: tuple[str, ...]
-    caches: tuple[str, ...]
+    masks: tuple[str, ...]  # of attention
+    caches: tuple[str, ...]  # all state, of which KV caches are one kind
     logits: str | None
+    paddings: tuple[str, ...] = ()  # masks that tell tokens from padding
+    rotations: tuple[str, ...] = ()  # the sines and cosines of the positions, where another model computes them
+
+    @property
+    def embeddings(self) -> tuple[str, ...]:
+        """The inputs that other models look up."""
+        return (self.text,) * self.takes_embeddings + (PER_LAYER,) * (PER_LAYER in self.signature.inputs)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether attention reads the caches before the call's tokens are written, and those tokens apart."""
+        return bool(self.rotations)
 
 
 @dataclass(frozen=True)
@@ -32,6 +49,8 @@ class Decoder:
     decode: Roles | None
     vocabulary: int
     context: int  # the most tokens that it can attend to
+    recurrent: tuple[str, ...] = ()  # the state that no mask hides from the next text, such as a convolution's
+    pad_token: int = 0
 
 
 def find_decoder(graph: Graph, state: StatePairs) -> Decoder | None:
@@ -42,7 +61,11 @@ def find_decoder(graph: Graph, state: StatePairs) -> Decoder | None:
     if decode:
         prefills = [roles for roles in found if roles.length > 1 and roles.caches]
         prefill = min(prefills, key=lambda roles: abs(roles.length - 128), default=None)
-        return Decoder(prefill, decode, _logit_count(graph, decode), context_of(graph, decode.signature))
+        context = context_of(graph, decode.signature) - decode.is_split
+        inlined = inline_composites(graph)
+        recurrent = tuple(name for name in decode.caches if not cache_update(inlined, decode.signature.inputs[name]))
+        pad_token = _pad_token(inlined, prefill or decode)
+        return Decoder(prefill, decode, _logit_count(graph, decode), context, recurrent, pad_token)
     for roles in found:
         if roles.logits and roles.length > 1 and not roles.caches and not roles.takes_embeddings:
             width = _logit_count(graph, roles)
@@ -53,15 +76,21 @@ def find_decoder(graph: Graph, state: StatePairs) -> Decoder | None:
 
 
 def context_of(graph: Graph, signature: Signature) -> int:
-    """Return the length of the masks, or without one the axis along which the KV cache is updated."""
+    """Return the length of the longest mask, or without one the axis along which the KV cache is updated."""
     masks = (graph.tensors[i] for i in signature.inputs.values() if input_roles(graph)[i].kind is Kind.MASK)
-    lengths = [mask.shape[-1] for mask in masks if mask.shape]
-    if not lengths:
-        for op in graph.subgraphs[signature.subgraph].ops:
-            if op.kind == "DYNAMIC_UPDATE_SLICE":
-                axes = zip(*(graph.tensors[i].shape for i in op.inputs[:2]), strict=False)
-                lengths += [whole for whole, part in axes if whole > part]
+    if lengths := [mask.shape[-1] for mask in masks if mask.shape]:
+        return max(lengths)
+    for op in graph.subgraphs[signature.subgraph].ops:
+        if op.kind == UPDATE:
+            axes = zip(*(graph.tensors[i].shape for i in op.inputs[:2]), strict=False)
+            lengths += [whole for whole, part in axes if whole > part]
     return min(lengths, default=1)
+
+
+def cache_update(graph: Graph, state: int) -> Op | None:
+    """Return the op that writes tokens into a state if that is a KV cache: a slice's update, or a choice for a ring."""
+    places = {UPDATE: 0, "SELECT_V2": 2}
+    return next((op for op in graph.consumers(state) if op.kind in places and op.input(places[op.kind]) == state), None)
 
 
 def magic_sizes(graph: Graph) -> set[int]:
@@ -86,9 +115,11 @@ def _is_prime(number: int) -> bool:
 def _roles(graph: Graph, signature: Signature, caches: tuple[str, ...]) -> Roles | None:
     """Return the roles in a signature, or None if it takes no text, or has an input of another role."""
     kinds = {name: input_roles(graph)[i].kind for name, i in signature.inputs.items() if name not in caches}
-    masks = tuple(name for name in kinds if kinds[name] is Kind.MASK)
+    ranks = {name: len(graph.tensors[signature.inputs[name]].shape) for name in kinds if kinds[name] is Kind.MASK}
+    masks, paddings = (tuple(name for name in ranks if (ranks[name] > 2) is own) for own in (True, False))
     positions = next((name for name in kinds if kinds[name] is Kind.POSITIONS), None)
-    others = [name for name in kinds if name not in masks and name != positions]
+    rotations = tuple(name for name in kinds if name.startswith(_ROTATIONS) and name != positions)
+    others = [name for name in kinds if name not in (*ranks, *rotations, positions, PER_LAYER, PARAMETERS)]
     if len(others) != 1 or kinds[others[0]] not in TEXT_KINDS:
         return None
     text = graph.tensors[signature.inputs[others[0]]]
@@ -100,7 +131,17 @@ def _roles(graph: Graph, signature: Signature, caches: tuple[str, ...]) -> Roles
     if not named and len(signature.outputs) == 1 and not caches:
         named = list(signature.outputs)
     logits = next((name for name in named if graph.tensors[signature.outputs[name]].shape), None)
-    return Roles(signature, others[0], takes_embeddings, shape[-1], positions, masks, caches, logits)
+    return Roles(
+        signature, others[0], takes_embeddings, shape[-1], positions, masks, caches, logits, paddings, rotations
+    )
+
+
+def _pad_token(graph: Graph, roles: Roles) -> int:
+    """Return the token that an export keeps out of its state, which it finds by comparing."""
+    for op in graph.consumers(roles.signature.inputs[roles.text]):
+        if op.kind == "NOT_EQUAL" and not roles.takes_embeddings and (token := graph.constant(op.input(1))):
+            return int(token.values().flat[0])
+    return 0
 
 
 def _logit_count(graph: Graph, roles: Roles) -> int:
