@@ -215,6 +215,7 @@ def _target_rule() -> Schema:
         "effect": _enum(rules.EFFECTS),
         "why": TEXT,
         "even_on_cpu": FLAG,
+        "shared": FLAG,
     }
     return _object(_exactly(rules.RULE_KEYS, keys), "ops", "when", "why")
 

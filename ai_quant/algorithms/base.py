@@ -31,6 +31,11 @@ class WeightFormat:
         return self.narrow_int4 or (self.symmetric and self.dtype == "int8")
 
     @property
+    def layout(self) -> tuple[str, bool, int]:
+        """What sets the size of the stored weights: their type, whether they have several scales, and the block."""
+        return self.dtype, self.axis is not None, self.block
+
+    @property
     def quantized_range(self) -> tuple[int, int]:
         low, high = dtypes.integer_range(self.dtype)
         return low + self.narrow, high

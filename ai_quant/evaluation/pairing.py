@@ -115,7 +115,7 @@ class Pairing:
 def _granularity(weights: Tensor) -> str:
     if not (weights.qparams and weights.is_quantized):
         return ""
-    block = getattr(weights.qparams.details, "blockSize", 0)
+    block = weights.qparams.block
     if block:
         return f" in blocks of {block}"
     return " per channel" if weights.qparams.per_channel else " per tensor"

@@ -10,7 +10,7 @@ import numpy as np
 from ai_quant.algorithms.base import WeightFormat
 from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.base.deadline import Deadline
-from ai_quant.errors import BudgetError, ModelError
+from ai_quant.errors import BudgetError, ModelError, TargetError
 from ai_quant.evaluation.budget import exact_size
 from ai_quant.language.estimator import Estimates, Sensitivity
 from ai_quant.language.text import Text
@@ -22,6 +22,7 @@ from ai_quant.pipeline.build import plan, prepare
 from ai_quant.pipeline.cache_request import ranges_for
 from ai_quant.pipeline.job import Job
 from ai_quant.pipeline.lowering.lower import lower
+from ai_quant.pipeline.params.generator import ParamsGenerator
 from ai_quant.pipeline.reconstruction.layerwise import with_stand_in_bases
 from ai_quant.recipes.config import BLOCK_SIZES, dynamic_config
 from ai_quant.recipes.library import load_recipe
@@ -59,12 +60,15 @@ class Matrix:
     weights: Constant
     ops: list[Op] = field(default_factory=list)
     estimates: Estimates = field(default_factory=dict)
+    refused: set[WeightFormat] = field(default_factory=set)  # the target would store it in another form
 
     @property
     def formats(self) -> list[WeightFormat]:
-        """The formats that its rows can be cut into, from the smallest. LiteRT packs int4 in whole bytes."""
+        """The formats that suit its target and its rows, from the smallest. LiteRT packs int4 in whole bytes."""
         width = self.weights.shape[1]
-        return [own for own in _PRECISIONS if own is _LARGEST or width % (own.block or 2) == 0]
+        return [
+            own for own in _PRECISIONS if own not in self.refused and (own is _LARGEST or width % (own.block or 2) == 0)
+        ]
 
     def size(self, weight_format: WeightFormat) -> int:
         count = self.weights.size
@@ -85,6 +89,8 @@ class FormatSearch(ABC):
         self.recipe = recipe
         self._source = source  # a container, or one model alone
         self.matrices = [matrix for job in jobs for matrix in _matrices(job)]
+        for job in () if recipe.settings.target.is_open else jobs:
+            self._ask_target(job)
 
     @abstractmethod
     def estimate(self) -> None:
@@ -104,6 +110,28 @@ class FormatSearch(ABC):
         problem = problem_of(self.matrices).corrected(first.assignment, first.costs)
         tried, _ = search(problem, LeastNoise(limits, fits=2), self._try, _SIZE_CORRECTIONS, Deadline())
         return min((trial.made for trial in (*tried, first) if is_within(trial, limits)), key=divergence)
+
+    def _ask_target(self, job: Job) -> None:
+        """Refuse each format of a matrix in whose place the planner would give one of its ops another."""
+        matrices = [matrix for matrix in self.matrices if matrix.job is job]
+        prepared = prepare(job, self.recipe_for(job, dict.fromkeys(matrices, _LARGEST)))
+        generator = ParamsGenerator(prepared.graph, strict=False)
+        for wanted in _FORMATS:
+            recipe = self.recipe_for(job, dict.fromkeys(matrices, wanted))
+            plans, _ = generator.choose_modes(recipe.match(job.original), prepared.statistics, recipe.settings)
+            changed = {
+                own.op.origin
+                for own in plans.values()
+                if any(got.layout != wanted.layout for got in own.formats.values())
+            }
+            for matrix in matrices:
+                if any(op.origin in changed for op in matrix.ops):
+                    matrix.refused.add(wanted)
+        if stuck := next((matrix for matrix in matrices if not matrix.formats), None):
+            raise TargetError(
+                f"{job.source.name}: {self.recipe.settings.target.name} takes the weights of "
+                f"{job.original.describe(stuck.ops[0])} in none of tune's forms; quantize it with a recipe"
+            )
 
     def _try(self, assignment: Assignment) -> Trial[Choices]:
         choices = {matrix: _FORMATS[choice] for matrix, choice in zip(self.matrices, assignment, strict=True)}

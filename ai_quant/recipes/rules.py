@@ -158,6 +158,10 @@ class Recipe:
         """Return the recipe for a model beside the decoder, to which alone `kv_cache` applies."""
         return replace(self, settings=replace(self.settings, kv_cache=Settings.kv_cache))
 
+    def sharing_constants(self) -> "Recipe":
+        """Return the recipe for a model that LiteRT-LM runs, where the GPU takes other forms than by default."""
+        return replace(self, settings=replace(self.settings, target=self.settings.target.sharing_constants()))
+
     def choose(self, operation: str, scope: Scope) -> RuleMatch:
         """Return the last matching rule whose config the operation supports, with the later ones that it declined."""
         declined: list[tuple[Rule, str]] = []

@@ -173,6 +173,7 @@ class _Container:
                 f"{self._source.section(section).name}: LiteRT-LM feeds a float mask and reads float logits, so the "
                 "inputs and outputs cannot be integers; leave out --io and --target, or name this model alone"
             )
+        recipe = recipe.sharing_constants()
         is_static = any(rule.mode is Mode.STATIC for rule in recipe.ordered)
         return replace(recipe, settings=replace(recipe.settings, io=("float",))) if is_static else recipe
 

@@ -37,7 +37,7 @@ def tune_language_model(
             f"{source.name}: a language model is tuned to a size, and keeps float inputs and outputs; "
             "give --max-size (max_size=), and no --io, --max-ram or --max-latency"
         )
-    search = LanguageSearch(text, recipe, source)
+    search = LanguageSearch(text, recipe.sharing_constants() if source.is_container else recipe, source)
     choices = search.run(budget.max_bytes)
     make_result = _result_maker(search, choices, budget)
     recipes = {job.source.selector: search.recipe_for(job, choices) for job in search.jobs}

@@ -127,6 +127,7 @@ def deployment_of(
     faults = tuple(Finding(fault.effect.key, fault.why, _kinds(ops)) for fault, ops in need.silent_faults)
     chosen = [device for device in targets if device.compiler or not device.is_open]
     others = [builtin_device(name) for name in names if all(device.name != name for device in chosen)]
+    others = [replace(device, shares_constants=any(own.shares_constants for own in targets)) for device in others]
     fits = [_target_fit(kernels, device, (compiled or {}).get(device.name, "")) for device in chosen]
     fits += [_fit(device, _findings(kernels, device)) for device in others]
     fits = [_with_arena(fit, device, graph) for fit, device in zip(fits, (*chosen, *others), strict=True)]

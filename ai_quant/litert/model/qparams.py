@@ -36,6 +36,11 @@ class QParams:
         return self.scale_count > 1
 
     @property
+    def block(self) -> int:
+        """How many values along the last axis share a scale, or 0 unless it is blockwise."""
+        return int(getattr(self.details, "blockSize", 0))
+
+    @property
     def tensor_ids(self) -> tuple[int, ...]:
         """The tensors that hold blockwise scales and zero points."""
         if self.details is None:

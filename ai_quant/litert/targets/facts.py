@@ -80,6 +80,12 @@ def _channel_axis(kernel: Kernel) -> int | None:
     return spec.weight.axis if spec and spec.weight and isinstance(spec.weight.axis, int) else None
 
 
+def _blocks_per_row(kernel: Kernel) -> int | None:
+    weights = kernel.weights
+    block = weights.qparams.block if weights and weights.qparams else 0
+    return weights.shape[-1] // block if weights and block else None
+
+
 def _weights_per_output(kernel: Kernel) -> int | None:
     weights = kernel.weights
     axis = _channel_axis(kernel)
@@ -277,6 +283,7 @@ FACTS: dict[str, Fact] = {
     "computed_weights": lambda kernel: kernel.weights is None if kernel.inputs else None,
     "equal_scales": _has_equal_scales,
     "weight_rank": lambda kernel: kernel.weights and len(kernel.weights.shape),
+    "blocks_per_row": _blocks_per_row,
     "weights_per_output": _weights_per_output,
     "weight_sum": _weight_sum,
     "bias": lambda kernel: kernel.bias and kernel.bias.dtype,

@@ -71,7 +71,7 @@ def _worst(ops: Iterable[Op], refusals: Sequence[Refusal]) -> dict[Op, Refusal]:
 def _tensor_key(tensor: Tensor) -> Hashable:
     """Return what rules can ask of a tensor. Those that ask of its values do so only for long rows, int64 or int4."""
     qparams = tensor.qparams
-    scales = qparams and (qparams.per_channel, qparams.details is None, bool(qparams.zero_point.any()))
+    scales = qparams and (qparams.per_channel, qparams.details is None, qparams.block, bool(qparams.zero_point.any()))
     data: Hashable = tensor.is_constant
     if tensor.dense and tensor.dtype in ("int32", "int64") and not qparams and tensor.size <= _SMALL:
         data = tensor.dense.values().tobytes()

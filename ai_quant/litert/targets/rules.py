@@ -11,7 +11,7 @@ from ai_quant.litert.model.schema import OP_NAMES
 from ai_quant.litert.ops.kernel import Kernel
 from ai_quant.litert.targets.facts import FACTS, OPTION_PREFIX, Fact, fact_named
 
-RULE_KEYS = ("ops", "when", "effect", "why", "even_on_cpu")
+RULE_KEYS = ("ops", "when", "effect", "why", "even_on_cpu", "shared")
 COMPARISONS = ("over", "under", "not")
 
 
@@ -82,6 +82,7 @@ class Rule:
     effect: Effect | None
     why: str
     even_on_cpu: bool = False  # it holds for an op that the device leaves to the CPU too
+    shared: bool | None = None  # it holds only if the runtime shares constants, as LiteRT-LM does, or only if not
 
     def matches(self, kernel: Kernel) -> bool:
         return all(condition.holds(kernel) for condition in self.conditions)
@@ -105,7 +106,8 @@ def parse_rule(fields: Fields, *other_keys: str) -> Rule:
     when = fields.child("when")
     conditions = tuple(_condition(when, name) for name in when.values)
     effect = EFFECTS.get(fields.choice("effect", EFFECTS, None))
-    return Rule(kinds, conditions, effect, fields.get("why", str), fields.get("even_on_cpu", bool, False))
+    even_on_cpu, shared = fields.get("even_on_cpu", bool, False), fields.get("shared", bool, None)
+    return Rule(kinds, conditions, effect, fields.get("why", str), even_on_cpu, shared)
 
 
 def _condition(when: Fields, key: str) -> Condition:

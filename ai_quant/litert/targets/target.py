@@ -1,7 +1,7 @@
 """Targets: what the devices and the runtimes that must run a model take."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +39,7 @@ class Device:
     workarounds: tuple[str, ...] = ()
     compiler: str | None = None  # a key of `compilers.COMPILERS`
     arena: str | None = None  # if it runs TFLite Micro: the library of kernels that sizes its tensor arena
+    shares_constants: bool = field(default=False, compare=False)  # among ops and signatures, as under LiteRT-LM
 
     @cached_property
     def is_open(self) -> bool:
@@ -68,7 +69,7 @@ class Device:
 
     @cached_property
     def _rules(self) -> Mapping[str, list[Rule]]:
-        return by_kind(self.rules)
+        return by_kind(rule for rule in self.rules if rule.shared in (None, self.shares_constants))
 
     def _breaches(self, kernel: Kernel) -> Iterator[str]:
         limits = self.limits(kernel.kind)
@@ -88,6 +89,9 @@ class Target:
     given: Any = None  # as a recipe would name it; None if the user named no target
     runtime: Release | None = field(default=None, compare=False)  # the setting of that name, which compares it
     predecessors: tuple[Device, ...] = field(default=(), compare=False)  # what that runtime has for its devices
+
+    def sharing_constants(self) -> "Target":
+        return replace(self, devices=tuple(replace(device, shares_constants=True) for device in self.devices))
 
     @property
     def name(self) -> str:

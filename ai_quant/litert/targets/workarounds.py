@@ -191,7 +191,13 @@ def slice_what_is_read(op: Op, new: Rewriter) -> Declined | None:
 
 
 def constant_shape(op: Op, new: Rewriter) -> Declined | None:
-    """Give a RESHAPE whose result has just one open axis a constant shape, in the place of one that is computed."""
+    """Give a RESHAPE whose result has just one open axis a constant shape, in the place of one that is computed.
+
+    The empty shape of a scalar has no data, so it counts as computed. It is left out.
+    """
+    if [new.edit.tensors[i].shape for i in op.inputs[1:]] == [(0,)]:
+        new.add("RESHAPE", [new.source.id], new.result.id, schema.ReshapeOptionsT(newShape=[]))
+        return None
     if new.result.open_axes != 1 or not new.result.size:
         return Declined("its result has not just one open axis")
     new.reshape(new.source.id, new.result.id)

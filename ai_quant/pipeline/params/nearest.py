@@ -10,6 +10,7 @@ from ai_quant.algorithms.registry import AlgorithmName
 from ai_quant.litert.model.edit import Edit
 from ai_quant.litert.model.graph import Graph, Op, Subgraph, Tensor
 from ai_quant.litert.model.qparams import QParams
+from ai_quant.litert.model.schema import schema
 from ai_quant.litert.ops.kernel import Kernel
 from ai_quant.litert.ops.rewrites import can_rewrite
 from ai_quant.litert.ops.roles import Bias, Weight
@@ -185,4 +186,5 @@ def _stored_weights(graph: Graph, plan: OpPlan, tensor: Tensor, role: Weight, fo
     count = 1 if axis is None else tensor.shape[axis]
     scales = np.linspace(1, 1 if form.axis is None else 2, count, dtype=np.float32)
     zero_points = np.full(count, 0 if form.symmetric else 1, np.int64)
-    return replace(tensor, dtype=form.dtype, qparams=QParams(scales, zero_points, axis or 0, form.block or None))
+    blocks = schema.BlockwiseQuantizationT(-1, -1, form.block) if form.block else None
+    return replace(tensor, dtype=form.dtype, qparams=QParams(scales, zero_points, axis or 0, blocks))

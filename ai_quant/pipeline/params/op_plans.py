@@ -11,6 +11,7 @@ from ai_quant.pipeline.params.nearest import nearest_plan
 from ai_quant.pipeline.params.plan import OpPlan
 from ai_quant.pipeline.params.preconditions import refuse_second_producers, refuse_unbounded_inputs
 from ai_quant.pipeline.params.requests import Request
+from ai_quant.pipeline.params.tied_tables import rejoin_tables
 from ai_quant.recipes.config import Mode
 
 
@@ -22,7 +23,8 @@ def decide_ops(graph: Graph, requests: Mapping[int, Request], statistics: Statis
         if match.mode is not Mode.FLOAT:
             refuse_bad_weights(graph, op, OPS.get(op.kind), match)
     refuse_unbounded_inputs(graph, statistics)
-    return {op.id: _plan_op(graph, op, requests[op.id], statistics) for op in graph.ops(virtual=True)}
+    plans = {op.id: _plan_op(graph, op, requests[op.id], statistics) for op in graph.ops(virtual=True)}
+    return plans | rejoin_tables(graph, plans, requests, lambda op, other: _plan_op(graph, op, other, statistics))
 
 
 def _plan_op(graph: Graph, op: Op, request: Request, statistics: Statistics) -> OpPlan:

@@ -107,7 +107,7 @@ def _integer_constant(graph: Graph, op: Op, position: int, tensor_id: int) -> Te
 def _block_scales(graph: Graph, tensor: Tensor) -> Constant | None:
     """Return the scales of a symmetric matrix in blocks, with a row of them for each of its rows."""
     assert tensor.qparams
-    block, ids = getattr(tensor.qparams.details, "blockSize", 0), tensor.qparams.tensor_ids
+    block, ids = tensor.qparams.block, tensor.qparams.tensor_ids
     scales = graph.constant(ids[0]) if len(ids) == 1 else None
     if not scales or len(tensor.shape) != 2 or scales.size * block != tensor.size or tensor.shape[1] % block:
         return None

@@ -110,6 +110,7 @@ CASES = [
     *(("slice_what_is_read", STATIC, lambda net, k=k: hazards.one_part(net, k), EXACT) for k in ("SPLIT", "UNPACK")),
     ("crop_valid", STATIC, lambda net: net.transpose_conv(fixed(net)), EXACT),
     ("constant_shape", WEIGHTS, hazards.keras_flatten, EXACT),
+    ("constant_shape", WEIGHTS, lambda net: net.op("RESHAPE", net.feed("x", (1,)), ints()), EXACT),
     ("int32_constants", STATIC, gather, EXACT),
     ("nested_concatenation", STATIC, lambda net: net.concat(fixed(net), *[net.normal(2, 9, 10, 1)] * 21), EXACT),
 ]
