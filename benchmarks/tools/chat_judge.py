@@ -29,11 +29,12 @@ class Decoder:
             runners = map(embedder.get_signature_runner, embedder.get_signature_list())
             self._embed = next(run for run in runners if run.get_input_details()["token_ids"]["shape"].prod() == 1)
 
-    def log_probabilities(self, window: np.ndarray) -> np.ndarray:
-        """Return the predictions for `window[PREFILL + 1:]`, from an empty cache."""
+    def log_probabilities(self, window: np.ndarray, read: int = PREFILL) -> np.ndarray:
+        """Return the predictions for `window[read + 1:]`, from an empty cache."""
         self._cache = {n: np.zeros(d["shape"], d["dtype"]) for n, d in self._inputs.items() if "kv_cache" in n}
-        self._call(window[:PREFILL], 0)
-        logits = np.stack([self._call(window[i : i + 1], i)["logits"].ravel() for i in range(PREFILL, len(window) - 1)])
+        for start in range(0, read, PREFILL):
+            self._call(window[start : start + PREFILL], start)
+        logits = np.stack([self._call(window[i : i + 1], i)["logits"].ravel() for i in range(read, len(window) - 1)])
         logits -= logits.max(1, keepdims=True)
         return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
@@ -45,7 +46,7 @@ class Decoder:
             feed["tokens"] = tokens[None]
         else:
             feed["embeddings"] = np.hstack([self._embed(token_ids=t.reshape(1, 1))["embeddings"] for t in tokens])
-        outputs = (self._decode if start else self._prefill)(**feed, **self._cache)
+        outputs = (self._decode if len(tokens) == 1 else self._prefill)(**feed, **self._cache)
         self._cache = {name: outputs[name] for name in self._cache}
         return outputs
 

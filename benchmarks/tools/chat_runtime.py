@@ -2,9 +2,11 @@
 
 python chat_runtime.py tokenize MODEL TEXT_FILE
 python chat_runtime.py chat MODEL...       each one's reply, and the tokens that it decodes in a CPU second
+python chat_runtime.py memory MODEL        the peak of the process in bytes, once it has replied
 """
 
 import json
+import re
 import sys
 import time
 from pathlib import Path
@@ -46,7 +48,17 @@ def _chat(paths: list[str]) -> dict[str, Any]:
     return {path: [_reply(engine), speed] for path, engine, speed in zip(paths, engines, speeds, strict=True)}
 
 
+def _memory(path: str) -> int:
+    _reply(_open(path))
+    status = Path("/proc/self/status").read_text()  # getrusage would count the parent that started this process
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+
+
+def _tokenize(path: str, text: str) -> Any:
+    return _open(path).tokenize(Path(text).read_text(encoding="utf-8"))
+
+
 if __name__ == "__main__":
     command, *words = sys.argv[1:]
-    result = _chat(words) if command == "chat" else _open(words[0]).tokenize(Path(words[1]).read_text(encoding="utf-8"))
-    print(json.dumps(result))
+    commands: dict[str, Any] = {"chat": lambda *paths: _chat(list(paths)), "memory": _memory, "tokenize": _tokenize}
+    print(json.dumps(commands[command](*words)))

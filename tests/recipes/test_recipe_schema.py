@@ -49,6 +49,7 @@ EVERY_SETTING = {
     "task": {"out": "mask"},
     "channels_last": True,
     "split_outputs": True,
+    "kv_cache": "int8",
     "repeats": {"bytes": 2000, "ram": 100, "noise": {"conv": 0.5}},
     "int8_share": 0.1,
     "int16_share": 0.2,

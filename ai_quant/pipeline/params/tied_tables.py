@@ -52,7 +52,7 @@ def rejoin_tables(
         is_plain = request.match.mode not in (Mode.FLOAT, Mode.STATIC) and plans[op.id].plugin_result is None
         if request.target and is_plain and table and table.size >= WORTH_SHARING:
             tables.setdefault((table.key, table.shape, request.config.weights.storage), []).append(op)
-    rejoined = {}
+    rejoined: dict[int, OpPlan] = {}
     for ops in tables.values():
         copies = _copies(plans[op.id] for op in ops)
         asked = requests[ops[0].id].config
