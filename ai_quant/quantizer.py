@@ -80,7 +80,7 @@ class Quantizer:
         if not self._container:
             unpack_tables(source)
         # A file is opened afresh for each call. What was converted or given as bytes is kept.
-        self._model: Any = source.path.absolute() if source.path else source
+        self._model: Any = source.path.absolute() if source.path and not source.folder else source
         self._name = source.origin.stem if source.origin else "model"
         self._sections: dict[str, Recipe | None] = {}  # by a container's model type; the manager has the default
         self._previous = previous_quantized_model

@@ -16,7 +16,7 @@ def track(
 
     `costs` grow as the time of each item, where they differ much.
     """
-    is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    is_watched = _is_watched()
     stream = iter(items)
     deadline = time.monotonic() + _DELAY_SECONDS
     for done, item in enumerate(stream, 1):
@@ -33,3 +33,13 @@ def track(
                 for item, cost in zip(stream, costs[done:], strict=True):
                     yield item
                     bar.update(min(cost, bar.total - bar.n))
+
+
+def announce(what: str) -> None:
+    """Name a long step that has no parts to count, wherever a bar would show."""
+    if _is_watched():
+        print(what, file=sys.stderr, flush=True)
+
+
+def _is_watched() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())

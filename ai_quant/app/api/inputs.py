@@ -6,15 +6,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ai_quant.base.files import PathLike
+from ai_quant.base.files import PathLike, check_destinations
 from ai_quant.base.input_files import InputFiles, record_inputs
 from ai_quant.data.driven import Driven
-from ai_quant.data.sources.base import DataSource
+from ai_quant.data.sources.base import DataSource, names_synthetic
 from ai_quant.errors import OutputError, RecipeError
-from ai_quant.litert.model.file_names import firmware_files
+from ai_quant.litert.model.checkpoint import folder_of, is_checkpoint
+from ai_quant.litert.model.file_names import check_model_name, firmware_files, result_suffix
 from ai_quant.litert.runtime.kernels import DELEGATES, REGISTERERS
 from ai_quant.litert.targets.micro.op_memory import ETHOS_U
-from ai_quant.recipes.library import AUTO, RecipeLike, builtin_names, load_recipe
+from ai_quant.recipes.library import AUTO, RecipeLike, builtin_names, load_recipe, load_sections
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import BEST
 
@@ -29,6 +30,22 @@ def guarding_inputs(*named: object) -> Iterator[None]:
     with InputFiles().recording():
         record_inputs(*named, kernel_libraries())
         yield
+
+
+def refuse_before_export(
+    model: Any, recipe: Any, data: Any, settings: Mapping[str, Any], output: PathLike | None, overwrite: bool
+) -> None:
+    """Find the mistakes in a call on a checkpoint now, and not after the minutes that its export takes."""
+    if not is_checkpoint(model):
+        return
+    from ai_quant.language.documents import is_text, read_documents
+
+    record_inputs(folder_of(model))
+    load_sections(AUTO if recipe is None else recipe, options=settings)
+    check_destinations([output], overwrite)
+    check_model_name(output, result_suffix(model))
+    if isinstance(data, str | os.PathLike) and not names_synthetic(data) and is_text(data):
+        read_documents(data)
 
 
 def kernel_libraries() -> list[str]:

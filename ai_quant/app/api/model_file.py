@@ -115,7 +115,7 @@ class _Container:
     def file(self, stats: Any, strict: bool) -> ModelFile:
         from ai_quant.app.report.sections import UNJUDGED
 
-        warnings = *self._unused_keys(), *self._without_text()
+        warnings = *self._source.warnings, *self._unused_keys(), *self._without_text()
         parts = []
         for section in self._chosen:
             recipe = self._recipe_of(section)

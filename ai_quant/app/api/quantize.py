@@ -5,7 +5,7 @@ from typing import Any
 
 from ai_quant.app.api.delivery import Written, deliver, write_part
 from ai_quant.app.api.examining import Demands
-from ai_quant.app.api.inputs import for_output, guarding_inputs, recipe_and_data
+from ai_quant.app.api.inputs import for_output, guarding_inputs, recipe_and_data, refuse_before_export
 from ai_quant.app.api.model_file import Part, open_file
 from ai_quant.app.api.torch_input import converted_with
 from ai_quant.app.report.result import QuantizationResult
@@ -37,8 +37,9 @@ def quantize(
     allow_inaccurate: bool = False,
     **settings: Any,
 ) -> QuantizationResult:
-    """Quantize a .tflite model or a .litertlm container, given as a path or bytes, and check the result in LiteRT.
+    """Quantize a model, and check the result in LiteRT.
 
+    `model` is a .tflite, .litertlm or .task file or its bytes, or a Hugging Face checkpoint as a folder or "hf:NAME".
     `recipe` is a built-in name, a path or JSON values. Static recipes calibrate on `data`, unless `stats`
     are given. With `output` the model is written straight there, and with `export_scales` all its scales are, as JSON
     that loads as `overrides`. `settings` are the keys of a recipe's object form, such as `target="ethos-u"` or
@@ -51,6 +52,7 @@ def quantize(
     demands = Demands(Gates.of(max_drop, min_snr), labels, allow_inaccurate)
     recipe, data = recipe_and_data(recipe, data)
     with guarding_inputs(data, stats, labels):
+        refuse_before_export(model, recipe, data, settings, output, overwrite)
         model, data = converted_with(model, data)
         source = ModelSource.open_whole(model)
         settings = settings if source.is_container else for_output(output, recipe, settings)

@@ -9,7 +9,7 @@ from typing import Any
 from ai_quant.algorithms.products import reproducible
 from ai_quant.app.api.delivery import WritePart, Written, deliver, write_part
 from ai_quant.app.api.examining import Demands
-from ai_quant.app.api.inputs import for_output, guarding_inputs, read_recipe
+from ai_quant.app.api.inputs import for_output, guarding_inputs, read_recipe, refuse_before_export
 from ai_quant.app.api.model_file import ModelFile, Part, open_job
 from ai_quant.app.api.programs import program_in, refuse_labels
 from ai_quant.app.api.torch_input import converted_with
@@ -64,6 +64,7 @@ def tune(
     """
     budget = Budget.of(max_size, min_snr, max_drop, max_ram, max_latency)
     with guarding_inputs(data, labels):
+        refuse_before_export(model, None, data, settings, output, overwrite)
         model, data = converted_with(model, data)
         model = ModelSource.open_whole(model)
         check_destinations([output, *firmware_files(output)[1:]], overwrite)

@@ -13,7 +13,7 @@ from ai_quant.app.batch.job_file import Entry, Options, read_entries, with_paths
 from ai_quant.app.batch.manifest import is_recorded
 from ai_quant.base.files import PathLike
 from ai_quant.errors import ModelError, OutputError, RecipeError
-from ai_quant.litert.model import foreign
+from ai_quant.litert.model import checkpoint, foreign
 from ai_quant.litert.model.file_names import CONTAINER_SUFFIXES, MODEL_SUFFIX, result_suffix
 from ai_quant.recipes.library import AUTO
 
@@ -84,7 +84,7 @@ def _is_job_file(jobs: Any) -> bool:
     if not isinstance(jobs, str | os.PathLike):
         return False
     path = Path(jobs)
-    if path.suffix.lower() in _MODEL_SUFFIXES or foreign.is_foreign(path):
+    if path.suffix.lower() in _MODEL_SUFFIXES or _converted(path):
         return False
     return path.suffix.lower() == ".json" or (os.path.exists(path) and not os.path.isdir(path))
 
@@ -95,8 +95,10 @@ def _models(pattern: str, entry: Entry, output: Path) -> list[Path]:
     A missing file is a job that will fail. A folder or glob that gives nothing is a mistake in the batch.
     """
     path = entry.folder / pattern
-    if foreign.is_foreign(path):
-        return [foreign.origin_of(path) or path]
+    if checkpoint.hub_name(pattern) is not None:
+        return [Path(pattern)]
+    if origin := _converted(path):
+        return [origin]
     if os.path.isdir(path):
         found = [child for child in path.iterdir() if not child.name.startswith(".")]
     elif glob.has_magic(pattern) and not os.path.exists(path):
@@ -108,15 +110,20 @@ def _models(pattern: str, entry: Entry, output: Path) -> list[Path]:
     models = set()
     for candidate in found:
         is_model = candidate.suffix.lower() in _MODEL_SUFFIXES and candidate.is_file()
-        if not is_model and not foreign.is_foreign(candidate):
+        if not is_model and not _converted(candidate):
             continue
         is_earlier_output = is_recorded(candidate) and _is_same(candidate.parent, output)
         if not is_earlier_output:
-            models.add(foreign.origin_of(candidate) or candidate)
+            models.add(_converted(candidate) or candidate)
     if not models:
         where = f"{entry.where}: {path}" if entry.where else path
         raise ModelError(f"{where}: no model is there; check the path")
     return sorted(models)
+
+
+def _converted(path: Path) -> Path | None:
+    """Return the file or folder of a model that is to be converted or exported first, or None for any other."""
+    return foreign.origin_of(path) if foreign.is_foreign(path) else checkpoint.folder_of(path)
 
 
 def _model_names(models: Sequence[Path]) -> dict[Path, str]:
@@ -163,6 +170,8 @@ def _split(model: Path) -> tuple[Path, str]:
 
 
 def _stem(model: Path) -> str:
+    if place := checkpoint.place_of(model):
+        return place.name
     file, selector = _split(model)
     stem = Path(os.path.abspath(file)).name if os.path.isdir(file) else file.stem
     return f"{stem}_{selector}" if selector else stem

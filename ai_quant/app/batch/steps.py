@@ -14,7 +14,8 @@ from ai_quant.base.code_version import code_version
 from ai_quant.base.files import PathLike, files_under
 from ai_quant.base.input_files import record_inputs
 from ai_quant.errors import RecipeError
-from ai_quant.litert.model import foreign
+from ai_quant.litert.model import checkpoint, foreign
+from ai_quant.litert.model.file_names import result_suffix
 from ai_quant.litert.runtime.kernels import DELEGATES, REGISTERERS
 from ai_quant.pipeline.calibration import hessians
 from ai_quant.recipes.library import load_sections
@@ -56,7 +57,7 @@ class TaskGraph:
     def step_of(self, job: BatchJob, sections: Sections) -> Step:
         """Return the step that quantizes a job's model, with the steps that it needs."""
         size = _size(job.file)
-        model = self._digest(job.file), job.selector
+        model = checkpoint.hub_name(job.model) or self._digest(job.file), job.selector
         data = with_paths(job.data, self._digest)
         stats = with_paths(job.stats, lambda path: (self._digest(path), self._digest(path + hessians.SUFFIX)))
         arguments = {
@@ -68,7 +69,7 @@ class TaskGraph:
             "keywords": dict(job.keywords),
         }
         needs = []
-        if foreign.is_foreign(job.model):
+        if foreign.is_foreign(job.model) or checkpoint.is_checkpoint(job.model):
             conversion = self._shared_step("convert", [str(job.model)], [model], dict(arguments), size)
             needs.append(conversion)
             arguments["model"] = str(conversion.output)
@@ -97,7 +98,8 @@ class TaskGraph:
         Its file is named after `names` alone, so that new `contents` replace it and the cache does not grow.
         """
         key = key_of(code_version(), kind, names, contents)
-        output = self._manifest.cache / (key_of(kind, names) + (".tflite" if kind == "convert" else ".json"))
+        suffix = result_suffix(arguments["model"]) if kind == "convert" else ".json"
+        output = self._manifest.cache / (key_of(kind, names) + suffix)
         return self._shared.setdefault(key, Step(kind, key, output, arguments, _memory(kind, size), list(needs)))
 
 

@@ -13,6 +13,7 @@ import ai_quant
 from ai_quant.app.batch.job_file import CALL_KEYS
 from ai_quant.base.children import Watchdog, can_fork, end_with_thread, parent_id
 from ai_quant.base.code_version import code_version
+from ai_quant.base.scratch import scratch_folder
 from ai_quant.errors import AiQuantError, ResourceError, ScratchError, one_line
 
 _SUMMARY_KEYS = ("float_bytes", "quantized_bytes", "size_ratio", "snr_db", "check", "verdict")
@@ -67,13 +68,18 @@ def perform(request: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _titled(message: str, arguments: Mapping[str, Any]) -> str:
-    """Return the message with the user's Keras file or SavedModel named in place of its conversion."""
+    """Return the message with the user's Keras file, SavedModel or checkpoint named in place of its conversion."""
     return message.replace(arguments["model"], arguments["title"])
 
 
 def _convert(arguments: Mapping[str, Any], made: Path) -> dict[str, Any]:
-    from ai_quant.litert.model import foreign
+    from ai_quant.litert.model import checkpoint, foreign
 
+    if checkpoint.is_checkpoint(arguments["model"]):
+        with scratch_folder(made.parent) as folder:
+            exported, messages = checkpoint.export(arguments["model"], folder)
+            exported.replace(made)
+        return {"warnings": list(messages)}
     made.write_bytes(foreign.convert(arguments["model"]))
     return {}
 

@@ -5,9 +5,11 @@ from typing import Any
 
 from ai_quant.app.cli.data import add_data, data_of
 
+_MODELS = "a .tflite, .litertlm, .task or Keras file, a SavedModel, a checkpoint or hf:NAME"
+
 
 def add_model(parser: argparse.ArgumentParser, name: str = "model") -> None:
-    parser.add_argument(name, metavar=name.upper(), help="a .tflite, .litertlm or Keras file or a SavedModel")
+    parser.add_argument(name, metavar=name.upper(), help=_MODELS)
 
 
 def add_output(parser: argparse.ArgumentParser, metavar: str, summary: str, required: bool = False) -> None:

@@ -20,7 +20,7 @@ from ai_quant.app.cli.report import add_report, with_report
 from ai_quant.base import text
 from ai_quant.base.files import check_destinations
 from ai_quant.errors import InaccurateError, OutputError
-from ai_quant.litert.model.file_names import firmware_files, result_suffix
+from ai_quant.litert.model.file_names import default_output, firmware_files
 
 SUMMARY = "quantize a model, and check the result"
 EXAMPLES = """
@@ -29,6 +29,7 @@ ai-quant quantize model.tflite -d samples.npz             faster, and judged on 
 ai-quant quantize model.tflite -d photos/ --scale 1/255 --max-drop 1
 ai-quant quantize model.tflite -d samples.npz -o model.h      C source for TFLite Micro
 ai-quant quantize model.litertlm -r llm_wi4 -d notes.txt
+ai-quant quantize hf:Qwen/Qwen3-0.6B -r llm_wi4
 """
 MAIN_FLAGS = "--data --recipe --output --force --target --io --max-drop --labels --allow-inaccurate --report"
 _KEYWORDS = ("export_scales", "labels", "max_drop", "min_snr", "allow_inaccurate")
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Answer:
-    output = arguments.output or _default_output(arguments.model, arguments.recipe)
+    output = arguments.output or default_output(arguments.model, Path(arguments.recipe).stem)
     check_destinations([output, arguments.export_scales, arguments.report or None], arguments.force)
     options = planning_of(arguments) | {name: getattr(arguments, name) for name in _KEYWORDS}
     return _quantize(arguments, arguments.model, output, arguments.force, **options)
@@ -68,7 +69,7 @@ def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_as_peer(arguments: argparse.Namespace) -> Answer:
     """Quantize as litert-quantizer's command line asks."""
-    output = _default_output(arguments.model_file, arguments.recipe, arguments.output_dir)
+    output = default_output(arguments.model_file, Path(arguments.recipe).stem, arguments.output_dir)
     if output.is_file() and not arguments.overwrite_outputs:
         raise OutputError(f"{output}: already exists; pass --overwrite_outputs to replace it")
     return _quantize(arguments, arguments.model_file, output, arguments.overwrite_outputs, allow_inaccurate=True)
@@ -87,11 +88,6 @@ def _quantize(arguments: argparse.Namespace, model: str, output: Path | str, ove
     written = ", ".join(map(str, [output, *firmware_files(output)[1:]]))
     answer = Answer(f"{shown(result.report)}\nwrote {text.printable(written)}", values)
     return with_report(answer, arguments, result)
-
-
-def _default_output(model: str, recipe: str, folder: str | None = None) -> Path:
-    path = Path(model)
-    return Path(folder or path.parent, f"{path.stem}_{Path(recipe).stem}{result_suffix(path)}")
 
 
 def _truth(word: str) -> bool:

@@ -1,7 +1,6 @@
 """The command `ai-quant tune`."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 import ai_quant
 from ai_quant.app.cli.answer import Answer
@@ -9,7 +8,7 @@ from ai_quant.app.cli.data import add_data, data_of
 from ai_quant.app.cli.options import add_allowance, add_labels, add_model, add_output, add_settings, settings_of
 from ai_quant.base import text
 from ai_quant.base.files import check_destinations
-from ai_quant.litert.model.file_names import result_suffix
+from ai_quant.litert.model.file_names import default_output
 
 SUMMARY = "choose a precision for each op, within limits on size, RAM, time, noise or the drop in accuracy"
 EXAMPLES = """
@@ -37,8 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> Answer:
-    model = Path(arguments.model)
-    output = arguments.output or str(model.parent / f"{model.stem}_tuned{result_suffix(model)}")
+    output = arguments.output or str(default_output(arguments.model, "tuned"))
     given = {"output": output, "saved_recipe": arguments.save_recipe, "report": arguments.report}
     written = {key: path for key, path in given.items() if path}
     check_destinations(written.values(), arguments.force)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ai_quant.base.files import PathLike
 from ai_quant.errors import OutputError
-from ai_quant.litert.model import foreign
+from ai_quant.litert.model import checkpoint, foreign
 from ai_quant.litert.model.sections import BUNDLE_SUFFIX, CONTAINER_SUFFIX, MAGIC, container_suffix
 
 MODEL_SUFFIX = ".tflite"
@@ -50,8 +50,17 @@ def firmware_files(path: PathLike | None) -> list[Path]:
 
 def result_suffix(model: PathLike) -> str:
     """Return the suffix for what is made from a model: by its first bytes, or by its name if it cannot be read."""
+    if checkpoint.is_checkpoint(model):
+        return CONTAINER_SUFFIX
     named = Path(model).suffix.lower()
     if os.path.isfile(model) and not foreign.is_foreign(model):  # a Keras file is a ZIP too
         with contextlib.suppress(OSError), open(model, "rb") as file:
             return container_suffix(file.read(len(MAGIC))) or MODEL_SUFFIX
     return named if named in CONTAINER_SUFFIXES else MODEL_SUFFIX
+
+
+def default_output(model: PathLike, label: str, folder: PathLike | None = None) -> Path:
+    """Return the path MODEL_LABEL with the result's suffix, in `folder` or else beside the model."""
+    place = checkpoint.place_of(model)
+    stem = place.name if place else Path(model).stem  # the dot in Qwen3-0.6B starts no suffix
+    return Path(folder or (place or Path(model)).parent, f"{stem}_{label}{result_suffix(model)}")

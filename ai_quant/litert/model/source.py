@@ -4,7 +4,7 @@ import mmap
 import os
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from ai_quant.base.input_files import record_inputs
 from ai_quant.base.progress import track
 from ai_quant.base.scratch import ScratchFolder, blaming_scratch
 from ai_quant.errors import ModelError, listing
-from ai_quant.litert.model import foreign, from_torch
+from ai_quant.litert.model import checkpoint, foreign, from_torch
 from ai_quant.litert.model.constants import COPY_BYTES, Stored, release_pages
 from ai_quant.litert.model.container import read_container
 from ai_quant.litert.model.file_names import MODEL_SUFFIX
@@ -34,11 +34,13 @@ class ModelSource:
 
     content: bytes | mmap.mmap | memoryview
     path: Path | None = None
-    converted_from: Path | None = None  # a Keras file, a SavedModel or a container
+    converted_from: Path | None = None  # a Keras file, a SavedModel, a checkpoint or a container
     selector: str | None = None  # of a section
     title: str = "the model"  # in messages, if it has no path
     whole: "ModelSource | None" = None  # the container of a section
     weights: Mapping[str, memoryview] = field(default_factory=dict)  # of a section: its external weights, by group
+    folder: ScratchFolder | None = None  # it holds `path`, and goes when the source does
+    warnings: tuple[str, ...] = ()  # of its conversion
 
     @classmethod
     def open(cls, model: "ModelLike | ModelSource") -> "ModelSource":
@@ -63,6 +65,8 @@ class ModelSource:
         if not isinstance(model, str | os.PathLike):
             raise ModelError(f"a model is a path or bytes, not a {type(model).__name__}; pass a .tflite file")
         path = Path(model)
+        if checkpoint.is_checkpoint(path):
+            return cls._exported(path)
         if path.suffix in from_torch.FILE_SUFFIXES and _is_zip_or_pickle(path):
             fix = "load it yourself, and pass the module or the exported program to ai_quant.quantize"
             raise ModelError(f"{path}: loading a PyTorch file can run code, which ai_quant never does; {fix}")
@@ -74,10 +78,21 @@ class ModelSource:
         return cls._map(path)
 
     @classmethod
+    def _exported(cls, model: Path) -> "ModelSource":
+        folder = ScratchFolder()
+        try:
+            with blaming_scratch():
+                path, warnings = checkpoint.export(model, folder.path)
+        except BaseException:
+            folder.remove()
+            raise
+        return replace(cls._map(path), converted_from=model, folder=folder, warnings=warnings)
+
+    @classmethod
     def _map(cls, path: Path) -> "ModelSource":
         record_inputs(path)
         if os.path.exists(path) and not path.is_file():
-            raise ModelError(f"{path}: not a regular file or a SavedModel; pass a .tflite file")
+            raise ModelError(f"{path}: not a regular file, a SavedModel or a checkpoint; pass a .tflite file")
         try:
             with path.open("rb") as file:
                 is_empty = os.fstat(file.fileno()).st_size == 0
@@ -93,7 +108,7 @@ class ModelSource:
     @property
     def origin(self) -> Path | None:
         """The path that the user named, which no output may replace."""
-        return self.path or self.converted_from
+        return self.converted_from or self.path
 
     @property
     def size(self) -> int:
