@@ -21,13 +21,13 @@ _PAST_ROPE = (UPDATE, LAYER, "BATCH_MATMUL")
 
 
 def cache_ranges(batched: BatchedDecoder, passages: Sequence[Tokens]) -> CacheRanges:
-    """Return, the ranges of the caches that the logits depend on."""
+    """Return the ranges of the caches that the logits depend on."""
     model, program = batched.model, batched.program
     roles = model.predictor
     caches = (cache for cache in kv_caches(model.graph, model.state) if cache.name in roles.caches)
-    names = {roles.signature.inputs[cache.name]: cache.name for cache in caches}
+    names = {batched.signature.inputs[cache.name]: cache.name for cache in caches}
     updates = [op for op in program.ops if op.kind == UPDATE and op.inputs[0] in names]
-    positions = roles.signature.inputs[roles.positions] if roles.positions else ABSENT
+    positions = batched.signature.inputs[roles.positions] if roles.positions else ABSENT
     rope = _rope_ops(batched, positions, updates)
     wanted = {i for op in rope for i in op.inputs} | {op.inputs[1] for op in updates}
     ranges: dict[str, tuple[np.ndarray, np.ndarray]] = {}

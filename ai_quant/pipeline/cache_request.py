@@ -15,6 +15,8 @@ _FUSED_UPDATE = "odml.cache_update"
 class CacheMeter(Protocol):
     """A `Driver` that can measure its model's KV caches."""
 
+    why_not_batched: str  # why there are no ranges
+
     @property
     def cache_ranges(self) -> CacheRanges | None:
         """The ranges, or None if the model has no form in which they can be measured."""
@@ -37,7 +39,7 @@ def ranges_for(job: Job, settings: Settings) -> CacheRanges | None:
         why = "its ranges are measured on the text of a language model"
         fix = f"pass text or no data with a decoder and its embedder, or {fix}"
     elif job.driver.cache_ranges is None:
-        why = "its ranges cannot be measured, as its decode signature does not run in NumPy"
+        why = f"its ranges cannot be measured, as {job.driver.why_not_batched}"
     else:
         return job.driver.cache_ranges
     raise RecipeError(f"{job.source.name}: it cannot have an int8 KV cache: {why}; {fix}")
