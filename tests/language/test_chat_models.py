@@ -17,21 +17,15 @@ import ai_quant
 from ai_quant.algorithms.products import _libraries
 from ai_quant.base.deadline import Deadline
 from ai_quant.errors import BudgetError, CheckError, DataError, InterpreterError, RecipeError
-from ai_quant.language import batched_ops, check_text, own_text
+from ai_quant.language import batched_ops, own_text
 from ai_quant.language import chat as runtime_chat
-from ai_quant.language import fit as decoder_fit
 from ai_quant.language.cursor import LayerCursor
 from tests.support import chat, litert, outside
 from tests.support.containers import contents
 
 PLAIN = "dynamic_wi4b32_afp32"
 
-
-@pytest.fixture(autouse=True)
-def _little_text(monkeypatch):
-    monkeypatch.setitem(decoder_fit._TOKENS, "normal", 1152)
-    monkeypatch.setattr(check_text, "PASSAGES", [chat.text(40, 50)])
-    monkeypatch.setattr(runtime_chat, "is_installed", lambda: False)  # it may report its use over the network
+pytestmark = pytest.mark.usefixtures("little_text")
 
 
 @pytest.fixture

@@ -4,18 +4,10 @@ import pytest
 
 import ai_quant
 from ai_quant.errors import TargetError
-from ai_quant.language import chat as runtime_chat
-from ai_quant.language import check_text
-from ai_quant.language import fit as decoder_fit
 from tests.support import chat, litert
 from tests.support.containers import contents
 
-
-@pytest.fixture(autouse=True)
-def _little_text(monkeypatch):
-    monkeypatch.setitem(decoder_fit._TOKENS, "normal", 1152)
-    monkeypatch.setattr(check_text, "PASSAGES", [chat.text(40, 50)])
-    monkeypatch.setattr(runtime_chat, "is_installed", lambda: False)  # it may report its use over the network
+pytestmark = pytest.mark.usefixtures("little_text")
 
 
 def table_of(result):

@@ -9,9 +9,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import ai_quant
 from ai_quant.errors import RecipeError
-from ai_quant.language import batched_ops, cache_ranges, check_text
-from ai_quant.language import chat as runtime_chat
-from ai_quant.language import fit as decoder_fit
+from ai_quant.language import batched_ops, cache_ranges
 from ai_quant.litert.model.reader import read_model
 from tests.support import chat, litert
 from tests.support.containers import contents
@@ -21,12 +19,7 @@ VOCABULARY, HEADS, DEPTH, CONTEXT = 200, 2, 16, 2048
 WIDTH = HEADS * DEPTH
 FLOAT_WEIGHTS = {"version": 1, "rules": [{"regex": ".*", "operation": "*", "algorithm_key": "no_quantize"}]}
 
-
-@pytest.fixture(autouse=True)
-def _little_text(monkeypatch):
-    monkeypatch.setitem(decoder_fit._TOKENS, "normal", 1152)
-    monkeypatch.setattr(check_text, "PASSAGES", [chat.text(40, 50)])
-    monkeypatch.setattr(runtime_chat, "is_installed", lambda: False)  # it may report its use over the network
+pytestmark = pytest.mark.usefixtures("little_text")
 
 
 def attention(form="rows"):

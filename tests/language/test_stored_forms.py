@@ -7,9 +7,6 @@ import pytest
 
 import ai_quant
 from ai_quant.errors import NothingToQuantizeError
-from ai_quant.language import chat as runtime_chat
-from ai_quant.language import check_text
-from ai_quant.language import fit as decoder_fit
 from ai_quant.language.model import LanguageModel
 from ai_quant.language.text import Text
 from ai_quant.litert.model.source import ModelSource
@@ -19,12 +16,7 @@ from tests.support.containers import contents
 INT8 = "dynamic_wi8_afp32"
 MATRICES = 7 * chat.LAYERS + 1
 
-
-@pytest.fixture(autouse=True)
-def _little_text(monkeypatch):
-    monkeypatch.setitem(decoder_fit._TOKENS, "normal", 1152)
-    monkeypatch.setattr(check_text, "PASSAGES", [chat.text(40, 50)])
-    monkeypatch.setattr(runtime_chat, "is_installed", lambda: False)  # it may report its use over the network
+pytestmark = pytest.mark.usefixtures("little_text")
 
 
 @functools.cache
