@@ -24,6 +24,15 @@ def python_of(name: str) -> Path:
     return python
 
 
+def keep_bytecode(folder: Path, *projects: Path) -> None:
+    """Have child processes keep their bytecode, as installed packages do, and compile that of these checkouts."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = str(folder.absolute())
+    for project in projects:
+        subprocess.run([sys.executable, "-m", "compileall", "-q", project / "ai_quant"], check=True)
+        subprocess.run([sys.executable, "-c", "from ai_quant import quantize"], cwd=project, check=True)
+
+
 def vulkan_folder() -> Path:
     """The place of Mesa's software Vulkan driver. The variable AI_QUANT_VULKAN names another."""
     return Path(os.environ.get("AI_QUANT_VULKAN", PROJECT / ".venv-vulkan"))

@@ -1,6 +1,6 @@
 """The time, the RAM and the accuracy of results on one thread, and the time that the searches take to find them.
 
-    python -m benchmarks.leanness ZOO [PART ...] [--release FOLDER] [--models NAME ...]
+    python -m benchmarks.leanness ZOO [PART ...] [--release FOLDER] [--models NAME ...] [--folder DIR]
 
 ZOO has a folder for each model from PyTorch, with model.tflite, calibration.npz and evaluation.npz. The parts are
 `transformers`, `named`, `float16` and `searches`. The last needs a checkout of release 0.1.0 to compare with.
@@ -9,6 +9,7 @@ aim, that is printed, and a floor takes its place: for DETR from samples, and fo
 """
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -23,6 +24,7 @@ import numpy as np
 
 from ai_quant.litert.runtime.session import quiet
 from benchmarks.default_command import Goals, models_with_samples
+from benchmarks.environments import keep_bytecode
 from benchmarks.outside import PROJECT
 from benchmarks.tools.detectors import MATCHED
 from benchmarks.tools.footprint import ratios
@@ -103,6 +105,13 @@ class Subject:
         print(f"{self.name}, {recipe}, {count} samples, {project.name}: {result}", flush=True)
         return result
 
+    def run_once(self, recipe: str, count: int, project: Path) -> Result:
+        """Return the figures that the folder has of such a run, or else make it and keep them."""
+        kept = self._scratch / f"{project.name}-{self.name}-{recipe}-{count}.json"
+        if not kept.exists():
+            kept.write_text(json.dumps(self.run(recipe, count, project)._asdict()))
+        return Result(**json.loads(kept.read_text()))
+
 
 class Subjects(NamedTuple):
     zoo: Path
@@ -158,7 +167,7 @@ def searches(subjects: Subjects, release: Path) -> Goals:
     pairs: dict[str, list[tuple[Result, Result]]] = {"static_wi8_ai8_best": [], "auto": []}
     for subject in subjects.named(SEARCHED):
         for recipe, found in pairs.items():
-            found.append((subject.run(recipe, 16, release), subject.run(recipe, 16)))
+            found.append((subject.run_once(recipe, 16, release), subject.run(recipe, 16)))
     goals = {}
     for recipe, found in pairs.items():
         cpu, clock = (statistics.median(new[at] / old[at] for old, new in found) for at in (0, 1))
@@ -178,13 +187,17 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", metavar="|".join(PARTS))
     parser.add_argument("--release", type=Path, metavar="FOLDER")
     parser.add_argument("--models", nargs="+")
+    parser.add_argument("--folder", type=Path, help="keep the samples and the release's figures here, for the next run")
     arguments = parser.parse_args()
     parts = arguments.parts or PARTS
     if not set(parts) <= set(PARTS) or ("searches" in parts and not arguments.release):
         parser.error(f"the parts are {', '.join(PARTS)}, and the last needs --release")
     goals: Goals = {}
     with tempfile.TemporaryDirectory() as scratch:
-        subjects = Subjects(arguments.zoo, Path(scratch), arguments.models)
+        folder = Path(arguments.folder or scratch).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        keep_bytecode(folder / "bytecode", *filter(None, (PROJECT, arguments.release)))
+        subjects = Subjects(arguments.zoo, folder, arguments.models)
         for part in (transformers, named, float16):
             goals |= part(subjects) if part.__name__ in parts else {}
         goals |= searches(subjects, arguments.release) if "searches" in parts else {}

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.environments import python_of
+from benchmarks.environments import keep_bytecode, python_of
 from benchmarks.outside import ABSENT, IS_PRESENT, PROJECT, SHARED
 
 Command = Sequence[str | Path]
@@ -192,8 +192,8 @@ def findings(name: str, results: dict[str, dict[str, Cost]]) -> Iterator[tuple[s
 
 
 def _compile_bytecode(with_peer: bool) -> None:
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    os.environ.update(PYTHONPATH=str(PROJECT), PYTHONPYCACHEPREFIX=os.path.abspath("bytecode"))
+    keep_bytecode(Path("bytecode"))
+    os.environ["PYTHONPATH"] = str(PROJECT)
     if with_peer:
         subprocess.run([python_of("peer"), "-c", "import litert_quantizer.litert_quantizer"], check=True)
 
