@@ -52,6 +52,7 @@ class Build:
     plan: Plan
     lowered: Graph | None = None
     remarks: tuple[str, ...] = ()  # what the search that wrote the recipe says of its choice
+    highlights: tuple[str, ...] = ()  # further remarks, which even a short summary has
     warnings: tuple[str, ...] = ()  # what kept that search from doing its best
     measured_on: Split | None = None  # the samples of that search, if they are not those of the build
     chosen_by: Sequence[int] = ()  # the places of the samples by which it chose

@@ -174,6 +174,7 @@ class Settings:
         "which slow int8 ops to replace with equivalents",
         QUANTIZE,
     )
+    float_prelu: bool = setting(True, YES_OR_NO, "let a static PRELU run in float where that is faster")
     state: Mapping[str, str] = setting(
         dict,
         _PAIRS,

@@ -1,7 +1,6 @@
 """The search of `auto`: the leanest mix that keeps the outputs close, and takes no more time or RAM than float."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -15,7 +14,7 @@ from ai_quant.search.candidates import Candidate, Candidates
 from ai_quant.search.constraint import Constraint
 from ai_quant.search.estimators import with_noise
 from ai_quant.search.footprint_meter import MOST_TIMED_RATIO
-from ai_quant.search.goals import LeastCost
+from ai_quant.search.goals import Anticipating, LeastCost
 from ai_quant.search.loop import Trial, search
 from ai_quant.search.problem import BYTES, NOISE, RAM, SECONDS, Assignment, Costs, Problem
 from ai_quant.search.space import ROUNDING_SHARE, SearchSpace, without_reconstruction
@@ -27,9 +26,7 @@ MOST_GROWTH = 1.2  # over the size with int8 throughout
 MOST_SLOWDOWN = 1.01
 _NOISY_TIMED_RATIO = 0.9  # integer arithmetic that uses up the room for noise must gain what a user can notice
 _WINDOW_DB = (-1.5, 3.0)  # a smaller shortfall or surplus is not worth another trial
-_LARGE_SURPLUS_DB = (
-    12.0  # a surplus this large needs no reconstruction, and tells little of the layers that are not yet int8
-)
+_LARGE_SURPLUS_DB = 12.0  # it needs no reconstruction, and tells little of the layers that are not yet int8
 _LEEWAY = 2.5  # int8 throughout is worth a trial even if the estimate of its noise is this far over the goal
 _COSTING_ERROR = 1.03  # between the time of a whole model and the sum over its groups
 _NOISE_PRICE = 0.1  # noise as large as the goal allows is worth this share of the float model's time
@@ -113,6 +110,18 @@ class AutoSearch:
         is_static = problem.is_allowed[:, self._space.marks(STATIC_8)].any()
         return self._all_int8 if is_static and problem.uniform(0) == self._all_int8 else None
 
+    def _goal(self, problem: Problem, limits: Costs) -> LeastCost:
+        return LeastCost(
+            Constraint(GOAL_DB),
+            {**self._prices, NOISE: _NOISE_PRICE},
+            limits,
+            _WINDOW_DB,
+            preferred=self._preferred(problem),
+            leeway=_LEEWAY,
+            spare_db=_LARGE_SURPLUS_DB if self._space.settings.target.arena else np.inf,
+            is_thrifty=self._seeks_size,
+        )
+
     def _search(
         self, problem: Problem, limits: Costs, candidates: Candidates, steps: tuple[str, ...]
     ) -> tuple[Candidate, Problem]:
@@ -120,10 +129,7 @@ class AutoSearch:
         deadline = self._space.job.deadline
         quick_steps = without_reconstruction(steps)
         share = ROUNDING_SHARE if "rounding" in steps else 1
-        prices = {**self._prices, NOISE: _NOISE_PRICE}
-        goal = LeastCost(
-            Constraint(GOAL_DB), prices, limits, _WINDOW_DB, preferred=self._preferred(problem), leeway=_LEEWAY
-        )
+        goal = self._goal(problem, limits)
 
         def try_quickly(assignment: Assignment) -> Trial[Candidate]:
             trial = self._trial(candidates, quick_steps, assignment)
@@ -132,18 +138,15 @@ class AutoSearch:
             return trial
 
         attempts = self._space.effort.auto_attempts
-        tried, problem = search(problem, _Anticipating(goal, share), try_quickly, attempts + (share == 1), deadline)
+        tried, problem = search(problem, Anticipating(goal, share), try_quickly, attempts + (share == 1), deadline)
         best = self._best(goal, problem, tried)
-        if self._space.settings.target.arena and goal.surplus(best) >= _LARGE_SURPLUS_DB and not deadline.has_passed:
-            # The estimates have overshot, and an arena is scarce: give back what leaves half of that surplus.
-            leaner = replace(goal, constraint=Constraint(GOAL_DB + _LARGE_SURPLUS_DB / 2), preferred=None)
+        if (leaner := goal.leaner(best)) and not deadline.has_passed:
             tried += filter(leaner.passes, search(problem, leaner, try_quickly, 2, deadline)[0])
             best = self._best(goal, problem, tried)
         if steps != quick_steps and not deadline.has_passed and goal.surplus(best) < _LARGE_SURPLUS_DB:
-            fitted_goal = replace(goal, window=(_WINDOW_DB[0], np.inf), preferred=tried[-1].assignment)
-            fitted_goal = replace(goal, preferred=None) if self._seeks_size else fitted_goal
+            fitted_goal, fits = goal.for_fits(tried[-1].assignment)
             fit = partial(self._trial, candidates, steps)
-            tried += search(problem.with_weight_noise(share), fitted_goal, fit, 2 + self._seeks_size, deadline)[0]
+            tried += search(problem.with_weight_noise(share), fitted_goal, fit, fits, deadline)[0]
             best = self._best(goal, problem, tried)
         plain = self._trial(candidates, (), best.assignment)
         # Recovery that the task does not need would only take the samples that it fits from the verdict.
@@ -180,25 +183,6 @@ class AutoSearch:
                 is_for_noise = precisions[fastest].is_int8 or precisions[chosen] in (FLOAT16, STATIC_16)
                 reasons[group] = _TOO_NOISY if is_for_noise else self._why_slower
         return self._write(assignment, steps, reasons)
-
-
-class _Anticipating:
-    """A goal whose trials lack the slow steps, which will leave only `share` of the weights' noise."""
-
-    def __init__(self, goal: LeastCost, share: float) -> None:
-        self._goal = goal
-        self._share = share
-
-    def solve(self, problem: Problem, tried: Sequence[Trial[Candidate]]) -> Assignment:
-        if self._share == 1:
-            return self._goal.solve(problem, tried)
-        expected = problem.with_weight_noise(self._share)
-        if tried and expected.is_within(tried[-1].assignment, {NOISE: 10 ** (-(GOAL_DB + _WINDOW_DB[0]) / 10)}):
-            return tried[-1].assignment
-        return replace(self._goal, leeway=1 if tried else self._goal.leeway).solve(expected, ())
-
-    def is_settled(self, tried: Sequence[Trial[Candidate]]) -> bool:
-        return self._share == 1 and self._goal.is_settled(tried)
 
 
 def _merit(trial: Trial[Candidate]) -> float:

@@ -11,7 +11,7 @@ from ai_quant.evaluation.metrics import SNR_LIMIT_DB
 from ai_quant.pipeline.build import Build, build
 from ai_quant.pipeline.job import Job
 from ai_quant.recipes.rules import Recipe
-from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECONSTRUCTION_STEPS, SMOOTH
+from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECONSTRUCTION_STEPS, RECOVERY_STEPS, SMOOTH
 from ai_quant.search.candidates import Candidate, Candidates
 from ai_quant.search.effort import effort_of, with_steps
 from ai_quant.search.measuring import CandidateEvaluator
@@ -49,34 +49,53 @@ class RecoverySearch:
         except RefusedFormError as cause:
             return _remarked(plain, f"no recovery, as LiteRT cannot run the model to measure it ({cause.reason})")
 
-        self._try(())
+        effort = effort_of(self._recipe.settings)
+        usual = RECOVERY_STEPS
+        # Where all steps together clearly gain, leaving one out seldom gains more, and that takes most of the time.
+        is_clear = effort.best_reconstructions == 1 and self._try(usual) - baseline > _CHANCE_DB + _margin_db(plain)
+        if not is_clear:
+            usual = self._try_each_step(effort.best_reconstructions)
+        chosen = self._winner(plain, usual)
+        if chosen is plain:
+            return _remarked(plain, "no step of recovery beats plain min-max")
+        gain = _mean_quality(chosen) - _mean_quality(plain)
+        found = f"gains {gain:.1f} dB" if gain > 0 else "is within chance of none"
+        return _remarked(chosen, f"recovery by {', '.join(chosen.steps)} {found} on {self._judged.description}")
+
+    def _try_each_step(self, fits: int) -> Steps:
+        """Try the quick steps in turn, and so many sets with slow ones. Return the set of all that do no harm."""
+        most = self._try(())
         kept: Steps = ()
         harmless: Steps = ()
+        best_quick: Steps = ()
         for step in track(EQUALIZATION_STEPS, "recovering", "step"):
-            merit = self._try((*kept, step))
-            loss = max(self._merits.values(), default=baseline) - merit
-            if loss < _CHANCE_DB:
-                kept = (*kept, step)
-            if loss < _HOPELESS_DB:
+            steps = (*kept, step)
+            merit = self._try(steps)
+            if merit > most:
+                most, best_quick = merit, steps
+            if most - merit < _CHANCE_DB:
+                kept = steps
+            if most - merit < _HOPELESS_DB:
                 harmless = (*harmless, step)
-        best_quick = max(self._merits, key=self._merits.__getitem__, default=())
         slow_sets = [(*steps, *RECONSTRUCTION_STEPS) for steps in (harmless, kept, best_quick)]
         slow_sets += [(*kept, step) for step in RECONSTRUCTION_STEPS if step != SMOOTH]
-        for steps in list(dict.fromkeys(slow_sets))[: effort_of(self._recipe.settings).best_reconstructions]:
+        for steps in list(dict.fromkeys(slow_sets))[:fits]:
             self._try(steps)
+        return slow_sets[0]
 
-        usual = (*harmless, *RECONSTRUCTION_STEPS)
+    def _winner(self, plain: Candidate, usual: Steps) -> Candidate:
+        """Return the best of the sets that ran, which is `usual` in doubt, or `plain` if that set gains nothing."""
         best = max(self._merits, key=self._merits.__getitem__, default=())
         if usual in self._merits and not self._surely_leads(self._candidate(best), self._candidate(usual)):
             best = usual
-        if best and self._merits[best] > -SNR_LIMIT_DB:
-            chosen = self._candidate(best)
-            gain = _mean_quality(chosen) - _mean_quality(plain)
-            is_in_doubt = gain > 0 or (best == usual and not self._surely_leads(plain, chosen))
-            if gain > _margin_db(plain) or (is_in_doubt and self._wins_on_fitted(chosen, plain)):
-                found = f"gains {gain:.1f} dB" if gain > 0 else "is within chance of none"
-                return _remarked(chosen, f"recovery by {', '.join(chosen.steps)} {found} on {self._judged.description}")
-        return _remarked(plain, "no step of recovery beats plain min-max")
+        if not best or self._merits[best] <= -SNR_LIMIT_DB:
+            return plain
+        chosen = self._candidate(best)
+        gain = _mean_quality(chosen) - _mean_quality(plain)
+        if gain > _margin_db(plain):
+            return chosen
+        is_in_doubt = gain > 0 or (best == usual and not self._surely_leads(plain, chosen))
+        return chosen if is_in_doubt and self._wins_on_fitted(chosen, plain) else plain
 
     def _surely_leads(self, candidate: Candidate, usual: Candidate) -> bool:
         """All steps together are most often the best, and a few samples rank candidates mostly by chance."""
@@ -112,10 +131,7 @@ class RecoverySearch:
         return _mean_quality(candidate)
 
     def _candidate(self, steps: Steps) -> Candidate:
-        recipe = with_steps(self._recipe, steps)
-        # With `recovery` unset, a PRELU would run in float.
-        settings = replace(recipe.settings, recovery=recipe.settings.steps)
-        return self._candidates.get(replace(recipe, settings=settings))
+        return self._candidates.get(with_steps(self._recipe, steps))
 
 
 def _margin_db(candidate: Candidate) -> float:

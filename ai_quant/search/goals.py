@@ -104,6 +104,8 @@ class LeastCost:
     preferred: Assignment | None = None
     leeway: float = 1  # how far over the goal the first estimate of its noise may be
     start_db: float = _FIRST_DB
+    spare_db: float = math.inf  # a surplus this large is worth giving half back, as for a scarce arena
+    is_thrifty: bool = False  # a cheaper candidate is worth another fit of its layers
 
     def solve(self, problem: Problem, tried: Sequence[Trial[Candidate]]) -> Assignment:
         noise = 10 ** (-self._level(tried) / 10)
@@ -130,6 +132,18 @@ class LeastCost:
 
     def passes(self, trial: Trial[Candidate]) -> bool:
         return is_within(trial, self.limits) and self.surplus(trial) >= self.window[0]
+
+    def leaner(self, best: Trial[Candidate]) -> "LeastCost | None":
+        """Return the goal that gives back half of `spare_db`, if the estimates have overshot by that much."""
+        if self.constraint.min_db is None or self.surplus(best) < self.spare_db:
+            return None
+        return replace(self, constraint=Constraint(self.constraint.min_db + self.spare_db / 2), preferred=None)
+
+    def for_fits(self, last: Assignment) -> tuple["LeastCost", int]:
+        """Return the goal and the attempts for trials with slow steps. They start from `last`, and any pass will do."""
+        if self.is_thrifty:
+            return replace(self, preferred=None), 3
+        return replace(self, window=(self.window[0], math.inf), preferred=last), 2
 
     def _cheapest(self, problem: Problem, noise: float) -> Assignment:
         prices = {**self.prices, NOISE: self.prices.get(NOISE, 0) / noise}
@@ -160,3 +174,24 @@ class LeastCost:
         )
         failing = [trial for trial in ranked if not self.passes(trial)]
         return [*failing[-1:], *[trial for trial in ranked if self.passes(trial)][:1]]
+
+
+@dataclass(frozen=True)
+class Anticipating:
+    """A goal whose trials lack the slow steps, which will leave only `share` of the weights' noise."""
+
+    goal: LeastCost
+    share: float
+
+    def solve(self, problem: Problem, tried: Sequence[Trial[Candidate]]) -> Assignment:
+        goal = self.goal
+        if self.share == 1:
+            return goal.solve(problem, tried)
+        expected = problem.with_weight_noise(self.share)
+        most_noise = 10 ** (-(goal.constraint.floor(is_fitted=False) + goal.window[0]) / 10)
+        if tried and expected.is_within(tried[-1].assignment, {NOISE: most_noise}):
+            return tried[-1].assignment
+        return replace(goal, leeway=1 if tried else goal.leeway).solve(expected, ())
+
+    def is_settled(self, tried: Sequence[Trial[Candidate]]) -> bool:
+        return self.share == 1 and self.goal.is_settled(tried)

@@ -12,8 +12,6 @@ from ai_quant.search.problem import BYTES, RAM
 from ai_quant.search.repeats import can_repeat, try_repeats, with_repeats
 from ai_quant.search.space import SearchSpace
 
-ARENA_REMARK = "for the task, auto spends"  # starts the remark that a summary shows
-
 
 def _all_in_int8(space: SearchSpace, candidates: Candidates, steps: tuple[str, ...]) -> list[Candidate]:
     """Try int8 throughout, first with one scale for each dense layer. The last is the first that keeps the task."""
@@ -74,4 +72,5 @@ def _arena_remarks(leanest: Candidate, chosen: Candidate) -> tuple[str, ...]:
         return ()
     more = max((chosen.footprint.ram_bytes or 0) - (leanest.footprint.ram_bytes or 0), 0)
     gain = chosen.quality.worst_snr_db - leanest.quality.worst_snr_db
-    return (f"{ARENA_REMARK} {more:,} bytes of arena on int16 in {count} of its tensors, for {gain:.1f} dB over int8",)
+    spent = f"{more:,} bytes of arena on int16 in {count} of its tensors"
+    return (f"for the task, auto spends {spent}, for {gain:.1f} dB over int8",)

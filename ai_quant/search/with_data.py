@@ -50,8 +50,8 @@ def choose_with_data(job: Job, recipe: Recipe, title: str) -> Recipe | Build:
             chosen = search.measured(candidates, steps)
     remark = f"recovery by {', '.join(chosen.steps)}" if chosen.steps else "no step of recovery helps"
     assert split
-    remarks = (remark, *timing_remarks(chosen), *on_arena)
-    return replace(chosen.built, remarks=remarks, chosen_by=split.validation.places)
+    highlights = (*timing_remarks(chosen), *on_arena)
+    return replace(chosen.built, remarks=(remark,), highlights=highlights, chosen_by=split.validation.places)
 
 
 def _can_hold_out(job: Job) -> bool:

@@ -95,9 +95,9 @@ class _Search:
             *[f"auto measured its choices on synthetic samples ({kinds}), and kept activations float"]
             * samples.are_synthetic,
             *[f"recovery by {', '.join(chosen.steps)}, on other samples, which are synthetic"] * bool(chosen.steps),
-            *timing_remarks(chosen),
         )
-        return replace(chosen.built, remarks=remarks, measured_on=self.split, chosen_by=judged.places)
+        built = replace(chosen.built, remarks=remarks, highlights=timing_remarks(chosen))
+        return replace(built, measured_on=self.split, chosen_by=judged.places)
 
     def _searched(self, candidates: Candidates, may_be_dynamic: bool, is_noisy: bool) -> Candidate:
         space = SearchSpace(self.job, self.writer.on(self.split), (STATIC_8, WEIGHTS_8, DYNAMIC_8, FLOAT16), ())

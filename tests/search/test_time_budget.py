@@ -6,7 +6,9 @@ import pytest
 
 import ai_quant
 from ai_quant.base.deadline import Deadline
+from ai_quant.errors import OutputError
 from ai_quant.search import auto_search, sensitivity
+from ai_quant.search.candidates import Candidates
 from tests.support import litert, rules
 from tests.support.nets import RELU, Net
 
@@ -83,3 +85,14 @@ def test_explain_says_how_to_search_only_once():
     searched = ai_quant.explain(model, "static_wi8_ai8_best", data)
     assert "whole search" in str(searched) and "whole search" not in str(ai_quant.explain(model, INT4, data))
     assert ai_quant.quantize(model, "static_wi8_ai8_best", data).report.explanation.ops == searched.ops
+
+
+@pytest.mark.parametrize("recipe", ["auto", "static_wi8_ai8_best"])
+def test_the_recipe_that_explain_saves_gives_the_model_without_a_search(recipe, tmp_path, monkeypatch):
+    model, data = chain()
+    searched = ai_quant.quantize(model, recipe, data)
+    ai_quant.explain(model, recipe, data, save_recipe=tmp_path / "found.json")
+    monkeypatch.setattr(Candidates, "get", None)
+    assert ai_quant.quantize(model, tmp_path / "found.json", data).quantized_model == searched.quantized_model
+    with pytest.raises(OutputError, match="already exists"):
+        ai_quant.explain(model, recipe, data, save_recipe=tmp_path / "found.json")

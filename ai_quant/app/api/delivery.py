@@ -4,12 +4,12 @@ import math
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ai_quant.app.api.examining import Demands
+from ai_quant.app.api.explaining import recipe_json
 from ai_quant.app.api.model_file import ModelFile, Part
 from ai_quant.app.api.programs import program_in, refuse_labels
 from ai_quant.app.api.writing import write_checked
@@ -71,47 +71,47 @@ def deliver(
     demands: Demands,
 ) -> Result:
     """Write the quantized file to `output`, or else to a temporary one that lasts as long as the result."""
-    folder = None
-    firmware, output = (output, None) if firmware_files(output) else (None, output)
+    is_firmware = bool(firmware_files(output))
 
-    def temporary_path() -> Path:
-        nonlocal folder
-        folder = ScratchFolder()
-        return folder.path / f"model{file.source.suffix}"
+    def result_of(recipe: Any, report: Report, path: Path) -> Result:
+        return make_result(recipe, path, report, recorded_inputs())
 
-    def result_at(path: Path) -> Result:
-        result = make_result(recipe, path, report, recorded_inputs())
-        if folder:
-            result.own(folder)
-        return result
-
-    path = temporary_path() if output is None else Path(output).absolute()
-    try:
-        with replacing(path, overwrite) if output is not None else _blaming_scratch(path) as scratch:
+    if output is None or is_firmware:
+        result = _temporary(file, lambda path: result_of(*_write_file(file, path, write), path))
+        _refuse_if_failed(file, result, demands)
+    else:
+        path = Path(output).absolute()
+        with replacing(path, overwrite) as scratch:
             recipe, report = _write_file(file, scratch, write)
-            if failure := demands.failure(report.verdict, report.measurement):
-                with blaming_scratch():
-                    kept = scratch if folder else Path(shutil.move(scratch, temporary_path()))
-                raise InaccurateError(_refusal(file, failure, demands), result_at(kept))
-    except BaseException as error:
-        if folder and not isinstance(error, InaccurateError):
-            folder.remove()
-        raise
-    result = result_at(path if path.exists() else path.resolve())  # as for "missing/../model.tflite"
-    if firmware:
-        result.export_model(firmware, overwrite)
+            if demands.failure(report.verdict, report.measurement):
+                moved = _temporary(file, lambda kept: result_of(recipe, report, shutil.move(scratch, kept)))
+                _refuse_if_failed(file, moved, demands)
+        result = result_of(recipe, report, path if path.exists() else path.resolve())  # as for "missing/../a.tflite"
+    if output and is_firmware:
+        result.export_model(output, overwrite)
     for message in result.warnings:
         warnings.warn(message, QuantizationWarning, stacklevel=3)  # at the caller of the exported function
     return result
 
 
-@contextmanager
-def _blaming_scratch(path: Path) -> Iterator[Path]:
-    with blaming_scratch():
-        yield path
+def _temporary(file: ModelFile, make: Callable[[Path], Result]) -> Result:
+    """Return the result that `make` puts at a temporary path, which then lasts as long as that result."""
+    folder = ScratchFolder()
+    try:
+        with blaming_scratch():
+            result = make(folder.path / f"model{file.source.suffix}")
+    except BaseException:
+        folder.remove()
+        raise
+    result.own(folder)
+    return result
 
 
-def _refusal(file: ModelFile, failure: str, demands: Demands) -> str:
+def _refuse_if_failed(file: ModelFile, result: QuantizationResult, demands: Demands) -> None:
+    assert result.report
+    failure = demands.failure(result.report.verdict, result.report.measurement)
+    if not failure:
+        return
     fixes = (
         ["give more samples, or allow more"]
         if demands.gates
@@ -119,7 +119,7 @@ def _refusal(file: ModelFile, failure: str, demands: Demands) -> str:
     )
     if not all(part.recipe.is_auto for part in file.parts):
         fixes.insert(0, "try the recipe auto" if not file.text else "try llm_wi4 or llm_wi8")
-    return f"{file.source.name}: {failure}, so nothing was written; {', or '.join(fixes)}"
+    raise InaccurateError(f"{file.source.name}: {failure}, so nothing was written; {', or '.join(fixes)}", result)
 
 
 def _write_file(file: ModelFile, path: Path, write: WritePart) -> tuple[Any, Report]:
@@ -135,17 +135,16 @@ def _write_file(file: ModelFile, path: Path, write: WritePart) -> tuple[Any, Rep
 
         reports |= checked_on_text({part: own for part, own in reports.items() if part.reads_text}, file.text, path)
         file.text.journals.remove()
-    recipes = {part.section: own.built.recipe.to_json() for part, own in written.items()}
+    recipe = recipe_json(file, {part: own.built.recipe for part, own in written.items()})
     if not file.source.is_container:
-        return recipes[None], reports[file.parts[0]]
+        return recipe, reports[file.parts[0]]
     from ai_quant.app.report.sections import MERGED, UNCHANGED, report_of, section_results
 
-    by_type = {own.model_type or DEFAULT_SECTION: recipes.get(own) for own in file.source.container.models}
     by_section = {part.section: report for part, report in reports.items()}
     notes = {**file.notes, **dict.fromkeys(_merged_weights(file.source, written), MERGED)}
     notes |= {part.section: UNCHANGED for part in refusals if part.section}
     results = section_results(file.source, by_section, notes)
-    return by_type, report_of(file.source, path.stat().st_size, results, [*file.warnings, *refusals.values()])
+    return recipe, report_of(file.source, path.stat().st_size, results, [*file.warnings, *refusals.values()])
 
 
 def _write_sections(file: ModelFile, path: Path, write: WritePart, refusals: dict[Part, str]) -> dict[Part, Written]:

@@ -1,8 +1,10 @@
 """Explain a Build: for each op the rule that won, the result and why, with the warnings about the whole."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
+from ai_quant.app.api.model_file import ModelFile, Part
 from ai_quant.app.report import advice
 from ai_quant.app.report.cache_sizes import CacheSizes
 from ai_quant.app.report.explanation import Explanation, explain_plan
@@ -15,17 +17,17 @@ from ai_quant.pipeline.lowering.conformance import violations
 from ai_quant.pipeline.lowering.lower import lower
 from ai_quant.pipeline.lowering.workarounds import safe_form_notes
 from ai_quant.pipeline.passes.expand import integer_weight_type
+from ai_quant.recipes.library import DEFAULT_SECTION
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import BEST
-from ai_quant.search.int8_first import ARENA_REMARK
 from ai_quant.search.resolve import first_accepted
 
 _HARMLESS_RANGE = (1.0, 2.0)  # it makes no op sensitive, and suits every kernel
-_SEARCHED = "this ran the whole search; to run it once, use `quantize -v`, or for each op result.report.explanation"
+_SEARCHED = "this ran the whole search; with --save-recipe FILE (save_recipe=), `quantize -r FILE` need not repeat it"
 
 
-def explain_recipe(job: Job, recipe: Recipe) -> Explanation:
-    """Plan a recipe and explain it, naming each op that its target cannot take."""
+def explain_recipe(job: Job, recipe: Recipe) -> tuple[Explanation, Recipe]:
+    """Plan a recipe and explain it, naming each op that its target cannot take. Return its explicit form too."""
     is_static = recipe.needs_calibration or recipe.settings.has_integer_io or recipe.settings.target.integer_only
     caveats = []
     if is_static and not job.has_ranges:
@@ -44,7 +46,7 @@ def explain_recipe(job: Job, recipe: Recipe) -> Explanation:
         explanation = replace(explanation, remarks=(*explanation.remarks, str(sizes)))
     if job.samples and (recipe.is_auto or recipe.settings.recovery == BEST):
         explanation = replace(explanation, remarks=(*explanation.remarks, _SEARCHED))
-    return replace(explanation, warnings=(*explanation.warnings, *_violations(built), *caveats))
+    return replace(explanation, warnings=(*explanation.warnings, *_violations(built), *caveats)), built.recipe
 
 
 def explain_build(job: Job, built: Build) -> Explanation:
@@ -60,8 +62,16 @@ def explain_build(job: Job, built: Build) -> Explanation:
     large = tuple(large_constants(built.plan))
     stored = integer_weight_type(job.original)
     reference = [f"its weights were {stored} already, so the reference is that {stored} model"] if stored else []
-    timings = (remark for remark in built.remarks if remark.startswith(("timed", ARENA_REMARK)))
-    return replace(explanation, remarks=(*reference, *large, *built.remarks), highlights=(*reference, *timings, *large))
+    remarks = (*reference, *large, *built.remarks, *built.highlights)
+    return replace(explanation, remarks=remarks, highlights=(*reference, *built.highlights, *large))
+
+
+def recipe_json(file: ModelFile, recipes: Mapping[Part, Recipe]) -> Any:
+    """Return the recipes of a file's models as one JSON value. That of a container goes by their types."""
+    by_section = {part.section: recipe.to_json() for part, recipe in recipes.items()}
+    if not file.source.is_container:
+        return by_section[None]
+    return {own.model_type or DEFAULT_SECTION: by_section.get(own) for own in file.source.container.models}
 
 
 def _violations(built: Build) -> Iterator[str]:

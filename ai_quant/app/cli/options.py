@@ -14,7 +14,15 @@ def add_model(parser: argparse.ArgumentParser, name: str = "model") -> None:
 
 def add_output(parser: argparse.ArgumentParser, metavar: str, summary: str, required: bool = False) -> None:
     parser.add_argument("-o", "--output", metavar=metavar, required=required, help=summary)
+    add_force(parser)
+
+
+def add_force(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="replace an existing output")
+
+
+def add_saved_recipe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--save-recipe", metavar="FILE", help="write the recipe that gives this model again")
 
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:

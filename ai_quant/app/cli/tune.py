@@ -5,7 +5,15 @@ from argparse import ArgumentParser, Namespace
 import ai_quant
 from ai_quant.app.cli.answer import Answer
 from ai_quant.app.cli.data import add_data, data_of
-from ai_quant.app.cli.options import add_allowance, add_labels, add_model, add_output, add_settings, settings_of
+from ai_quant.app.cli.options import (
+    add_allowance,
+    add_labels,
+    add_model,
+    add_output,
+    add_saved_recipe,
+    add_settings,
+    settings_of,
+)
 from ai_quant.base import text
 from ai_quant.base.files import check_destinations
 from ai_quant.litert.model.file_names import default_output
@@ -29,7 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_data(parser)
     add_labels(parser)
     add_output(parser, "OUT", "the file to write (default: MODEL_tuned.tflite beside the model)")
-    parser.add_argument("--save-recipe", metavar="FILE", help="write the recipe that gives this model again")
+    add_saved_recipe(parser)
     parser.add_argument("--report", metavar="FILE.html", help="write a page that plots the costs against quality")
     add_allowance(parser)
     add_settings(parser, "tune")

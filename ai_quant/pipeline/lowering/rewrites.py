@@ -55,11 +55,11 @@ def _is_slow(graph: Graph, plan: OpPlan) -> bool:
 def _is_prelu_for_floats(graph: Graph, plan: OpPlan, settings: Settings) -> bool:
     """Tell whether the op is a PRELU that may be computed in float, and is faster so than as int8 ops.
 
-    It may not if a rule names it, or under `rewrites` or `recovery`, which the all-int8 recipes and the searches set.
+    It may not if a rule names it, if `float_prelu` is off, or if `rewrites` asks for the int8 ops.
     """
     op, target = plan.op, settings.target
     is_general = plan.rule is not None and plan.rule.operation == ALL_OPS
-    if op.kind != "PRELU" or not is_general or settings.rewrites is not None or settings.recovery is not None:
+    if op.kind != "PRELU" or not is_general or settings.rewrites is not None or not settings.float_prelu:
         return False
     if not all(device.runs_on_xnnpack for device in target.devices) or not target.accepts(Kernel(op.kind, (FLOAT,))):
         return False
