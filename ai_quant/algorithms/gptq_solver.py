@@ -72,9 +72,8 @@ class GptqSolver:
                 wanted += carried[:, strip.start - panel.start : strip.stop - panel.start]
                 own = np.ascontiguousarray(errors[:, strip])
                 columns = self.order[:, strip]
-                kernels.feed_back(
-                    self.gains[:, strip, strip], wanted, own, grid[groups, np.hstack([columns // block, bounds])]
-                )
+                own_grid = np.ascontiguousarray(grid[groups, np.hstack([columns // block, bounds])])
+                kernels.feed_back(self.gains[:, strip, strip], wanted, own, own_grid)
                 errors[:, strip] = own
                 rounded[groups, columns] = wanted
         return rounded.swapaxes(1, 2)

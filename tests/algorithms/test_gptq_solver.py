@@ -63,3 +63,12 @@ def test_groups_side_by_side_are_rounded_as_each_is_alone():
     )
     for found, hessian, low in zip(together, hessians, lows, strict=True):
         assert np.array_equal(found, gptq_round(weights, hessian, scale, low, 7))
+
+
+@pytest.mark.parametrize("shape", [(384, 1, 1), (4, 3, 1), (3, 1, 17), (1, 1, 1)])
+def test_axes_of_one_are_rounded_too(shape):
+    groups, rows, columns = shape
+    weights = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    solver = GptqSolver.of(np.tile(np.eye(columns, dtype=np.float32), (groups, 1, 1)))
+    scales = np.full((groups, rows, 1), 0.125, np.float32)
+    assert np.array_equal(solver.round(weights, scales, -127, 127), np.rint(8 * weights))
