@@ -11,7 +11,7 @@ import numpy as np
 from ai_quant.base import text
 from ai_quant.data.labels import LABEL_COLUMNS, is_one_hot
 from ai_quant.data.row_numbers import is_row_name
-from ai_quant.data.sources.numbers import number_or_nan
+from ai_quant.data.sources.numbers import is_number, parse_numbers
 from ai_quant.data.sources.sheet import INVISIBLE, TOTAL, Row, is_comment, table_text
 from ai_quant.errors import DataError, one_line
 
@@ -25,7 +25,7 @@ def read_label_text(path: Path) -> tuple[np.ndarray, Sequence[str] | None]:
     """Return the labels as numbers or as names, and the names or the numbers of their samples if the file has them."""
     header, rows = _table(_rows(path), path)
     columns = [list(column) for column in zip(*(cells for _, cells in rows), strict=True)]
-    numbers = np.array([[number_or_nan(cell) for cell in column] for column in columns])
+    numbers = np.array([parse_numbers(column) for column in columns])
     titled = [place for place, title in enumerate(header) if title.lower() in _LABEL_TITLES]
     if len(columns) > 1 and not titled and is_one_hot(numbers.T):
         return numbers.argmax(0), None
@@ -107,12 +107,11 @@ def _key_column(columns: Sequence[Sequence[str]], numbers: np.ndarray, titled: S
 
 
 def _say_the_same(column: Sequence[str], other: Sequence[str]) -> bool:
-    is_mixed = np.isnan(number_or_nan(column[0])) != np.isnan(number_or_nan(other[0]))
+    is_mixed = is_number(column[0]) != is_number(other[0])
     return bool(is_mixed) and len(set(zip(column, other, strict=True))) == len(set(column)) == len(set(other))
 
 
 def _form(cells: Sequence[str]) -> tuple[str, ...]:
     return tuple(
-        "number" if not np.isnan(number_or_nan(cell)) else "file" if _FILE_NAME.fullmatch(cell) else cell and "text"
-        for cell in cells
+        "number" if is_number(cell) else "file" if _FILE_NAME.fullmatch(cell) else cell and "text" for cell in cells
     )

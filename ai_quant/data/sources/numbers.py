@@ -1,8 +1,12 @@
 """Parse numbers as spreadsheets write them, with a decimal point or a decimal comma."""
 
+import contextlib
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
 
 POINT = "."
 COMMA = ","
@@ -37,10 +41,21 @@ def parse_number(cell: str, mark: str) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
-def number_or_nan(cell: str) -> float:
-    """Return a cell's value with a decimal point, or else with a decimal comma, or else NaN."""
-    values = (parse_number(cell, mark) for mark in (POINT, COMMA))
-    return next((value for value in values if value is not None), math.nan)
+def parse_numbers(cells: Sequence[str], marks: Sequence[str] = (POINT, COMMA)) -> np.ndarray:
+    """Return each cell's value under the first of these decimal marks that explains it, or else NaN."""
+    joined = "".join(cells)
+    if "_" not in joined and (marks[0] == POINT or POINT not in joined):
+        with contextlib.suppress(ValueError):  # a row of plain numbers takes a tenth of the time so
+            values = np.fromiter(map(float, cells), float, len(cells))
+            return np.where(np.isfinite(values), values, np.nan)
+
+    def parsed(cell: str) -> float:
+        for mark in marks:
+            if (value := parse_number(cell, mark)) is not None:
+                return value
+        return math.nan
+
+    return np.fromiter(map(parsed, cells), float, len(cells))
 
 
 def is_number(cell: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ai_quant.data.sources.numbers import number_or_nan
+from ai_quant.data.sources.numbers import parse_numbers
 
 _LEAST_ORDERED = 6  # columns; of fewer, a sample's values are too often in order by chance
 _LEAST_ROWS = 8  # that tell the range of a column
@@ -12,11 +12,12 @@ _LEAST_ROWS = 8  # that tell the range of a column
 
 def could_be_names(cells: Sequence[str], later: Sequence[Sequence[str]]) -> bool:
     """Return whether a row's numbers are all different, and unlike those of the rows below it."""
-    places = [place for place, cell in enumerate(cells) if not np.isnan(number_or_nan(cell))]
-    first = np.array([number_or_nan(cells[place]) for place in places])
-    table = np.array([[number_or_nan(row[place]) if place < len(row) else np.nan for place in places] for row in later])
-    if len(first) < 2 or len(set(first)) < len(first):
+    values = parse_numbers(cells)
+    places = np.flatnonzero(~np.isnan(values))
+    first = values[places]
+    if len(first) < 2 or len(np.unique(first)) < len(first):
         return False
+    table = np.array([parse_numbers([*row[: len(cells)], *[""] * (len(cells) - len(row))])[places] for row in later])
     table = table[~np.isnan(table).any(1)]
     if not len(table):
         return False

@@ -14,10 +14,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from ai_quant.base.files import read_text
 from ai_quant.data.arrays import readable
 from ai_quant.data.labels import LABEL_COLUMNS
-from ai_quant.data.sources.numbers import COMMA, POINT, is_number, parse_number
+from ai_quant.data.sources.numbers import COMMA, POINT, is_number, parse_number, parse_numbers
 from ai_quant.data.sources.numeric_header import could_be_names
 from ai_quant.errors import DataError, listing, one_line
 
@@ -25,6 +27,7 @@ MAX_FILE_BYTES = 2 << 30
 MAX_LINE_CHARACTERS = 32 << 20
 TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum|summe):?", re.IGNORECASE)
 _SEPARATORS = ",\t;| "  # of those that fit equally well, the first wins
+_OTHER_SEPARATORS = re.compile(r"[\t;|]")
 # The separator and the header are told from the first rows. More would make wide tables slow to open.
 _LOOKED_AT_ROWS = 40
 _LOOKED_AT_CELLS = 20_000
@@ -159,14 +162,15 @@ def _separator_score(rows: Sequence[Row]) -> tuple[bool, float, int]:
         return False, 0, 0
     usual_width, usual_count = _commonest(numeric)
     rows_of_that_width = sum(width == usual_width for width, _ in numeric)
-    unsplit_cells = sum(any(mark in cell for mark in "\t;|") for _, cells in rows for cell in cells)
+    unsplit = (cells for _, cells in rows if _OTHER_SEPARATORS.search("".join(cells)))
+    unsplit_cells = sum(bool(_OTHER_SEPARATORS.search(cell)) for cells in unsplit for cell in cells)
     is_regular = 2 * rows_of_that_width > len(numeric) and 2 * unsplit_cells < len(rows)
     share_of_numbers = usual_count / usual_width * len(numeric) / len(rows)
     return is_regular, share_of_numbers, sizes[0][0] == usual_width
 
 
 def _count_numbers(cells: Sequence[str]) -> int:
-    return sum(map(is_number, cells))
+    return int(np.isfinite(parse_numbers(cells)).sum())
 
 
 def _is_data(cells: Sequence[str], usual_numbers: int) -> bool:
@@ -202,15 +206,15 @@ def _first_sample(path: Path, rows: Sequence[Row], usual_numbers: int, has_heade
 def _is_header(rows: Sequence[Row], index: int) -> bool:
     """Return whether a row with numbers names the columns, as pandas does with 0, 1, 2."""
     cells = rows[index][1]
-    later_cells = [cell for _, later in rows[index + 1 :] for cell in later]
-    if not later_cells:
+    if index + 1 == len(rows):
         return False
+    later_cells = (cell for _, later in rows[index + 1 :] for cell in later)
     names_a_label = any(cell.lower() in LABEL_COLUMNS and cell.lower() != "y" for cell in cells)  # "y" may be "yes"
     is_commented_out = cells[0] == "#" or cells[0].startswith("# ")  # as numpy.savetxt writes a header
     if is_commented_out or names_a_label:
         return any(map(is_number, later_cells))
-    numbers = [cell for cell in cells if is_number(cell)]
-    counts_from_zero = len(numbers) > 1 and numbers == [str(number) for number in range(len(numbers))]
+    numbers = list(itertools.compress(cells, np.isfinite(parse_numbers(cells))))
+    counts_from_zero = len(numbers) > 1 and all(cell == str(number) for number, cell in enumerate(numbers))
     if index > 0 or not counts_from_zero:
         return False
     has_fractions = any(is_number(cell) and not cell.isdecimal() for cell in later_cells)

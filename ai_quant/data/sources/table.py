@@ -19,7 +19,7 @@ from ai_quant.data.labels import LABEL, LABEL_COLUMNS
 from ai_quant.data.row_numbers import is_row_name, numbers_the_rows
 from ai_quant.data.sources.base import ClassesLike, DataSource, Part, Wanted
 from ai_quant.data.sources.classes import numbered
-from ai_quant.data.sources.numbers import COMMA, POINT, is_number, parse_number
+from ai_quant.data.sources.numbers import COMMA, POINT, is_number, parse_number, parse_numbers
 from ai_quant.data.sources.sheet import TOTAL, Sheet, is_comment
 from ai_quant.data.sources.windows import Layout, evenly_spelled, is_clock, layout_of, window_starts
 from ai_quant.errors import DataError, listing, suggest
@@ -29,6 +29,8 @@ from ai_quant.litert.model.graph import Tensor
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")  # workbooks, to be refused by name
 _AVERAGE = re.compile(r"(grand )?(average|mean):?", re.IGNORECASE)
 _PROBED_ROWS = 20  # enough to tell a column of text from one of numbers
+_MOST_EXTRAS = 1 << 16  # columns that are no features; spreadsheets hold a quarter as many
+_MOST_NAMED = 6  # columns in a message
 _NUMBERED = re.compile(r"(\D*)([0-9]{1,9})\]?")
 
 
@@ -148,6 +150,8 @@ class CsvFile(DataSource):
             return {name: _named_after(sheet, name, tensor) for name, tensor in inputs.items()}
         ((name, tensor),) = inputs.items()
         size = math.prod(coercion.row_shape(tensor))
+        if not self.columns and 0 < size < sheet.width - _MOST_EXTRAS:
+            raise self._misfit(sheet, range(sheet.width), size)
         columns = self._chosen(sheet) or [i for i in range(sheet.width) if i != label]
         if not _fills(len(columns), size) and (
             channels := self._log_columns(sheet, columns, coercion.row_shape(tensor), wanted)
@@ -157,18 +161,20 @@ class CsvFile(DataSource):
             columns = _without_extras(sheet, columns, size, wanted)
         chosen = set(columns)
         if not _fills(len(columns), size):
-            titles = listing((_title(sheet, i) for i in columns), 6)
-            fix = "name the label with --label-column (label_column=), or the features with --columns (columns=)"
-            log = "give one sample on each row, or for a log name its channels with --columns, and pass --stride"
-            raise DataError(
-                f"{self.path}: it has {text.counted(len(columns), 'column')} of features ({titles}), but the model "
-                f"takes {abs(size):,}; {fix if len(columns) > size else log}"
-            )
+            raise self._misfit(sheet, columns, size)
         if not self.columns and size > 1:
             _refuse_stand_ins(sheet, columns, label)
         if not self.columns and _is_shuffled([_plain(title) for i, title in enumerate(sheet.header) if i in chosen]):
             wanted.warn(f"its columns are numbered out of order, and {_order(sheet, columns)}")
         return {name: columns}
+
+    def _misfit(self, sheet: Sheet, columns: Sequence[int], size: int) -> DataError:
+        fix = "name the label with --label-column (label_column=), or the features with --columns (columns=)"
+        log = "give one sample on each row, or for a log name its channels with --columns, and pass --stride"
+        return DataError(
+            f"{self.path}: it has {text.counted(len(columns), 'column')} of features ({_titles(sheet, columns)}), but "
+            f"the model takes {abs(size):,}; {fix if len(columns) > size else log}"
+        )
 
     def _labels(self, names: Sequence[str], mark: str, wanted: Wanted) -> np.ndarray | None:
         """Return the number of each row's class, or None if the cells cannot serve as labels."""
@@ -189,8 +195,8 @@ class _Matrix:
         self._row_bytes = np.dtype(float).itemsize * width
         self._file = scratch_file()
 
-    def append(self, numbers: Sequence[float | None]) -> None:
-        self._file.write(np.array(numbers, float).tobytes())
+    def append(self, numbers: np.ndarray) -> None:
+        self._file.write(numbers.tobytes())
         self.count += 1
 
     def rows(self, columns: slice, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
@@ -220,14 +226,15 @@ def _by_row(matrix: _Matrix, inputs: Mapping[str, Tensor], by_input: Mapping[str
 
 def _samples(
     sheet: Sheet, columns: Sequence[int], label: int | None, mark: str, wanted: Wanted
-) -> Iterator[tuple[list[str], list[float | None]]]:
+) -> Iterator[tuple[list[str], np.ndarray]]:
     """Yield each sample's cells and numbers. A warning or an error names any other row, except a comment."""
     for line in sheet.skipped_lines:
         wanted.warn(f"line {line} is left out, as it is taken for a title or a header")
     pending = None  # a line of words may close the table, and is an error only if a sample follows it
     for line, cells in sheet.data_rows():
-        numbers = [parse_number(_cell(cells, i), mark) for i in columns]
-        is_faulty = None in numbers or len(cells) > sheet.width
+        padded = cells + [""] * (sheet.width - len(cells))
+        numbers = parse_numbers([padded[i] for i in columns], [mark])
+        is_faulty = bool(np.isnan(numbers).any()) or len(cells) > sheet.width
         lacks_label = label is not None and not _cell(cells, label)
         if is_faulty and is_comment(cells) and sum(map(is_number, cells)) < 2:
             continue
@@ -270,14 +277,12 @@ def _fills(columns: int, size: int) -> bool:
     return columns > 0 and columns % size == 0
 
 
-def _fault(
-    sheet: Sheet, line: int, cells: Sequence[str], columns: Sequence[int], numbers: Sequence[float | None]
-) -> DataError:
+def _fault(sheet: Sheet, line: int, cells: Sequence[str], columns: Sequence[int], numbers: np.ndarray) -> DataError:
     """Return the error for a row that is no whole sample."""
     where = f"{sheet.path}, line {line}"
     if len(cells) > sheet.width:
         return DataError(f"{where}: it has {len(cells)} cells, and the table {sheet.width}; remove or quote the extra")
-    column = columns[numbers.index(None)]
+    column = columns[np.isnan(numbers).argmax()]
     where = f"{where}, column {_title(sheet, column)}"
     cell = _cell(cells, column)
     if not cell:
@@ -295,7 +300,7 @@ def _without_extras(sheet: Sheet, columns: list[int], size: int, wanted: Wanted)
     numeric = filled.copy()
     for cells in rows:
         filled[: len(cells)] |= np.fromiter(map(bool, cells), bool)
-        numeric[: len(cells)] |= np.fromiter(map(is_number, cells), bool)
+        numeric[: len(cells)] |= np.isfinite(parse_numbers(cells))
     names = dict(enumerate(map(_plain, sheet.header)))
     columns = [i for i in columns if filled[i] or names.get(i)]
     counters = [i for i in columns if i in names and (is_row_name(names[i]) or (not names[i] and i == columns[0]))]
@@ -342,8 +347,9 @@ def _is_shuffled(titles: Sequence[str]) -> bool:
 
 
 def _order(sheet: Sheet, columns: Sequence[int]) -> str:
-    titles = listing((_title(sheet, i) for i in columns), 6)
-    return f"the features are fed in the file's order ({titles}); for another, pass --columns (columns=)"
+    return (
+        f"the features are fed in the file's order ({_titles(sheet, columns)}); for another, pass --columns (columns=)"
+    )
 
 
 def _named_after(sheet: Sheet, name: str, tensor: Tensor) -> list[int]:
@@ -377,6 +383,11 @@ def _title(sheet: Sheet, column: int) -> str:
     """Return how a message names a column."""
     name = _cell(sheet.header, column)
     return f'"{text.shortened(name, 30)}"' if name else str(column + 1)
+
+
+def _titles(sheet: Sheet, columns: Sequence[int]) -> str:
+    named = ", ".join(_title(sheet, i) for i in columns[:_MOST_NAMED])
+    return f"{named} and {len(columns) - _MOST_NAMED} more" if len(columns) > _MOST_NAMED else named
 
 
 def _plain(name: str) -> str:
