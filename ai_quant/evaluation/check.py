@@ -13,14 +13,16 @@ from ai_quant.evaluation.metrics import ErrorStats, OutputErrors, output_title
 from ai_quant.evaluation.modes import CONFIRMING_SAMPLES, disagreements
 from ai_quant.litert.model.calls import Sample
 from ai_quant.litert.model.graph import Graph
+from ai_quant.litert.ops.kernel import Kernel
 from ai_quant.litert.runtime.model_process import RunRequest
-from ai_quant.litert.runtime.ports import MAX_SYNTHETIC_VALUES
+from ai_quant.litert.runtime.ports import MAX_SYNTHETIC_VALUES, SignatureSpec
 from ai_quant.litert.runtime.recording import Recording, record_all
 from ai_quant.pipeline.calibration.statistics import Range
 
 VERIFIED = "verified"
 LOADED = "loaded"
 UNVERIFIED = "unverified"
+MOST_PLAIN_PRODUCTS = 1 << 30  # of one call; that kernel takes some 3 ns for each
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,13 @@ class _Checker:
         self, samples: Sequence[Sample], more_samples: Callable[[], Sequence[Sample]], is_real_data: bool
     ) -> RunCheck:
         """Check that the model runs alike with and without XNNPACK. The plain kernels can be a hundred times slower."""
-        self._samples = samples
-        recordings = record_all([self._request, replace(self._request, xnnpack=False)], samples)
+        slow = _slow_without_xnnpack(self._quantized, self._request)
+        self._samples = samples = sorted(samples, key=lambda sample: sample[0] in slow)
+        plain = replace(self._request, xnnpack=False)
+        if slow:
+            count = sum(key not in slow for key, _ in samples)
+            plain = replace(plain, sample_limit=count, load_only=not count)
+        recordings = record_all([self._request, plain], samples)
         passed = []
         original_error = None
         for recording in recordings:
@@ -99,7 +106,7 @@ class _Checker:
             original_error = before.error and before.error.reason
             if before.error is None:
                 passed.append(recording)
-        if not passed:
+        if all(recording.request.load_only for recording in passed):
             hint = "" if is_real_data else "; if synthetic inputs are the cause, pass data"
             return _unverified(f"LiteRT cannot run the original either ({original_error})", hint)
 
@@ -111,8 +118,11 @@ class _Checker:
             found = self._with_stored_shapes(found, passed[0].request)
         if self._request.is_large:
             found = replace(found, detail=f"{found.detail}, some layers at a time")
-        if len(passed) == 2:
-            warnings = disagreements(self._original, (passed[0], passed[1]), self._samples, more_samples)
+        if len(passed) == 2 and not plain.load_only:
+            modes = passed[0], passed[1]
+            warnings = disagreements(
+                self._original, modes, samples, lambda: [own for own in more_samples() if own[0] not in slow]
+            )
             found = replace(found, warnings=(*found.warnings, *warnings))
         return found
 
@@ -183,6 +193,20 @@ def _each_signature_first(samples: Sequence[Sample]) -> list[Sample]:
     return [*firsts.values(), *others]
 
 
+def _slow_without_xnnpack(graph: Graph, request: RunRequest) -> set[str]:
+    """Return the signatures that the plain kernel for weights in blocks would take many seconds over."""
+
+    def is_slow(spec: SignatureSpec) -> bool:
+        key = spec.key if spec.key_in_file is None else spec.key_in_file
+        ops = next(graph.subgraphs[own.subgraph].ops for own in graph.entry_points if own.key == key)
+        layers = (op for op in ops if op.kind == "FULLY_CONNECTED")
+        blockwise = (op for op in layers if "block" in Kernel.of(graph, op).granularities)
+        products = (graph.tensors[op.outputs[0]].size * graph.tensors[op.inputs[1]].shape[-1] for op in blockwise)
+        return sum(products) > MOST_PLAIN_PRODUCTS
+
+    return {spec.key for spec in request.signatures if is_slow(spec)}
+
+
 def _needs_resizing(graph: Graph, samples: Sequence[Sample]) -> bool:
     inputs = {signature.key: signature.inputs for signature in graph.entry_points}
     return any(
@@ -210,6 +234,8 @@ def _mode(recording: Recording) -> str:
 
 
 def _modes(passed: Sequence[Recording]) -> str:
+    if len(passed) > 1 and passed[1].request.sample_limit is not None:
+        return "it runs in LiteRT with XNNPACK; without it, its largest calls would be very slow, and were not run"
     if len(passed) > 1:
         return "it runs in LiteRT, with and without XNNPACK"
     return f"it runs in LiteRT {_mode(passed[0])}, the only mode in which the original runs"

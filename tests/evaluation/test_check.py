@@ -9,6 +9,7 @@ import pytest
 import ai_quant
 from ai_quant.base.children import SPAWN_VARIABLE
 from ai_quant.errors import CheckError, InaccurateError
+from ai_quant.evaluation import check
 from ai_quant.litert.model.constants import InMemory
 from ai_quant.litert.model.edit import Edit
 from ai_quant.litert.model.qparams import QParams
@@ -25,8 +26,8 @@ def sabotage(monkeypatch):
     def install(label, **changes):
         lower = pipeline.lower
 
-        def faulty(plan, settings):
-            edit = Edit(lower(plan, settings))
+        def faulty(*arguments):
+            edit = Edit(lower(*arguments))
             edit.change_tensor(next(t.id for t in edit.tensors.values() if t.label == label), **changes)
             return edit.finish()
 
@@ -117,3 +118,14 @@ def test_a_result_without_a_path_lives_in_a_file_that_goes_with_it(tmp_path):
     assert (tmp_path / "kept.tflite").read_bytes() == result.quantized_model
     del result
     assert not path.parent.exists()
+
+
+@pytest.mark.parametrize("has_data", [True, False])
+def test_a_call_with_many_products_in_blocks_runs_only_with_xnnpack(monkeypatch, has_data):
+    model, data = two_layers()
+    arguments = model, "dynamic_wi4b32_afp32", data if has_data else None
+    assert "with and without" in ai_quant.quantize(*arguments, allow_inaccurate=True).report.check.detail
+    monkeypatch.setattr(check, "MOST_PLAIN_PRODUCTS", 1)
+    found = ai_quant.quantize(*arguments, allow_inaccurate=True).report.check
+    assert found.status == "verified" and "were not run" in found.detail
+    assert "with and without" in ai_quant.quantize(model, "dynamic_wi8_afp32").report.check.detail
