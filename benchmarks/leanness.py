@@ -3,7 +3,7 @@
     python -m benchmarks.leanness ZOO [PART ...] [--release FOLDER] [--models NAME ...] [--folder DIR]
 
 ZOO has a folder for each model from PyTorch, with model.tflite, calibration.npz and evaluation.npz. The parts are
-`transformers`, `named`, `float16` and `searches`. The last needs a checkout of release 0.1.0 to compare with.
+`transformers`, `named`, `float16`, `rivals` and `searches`. The last needs a checkout of release 0.1.0 to compare with.
 Exits with 1 if a goal is missed. The goals for time hold on a CPU with VNNI. Where the product is still short of an
 aim, that is printed, and a floor takes its place: for DETR from samples, and for the time of the searches.
 """
@@ -24,14 +24,15 @@ import numpy as np
 
 from ai_quant.litert.runtime.session import quiet
 from benchmarks.default_command import Goals, models_with_samples
-from benchmarks.environments import keep_bytecode
+from benchmarks.environments import keep_bytecode, python_of
+from benchmarks.judges import WITHOUT_NETWORK
 from benchmarks.outside import PROJECT
 from benchmarks.tools.detectors import MATCHED
 from benchmarks.tools.footprint import ratios
 from benchmarks.tools.judge import run_model, snr_db
 from benchmarks.tools.task_judges import detr_overlaps
 
-PARTS = ("transformers", "named", "float16", "searches")
+PARTS = ("transformers", "named", "float16", "rivals", "searches")
 # By model and number of samples: the most time and RAM over float's, and the least SNR, or IoU for DETR.
 TRANSFORMERS = {
     ("distilbert-sst2", 0): (0.30, 0.35, 30),
@@ -49,6 +50,7 @@ SEARCHED = (
     *("resnet18", "minilm", "deit-tiny"),
 )
 DYNAMIC = (*SEARCHED, "palm_detection_lite", "mobilenetv3", "efficientnet-b0", "distilbert-sst2", "dinov2-small")
+RIVALLED = {"hand_landmark_lite": False, "tiny_person": False, "resnet18": False, "minilm": True}  # is a transformer
 _EVALUATED = {"vit-base": 24, "detr": 48, "dinov2-small": 32, "distilbert-sst2": 256}  # samples, or else 64
 
 
@@ -79,13 +81,10 @@ class Subject:
 
     def run(self, recipe: str, count: int = 0, project: Path = PROJECT) -> Result:
         """Quantize from so many samples with the ai_quant in `project`, and judge the result on others."""
-        output, given = self._scratch / "result.tflite", self._scratch / "given.npz"
+        output = self._scratch / "result.tflite"
         command = [sys.executable, "-m", "ai_quant", "quantize", self._model, "-r", recipe, "-o", output, "--force"]
         command += ["--allow-inaccurate"] * (project == PROJECT)
-        if count:
-            with np.load(self._samples / "calibration.npz") as arrays:
-                np.savez(given, **{key: own[:count] for key, own in arrays.items()})
-            command += ["-d", given]
+        command += ["-d", self._given(count)] if count else []
         start = time.perf_counter()
         with subprocess.Popen(
             list(map(str, command)), cwd=project, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
@@ -104,6 +103,22 @@ class Subject:
         result = Result(*(round(float(own), 3) for own in (*costs, size, *footprint, worst, statistics.mean(snrs))))
         print(f"{self.name}, {recipe}, {count} samples, {project.name}: {result}", flush=True)
         return result
+
+    def run_rival(self, rival: str, count: int) -> dict[str, float]:
+        """Return the figures of a rival from so many samples. The folder keeps them."""
+        kept, judged = self._scratch / f"{rival}-{self.name}-{count}.json", self._scratch / "judged.npz"
+        if not kept.exists():
+            np.savez(judged, **self._evaluation)
+            tool = [python_of("rivals"), "-m", "benchmarks.tools.rivals", rival]
+            arguments = [self._model, self._given(count), judged, kept, *["--transformer"] * RIVALLED[self.name]]
+            command = [*WITHOUT_NETWORK, *map(str, tool + arguments)]  # NNCF may report its use
+            subprocess.run(command, cwd=PROJECT, stdout=sys.stderr, check=True)
+        return dict(json.loads(kept.read_text()))
+
+    def _given(self, count: int) -> Path:
+        with np.load(self._samples / "calibration.npz") as arrays:
+            np.savez(self._scratch / "given.npz", **{key: own[:count] for key, own in arrays.items()})
+        return self._scratch / "given.npz"
 
     def run_once(self, recipe: str, count: int, project: Path) -> Result:
         """Return the figures that the folder has of such a run, or else make it and keep them."""
@@ -163,6 +178,18 @@ def float16(subjects: Subjects) -> Goals:
     }
 
 
+def rivals(subjects: Subjects) -> Goals:
+    goals = {}
+    for subject in subjects.named(list(RIVALLED)):
+        subject.run("static_wi8_ai8", 16)
+        ours = subject.run("auto", 16)
+        for rival in ("nncf", "onnxruntime"):
+            theirs = subject.run_rival(rival, 16)
+            print(f"{subject.name}, {rival}, 16 samples: {theirs}", flush=True)
+            goals[f"{subject.name}: auto is as accurate as {rival}"] = ours.mean_db >= theirs["mean_db"]
+    return goals
+
+
 def searches(subjects: Subjects, release: Path) -> Goals:
     pairs: dict[str, list[tuple[Result, Result]]] = {"static_wi8_ai8_best": [], "auto": []}
     for subject in subjects.named(SEARCHED):
@@ -187,7 +214,7 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", metavar="|".join(PARTS))
     parser.add_argument("--release", type=Path, metavar="FOLDER")
     parser.add_argument("--models", nargs="+")
-    parser.add_argument("--folder", type=Path, help="keep the samples and the release's figures here, for the next run")
+    parser.add_argument("--folder", type=Path, help="keep samples, and the figures of the release and the rivals, here")
     arguments = parser.parse_args()
     parts = arguments.parts or PARTS
     if not set(parts) <= set(PARTS) or ("searches" in parts and not arguments.release):
@@ -198,7 +225,7 @@ def main() -> int:
         folder.mkdir(parents=True, exist_ok=True)
         keep_bytecode(folder / "bytecode", *filter(None, (PROJECT, arguments.release)))
         subjects = Subjects(arguments.zoo, folder, arguments.models)
-        for part in (transformers, named, float16):
+        for part in (transformers, named, float16, rivals):
             goals |= part(subjects) if part.__name__ in parts else {}
         goals |= searches(subjects, arguments.release) if "searches" in parts else {}
     for goal, is_met in goals.items():
