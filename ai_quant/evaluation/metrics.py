@@ -36,7 +36,9 @@ def rounded(value: float) -> float | None:
 
 
 def power(values: np.ndarray) -> float:
-    return float(np.vdot(values, values).real)
+    # Not by BLAS, whose threads would spin for longer than this takes.
+    flat = values.reshape(-1)
+    return float(np.einsum("i,i", flat, flat.conj()).real)
 
 
 @dataclass

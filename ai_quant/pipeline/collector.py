@@ -1,5 +1,6 @@
 """Collect the statistics that recipes read. Each kind is observed once, however many recipes are built."""
 
+import itertools
 import os
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -8,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from ai_quant.algorithms.registry import Plugin
+from ai_quant.base.deadline import Deadline
 from ai_quant.base.progress import track
 from ai_quant.data.split import Split
 from ai_quant.errors import PlanError
@@ -38,6 +40,7 @@ class Collector:
         self._ranges: dict[Hashable, Statistics] = {}
         self._rewritten: dict[bool, Statistics] = {}  # by `Needs.histograms`
         self._hessians: dict[Hashable, Statistics] = {}
+        self._channels: ChannelStatisticsByTensor | None = None
 
     @classmethod
     def of(cls, job: Job, split: Split | None) -> "Collector":
@@ -60,12 +63,27 @@ class Collector:
         elif self._job.given_statistics is not None:
             statistics = self._collect_ranges(needs)
         if needs.channels:
-            statistics = replace(statistics, channels=self._channel_statistics)
+            self.observe_channels(Deadline())
+            statistics = replace(statistics, channels=self._channels or {})
         if needs.hessians and self._job.given_statistics is None:  # saved statistics hold their own
             statistics = statistics.with_extras(self._collect_hessians(needs))
         if self._split and (needs.ranges or needs.hessians or recovers):
             self._split.samples.refuse_if_wrong()
         return statistics
+
+    def observe_channels(self, deadline: Deadline) -> bool:
+        """Collect what the quick steps of recovery read, and return whether that ended in time. No part is kept."""
+
+        def collect(samples: Iterator[Sample]) -> ChannelStatisticsByTensor | None:
+            channels = ChannelObserver(_tensor_count(self._job.original), self._job.settings.working_memory)
+            self._observe({}, itertools.takewhile(lambda _: not deadline.has_passed, samples), channels.add)
+            return None if deadline.has_passed else channels.channel_statistics()
+
+        if self._channels is None and not deadline.has_passed:
+            assert self._split
+            samples = track(self._split.fit_subset, "observing channels", "sample")
+            self._channels = run_isolated(self._job.original, collect, samples)
+        return self._channels is not None
 
     def rewritten_statistics(self, graph: Graph, needs: Needs) -> Statistics:
         """Return the statistics of the tensors that recovery has put into `graph`. Each is observed once."""
@@ -152,16 +170,6 @@ class Collector:
         if key not in self._hessians:
             self._hessians[key] = self.hessians(needs.rules, self._split.fit(), layerwise=False)
         return self._hessians[key]
-
-    @cached_property
-    def _channel_statistics(self) -> ChannelStatisticsByTensor:
-        def collect(samples: Iterator[Sample]) -> ChannelStatisticsByTensor:
-            channels = ChannelObserver(_tensor_count(self._job.original), self._job.settings.working_memory)
-            self._observe({}, samples, channels.add)
-            return channels.channel_statistics()
-
-        assert self._split
-        return run_isolated(self._job.original, collect, track(self._split.fit_subset, "observing channels", "sample"))
 
     def _observe_rewritten(self, graph: Graph, labels: Collection[str], needs: Needs) -> Statistics:
         def collect(samples: Iterator[Sample]) -> Statistics:

@@ -12,12 +12,13 @@ from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, STATIC_8, STATIC_16,
 from ai_quant.recipes.rules import Recipe
 from ai_quant.search.candidates import Candidate, Candidates
 from ai_quant.search.constraint import Constraint
+from ai_quant.search.effort import without_reconstruction
 from ai_quant.search.estimators import with_noise
 from ai_quant.search.footprint_meter import MOST_TIMED_RATIO
 from ai_quant.search.goals import Anticipating, LeastCost
 from ai_quant.search.loop import Trial, search
 from ai_quant.search.problem import BYTES, NOISE, RAM, SECONDS, Assignment, Costs, Problem
-from ai_quant.search.space import ROUNDING_SHARE, SearchSpace, without_reconstruction
+from ai_quant.search.space import ROUNDING_SHARE, SearchSpace
 from ai_quant.search.timing import is_slow, most_ram, retimed
 
 GOAL_DB = AMPLE_DB  # the quality of every output

@@ -13,7 +13,7 @@ from ai_quant.pipeline.job import Job
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECONSTRUCTION_STEPS, RECOVERY_STEPS, SMOOTH
 from ai_quant.search.candidates import Candidate, Candidates
-from ai_quant.search.effort import effort_of, with_steps
+from ai_quant.search.effort import effort_of, timely_steps, with_steps
 from ai_quant.search.measuring import CandidateEvaluator
 
 Steps = tuple[str, ...]
@@ -30,7 +30,7 @@ class RecoverySearch:
 
     def __init__(self, job: Job, recipe: Recipe, is_allowed: Callable[[Build], bool] | None = None) -> None:
         self._is_allowed = is_allowed
-        split = job.require_samples(recipe)
+        self._split = split = job.require_samples(recipe)
         self._judged = judged = split.validation
         self._job = job
         self._recipe = recipe
@@ -50,7 +50,7 @@ class RecoverySearch:
             return _remarked(plain, f"no recovery, as LiteRT cannot run the model to measure it ({cause.reason})")
 
         effort = effort_of(self._recipe.settings)
-        usual = RECOVERY_STEPS
+        usual: Steps = RECOVERY_STEPS
         # Where all steps together clearly gain, leaving one out seldom gains more, and that takes most of the time.
         is_clear = effort.best_reconstructions == 1 and self._try(usual) - baseline > _CHANCE_DB + _margin_db(plain)
         if not is_clear:
@@ -104,7 +104,7 @@ class RecoverySearch:
 
     def _wins_on_fitted(self, chosen: Candidate, plain: Candidate) -> bool:
         """A small gain may be chance. It is, if the samples that favour the recovery do not show it."""
-        fitted = self._job.require_samples(self._recipe).fit_subset
+        fitted = self._split.fit_subset
         evaluator = CandidateEvaluator(self._job, lambda: fitted, task=self._recipe.settings.task)
         before, after = (_mean_quality(Candidate(own.built, evaluator)) for own in (plain, chosen))
         return after > before
@@ -116,7 +116,7 @@ class RecoverySearch:
 
     def _try(self, steps: Steps) -> float:
         """Return the merit of these steps, or the lowest possible if LiteRT cannot run the result, or time is up."""
-        if self._job.deadline.has_passed:
+        if self._job.deadline.has_passed or timely_steps(self._job, self._split, steps) != steps:
             return -SNR_LIMIT_DB
         try:
             self._merits[steps] = self._merit(self._candidate(steps))

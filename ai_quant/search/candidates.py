@@ -1,5 +1,6 @@
 """The models that a search tries. Each is built once, and measured once."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from absl import logging
@@ -8,10 +9,11 @@ from ai_quant.evaluation.footprint import Footprint
 from ai_quant.evaluation.metrics import Output
 from ai_quant.evaluation.quality import Quality
 from ai_quant.litert.model.writer import size_of
-from ai_quant.pipeline.build import Build, build
+from ai_quant.pipeline.build import Build, Prepared, finish, plan, prepare
 from ai_quant.pipeline.job import Job
 from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import RECONSTRUCTION_STEPS, Settings
+from ai_quant.search.effort import with_steps, without_reconstruction
 from ai_quant.search.measuring import CandidateEvaluator
 
 
@@ -68,13 +70,22 @@ class Candidates:
     def get(self, recipe: Recipe) -> Candidate:
         """Return the candidate of an explicit recipe, building it unless it is known."""
         for known, candidate in self._known:
-            # Equal recipes give equal bytes, but their explanations also quote the rules' reasons.
-            if known == recipe and _reasons(known) == _reasons(recipe):
+            if _are_alike(known, recipe):
                 return candidate
-        candidate = Candidate(build(self._job, recipe), self._evaluator)
+        candidate = Candidate(finish(self._job, plan(self._job, self._prepared(recipe))), self._evaluator)
         self._known.append((recipe, candidate))
         return candidate
 
+    def _prepared(self, recipe: Recipe) -> Prepared:
+        """Prepare the recipe, unless a candidate lacks only its slow steps, which come after planning."""
+        quick = with_steps(recipe, without_reconstruction(recipe.settings.steps))
+        for known, candidate in self._known if quick.settings.steps else ():
+            if _are_alike(known, quick):
+                prepared = candidate.built.prepared
+                return replace(prepared, recipe=replace(prepared.recipe, settings=recipe.settings))
+        return prepare(self._job, recipe)
 
-def _reasons(recipe: Recipe) -> list[str]:
-    return [rule.why for rule in recipe.rules]
+
+def _are_alike(one: Recipe, other: Recipe) -> bool:
+    """Equal recipes give equal bytes, but their explanations also quote the rules' reasons."""
+    return one == other and [rule.why for rule in one.rules] == [rule.why for rule in other.rules]

@@ -6,6 +6,9 @@ search against the quality of its result. The other levels are a few times less 
 
 from dataclasses import dataclass, replace
 
+from ai_quant.data.split import Split
+from ai_quant.pipeline.collector import Collector
+from ai_quant.pipeline.job import Job
 from ai_quant.recipes.config import Mode
 from ai_quant.recipes.rules import ALL_OPS, Recipe
 from ai_quant.recipes.settings import EQUALIZATION_STEPS, RECOVERY_STEPS, SMOOTH, Settings
@@ -41,6 +44,17 @@ def effort_of(settings: Settings) -> Effort:
 def steps_of(settings: Settings) -> tuple[str, ...]:
     """Return the recovery steps that a search may use: those that the user lists, or else those of the effort."""
     return settings.recovery if isinstance(settings.recovery, tuple) else effort_of(settings).steps
+
+
+def timely_steps(job: Job, split: Split, steps: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the steps, or none if the job's deadline passes before their statistics are complete."""
+    is_late = without_reconstruction(steps) and not Collector.of(job, split).observe_channels(job.deadline)
+    return () if is_late else steps
+
+
+def without_reconstruction(steps: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the quick steps. Reconstruction takes dozens of passes over the samples, and the others none."""
+    return tuple(step for step in steps if step in EQUALIZATION_STEPS)
 
 
 def with_steps(recipe: Recipe, steps: tuple[str, ...]) -> Recipe:

@@ -27,6 +27,7 @@ Change = tuple[int, Precision | None]  # of a group: its weights get a precision
 _STEP_SECONDS = 40e-6  # to call one group from Python
 # More samples give steadier estimates, and each costs a partial run for every probe.
 _LEAST_PROBED = 3
+_STEADY_VALUES = 512  # of an output; one sample then shows its noise to a fraction of a decibel
 _PROBING_BYTES = 512 << 20  # of all their activations
 _GUESSED_NOISE = 1e-4  # from rounding one tensor to 8 bits
 
@@ -95,7 +96,9 @@ def probe(
 ) -> np.ndarray:
     """Return the noise of each probe at each output, on about so many samples of each signature, or else NaN."""
     activations = 4 * sum(tensor.size for tensor in plan.graph.tensors.values() if not tensor.is_constant)
-    count = max(int(min(affordable, _PROBING_BYTES / max(activations, 1))), _LEAST_PROBED)
+    sizes = (plan.graph.tensors[i].size for own in plan.graph.entry_points for i in own.outputs.values())
+    least = 1 if min(sizes, default=0) >= _STEADY_VALUES and not any(job.state.values()) else _LEAST_PROBED
+    count = max(int(min(affordable, _PROBING_BYTES / max(activations, 1))), least)
     keys = dict.fromkeys(key for key, _ in samples)
     chosen = [sample for key in keys for sample in evenly([own for own in samples if own[0] == key], count)]
     logging.debug("probing %d changes on %d samples", len(probes), len(chosen))

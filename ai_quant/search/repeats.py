@@ -9,10 +9,11 @@ from ai_quant.litert.ops.table import OPS
 from ai_quant.recipes.repeats import Repeats
 from ai_quant.recipes.rules import Recipe
 from ai_quant.search.candidates import Candidate
+from ai_quant.search.effort import without_reconstruction
 from ai_quant.search.goals import is_within
 from ai_quant.search.loop import Trial
 from ai_quant.search.problem import BYTES, NOISE, RAM, Assignment, Costs, Problem
-from ai_quant.search.space import SearchSpace, without_reconstruction
+from ai_quant.search.space import SearchSpace
 
 _ATTEMPTS = 4  # builds that may pass a limit
 _FIRST_SHARE = 0.97  # of the spare bytes, as their estimate is not exact

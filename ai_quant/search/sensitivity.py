@@ -5,12 +5,16 @@ inside a loop or a branch is changed in place, and its host runs, so its noise b
 """
 
 import itertools
+import threading
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
+from ai_quant.base.deadline import Deadline
+from ai_quant.base.parallel import for_each
 from ai_quant.base.progress import track
 from ai_quant.evaluation.metrics import Output, power
 from ai_quant.litert.model.calls import Feed, Sample
@@ -29,6 +33,7 @@ from ai_quant.search.op_groups import OpGroup, results_of
 Values = dict[int, np.ndarray]  # by tensor
 _MOST_NOISE = 10.0  # times the signal; it stands for NaN too
 _FOLLOWED_BYTES = 256 << 20  # of the activations of all probes that are under way
+_COARSE_VALUES = 1 << 15  # of the mean activation; with fewer, threads would only wait for Python
 _LIVE_TENSORS = 3  # of one run at one time, about
 
 
@@ -70,21 +75,40 @@ def measure(
             carried = {name: exact[-1][signature.outputs[result]] for name, result in ports.state.items()}
         named = ((at, name) for at, (key, name) in enumerate(outputs) if key == signature.key)
         watched = [(at, signature.outputs[part]) for at, name in named for part in signature.parts_of(name)]
-        signals = {tensor: sum(_power(values.get(tensor)) for values in exact) for _, tensor in watched}
         hosts = (groups[probe.group].host or groups[probe.group] for probe in probes)
         numbers = [number for number, host in enumerate(hosts) if host.subgraph == signature.subgraph]
-        width = chain.width(exact)
-        for start in track(range(0, len(numbers), width), "probing", "op"):
-            if job.deadline.has_passed:
-                break
-            runs = {number: _probed(plan, groups, probes[number], exact) for number in numbers[start : start + width]}
-            chain.follow([run for own_runs in runs.values() for run in own_runs], set(signals))
-            for number, own_runs in runs.items():
-                found = np.zeros(len(outputs))
-                for run, (at, tensor) in itertools.product(own_runs, watched):
-                    if tensor in run.changed and signals[tensor]:
-                        found[at] += _error(run.exact[tensor], run.changed[tensor]) / signals[tensor]
-                noises[number] = np.fmin(np.nan_to_num(noises[number]) + found, _MOST_NOISE)
+        starts = {number: partial(_probed, plan, groups, probes[number], exact) for number in numbers}
+        for number, found in _follow_all(chain, starts, exact, watched, len(outputs), job.deadline).items():
+            noises[number] = np.fmin(np.nan_to_num(noises[number]) + found, _MOST_NOISE)
+    return noises
+
+
+def _follow_all(
+    chain: "_Chain",
+    starts: Mapping[int, Callable[[], list["_Run"]]],
+    exact: Sequence[Values],
+    watched: Sequence[tuple[int, int]],
+    output_count: int,
+    deadline: Deadline,
+) -> dict[int, np.ndarray]:
+    """Return the noises of each probe that starts in time. `watched` has each output's number with its tensors."""
+    signals = {tensor: sum(_power(values.get(tensor)) for values in exact) for _, tensor in watched}
+    noises = {}
+    starting = threading.Lock()  # probes share lazy constants
+
+    def follow(numbers: Sequence[int]) -> None:
+        with starting:
+            runs = {number: starts[number]() for number in numbers}
+        chain.follow([run for own_runs in runs.values() for run in own_runs], set(signals))
+        for number, own_runs in runs.items():
+            noises[number] = found = np.zeros(output_count)
+            for run, (at, tensor) in itertools.product(own_runs, watched):
+                if tensor in run.changed and signals[tensor]:
+                    found[at] += _error(run.exact[tensor], run.changed[tensor]) / signals[tensor]
+
+    numbers, width = list(starts), chain.width(exact)
+    batches = track([numbers[start : start + width] for start in range(0, len(numbers), width)], "probing", "op")
+    for_each(follow, itertools.takewhile(lambda _: not deadline.has_passed, batches), chain.thread_limit(exact))
     return noises
 
 
@@ -120,6 +144,7 @@ class _Chain:
             if not group.is_boundary and (results := list(results_of(graph, group)))
         ]
         self._last_readers = {i: index for index, sources, _ in self._links for i in sources}
+        self._locks = {index: threading.Lock() for index, _, _ in self._links}  # threads are at different groups
 
     def width(self, exact: Sequence[Values]) -> int:
         """Return how many probes to follow at once: many only where that saves loading the groups again."""
@@ -127,6 +152,11 @@ class _Chain:
             return 1
         live_bytes = sum(_LIVE_TENSORS * max(value.nbytes for value in values.values()) for values in exact)
         return max(_FOLLOWED_BYTES // max(live_bytes, 1), 1)
+
+    def thread_limit(self, exact: Sequence[Values]) -> int | None:
+        """Return how many threads may follow probes side by side, or None for all."""
+        sizes = [value.size for value in exact[0].values()]
+        return None if self._keeps_loaded and sum(sizes) >= _COARSE_VALUES * len(sizes) else 1
 
     def run(self, inputs: Values) -> Values:
         """Return the inputs and the results of all groups."""
@@ -141,7 +171,8 @@ class _Chain:
         for index, sources, part in self._links:
             for run in runs:
                 if index > run.group and not sources.isdisjoint(run.changed):
-                    run.changed.update(_run(part, ChainMap(run.changed, run.exact).get))
+                    with self._locks[index]:
+                        run.changed.update(_run(part, ChainMap(run.changed, run.exact).get))
                     for tensor in sources - kept:
                         if self._last_readers[tensor] == index:
                             run.changed.pop(tensor, None)

@@ -28,7 +28,7 @@ from ai_quant.recipes.precisions import (
     Precision,
 )
 from ai_quant.recipes.rules import Recipe
-from ai_quant.recipes.settings import EQUALIZATION_STEPS, Settings
+from ai_quant.recipes.settings import Settings
 from ai_quant.search.effort import effort_of, with_steps
 from ai_quant.search.footprint_meter import ram_model
 from ai_quant.search.moments import crowded_moments, ram_by_moment
@@ -43,11 +43,6 @@ _DYNAMIC_SLOWDOWN = 1.1  # past which a dynamic op has nothing to offer over a w
 _OP_BYTES = 48
 _TENSOR_BYTES = 48
 _QPARAMS_BYTES = 36
-
-
-def without_reconstruction(steps: tuple[str, ...]) -> tuple[str, ...]:
-    """Return the quick steps. Reconstruction takes dozens of passes over the samples, and the others none."""
-    return tuple(step for step in steps if step in EQUALIZATION_STEPS)
 
 
 class SearchSpace:

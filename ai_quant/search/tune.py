@@ -16,7 +16,7 @@ from ai_quant.recipes.rules import Recipe
 from ai_quant.recipes.settings import Settings
 from ai_quant.search.candidates import Candidate, Candidates
 from ai_quant.search.constraint import Constraint
-from ai_quant.search.effort import steps_of
+from ai_quant.search.effort import steps_of, without_reconstruction
 from ai_quant.search.estimators import with_noise
 from ai_quant.search.goals import Leanest, LeastCost, LeastNoise, is_within
 from ai_quant.search.loop import Trial, search
@@ -24,7 +24,7 @@ from ai_quant.search.measuring import CandidateEvaluator
 from ai_quant.search.problem import BYTES, NOISE, RAM, SECONDS, Assignment, Costs, Problem
 from ai_quant.search.recipes import RecipeWriter
 from ai_quant.search.repeats import can_repeat, try_repeats, with_repeats
-from ai_quant.search.space import SearchSpace, without_reconstruction
+from ai_quant.search.space import SearchSpace
 
 TITLE = "tune"
 _LEAST_PROBING_SECONDS = 0.5  # in the cost model; less would save a tiny model no time that a user notices

@@ -11,7 +11,7 @@ from ai_quant.recipes.precisions import DYNAMIC_8, FLOAT16, ONE_SCALE, STATIC_8,
 from ai_quant.recipes.rules import Recipe
 from ai_quant.search.auto_search import LEAST_DB, MOST_GROWTH, AutoSearch
 from ai_quant.search.candidates import Candidates
-from ai_quant.search.effort import steps_of
+from ai_quant.search.effort import steps_of, timely_steps
 from ai_quant.search.int8_first import choose_int8_first
 from ai_quant.search.measuring import CandidateEvaluator
 from ai_quant.search.recipes import RecipeWriter
@@ -40,6 +40,8 @@ def choose_with_data(job: Job, recipe: Recipe, title: str) -> Recipe | Build:
     chosen = candidates.get(smoothed) if candidates and smoothed else None
     on_arena: tuple[str, ...] = ()
     if chosen is None or chosen.quality.cautious_db < LEAST_DB or is_slow(chosen):
+        if split and not settings.recovery:
+            steps = timely_steps(job, split, steps)
         space = SearchSpace(job, writer, precisions, steps if split else ())
         search = AutoSearch(space, space.problem, space.recipe, MOST_GROWTH)
         if candidates is None:

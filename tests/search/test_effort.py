@@ -15,8 +15,10 @@ from tests.support.nets import two_layers
 @pytest.fixture
 def built(monkeypatch):
     """Collects the recipe of each candidate that a search builds."""
-    recipes, build = [], candidates.build
-    monkeypatch.setattr(candidates, "build", lambda job, recipe: recipes.append(recipe) or build(job, recipe))
+    recipes, finish = [], candidates.finish
+    monkeypatch.setattr(
+        candidates, "finish", lambda job, planned: recipes.append(planned.recipe) or finish(job, planned)
+    )
     return recipes
 
 

@@ -7,6 +7,7 @@ import pytest
 import ai_quant
 from ai_quant.base.deadline import Deadline
 from ai_quant.errors import OutputError
+from ai_quant.pipeline.calibration.channel_statistics import ChannelObserver
 from ai_quant.search import auto_search, sensitivity
 from ai_quant.search.candidates import Candidates
 from tests.support import litert, rules
@@ -96,3 +97,10 @@ def test_the_recipe_that_explain_saves_gives_the_model_without_a_search(recipe, 
     assert ai_quant.quantize(model, tmp_path / "found.json", data).quantized_model == searched.quantized_model
     with pytest.raises(OutputError, match="already exists"):
         ai_quant.explain(model, recipe, data, save_recipe=tmp_path / "found.json")
+
+
+@pytest.mark.parametrize("recipe", ["auto", "static_wi8_ai8_best"])
+def test_a_search_without_time_collects_no_statistics_for_recovery(recipe, monkeypatch):
+    model, data = chain()
+    monkeypatch.setattr(ChannelObserver, "add", lambda *_: pytest.fail("it observed after its time was up"))
+    assert not ai_quant.quantize(model, recipe, data, time_budget=1e-6).recipe.get("recovery")

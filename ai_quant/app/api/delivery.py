@@ -84,7 +84,7 @@ def deliver(
         with replacing(path, overwrite) as scratch:
             recipe, report = _write_file(file, scratch, write)
             if demands.failure(report.verdict, report.measurement):
-                moved = _temporary(file, lambda kept: result_of(recipe, report, shutil.move(scratch, kept)))
+                moved = _temporary(file, lambda kept: result_of(recipe, report, Path(shutil.move(scratch, kept))))
                 _refuse_if_failed(file, moved, demands)
         result = result_of(recipe, report, path if path.exists() else path.resolve())  # as for "missing/../a.tflite"
     if output and is_firmware:

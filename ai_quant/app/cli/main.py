@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 from collections.abc import Sequence
 
@@ -29,6 +30,8 @@ def _own_the_process(as_json: bool) -> console.Interruption | None:
     console.open_streams()
     # Modules and graphs are many objects that stay alive. Searching them for garbage took a third of the time.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    # Idle threads of BLAS sleep at once. They would spin for a tenth of a second, at the start and after each product.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     atexit.register(gc.freeze)
     # Windows removes no file that is open, so there Ctrl-C must unwind. It has no other signal that can be caught.
     return None if sys.platform == "win32" else console.Interruption(as_json)

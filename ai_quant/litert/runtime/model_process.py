@@ -19,7 +19,7 @@ from ai_quant.litert.runtime.worker import Worker, worker
 
 # More or longer turns give a steadier latency, and make `compare` slower.
 _TIMING_TURNS = 3
-_TURN_SECONDS = 0.05
+_TURN_SECONDS = 0.015
 _TURN_RUNS = 100
 # Waiting for a core is no part of a model's time, but only Linux counts a thread's own time finely.
 _clock = time.thread_time if sys.platform == "linux" else time.perf_counter

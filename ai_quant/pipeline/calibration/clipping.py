@@ -24,7 +24,10 @@ def rounded(values: np.ndarray, bounds: Range, steps: int, symmetric: bool = Fal
         steps -= 1  # the lowest value stays unused
     scale = np.float32(max((high - low) / steps, 1e-30))
     first = round(low / scale)
-    return np.clip(np.rint(values / scale), first, first + steps) * scale
+    levels = values / scale
+    np.rint(levels, out=levels)
+    np.clip(levels, first, first + steps, out=levels)
+    return np.asarray(np.multiply(levels, scale, out=levels))
 
 
 def narrowed(bounds: Range, loss: Callable[[Range], float], symmetric: bool = False) -> Range:

@@ -66,7 +66,8 @@ class _ReaderLoss:
         abs_max = max(-bounds[0], bounds[1])
         low, high = (-abs_max, abs_max) if symmetric else bounds
         stored = rounded(rows, bounds, _STEPS, symmetric) if rounds else rows.clip(low, high)
-        errors = self._reading.view(stored) - self._wanted
+        errors = self._reading.view(stored)
+        errors -= self._wanted
         return float(self._row_weights @ (np.square(errors, out=errors) @ self._reading.channel_weights))
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ai_quant.base.parallel import mapped
 from ai_quant.litert.model.graph import ABSENT, Graph, Note, Op
 from ai_quant.litert.ops.activations import ANY, FLAT_OUTSIDE, result_limits
 from ai_quant.litert.ops.roles import Fixed, Shared
@@ -49,14 +50,19 @@ def choose_ranges(calibrated: CalibratedGraph) -> CalibratedGraph:
     chooser = _Chooser(calibrated, {i: root for root, group in groups.items() for i in group.tensors})
     ranges = dict(calibrated.ranges)
     chosen: dict[int, tuple[Range, str]] = {}
+    narrow = {}
     for root, group in groups.items():
         if _is_all_int16(calibrated, group.tensors) and not _has_fixed_result(group.producer):
             labels = (graph.tensors[i].label for i in group.tensors)
             ranges |= {label: _widened(ranges[label], _INT16_ROOM) for label in labels if label in ranges}
-        elif (bounds := chooser.choose(group)) and bounds != calibrated.range_of(root):
+        else:
+            narrow[root] = group
+    for root, bounds in zip(narrow, mapped(chooser.choose, list(narrow.values())), strict=True):
+        if bounds and bounds != calibrated.range_of(root):
             is_finer = np.ptp(bounds) < np.ptp(calibrated.range_of(root))
             chosen[root] = bounds, "for finer steps" if is_finer else "as new samples are likely to pass that"
-    for root, bounds, is_exact in scale_alignment.alignments(chooser.candidates):
+    candidates = {root: chooser.candidates[root] for root in narrow if root in chooser.candidates}  # in running order
+    for root, bounds, is_exact in scale_alignment.alignments(candidates):
         chosen[root] = bounds, f"so that {'it' if is_exact else 'its reader'} has less to round"
     notes = list(graph.notes)
     for root, (bounds, why) in chosen.items():
@@ -135,6 +141,7 @@ class _Chooser:
         self._losses = RangeLosses(calibrated, self._uses)
         self.candidates: dict[int, scale_alignment.Candidate] = {}
 
+    @np.errstate(over="ignore")  # as in the caller, whose setting a thread does not share
     def choose(self, group: _QParamsGroup) -> Range | None:
         """Return the best range for the group, or None if that is not ours to choose."""
         graph = self._graph

@@ -19,7 +19,8 @@ from ai_quant.litert.ops.layer import Layer
 
 # How many of a layer's positions to sample. More rows give a truer Hessian, and take memory and time.
 _FEWEST_ROWS = 4096
-_FEWEST_DEPTHWISE_ROWS = 1024  # each filter has few columns
+_FEWEST_INT8_ROWS = 2048
+_FEWEST_PLAIN_ROWS = 1024  # for a mean alone, or for a depthwise filter, which has few columns
 _ROWS_PER_COLUMN = 32
 _ROWS_PER_INT8_COLUMN = 8
 _MOST_VALUES = 1 << 25
@@ -47,7 +48,8 @@ class Rows:
 def rows_wanted(layer: Layer, is_rounded: bool, is_int8: bool) -> int:
     """Return at how many positions to sample a layer. Unless it `is_rounded`, only their mean counts."""
     columns = layer.weights.size // layer.outputs
-    fewest = _FEWEST_DEPTHWISE_ROWS if layer.is_depthwise else _FEWEST_ROWS
+    fewest = _FEWEST_INT8_ROWS if is_int8 else _FEWEST_ROWS
+    fewest = fewest if is_rounded and not layer.is_depthwise else _FEWEST_PLAIN_ROWS
     per_column = is_rounded * (_ROWS_PER_INT8_COLUMN if is_int8 else _ROWS_PER_COLUMN)
     return min(max(fewest, per_column * columns), _MOST_VALUES // (layer.groups * columns))
 
@@ -176,6 +178,14 @@ def _best_ridge(hessians: list[np.ndarray], crossed: list[np.ndarray]) -> float 
         best = ridge
         best_gain = gain
     return best
+
+
+def median_shift(weights: np.ndarray, encoded: np.ndarray, rows: Rows) -> np.ndarray:
+    """Return, by output, the median of what the layer's result lacks with `encoded` in the place of `weights`.
+
+    It is for a head over tokens or queries. A few of those change their answer, and their errors would move the rest.
+    """
+    return np.median(rows.errors + rows.inputs @ (weights - encoded).transpose(0, 2, 1), 1).reshape(-1)
 
 
 def bias_shift(weights: np.ndarray, encoded: np.ndarray, rows: Rows, rectified_bias: np.ndarray | None) -> np.ndarray:

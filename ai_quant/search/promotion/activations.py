@@ -20,6 +20,7 @@ from ai_quant.recipes.config import static_config
 from ai_quant.recipes.precisions import DYNAMIC_8, STATIC_8, STATIC_16, Precision
 from ai_quant.recipes.rules import Recipe, Rule
 from ai_quant.recipes.settings import BEST, EQUALIZATION_STEPS
+from ai_quant.search.effort import without_reconstruction
 from ai_quant.search.goals import LeastNoise, is_within
 from ai_quant.search.loop import Trial, search
 from ai_quant.search.op_groups import OpGroup, cut_into_op_groups, results_of
@@ -35,7 +36,6 @@ from ai_quant.search.promotion.allocation import (
     widening_rules,
 )
 from ai_quant.search.sensitivity import Probe
-from ai_quant.search.space import without_reconstruction
 
 SHARES = VALUES, TENSORS = "int16_values", "int16_tensors"  # of all quantized activations
 _AIM = 0.98  # of the share; conversions come in steps, so aiming at all of it would mostly pass it
