@@ -29,7 +29,8 @@ _ENVIRONMENT = """
 | variable | meaning |
 |---|---|
 | `AI_QUANT_COMPILERS` | virtual environments with [a maker's compiler](targets.md#the-makers-compiler) |
-| `AI_QUANT_THREADS` | how many threads encode and calibrate (default: the cores, at most 8) |
+| `AI_QUANT_THREADS` | how many threads work (default: the cores, of which at most 8 encode and calibrate) |
+| `AI_QUANT_CACHE` | where a long fit [saves its place](language-models.md#resuming) |
 | `AI_QUANT_KERNEL` | the inner loops: `avx2`, `portable` or `numpy` (default: the fastest). All give the same bytes |
 | `AI_QUANT_RUN_SECONDS` | the CPU time after which one run of a model [counts as endless](limits.md#limits-on-input) |
 | `AI_QUANT_SPAWN` | `1` starts child processes afresh on Linux, as on macOS and Windows |

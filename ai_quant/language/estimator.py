@@ -11,11 +11,12 @@ import numpy as np
 from ai_quant.algorithms import gptq, layerwise, mse
 from ai_quant.algorithms.base import WeightFormat, WeightRequest
 from ai_quant.algorithms.groups import round_to_nearest
-from ai_quant.algorithms.products import reproducible
+from ai_quant.algorithms.products import reproducible, runs, share
 from ai_quant.algorithms.transforms import Chain, Shrinking, Transform, transformed
 from ai_quant.base.deadline import Deadline
+from ai_quant.base.parallel import thread_count
 from ai_quant.base.progress import track
-from ai_quant.language.batched import LAYER, LOOKUP, look_up
+from ai_quant.language.batched import LAYER, LOOKUP, Values, look_up
 from ai_quant.language.batched_decoder import BatchedDecoder
 from ai_quant.language.batched_ops import softmax
 from ai_quant.language.cursor import LayerCursor, hessian_of, layer_groups
@@ -152,21 +153,29 @@ class Sensitivity:
         held = (op.outputs[0] for op in program.ops if op.kind not in ("RESHAPE", "DYNAMIC_UPDATE_SLICE"))
         token_bytes = 4 * sum(tensors[i].size for i in held)
         length = int(np.clip(self._memory // token_bytes, _SHORTEST_RUN, _LONGEST_RUN))
-        runs = spread([passage[:length] for passage in self._passages], _GRADIENT_TOKENS)
-        random = np.random.default_rng(0)
-        for run in track(runs, "measuring gradients", "passage"):
-            values = program.run(self._batched.passage_inputs(run), keep=True)
-            for op in layers:
-                power = powers[op.outputs[0]]
-                power += np.square(program.operand(op.inputs[0], values)).reshape(-1, len(power)).sum(0)
-            shape = values[program.output].shape
-            logits = values[program.output].reshape(len(run), -1)
+        passages = spread([passage[:length] for passage in self._passages], _GRADIENT_TOKENS)
+        draws = np.random.default_rng(0).random((len(passages), length))
+        squares: dict[int, tuple[Values, Values]] = {}
+
+        def measure(number: int) -> None:
+            count = len(passages[number])
+            values = program.run(self._batched.passage_inputs(passages[number]), keep=True)
+            inputs = {op.outputs[0]: program.operand(op.inputs[0], values) for op in layers}
+            inputs = {i: _column_squares(own, len(powers[i])) for i, own in inputs.items()}
+            logits = values[program.output].reshape(count, -1)
             gradient = softmax(logits)
-            gradient[np.arange(len(run)), sample_tokens(logits, random.random(len(run)))] -= 1
-            for tensor, own in backpropagate(program, values, gradient.reshape(shape)):
-                if tensor in sums:
-                    sums[tensor] += np.square(own).reshape(-1, widths[tensor]).sum(0)
-            token_count += len(run)
+            gradient[np.arange(count), sample_tokens(logits, draws[number, :count])] -= 1
+            found = backpropagate(program, values, gradient.reshape(values[program.output].shape))
+            squares[number] = {i: _column_squares(own, widths[i]) for i, own in found if i in sums}, inputs
+
+        at_once = int(np.clip(self._memory // (2 * length * token_bytes), 1, thread_count()))
+        for wave in track(runs(0, len(passages), at_once), "measuring gradients", "round"):
+            share(measure, range(wave.start, wave.stop))
+            for number in range(wave.start, wave.stop):  # in their order, so that the sums have the same bits
+                for totals, own in zip((sums, powers), squares.pop(number), strict=True):
+                    for tensor, values in own.items():
+                        totals[tensor] += values
+                token_count += len(passages[number])
             if self._deadline.has_passed:
                 break
         for total in (*sums.values(), *powers.values()):
@@ -192,6 +201,11 @@ def _noise_of_enlarged(passages: Iterable[np.ndarray], basis: Chain) -> float:
             rows = step.undo(rows)
         widths.append(np.ptp(rows, axis=1))
     return float(np.square(np.concatenate(widths) / 255).mean()) / 12
+
+
+def _column_squares(values: np.ndarray, width: int) -> np.ndarray:
+    rows = values.reshape(-1, width)
+    return np.asarray(np.einsum("ij,ij->j", rows, rows))
 
 
 def _spaced(count: int) -> np.ndarray:
