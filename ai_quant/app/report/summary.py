@@ -20,6 +20,7 @@ def brief(report: Facts, own: Sequence[str] = ()) -> str:
     """Return what matters most, with a caller's `own` lines. It names only the devices that the user did."""
     explanation, deployment = report.explanation, report.deployment
     hint = "; -v tells why not all" if explanation.left_alone() else ""
+    counts = f"{explanation.counted_ops}{hint}"
     lines = [
         *_opening(report),
         *own,
@@ -28,10 +29,13 @@ def brief(report: Facts, own: Sequence[str] = ()) -> str:
         *chat_lines(report),
         *([". ".join(deployment.lines(only_named=True))] if deployment else []),
         _ports_in_short(report),
-        f"{explanation.counted_ops}{hint}",
+        counts,
         *explanation.highlights,
-        _snrs(report, without=report.verdict.output_in_db),
     ]
+    lines = [line for line in lines if line]
+    if len(lines) > MOST_LINES and explanation.highlights:  # which say more than the counts
+        lines.remove(counts)
+    lines.append(_snrs(report, without=report.verdict.output_in_db))
     return text.paragraph([line for line in lines if line][:MOST_LINES])
 
 
