@@ -12,6 +12,8 @@ SEARCH_SECONDS = 1.0  # of CPU time, for one op
 TOTAL_SECONDS = 10.0  # for all ops
 MAX_REPEATS = 100_000  # the product of all counts such as {3}
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
+_PLAIN = re.compile(r"(?:[\w/;:#@ ^$-]|\.\*?|\\\W)*")  # no choice, and no repeat that makes a letter optional
+_WORD = re.compile(r"[\w/;:#@ -]+")
 _COUNT = re.compile(r"\{(\d{1,10})")
 
 
@@ -26,6 +28,8 @@ class Pattern:
         except (re.error, RecursionError, OverflowError) as cause:
             fix = 'to match everything write ".*"' if text[:1] == "*" else "put a backslash before a literal ( [ or *"
             raise RecipeError(f"{self._where} is not a valid regex ({cause}); {fix}") from None
+        # Text that every match holds.
+        self.needle: str = max(_WORD.findall(text), key=len, default="") if _PLAIN.fullmatch(text) else ""
         # Without repeats and with at most one group, a search cannot backtrack far, and needs no limit.
         bare = _ESCAPE.sub("x", text).replace("(?:", "(").removesuffix(".*")
         self._is_linear = bare.count("(") <= 1 and not re.search("[*+?{]", bare)

@@ -73,6 +73,12 @@ class Scope(NamedTuple):
         return is_reached and rule.pattern.is_in(self.labels if "#" in rule.regex else self.names)
 
 
+def _possible(rules: Iterable[Rule], scopes: Iterable[tuple[Op, str, Scope]]) -> tuple[Rule, ...]:
+    """Return the rules less those that ask for text which no scope has. Each would take a search for every op."""
+    names = "\n".join(dict.fromkeys(own for _, _, scope in scopes for own in (scope.names, scope.labels)))
+    return tuple(rule for rule in rules if rule.pattern.needle in names)
+
+
 def _scope_text(names: Iterable[str]) -> str:
     return "".join(f"{name};" for name in names)[:MAX_SCOPE_LENGTH]
 
@@ -181,7 +187,10 @@ class Recipe:
         specs = (OPS[op.kind] for op in graph.ops() if op.kind in OPS)
         weights = (spec.weight for spec in specs if spec.weight)
         recipe = replace(self, star_names_all=True) if all(weight.narrow_if_named for weight in weights) else self
-        return {op.id: recipe.choose(operation, scope) for op, operation, scope in self._scopes(graph)}
+        scopes = list(self._scopes(graph))
+        if len(possible := _possible(self.rules, scopes)) < len(self.rules):
+            recipe = replace(recipe, rules=possible)
+        return {op.id: recipe.choose(operation, scope) for op, operation, scope in scopes}
 
     def _scopes(self, graph: Graph) -> Iterator[tuple[Op, str, Scope]]:
         """Yield each op, with its name in rules and its scope."""
@@ -202,13 +211,17 @@ class Recipe:
 
     def unmatched(self, graph: Graph) -> Iterable[Rule]:
         """Return the rules that match no op of the graph."""
-        pending = [rule for rule in self.ordered if rule not in self.final_rules]
-        for _, operation, scope in self._scopes(graph):
+        scopes = list(self._scopes(graph))
+        own = [rule for rule in self.ordered if rule not in self.final_rules]
+        pending = list(_possible(own, scopes))
+        found = set(map(id, pending))
+        for _, operation, scope in scopes:
             if not pending:
                 break
             names = ALL_OPS, operation
             pending = [rule for rule in pending if not (rule.operation in names and scope.matches(rule))]
-        return pending
+        found -= set(map(id, pending))
+        return [rule for rule in own if id(rule) not in found]
 
     def to_json(self) -> Any:
         """Return JSON values: a plain list, which litert-quantizer reads too, unless the recipe has settings."""
