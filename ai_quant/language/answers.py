@@ -27,7 +27,7 @@ LENGTH = 256  # of an answer, in tokens
 SURE_LOOPS = 2  # any change may tip one greedy answer of a small model into a loop
 _LEAST_REPEATED = 48  # tokens
 _REPEATED_SHARE = 0.9  # a list that loops still counts its items
-_THREADED_FROM_BYTES = 1 << 24
+_THREADED_FROM_BYTES = 1 << 27  # of a model; on a smaller one the threads mostly wait for each other
 
 Answerer = Callable[[str], Sequence[int]]  # from a request to the tokens of the greedy answer
 

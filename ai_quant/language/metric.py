@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ai_quant.algorithms.products import reproducible
 from ai_quant.base import text
 from ai_quant.errors import CheckError
 from ai_quant.evaluation.exam import Evidence
@@ -19,7 +20,7 @@ from ai_quant.evaluation.tasks.tokens import TOKENS, divergence_loss
 from ai_quant.language.answers import Answers
 from ai_quant.language.batched_decoder import BatchedDecoder
 from ai_quant.language.model import UNSCORED, LanguageModel
-from ai_quant.language.readings import Reading
+from ai_quant.language.readings import DECODED, Reading
 
 _LOST_NATS = 100  # for a token that has no probability left
 _RUNS = 32  # of neighbouring tokens, whose scatter gives the interval
@@ -79,7 +80,8 @@ def score_language_model(
     errors = ErrorStats()
     nats = []
     for expected, actual, target in zip(*streams, following[:, None], strict=True):
-        errors.add(expected, actual)
+        with reproducible():  # the threads of BLAS would only spin on one row
+            errors.add(expected, actual)
         if errors.fault:
             fix = "exclude the op with a no_quantize rule, or try another recipe"
             source = (original.model if isinstance(original, BatchedDecoder) else original).source
@@ -110,7 +112,10 @@ def _logits(model: LanguageModel | BatchedDecoder, readings: Sequence[Reading], 
         for tokens, places in readings:
             yield from model.logits(tokens[:-1], places)
         return
-    model = model.for_tokens(max(len(reading.tokens) for reading in readings))
+    prefill = model.decoder.prefill
+    # A last prefill that is mostly padding must still fit.
+    ends = (max(len(tokens), places[-1] - DECODED + prefill.length if prefill else 0) for tokens, places in readings)
+    model = model.for_tokens(int(max(ends)))
     calls = [call for reading in readings for call in model.calls_scoring(*reading)]
     following = (targets for (key, _), targets in calls if key == model.predictor.signature.key)
     for rows, targets in zip(model.predict([sample for sample, _ in calls], memory), following, strict=True):

@@ -112,10 +112,8 @@ class LanguageModel:
 
     def for_tokens(self, count: int) -> "LanguageModel":
         """Return the model with caches for no more than so many tokens, as each call copies and reads all of them."""
-        prefill = self.decoder.prefill
-        context = count + (prefill.length if prefill else 0)
-        graph = with_short_caches(self.graph, self.decoder, context)
-        return replace(self, graph=graph, decoder=replace(self.decoder, context=context)) if graph else self
+        graph = with_short_caches(self.graph, self.decoder, count)
+        return replace(self, graph=graph, decoder=replace(self.decoder, context=count)) if graph else self
 
     @property
     def predictor(self) -> Roles:
