@@ -36,7 +36,7 @@ MOST_CLOCK_SHARE, SAME_DIVERGENCE = 1 / 3, 1.05  # beside the release
 LEAST_SPEED = 0.9  # of the plain model's, in LiteRT-LM
 _TEXT = ("-d", str(TEXTS / "calibration.txt"))
 _FIT = ("quantize", "-r", "llm_wi4", *_TEXT)
-_OFFLINE = ("unshare", "--map-root-user", "--net")  # LiteRT-LM may report its use
+OFFLINE = ("unshare", "--map-root-user", "--net")  # LiteRT-LM may report its use
 
 Goals = dict[str, bool]
 
@@ -60,7 +60,7 @@ class Row(NamedTuple):
 
 def in_runtime(*words: object) -> Any:
     script = PROJECT / "benchmarks" / "tools" / "chat_runtime.py"
-    command = [*_OFFLINE, str(python_of("chat")), "-I", str(script), *map(str, words)]
+    command = [*OFFLINE, str(python_of("chat")), "-I", str(script), *map(str, words)]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
@@ -101,7 +101,7 @@ class Bench:
             given = self.path(source.name) if source else self.exported(model)
             command = ["-m", "ai_quant", words[0], str(given), *words[1:], "-o", str(output), "--force"]
             command += ["--allow-inaccurate"] if code == PROJECT else []  # the judge gives the figure
-            metered = [*_OFFLINE, sys.executable, "-c", METER, sys.executable, *command]
+            metered = [*OFFLINE, sys.executable, "-c", METER, sys.executable, *command]
             start = time.monotonic()
             with log.open("w") as file:
                 done = subprocess.run(metered, stdout=subprocess.PIPE, stderr=file, cwd=code)

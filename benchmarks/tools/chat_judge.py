@@ -1,6 +1,7 @@
 """Run an exported container through prefill and decode in LiteRT's interpreter, as its runtime does."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
@@ -9,6 +10,7 @@ from ai_quant.litert.model.container import read_container
 
 PREFILL = 128
 WINDOW, WINDOWS = 2 * PREFILL, 8  # as llama.cpp's judge does, it scores the second half of each window
+_EMBEDDERS = {"embeddings": "tf_lite_embedder", "per_layer_embeddings": "tf_lite_per_layer_embedder"}
 _MASKED = -0.7 * float(np.finfo(np.float32).max)
 
 
@@ -25,9 +27,7 @@ class Decoder:
         self._decode = models["tf_lite_prefill_decode"].get_signature_runner("decode")
         self._inputs = self._decode.get_input_details()
         self._cache: dict[str, np.ndarray] = {}
-        if embedder := models.get("tf_lite_embedder"):
-            runners = map(embedder.get_signature_runner, embedder.get_signature_list())
-            self._embed = next(run for run in runners if run.get_input_details()["token_ids"]["shape"].prod() == 1)
+        self._embedders = {name: _of_one_token(models[kind]) for name, kind in _EMBEDDERS.items() if kind in models}
 
     def log_probabilities(self, window: np.ndarray, read: int = PREFILL) -> np.ndarray:
         """Return the predictions for `window[read + 1:]`, from an empty cache."""
@@ -41,14 +41,23 @@ class Decoder:
     def _call(self, tokens: np.ndarray, start: int) -> dict[str, np.ndarray]:
         positions = np.arange(start, start + len(tokens), dtype=np.int32)
         is_seen = (np.arange(self._inputs["mask"]["shape"][-1]) <= positions[:, None])[None, None]
-        feed = {"input_pos": positions, "mask": np.where(is_seen, 0, _MASKED).astype(np.float32)}
+        is_boolean = self._inputs["mask"]["dtype"] == np.bool_
+        feed = {"input_pos": positions, "mask": is_seen if is_boolean else np.where(is_seen, 0, _MASKED).astype("f4")}
         if "tokens" in self._inputs:
             feed["tokens"] = tokens[None]
-        else:
-            feed["embeddings"] = np.hstack([self._embed(token_ids=t.reshape(1, 1))["embeddings"] for t in tokens])
+        for name, embed in self._embedders.items():
+            feed[name] = np.hstack([embed(token_ids=token.reshape(1, 1))["embeddings"] for token in tokens])
+        if "param_tensor" in self._inputs:
+            feed["param_tensor"] = np.zeros(self._inputs["param_tensor"]["shape"], np.int32)
+            feed["param_tensor"].flat[:3] = start, start + len(tokens), start + len(tokens)
         outputs = (self._decode if len(tokens) == 1 else self._prefill)(**feed, **self._cache)
         self._cache = {name: outputs[name] for name in self._cache}
         return outputs
+
+
+def _of_one_token(embedder: Interpreter) -> Any:
+    runners = map(embedder.get_signature_runner, embedder.get_signature_list())
+    return next(run for run in runners if run.get_input_details()["token_ids"]["shape"].prod() == 1)
 
 
 def windows_of(tokens: list[int]) -> np.ndarray:

@@ -3,6 +3,7 @@
 python chat_runtime.py tokenize MODEL TEXT_FILE
 python chat_runtime.py chat MODEL...       each one's reply, and the tokens that it decodes in a CPU second
 python chat_runtime.py memory MODEL        the peak of the process in bytes, once it has replied
+python chat_runtime.py score MODEL TEXT_FILE   the log-probability of each token in the second halves of some pieces
 """
 
 import json
@@ -17,6 +18,7 @@ import litert_lm
 _QUESTION = "What is the capital of France?"
 _OPENING = "The history of the Roman Empire, in ten long chapters. Chapter 1."
 _DECODED, _ROUNDS = 64, 5
+_PIECES, _HALF = 8, 300  # that are scored, and the characters of half of one
 
 
 def _open(path: str) -> Any:
@@ -58,7 +60,22 @@ def _tokenize(path: str, text: str) -> Any:
     return _open(path).tokenize(Path(text).read_text(encoding="utf-8"))
 
 
+def _score(path: str, text: str) -> list[float]:
+    engine, content = _open(path), " ".join(Path(text).read_text(encoding="utf-8").split())
+    scores = []
+    for middle in range(_HALF, 2 * _HALF * _PIECES, 2 * _HALF):
+        with engine.create_session(apply_prompt_template=False) as session:
+            session.run_prefill([content[middle - _HALF : middle]])
+            scores += session.run_text_scoring([content[middle : middle + _HALF]], True).token_scores[0]
+    return scores
+
+
 if __name__ == "__main__":
     command, *words = sys.argv[1:]
-    commands: dict[str, Any] = {"chat": lambda *paths: _chat(list(paths)), "memory": _memory, "tokenize": _tokenize}
+    commands: dict[str, Any] = {
+        "chat": lambda *paths: _chat(list(paths)),
+        "memory": _memory,
+        "tokenize": _tokenize,
+        "score": _score,
+    }
     print(json.dumps(commands[command](*words)))
