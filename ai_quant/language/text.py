@@ -24,7 +24,6 @@ from ai_quant.language.model import LanguageModel, Tokens
 from ai_quant.language.own_text import joined_prompts, write_passages
 from ai_quant.language.resuming import Journals
 from ai_quant.language.side_models import SideModel
-from ai_quant.language.stand_ins import widened
 from ai_quant.language.tokenizer import Tokenizer, tokenizer_of_container, tokenizer_of_path
 from ai_quant.litert.model.calls import Sample
 from ai_quant.litert.model.graph import Graph
@@ -191,7 +190,7 @@ class Text:
         if batched is None:
             if not self.model.decoder.decode:
                 return None
-            can_fit = self.runs_in_litert and self.model.runnable is self.model.graph and widened(graph) is graph
+            can_fit = self.runs_in_litert and self.model.runnable is self.model.graph
             how = f"fitted one by one, on {self.name if self.path else 'random tokens'}" if can_fit else "only rounded"
             why = self.why_not_batched
             self.warnings.append(f"the layers are {how}, which is less accurate than the full fit, as {why}")

@@ -1,7 +1,7 @@
 """Collect the Hessians of layers' inputs, which GPTQ and OSCAR read, one segment of the model at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +43,7 @@ class _Summary(NamedTuple):
     row_count: int
 
 
-def layer_input(graph: Graph, op: Op) -> LayerInput | None:
+def layer_input(graph: Graph, op: Op, dtypes: Container[str] = ("float32",)) -> LayerInput | None:
     """Return the input of a fully connected op, if it is a float activation and the weights are a constant matrix."""
     if op.kind != "FULLY_CONNECTED":
         return None
@@ -51,7 +51,7 @@ def layer_input(graph: Graph, op: Op) -> LayerInput | None:
     if weights is None or len(weights.shape) != 2:
         return None
     source = graph.tensors[op.inputs[0]]
-    if not source.is_float or source.is_constant:
+    if source.dtype not in dtypes or source.is_constant:
         return None
     return LayerInput(source.id, weights.shape[1])
 

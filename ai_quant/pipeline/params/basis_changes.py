@@ -64,10 +64,10 @@ def transform_weights(graph: Graph, transforms: Mapping[int, Transform], float_o
                 is_shared = all(transforms.get(reader.id) == transform for reader in graph.consumers(source))
                 if norm and norm.id in float_ops and is_shared and _fold(edit, norm, steps[0]):
                     steps = steps[1:]
-                value = graph.tensors[source]
+                value = chain.cast(graph.tensors[source], "float32")  # an export may compute in float16
                 for step in steps:
                     value = chain.undo(step, value, width)
-                inputs[source, width, transform] = value.id
+                inputs[source, width, transform] = chain.cast(value, graph.tensors[source].dtype).id
             edit.replace_op(op, [*chain.ops, replace(op, inputs=(inputs[source, width, transform], *operands))])
     return edit.finish()
 
@@ -120,6 +120,9 @@ class _InverseEmitter(Emitter):
         if is_rows and len(source.shape) in (2, 3):
             return self._custom(transform, source)
         return self._shape_like(self._custom(transform, self._reshape(source, width)), source)
+
+    def cast(self, source: Tensor, dtype: str) -> Tensor:
+        return source if source.dtype == dtype else self._add("CAST", [source.id], replace(source, dtype=dtype))
 
     def _restored(self, shrinking: Shrinking, rows: Tensor) -> Tensor:
         count, width = shrinking.directions.shape

@@ -46,7 +46,9 @@ def reconstruct_layer_by_layer(
     if not matrices:
         return plan
     layers = [matrix for matrix in matrices if matrix.inputs]
-    solver = LayerwiseSolver(layers, layerwise.SYNTHETIC_DAMPING if samples is None else layerwise.DAMPING)
+    # LiteRT runs no float weights on float16 inputs, so only a driver can fit those.
+    runnable = [matrix for matrix in layers if all(plan.graph.tensors[i].is_float for i in matrix.inputs)]
+    solver = LayerwiseSolver(runnable, layerwise.SYNTHETIC_DAMPING if samples is None else layerwise.DAMPING)
     solved: dict[_PendingWeights, Encoding] = {}
     warnings: list[str] = []
     by_key = {matrix.request.weights.key: matrix for matrix in layers}
@@ -54,12 +56,12 @@ def reconstruct_layer_by_layer(
     fitted = driver.fit(plan.graph, requests, settings, budget) if driver and layers else None
     if fitted is not None:
         solved = {by_key[key]: encoding for key, encoding in fitted.items()}
-    elif layers:
+    elif runnable:
         if samples is None:
             from ai_quant.data.sources.synthetic.source import calls_for_fitting
 
             samples, warnings = calls_for_fitting(plan.graph, state)
-        inlined = _with_layers_inlined(plan, layers)
+        inlined = _with_layers_inlined(plan, runnable)
         solved = solve_by_segment(solver, inlined, samples, state, settings.working_memory, "fitting", budget.take)
     unreached = [plan.ops[matrix.slots[0].op].op for matrix in layers if matrix not in solved]
     if unreached and not budget.is_cut_short:
@@ -145,6 +147,6 @@ def _pending_matrices(plan: Plan) -> list[_PendingWeights]:
                 continue
             matrix = matrices.setdefault(encoding.pending, _PendingWeights(encoding.pending))
             matrix.slots.append(slot)
-            if source := layer_input(plan.graph, op_plan.op):
+            if source := layer_input(plan.graph, op_plan.op, ("float32", "float16")):
                 matrix.inputs.add(source.tensor)
     return list(matrices.values())
