@@ -184,6 +184,12 @@ class LanguageModel:
             yield from zip(self._samples(decode, passage[decoded, None], decoded), targets[decoded, None], strict=True)
             read = run[-1] + 1
 
+    def last_samples(self, passage: Tokens) -> Iterator[Sample]:
+        """Yield a call of each signature at the end of the context. Without it, calibration would clip the positions."""
+        for roles in (own for own in (self.decoder.prefill, self.decoder.decode) if own and self.decoder.decode):
+            start = max(self.decoder.context - roles.length, 0)
+            yield from self._samples(roles, np.resize(passage, (1, roles.length)), np.array([start]))
+
     def feeds(self, roles: Roles, tokens: Tokens, starts: np.ndarray) -> Feed:
         """Return the inputs but the state, for calls that each take a row of `tokens` from a position in `starts` on.
 

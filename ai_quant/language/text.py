@@ -1,5 +1,6 @@
 """Text as the data of a language model: the user's and the model's own, as passages of tokens."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -201,10 +202,12 @@ class Text:
 
     def samples(self) -> Iterator[Sample]:
         """Yield the prefill and decode calls that read the passages for fitting."""
-        if not (self.model.predictor.is_split and self.batched):
-            return self.samples_of(self.for_fitting, _DECODED)
+        if not self.model.predictor.is_split:
+            return itertools.chain(
+                self.model.last_samples(self.for_fitting[0]), self.samples_of(self.for_fitting, _DECODED)
+            )
         # Each call brings its own caches.
-        count = self.memory // (_DECODED * self.batched.cache_bytes(self.model.decoder.context))
+        count = self.memory // (_DECODED * self.batched.cache_bytes(self.model.decoder.context)) if self.batched else 0
         return self.samples_of(evenly(self.for_fitting, max(count, 1)), _DECODED if count else 2)
 
     def samples_of(self, passages: Sequence[Tokens], decoded: int) -> Iterator[Sample]:

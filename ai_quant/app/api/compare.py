@@ -41,6 +41,7 @@ from ai_quant.recipes.settings import DECLARATIONS, Settings
 # More samples give steadier figures, and each takes several passes with every tensor kept.
 LAYER_SAMPLES = 16
 LARGE_LAYER_SAMPLES = 2
+_OF_STAND_INS = "LiteRT cannot run the original as it is, so stand-ins were timed, and no layers are compared"
 _SYNTHETIC_SAMPLES = 8
 _RECORDED_ITEMS = 2  # of a program, on whose calls the latency and the layers are measured
 _DECODING = tuple(name for name, declaration in DECLARATIONS.items() if "compare" in declaration.commands)
@@ -100,8 +101,7 @@ def compare(
     quantized = read_model(sources[1])
     pairs = state_pairs(original, state)
     reference = Original(sources[0], original, pairs)
-    float_request = reference.request(xnnpack)
-    quantized_request = reference.request_for(quantized, sources[1].runnable, sources[1].name, xnnpack)
+    inspections = inspection_of(sources[0], original), inspection_of(sources[1], quantized)
     if labels is not None and data is None:
         raise DataError("labels need the samples that they belong to; pass data")
     Fields(decoding, "the options").allow_only(_DECODING)
@@ -116,6 +116,11 @@ def compare(
         on_text = TextComparison.of(sources[0], original, pairs, data)
     if on_text:
         data = on_text.first_calls()
+    if stand_ins := on_text and on_text.stand_ins(sources[1]):
+        original, quantized = map(read_model, stand_ins)
+        reference, layers = Original(stand_ins[0], original, pairs), False
+    float_request = reference.request(xnnpack)
+    quantized_request = reference.request_for(quantized, (stand_ins or sources)[1].runnable, sources[1].name, xnnpack)
     is_made_up = data is None
     if data is None:
         data = {
@@ -163,10 +168,12 @@ def compare(
     data_warnings = (
         ["the samples are synthetic, so the SNR says little; pass real data"] if is_made_up else samples.warnings
     )
+    if stand_ins:
+        data_warnings = [*data_warnings, _OF_STAND_INS]
     return Comparison(
         verdict,
         measurement,
-        (inspection_of(sources[0], original), inspection_of(sources[1], quantized)),
+        inspections,
         float_ms,
         quantized_ms,
         outputs,

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from ai_quant.algorithms.base import DEFAULT_MEMORY
 from ai_quant.app.api.model_file import Part
 from ai_quant.app.report.report import Report
+from ai_quant.base.scratch import ScratchFolder
 from ai_quant.errors import CheckError, InterpreterError, ResourceError
 from ai_quant.evaluation.check import UNVERIFIED, VERIFIED, RunCheck
 from ai_quant.evaluation.logits import LOGITS
@@ -21,11 +22,12 @@ from ai_quant.language.answers import Answers, answerer
 from ai_quant.language.metric import LanguageScore, likelihood_measurement, score_language_model
 from ai_quant.language.model import LanguageModel, Tokens
 from ai_quant.language.readings import readings_of
-from ai_quant.language.stand_ins import DELTA_RULE
+from ai_quant.language.stand_ins import DELTA_RULE, widened
 from ai_quant.language.text import Text, spread
 from ai_quant.litert.model.calls import Sample, StatePairs
 from ai_quant.litert.model.graph import Graph
 from ai_quant.litert.model.source import ModelSource
+from ai_quant.litert.model.writer import save_model
 
 _COMPARED_TOKENS = 2048  # of the user's text, of which a part of each passage is scored
 _INSTALL = 'run `pip install ".[chat]"` in ai_quant\'s folder'
@@ -51,6 +53,21 @@ class TextComparison:
     def first_calls(self) -> list[Sample]:
         """Return a few calls, on which the latency and the layers are measured."""
         return list(self.text.samples_of(self.passages[:1], 2))
+
+    def stand_ins(self, quantized: ModelSource) -> tuple[ModelSource, ModelSource] | None:
+        """Return forms of both models that LiteRT can run, if it cannot run the original as it is."""
+        model = self.text.model
+        graphs = widened(model.runnable), model.in_file(quantized).runnable
+        if graphs[0] is model.graph or model.predictor.is_split:
+            return None
+        paths = [self._folder.path / name for name in ("original.tflite", "quantized.tflite")]
+        for graph, path in zip(graphs, paths, strict=True):
+            save_model(graph, path)
+        return ModelSource.open(paths[0]), ModelSource.open(paths[1])
+
+    @cached_property
+    def _folder(self) -> ScratchFolder:
+        return ScratchFolder()
 
     def measure(self, quantized: ModelSource) -> tuple[Measurement, dict[str, OutputComparison]]:
         """Return the figures of the logits, for the verdict and for the table of outputs."""
@@ -106,8 +123,6 @@ def _checked(report: Report, text: Text, path: Path) -> Report:
 def _measured_in_litert(
     report: Report, text: Text, quantized: LanguageModel, passages: Sequence[Tokens], name: str
 ) -> Report:
-    has_stand_ins = quantized.runnable is not quantized.graph
-    name += f", with built-in ops for {DELTA_RULE}" if has_stand_ins else ""
     try:
         score = _score(text, quantized, passages, name)
         asked = None
@@ -119,7 +134,7 @@ def _measured_in_litert(
         raise CheckError(
             f"{text.model.source.name}: the quantized model fails on text ({cause}), so nothing was written"
         ) from None
-    if report.check.status != VERIFIED and not has_stand_ins:
+    if report.check.status != VERIFIED and quantized.runnable is quantized.graph:
         detail = "it runs in LiteRT with XNNPACK, some layers at a time"
         report = _with_check(report, replace(report.check, status=VERIFIED, detail=detail, warnings=()))
     measurement = score.measurement(_title_of_logits(text.model), text.holds_out)
@@ -176,6 +191,7 @@ def _title_of_logits(model: LanguageModel) -> str:
 
 
 def _score(text: Text, quantized: LanguageModel, passages: Sequence[Tokens], name: str) -> LanguageScore:
+    name += "" if quantized.runnable is quantized.graph else f", with built-in ops for {DELTA_RULE}"
     readings = readings_of(text.model, passages, text.for_fitting)
     return score_language_model(text.reference, quantized, readings, name, text.memory)
 
