@@ -158,7 +158,7 @@ def test_signatures_with_kv_caches_share_their_fitted_weights(samples):
         return np.concatenate([outputs["logits"] for outputs in whole_run(content, conversation(0), xnnpack)])
 
     plain, fitted = ai_quant.quantize(model, MIN_MAX), ai_quant.quantize(model, "llm_wi4", data)
-    assert all("on random tokens" in warning and "PAD" in warning for warning in fitted.report.warnings)
+    assert ["on random tokens" in warning for warning in fitted.report.warnings] == [True] * (data is None)
     assert len({op.inputs[1].buffer for op in litert.ops(fitted, "FULLY_CONNECTED", "EMBEDDING_LOOKUP")}) == 13
     floor = litert.snr_db(decoded(model), decoded(plain.quantized_model)) + 3
     assert all(litert.snr_db(decoded(model), decoded(fitted.quantized_model, mode)) > floor for mode in (True, False))
