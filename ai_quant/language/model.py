@@ -185,7 +185,7 @@ class LanguageModel:
             read = run[-1] + 1
 
     def last_samples(self, passage: Tokens) -> Iterator[Sample]:
-        """Yield a call of each signature at the end of the context. Without it, calibration would clip the positions."""
+        """Yield a call of each signature at the end of the context. Otherwise calibration would clip the positions."""
         for roles in (own for own in (self.decoder.prefill, self.decoder.decode) if own and self.decoder.decode):
             start = max(self.decoder.context - roles.length, 0)
             yield from self._samples(roles, np.resize(passage, (1, roles.length)), np.array([start]))

@@ -161,7 +161,7 @@ def test_a_weaker_path_is_named_with_its_cause(folder, monkeypatch):
     unfed = exports.bundle("per_layer", without="tf_lite_per_layer_embedder")
     assert any("per_layer_embeddings" in warning for warning in ai_quant.quantize(unfed, PLAIN).warnings)
     Path("notes.txt").write_text(chat.text(100))
-    with pytest.raises(DataError, match="cannot read text.*per_layer_embeddings"):
+    with pytest.raises(DataError, match=r"cannot read text.*per_layer_embeddings"):
         ai_quant.quantize(unfed, "llm_wi4", "notes.txt")
     monkeypatch.delitem(batched_ops.KERNELS, "LOGISTIC")
     (warning,) = ai_quant.quantize(chat.bundle(), "llm_wi4", "notes.txt").warnings
