@@ -50,7 +50,7 @@ SEARCHED = (
     *("resnet18", "minilm", "deit-tiny"),
 )
 DYNAMIC = (*SEARCHED, "palm_detection_lite", "mobilenetv3", "efficientnet-b0", "distilbert-sst2", "dinov2-small")
-RIVALLED = {"hand_landmark_lite": False, "tiny_person": False, "resnet18": False, "minilm": True}  # is a transformer
+RIVALLED = {"hand_landmark_lite": False, "tiny_person": False, "resnet18": False, "deit-tiny": True}  # is a transformer
 _EVALUATED = {"vit-base": 24, "detr": 48, "dinov2-small": 32, "distilbert-sst2": 256}  # samples, or else 64
 
 
@@ -197,7 +197,9 @@ def searches(subjects: Subjects, release: Path) -> Goals:
             found.append((subject.run_once(recipe, 16, release), subject.run(recipe, 16)))
     goals = {}
     for recipe, found in pairs.items():
-        cpu, clock = (statistics.median(new[at] / old[at] for old, new in found) for at in (0, 1))
+        cpu = statistics.median(new.cpu_seconds / old.cpu_seconds for old, new in found)
+        # Kept figures may be from a busy machine, where the release waited for a core.
+        clock = statistics.median(new.seconds / min(old.seconds, old.cpu_seconds) for old, new in found)
         loss = statistics.median(old.mean_db - new.mean_db for old, new in found)
         peak = max(new.megabytes for _, new in found)
         if cpu > 1 / 5 or clock > 1 / 7:

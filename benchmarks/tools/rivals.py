@@ -3,7 +3,8 @@
     python -m benchmarks.tools.rivals nncf|onnxruntime MODEL CALIBRATION.npz EVALUATION.npz OUT.json [--transformer]
 
 Each rival has weights per channel, and else its defaults. For a transformer, NNCF has its mode for those, and ONNX
-Runtime quantizes only matrix products. The CPU seconds are those of the quantizer alone, without imports or conversion.
+Runtime quantizes only matrix products. ONNX Runtime has unsigned activations, which its x86 kernels want.
+The CPU seconds are those of the quantizer alone, without imports or conversion.
 Time and SNR are against the same runtime's float32, on one thread. Needs the environment of third_party/rivals.txt.
 """
 
@@ -25,6 +26,9 @@ from benchmarks.tools.judge import snr_db
 
 Feed = dict[str, np.ndarray]
 Run = Callable[[Feed], Sequence[np.ndarray]]
+_PRODUCTS = ["MatMul", "Gemm"]
+# Not a Pad, whose value of minus infinity before a MaxPool would set the range.
+_AROUND_CONVOLUTIONS = ["Conv", "Add", "Relu", "Clip", "MaxPool", "GlobalAveragePool", "Reshape", "Transpose"]
 
 
 def _fed(feed: Feed, shapes: dict[str, Any]) -> Feed:
@@ -61,15 +65,28 @@ def with_onnxruntime(model: Path, samples: list[Feed], is_transformer: bool, fol
     from onnxruntime import quantization
 
     original, quantized = folder / "float.onnx", folder / "int8.onnx"
-    tf2onnx.convert.from_tflite(str(model), opset=17, output_path=str(original))
+    converted, _ = tf2onnx.convert.from_tflite(str(model), opset=17)
+    converted.opset_import.add(domain="com.microsoft", version=1)
+    for node in converted.graph.node:
+        if node.op_type == "TFL_GELU":  # which the converter lacks, and ONNX Runtime has among its own ops
+            node.op_type, node.domain = "Gelu", "com.microsoft"
+            node.ClearField("attribute")
+    original.write_bytes(converted.SerializeToString())
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     inputs = onnxruntime.InferenceSession(original, options).get_inputs()
     shapes = {port.name: [size if isinstance(size, int) else 1 for size in port.shape] for port in inputs}
     reader = SimpleNamespace(get_next=partial(next, (_fed(feed, shapes) for feed in samples), None))
     start = time.process_time()
-    kinds = ["MatMul", "Gemm"] if is_transformer else None
-    quantization.quantize_static(original, quantized, reader, per_channel=True, op_types_to_quantize=kinds)
+    quantization.quant_pre_process(original, quantized, skip_symbolic_shape=True)
+    quantization.quantize_static(
+        quantized,
+        quantized,
+        reader,
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+        op_types_to_quantize=_PRODUCTS if is_transformer else _PRODUCTS + _AROUND_CONVOLUTIONS,
+    )
     seconds = time.process_time() - start
 
     def loaded(form: Path) -> Run:
