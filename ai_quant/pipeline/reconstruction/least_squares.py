@@ -135,7 +135,9 @@ class LeastSquaresSolver:
         # `levels` are the quantized values less their zero points.
         if self._is_rounded(layer):
             low, high = op_plan.formats[weight_slot(layer)].quantized_range
-            levels = round_weights(weights, rows, scale, (low - zero_point, high - zero_point), corrects_bias)
+            # A regression would follow the few rows of a head that are far off.
+            aim = replace(rows, errors=np.zeros_like(rows.errors)) if layer.op.id in self._token_heads else rows
+            levels = round_weights(weights, aim, scale, (low - zero_point, high - zero_point), corrects_bias)
             quantized = np.ascontiguousarray(layer.ungrouped(levels + zero_point), np.int8)
         elif corrects_bias:
             levels = matrix_of(layer, encoding.data.values()) - zero_point
