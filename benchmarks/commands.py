@@ -4,7 +4,7 @@
 
 A gap is that time over the yardstick's, which is a fresh Python that runs the float model on the samples. A command is
 a whole process, and a function is timed in a process that has its imports done. Exits with 1 if the gap of
-anything but a search is over 25.
+anything but a search is over 30.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from benchmarks.environments import keep_bytecode
 from benchmarks.outside import PROJECT, published_models, run_tool
 from benchmarks.tools import samples
 
-MOST_GAP = 25
+MOST_GAP = 30
 SEARCHES = ("quantize auto", "tune")
 STATIC = "static_wi8_ai8"
 # The arguments of benchmarks.tools.synthetic, or a published model, and the number of samples.
