@@ -25,6 +25,7 @@ EVERY_SETTING = {
     "masks": "everywhere",
     "mask_floor": -100,
     "rewrites": "off",
+    "float_prelu": False,
     "prompt": [1, 2],
     "stop": 0,
     "link": {"memory": "hidden"},
