@@ -4,8 +4,8 @@
 
 ZOO has a folder for each model from PyTorch, with model.tflite, calibration.npz and evaluation.npz. The parts are
 `transformers`, `named`, `float16`, `rivals` and `searches`. The last needs a checkout of release 0.1.0 to compare with.
-Exits with 1 if a goal is missed. The goals for time hold on a CPU with VNNI. Where the searches are still short of their
-aims for time, that is printed, and a floor takes their place.
+Exits with 1 if a goal is missed. The goals for time hold on a CPU with VNNI. Where the searches are still short
+of their aims for time, that is printed, and a floor takes their place.
 """
 
 import argparse
