@@ -24,6 +24,7 @@ class WeightFormat:
     symmetric: bool = True
     block: int = 0  # one scale per this many values along the last axis
     narrow_int4: bool = False  # its kernel cannot read -8
+    lattice: int = 0  # so many columns share a spare one, as `Widening` tells
 
     @property
     def narrow(self) -> bool:

@@ -11,11 +11,12 @@ from functools import partial
 
 import numpy as np
 
-from ai_quant.algorithms import min_max, mse
+from ai_quant.algorithms import lattice, min_max, mse
 from ai_quant.algorithms.base import Encoding, Hessian, WeightRequest
 from ai_quant.algorithms.gptq_solver import GptqSolver
 from ai_quant.algorithms.groups import choose_block_scales, choose_qparams
 from ai_quant.algorithms.products import reproducible, share
+from ai_quant.algorithms.transforms import Widening
 from ai_quant.litert.model.constants import Constant
 from ai_quant.litert.model.qparams import QParams
 from ai_quant.litert.model.spill import SideBySide, Spilled
@@ -62,9 +63,10 @@ def encode_together(requests: Sequence[WeightRequest], hessian: Hessian) -> list
     importance = (hessian.mu2 / np.mean(hessian.mu2, dtype=np.float64)).astype(np.float32)
     matrices = [_RoundedMatrix(request, importance) for request in requests]
     parts = column_parts(len(importance), requests[0].memory)
+    run = lattice.LONGEST_RUN if any(request.format.lattice for request in requests) else 1
     with reproducible():
         for columns in parts:
-            solver = GptqSolver.of(hessian.matrix(columns)[None], damping=0)
+            solver = GptqSolver.of(hessian.matrix(columns)[None], 0, run)
             share(lambda work: work(), (work for matrix in matrices for work in matrix.rounding(columns, solver)))
             del solver  # before the next is made
     note = "its weights were rounded with error feedback"
@@ -99,7 +101,7 @@ class _RoundedMatrix:
         if not self._format.symmetric:
             self._qparams = min_max.encode(request).qparams
         elif not self._format.block:
-            self._qparams = choose_qparams(mse.choose, request, importance)
+            self._qparams = choose_qparams(lattice.choose if self._format.lattice else mse.choose, request, importance)
 
     def rounding(self, columns: slice, solver: GptqSolver) -> Iterator[Callable[[], None]]:
         """Yield the work that rounds the next run of columns, whose Hessian `solver` holds, by batches of rows."""
@@ -107,7 +109,8 @@ class _RoundedMatrix:
         width = columns.stop - columns.start
         block = self._format.block
         low, high = self._format.quantized_range
-        quantized = Spilled(self._format.dtype, (height, width))
+        stored = Widening(self._format.lattice).width_of(width) if self._format.lattice else width
+        quantized = Spilled(self._format.dtype, (height, stored))
         block_scales = Spilled("float16", (height, width // block if block else 0))
         self._quantized.append(quantized)
         self._block_scales.append(block_scales)
@@ -118,6 +121,9 @@ class _RoundedMatrix:
                 scales = choose_block_scales(mse.choose, rows, solver.costs[0], self._format)
                 block_scales.put(start, scales)
                 quantized.put(start, solver.round(rows[None], scales[None], low, high)[0])
+            elif self._format.lattice:
+                steps = rows / self._qparams.for_rows(rows, start)[0]
+                quantized.put(start, lattice.round_rows(solver, steps, self._format))
             else:
                 scale, zero_point = self._qparams.for_rows(rows, start)
                 scales = np.broadcast_to(scale, (len(rows), 1))

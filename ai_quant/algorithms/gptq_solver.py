@@ -8,6 +8,7 @@ The first axis of every array counts independent groups, which are rounded side 
 one for each channel, and a fully connected layer has one in all.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,12 +32,12 @@ class GptqSolver:
     costs: np.ndarray  # [group, column]: the cost of a unit of squared error, once later columns have made up for it
 
     @classmethod
-    def of(cls, hessians: np.ndarray, damping: float = DAMPING) -> "GptqSolver":
+    def of(cls, hessians: np.ndarray, damping: float = DAMPING, run: int = 1) -> "GptqSolver":
         """Factor Hessians of the shape [group, column, column]. A useless one gives rounding to nearest.
 
-        `damping` is added to each diagonal, as a share of its mean.
+        `damping` is added to each diagonal, as a share of its mean. Each `run` of columns stays together in the order.
         """
-        order, factors = _factored(hessians, damping)
+        order, factors = _factored(hessians, damping, run)
         pivots = np.diagonal(factors, axis1=1, axis2=2).copy()
         gains = np.zeros_like(factors)
 
@@ -61,22 +62,29 @@ class GptqSolver:
         for place, values in ((slice(-2), scales), (slice(-2, -1), low), (slice(-1, None), high)):
             grid[:, place] = np.atleast_3d(values).swapaxes(1, 2)
         bounds = np.broadcast_to([-2, -1], (len(weights), 2))
-        # A column holds its weights until it is rounded, and then their errors.
-        errors = np.ascontiguousarray(weights.swapaxes(1, 2), np.float32)[groups, self.order]
-        rounded = np.empty_like(errors)
-        for panel in runs(0, count, _PANEL):
+        rounded = np.empty(weights.swapaxes(1, 2).shape, np.float32)
+        for strip, wanted, own in self.strips(weights):
+            columns = self.order[:, strip]
+            own_grid = np.ascontiguousarray(grid[groups, np.hstack([columns // block, bounds])])
+            kernels.feed_back(self.gains[:, strip, strip], wanted, own, own_grid)
+            rounded[groups, columns] = wanted
+        return rounded.swapaxes(1, 2)
+
+    def strips(self, weights: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """Yield each strip of the order, with the values that make up for all earlier errors, and with its weights.
+
+        Both are [group, k, row]. The caller rounds the strip, and overwrites its weights with their errors.
+        """
+        errors = np.ascontiguousarray(weights.swapaxes(1, 2), np.float32)[np.arange(len(weights))[:, None], self.order]
+        for panel in runs(0, self.order.shape[1], _PANEL):
             carried = errors[:, panel] + self.gains[:, panel, : panel.start] @ errors[:, : panel.start]
             for strip in runs(panel.start, panel.stop, _STRIP):
                 earlier = slice(panel.start, strip.start)
                 wanted = self.gains[:, strip, earlier] @ errors[:, earlier]
                 wanted += carried[:, strip.start - panel.start : strip.stop - panel.start]
                 own = np.ascontiguousarray(errors[:, strip])
-                columns = self.order[:, strip]
-                own_grid = np.ascontiguousarray(grid[groups, np.hstack([columns // block, bounds])])
-                kernels.feed_back(self.gains[:, strip, strip], wanted, own, own_grid)
+                yield strip, wanted, own
                 errors[:, strip] = own
-                rounded[groups, columns] = wanted
-        return rounded.swapaxes(1, 2)
 
 
 def remaining_costs(hessians: np.ndarray) -> np.ndarray:
@@ -84,7 +92,7 @@ def remaining_costs(hessians: np.ndarray) -> np.ndarray:
     return _costs(*_factored(hessians, 0))
 
 
-def _factored(hessians: np.ndarray, damping: float) -> tuple[np.ndarray, np.ndarray]:
+def _factored(hessians: np.ndarray, damping: float, run: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """Return the order of the columns, and in that order the upper triangular factors, for a mean diagonal of 1.
 
     The damping rises for as long as a matrix is singular.
@@ -95,7 +103,7 @@ def _factored(hessians: np.ndarray, damping: float) -> tuple[np.ndarray, np.ndar
     is_useless |= activity.mean(1) <= np.finfo(np.float32).tiny
     activity[is_useless] = 1
     mean = activity.mean(1, keepdims=True)
-    order = np.argsort(-activity, axis=1, kind="stable")
+    order = np.argsort(-activity.reshape(len(activity), -1, run).sum(2).repeat(run, 1), axis=1, kind="stable")
     # An upper triangular factor is the lower one of the matrix in reverse order.
     groups = np.arange(len(hessians))[:, None]
     reverse = order[:, ::-1]

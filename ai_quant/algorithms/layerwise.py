@@ -11,16 +11,26 @@ from dataclasses import replace
 
 import numpy as np
 
-from ai_quant.algorithms import gptq, gptq_solver, min_max, oscar
+from ai_quant.algorithms import gptq, gptq_solver, lattice, min_max, oscar
 from ai_quant.algorithms.base import Encoding, Hessian, WeightRequest
 from ai_quant.algorithms.products import gram, reproducible, runs, share
-from ai_quant.algorithms.transforms import Chain, ColumnScaling, Rotation, Shrinking, Step, transformed
+from ai_quant.algorithms.transforms import (
+    LATTICE_SPAN,
+    Chain,
+    ColumnScaling,
+    Rotation,
+    Shrinking,
+    Step,
+    Widening,
+    transformed,
+)
 from ai_quant.litert.model.constants import Constant
 
+PARAMETERS = {**gptq.PARAMETERS, "bits": float}
 # Text of other kinds uses directions that the samples leave quiet, and random tokens say even less of them.
 DAMPING, SYNTHETIC_DAMPING = 0.3, 2.0
 _POWER = 0.2  # of the ratio of a column's energy to its cost, by which it is narrowed
-_ROTATION = 32  # larger runs gain nothing more, and take longer as the model runs
+_ROTATION = LATTICE_SPAN  # larger runs gain nothing more, and take longer as the model runs
 _LEAST_ROTATED_ROWS = 8 * _ROTATION  # for fewer, the rotation would take over an eighth as many products
 _DIRECTIONS = 4  # that a table is shrunk along
 _STRIP_VALUES = 1 << 17  # of a Hessian, which change their basis within the cache
@@ -29,6 +39,7 @@ _TABLE_RATIO = 16  # a matrix with so many rows for each column is large enough 
 
 def encode(request: WeightRequest) -> Encoding:
     """Encode from saved statistics. Without them, return a stand-in that the layer-by-layer run replaces."""
+    request = lattice.as_asked(request)
     if request.hessian is None:
         note = "it is fitted layer by layer, with error feedback"
         return replace(min_max.encode(request), pending=request, note=note)
@@ -39,7 +50,13 @@ def encode_together(requests: Sequence[WeightRequest], hessian: Hessian, damping
     """Encode matrices that have one input. They share one change of basis, so that the input takes it once."""
     basis, balanced = choose_basis(requests, gptq.damped(hessian, requests[0], damping))
     changed = [replace(request, weights=transformed(request.weights, basis)) for request in requests]
-    return [replace(encoding, transform=basis) for encoding in gptq.encode_together(changed, balanced)]
+    encodings = gptq.encode_together(changed, balanced)
+    return [replace(own, transform=in_form(basis, request)) for own, request in zip(encodings, requests, strict=True)]
+
+
+def in_form(basis: Chain, request: WeightRequest) -> Chain:
+    """Return one matrix's own form of the basis that it shares. For a lattice, the rotation adds the spare columns."""
+    return Chain((*basis.steps[:-1], Widening(request.format.lattice))) if request.format.lattice else basis
 
 
 def choose_basis(requests: Sequence[WeightRequest], hessian: Hessian) -> tuple[Chain, Hessian]:
@@ -81,7 +98,8 @@ def remaining_costs(hessian: Hessian, parts: Sequence[slice]) -> np.ndarray:
 
 def _rotations(requests: Sequence[WeightRequest]) -> list[Rotation]:
     rows = sum(request.weights.shape[0] for request in requests)
-    is_rotated = rows >= _LEAST_ROTATED_ROWS and requests[0].weights.shape[1] % _ROTATION == 0
+    is_wanted = rows >= _LEAST_ROTATED_ROWS or any(request.format.lattice for request in requests)
+    is_rotated = is_wanted and requests[0].weights.shape[1] % _ROTATION == 0
     return [Rotation(_ROTATION, is_decomposed=True)] if is_rotated else []
 
 

@@ -14,6 +14,7 @@ from ai_quant.algorithms import (
     float_casting,
     gptq,
     hadamard,
+    lattice,
     layerwise,
     min_max,
     mse,
@@ -86,7 +87,7 @@ ALGORITHMS: dict[str, Algorithm] = {
             layerwise.encode,
             reads=HESSIAN,
             is_layerwise=True,
-            parameters=gptq.PARAMETERS,
+            parameters=layerwise.PARAMETERS,
         ),
     )
 }
@@ -107,6 +108,8 @@ def why_declined(key: str, operation: str, symmetric: bool, params: Mapping[str,
         if not is_valid:
             wanted = "a whole number" if kind is int else "a number"
             return f"{name} must be {wanted} from 0 up"
+        if name == "bits" and value and value not in lattice.LENGTHS:
+            return f"bits must be one of {', '.join(f'{own:g}' for own in sorted(lattice.LENGTHS))}"
     return None
 
 

@@ -14,6 +14,14 @@ from ai_quant.litert.model.constants import Constant, Mapped
 
 # A larger rotation is the Kronecker product of two, which takes far less room and time than its own matrix.
 _LARGEST_MATRIX = 128
+LATTICE_SPAN = 32
+# By the length of a run: how far a unit of its spare value moves each weight, in steps. A search chose these for normal
+# weights, on which they give 30.4, 25.3 and 22.8 dB. Plain int4 gives 18.9 dB, and in blocks of 32 it gives 21.4 dB.
+LATTICE_STEPS = {
+    2: (4 / 15, 6 / 15),
+    4: (0.288, 0.353, 0.42, 0.514),
+    8: (0.196, 0.269, 0.29, 0.335, 0.361, 0.436, 0.502, 0.587),
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,36 @@ class Rotation:
 
     def undo(self, rows: np.ndarray) -> np.ndarray:
         return self.apply(rows)
+
+
+@dataclass(frozen=True)
+class Widening:
+    """A rotation of each run of `LATTICE_SPAN` columns, after which come spare columns: one for every `length`.
+
+    A spare value moves its `length` weights by fractions of a step, which gives int4 the accuracy of more bits.
+    """
+
+    length: int
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """It gives a run of weights from the stored values on its left, and the wider input from a run on its right."""
+        return _widening_matrix(self.length)
+
+    def width_of(self, columns: int) -> int:
+        return columns + columns // self.length
+
+    def apply(self, rows: np.ndarray) -> np.ndarray:
+        rotated = Rotation(LATTICE_SPAN, True).apply(rows).reshape(len(rows), -1, LATTICE_SPAN)
+        return np.pad(rotated, ((0, 0), (0, 0), (0, LATTICE_SPAN // self.length))).reshape(len(rows), -1)
+
+    def undo(self, rows: np.ndarray) -> np.ndarray:
+        with reproducible():
+            return np.reshape(rows.reshape(-1, len(self.matrix)) @ self.matrix, (len(rows), -1))
+
+    def widen_input(self, rows: np.ndarray) -> np.ndarray:
+        with reproducible():
+            return np.reshape(rows.reshape(-1, LATTICE_SPAN) @ self.matrix.T, (len(rows), -1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,8 +127,8 @@ class Centring:
     undo = apply
 
 
-# All but the last are symmetric matrices, so one op serves an input and a lookup.
-Step = Rotation | ColumnScaling | Shrinking | Centring
+# The first three are symmetric matrices, so one op serves an input and a lookup.
+Step = Rotation | ColumnScaling | Shrinking | Centring | Widening
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,11 +156,31 @@ def steps_of(transform: Transform) -> tuple[Step, ...]:
     return transform.steps if isinstance(transform, Chain) else (transform,)
 
 
+def adapted_input(rows: np.ndarray, transform: Transform) -> np.ndarray:
+    """Return rows of a layer's input as its transformed weights take them."""
+    for step in steps_of(transform):
+        if isinstance(step, Widening):
+            rows = step.widen_input(rows)
+        else:
+            rows = rows - step.mean if isinstance(step, Centring) else step.undo(rows)
+    return rows
+
+
 def transformed(weights: Constant, transform: Transform | None) -> Constant:
     """Return the weights as they are after `transform`, computed as they are read."""
     if transform is None:
         return weights
-    return Mapped(weights, "float32", (transform, weights.shape), lambda rows, _: transform.apply(rows))
+    changed = Mapped(weights, "float32", (transform, weights.shape), lambda rows, _: transform.apply(rows))
+    for step in steps_of(transform):
+        if isinstance(step, Widening):
+            changed.shape = weights.shape[0], step.width_of(weights.shape[1])
+    return changed
+
+
+@functools.cache
+def _widening_matrix(length: int) -> np.ndarray:
+    spares = np.kron(np.eye(LATTICE_SPAN // length), np.array(LATTICE_STEPS[length], np.float32))
+    return (np.vstack([np.eye(LATTICE_SPAN), spares]) @ hadamard_matrix(LATTICE_SPAN)).astype(np.float32)
 
 
 @functools.cache

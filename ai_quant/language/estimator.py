@@ -8,11 +8,11 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ai_quant.algorithms import gptq, layerwise, mse
+from ai_quant.algorithms import gptq, lattice, layerwise, mse
 from ai_quant.algorithms.base import WeightFormat, WeightRequest
 from ai_quant.algorithms.groups import round_to_nearest
 from ai_quant.algorithms.products import reproducible, runs, share
-from ai_quant.algorithms.transforms import Chain, Shrinking, Transform, transformed
+from ai_quant.algorithms.transforms import Chain, Shrinking, Transform, adapted_input, transformed
 from ai_quant.base.deadline import Deadline
 from ai_quant.base.parallel import thread_count
 from ai_quant.base.progress import track
@@ -197,9 +197,7 @@ def _noise_of_enlarged(passages: Iterable[np.ndarray], basis: Chain) -> float:
         return 0.0
     widths = []
     for rows in passages:
-        for step in basis.steps:
-            rows = step.undo(rows)
-        widths.append(np.ptp(rows, axis=1))
+        widths.append(np.ptp(adapted_input(rows, basis), axis=1))
     return float(np.square(np.concatenate(widths) / 255).mean()) / 12
 
 
@@ -221,6 +219,8 @@ def _energy(values: np.ndarray) -> float:
 
 
 def _rounding_errors(rows: np.ndarray, weight_format: WeightFormat) -> np.ndarray:
+    if weight_format.lattice:
+        return lattice.rounding_errors(rows, weight_format)
     groups = rows.reshape(-1, weight_format.block or rows.shape[1])
     scales = mse.choose(groups, None, weight_format)
     return (round_to_nearest(groups, scales, weight_format) * scales[:, None] - groups).reshape(rows.shape)

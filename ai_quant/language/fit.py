@@ -13,7 +13,7 @@ import numpy as np
 from ai_quant.algorithms import gptq, layerwise
 from ai_quant.algorithms.base import Encoding, WeightRequest
 from ai_quant.algorithms.products import add_product, reproducible, share
-from ai_quant.algorithms.transforms import steps_of
+from ai_quant.algorithms.transforms import adapted_input
 from ai_quant.base.parallel import mapped
 from ai_quant.base.progress import track
 from ai_quant.language.batched import LAYER, LOOKUP, BatchedGraph, Product, packed
@@ -205,7 +205,7 @@ def _fitted_product(program: BatchedGraph, encodings: Mapping[Hashable, Encoding
     if encoding is None:
         return None
     assert encoding.data and encoding.transform
-    steps = steps_of(encoding.transform)
+    transform = encoding.transform
 
     def dequantize(levels: np.ndarray, start: int) -> np.ndarray:
         if encoding.block_scales:
@@ -217,10 +217,4 @@ def _fitted_product(program: BatchedGraph, encodings: Mapping[Hashable, Encoding
         return np.reshape(blocks * scales.astype(np.float32)[:, :, None], levels.shape)
 
     multiply = packed(Mapped(encoding.data, "float32", "dequantized", dequantize), is_int8=True)
-
-    def product(rows: np.ndarray) -> np.ndarray:
-        for step in steps:
-            rows = step.undo(rows)
-        return multiply(rows)
-
-    return product
+    return lambda rows: multiply(adapted_input(rows, transform))

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ai_quant.algorithms.base import Encoding
-from ai_quant.algorithms.transforms import Chain, ColumnScaling, Rotation, Shrinking, steps_of
+from ai_quant.algorithms.transforms import Chain, ColumnScaling, Rotation, Shrinking, Widening, steps_of
 from ai_quant.base.code_version import code_version
 from ai_quant.base.files import replacing
 from ai_quant.base.scratch import remove_tree
@@ -29,7 +29,7 @@ _LEAST_MODEL_BYTES = 50_000_000  # a smaller model is fitted before a save would
 _LEAST_SECONDS = 10.0  # between two saves
 _BYTES_PER_SECOND = 10_000_000  # of work that a save may write, which keeps it a small part of the time
 _KEPT_SECONDS = 7 * 24 * 3600  # after which what a killed run has left is deleted
-_STEPS: dict[str, Any] = {kind.__name__: kind for kind in (ColumnScaling, Rotation, Shrinking)}
+_STEPS: dict[str, Any] = {kind.__name__: kind for kind in (ColumnScaling, Rotation, Shrinking, Widening)}
 
 Arrays = dict[str, np.ndarray]
 _log = logging.getLogger(__name__)
@@ -110,18 +110,19 @@ class Journals:
 
 
 def saved_encodings(encodings: Sequence[Encoding]) -> Arrays:
-    """Return the arrays that stand for the fitted matrices of one input, which share their basis."""
-    assert encodings[0].transform
+    """Return the arrays that stand for the fitted matrices of one input, which share steps of their bases."""
     arrays: Arrays = {
-        "steps": np.array([type(step).__name__ for step in steps_of(encodings[0].transform)], str),
         "dtypes": np.array([encoding.dtype for encoding in encodings]),
         "note": np.array(encodings[0].note),
         "is_warned": np.array(encodings[0].is_warned),
     }
-    for number, step in enumerate(steps_of(encodings[0].transform)):
+    steps = list(dict.fromkeys(step for own in encodings if own.transform for step in steps_of(own.transform)))
+    arrays["steps"] = np.array([type(step).__name__ for step in steps], str)
+    for number, step in enumerate(steps):
         arrays |= {f"{field.name}{number}": np.asarray(getattr(step, field.name)) for field in fields(step)}
     for number, encoding in enumerate(encodings):
-        assert encoding.data and encoding.symmetric
+        assert encoding.data and encoding.symmetric and encoding.transform
+        arrays[f"basis{number}"] = np.array([steps.index(step) for step in steps_of(encoding.transform)])
         arrays[f"levels{number}"] = encoding.data.values()
         if encoding.block_scales:
             arrays[f"block_scales{number}"] = encoding.block_scales.values()
@@ -137,7 +138,6 @@ def encodings_from(arrays: Arrays) -> list[Encoding]:
     for number, name in enumerate(arrays["steps"].tolist()):
         values = (arrays[f"{field.name}{number}"] for field in fields(_STEPS[name]))
         steps.append(_STEPS[name](*(value if value.ndim else value.item() for value in values)))
-    basis = Chain(tuple(steps))
     encodings = []
     note, is_warned = arrays["note"].item(), arrays["is_warned"].item()
     for number, dtype in enumerate(arrays["dtypes"].tolist()):
@@ -145,6 +145,7 @@ def encodings_from(arrays: Arrays) -> list[Encoding]:
         assert levels is not None
         qparams = None if scales is None else QParams(scales, np.zeros(len(scales), np.int64))
         block_scales = None if blocks is None else Spilled("float16", blocks.shape, [blocks])
+        basis = Chain(tuple(steps[place] for place in arrays[f"basis{number}"]))
         data = Spilled(dtype, levels.shape, [levels])
         encodings.append(Encoding(dtype, qparams, data, True, block_scales, basis, note, is_warned))
     return encodings

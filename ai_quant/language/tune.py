@@ -7,11 +7,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ai_quant.algorithms import lattice
 from ai_quant.algorithms.base import WeightFormat
 from ai_quant.algorithms.registry import AlgorithmName
+from ai_quant.algorithms.transforms import LATTICE_SPAN
 from ai_quant.base.deadline import Deadline
 from ai_quant.errors import BudgetError, ModelError, TargetError
 from ai_quant.evaluation.budget import exact_size
+from ai_quant.language.batched import LAYER
 from ai_quant.language.estimator import Estimates, Sensitivity
 from ai_quant.language.text import Text
 from ai_quant.litert.model.constants import Constant
@@ -24,7 +27,7 @@ from ai_quant.pipeline.job import Job
 from ai_quant.pipeline.lowering.lower import lower
 from ai_quant.pipeline.params.generator import ParamsGenerator
 from ai_quant.pipeline.reconstruction.layerwise import with_stand_in_bases
-from ai_quant.recipes.config import BLOCK_SIZES, dynamic_config
+from ai_quant.recipes.config import BLOCK_SIZES, OpQuantizationConfig, dynamic_config
 from ai_quant.recipes.library import load_recipe
 from ai_quant.recipes.precisions import WEIGHTS_8, Precision, exact_rules
 from ai_quant.recipes.rules import Recipe
@@ -36,6 +39,13 @@ TITLE = "tune"
 _FITTED = AlgorithmName.LAYERWISE_FEEDBACK
 _SMALLEST = WeightFormat("int4", 0, narrow_int4=True)
 _LARGEST = WeightFormat("int8", 0)
+
+
+def _on_lattice(bits: float) -> OpQuantizationConfig:
+    config = dynamic_config(4)
+    return replace(config, weight_tensor_config=replace(config.weights, algorithm_params={"bits": bits}))
+
+
 # The forms for which XNNPACK has quick kernels. It has none for int8 in blocks, and int2 ruins a model.
 _PRECISIONS = {
     _SMALLEST: Precision("int4 per channel", dynamic_config(4), _FITTED),
@@ -45,10 +55,14 @@ _PRECISIONS = {
         )
         for n in sorted(BLOCK_SIZES, reverse=True)
     },
+    **{
+        replace(_SMALLEST, lattice=length): Precision(f"{bits:g} bits in int4", _on_lattice(bits), _FITTED)
+        for bits, length in sorted(lattice.LENGTHS.items())
+    },
     _LARGEST: Precision("int8 per channel", dynamic_config(8), _FITTED),
 }
 _FORMATS = list(_PRECISIONS)
-_CHANNEL_BYTES = 12  # a scale and a zero point, which each tensor on the buffer repeats
+_CHANNEL_BYTES = 4  # a scale; equal vectors, as those of the zero points, are stored once
 _SIZE_CORRECTIONS = 5  # of the estimated sizes, by the real size of a plan
 
 
@@ -61,13 +75,15 @@ class Matrix:
     ops: list[Op] = field(default_factory=list)
     estimates: Estimates = field(default_factory=dict)
     refused: set[WeightFormat] = field(default_factory=set)  # the target would store it in another form
+    is_fitted: bool = False  # a layer of a decoder reads it, and no deadline can end the fit before that
 
     @property
     def formats(self) -> list[WeightFormat]:
         """The formats that suit its target and its rows, from the smallest. LiteRT packs int4 in whole bytes."""
         width = self.weights.shape[1]
+        allowed = (own for own in _PRECISIONS if own not in self.refused and (self.is_fitted or not own.lattice))
         return [
-            own for own in _PRECISIONS if own not in self.refused and (own is _LARGEST or width % (own.block or 2) == 0)
+            own for own in allowed if own is _LARGEST or width % (LATTICE_SPAN if own.lattice else own.block or 2) == 0
         ]
 
     def size(self, weight_format: WeightFormat) -> int:
@@ -75,7 +91,8 @@ class Matrix:
         if weight_format.block:
             return count // 2 + 2 * count // weight_format.block
         values = count if weight_format is _LARGEST else count // 2
-        return values + _CHANNEL_BYTES * self.weights.shape[0] * len({op.inputs[1] for op in self.ops})
+        spares = values // weight_format.lattice if weight_format.lattice else 0
+        return values + spares + _CHANNEL_BYTES * self.weights.shape[0]
 
 
 Choices = Mapping[Matrix, WeightFormat]
@@ -186,6 +203,10 @@ class LanguageSearch(FormatSearch):
         settings = self.recipe.settings
         passages = text.for_effort(batched, True, settings)
         sensitivity = Sensitivity(batched, passages, settings.fit_memory, self._decoder.deadline)
+        layers = {batched.program.weights(op).key for op in batched.program.ops if op.kind == LAYER}
+        for matrix in self.matrices:
+            is_layer = matrix.job is self._decoder and matrix.weights.key in layers
+            matrix.is_fitted = is_layer and settings.time_budget is None
         own = {matrix.weights.key: matrix.formats for matrix in self.matrices if matrix.job is self._decoder}
         found = sensitivity.of_decoder(own)
         for matrix in self.matrices:

@@ -31,7 +31,7 @@ enum { LANES = 64 };                             /* sums that the vector registe
 
 typedef struct {
     const float *values; /* `groups` runs of `width` */
-    size_t groups, width, depth; /* the floats that `first` has for each group */
+    size_t groups, width, depth; /* the floats that `second` has for each group */
     void *first, *second, *third; /* named where each loop unpacks them */
     int bits, low, high;
 } Task;
@@ -282,7 +282,74 @@ INLINE int feed_back(const Task *task) {
     return 1;
 }
 
-enum { CHANNELS, BLOCKS, ON_GRID, EXTREMES, HALVES, ERRORS, FEED_BACK };
+enum { LONGEST_RUN = 8 };
+typedef struct {
+    float wanted[LONGEST_RUN][LANES], spares[LANES];                         /* given */
+    float levels[LONGEST_RUN][LANES], errors[LONGEST_RUN][LANES], costs[LANES]; /* found */
+} Run;
+
+/* Rounds the run of columns that starts at `first`, under its spare values. */
+INLINE void try_spares(const Task *task, size_t first, const float *weights, size_t count, Run *restrict run) {
+    float low = (float)task->low, high = (float)task->high;
+    for (size_t i = 0; i < count; i++) run->costs[i] = 0;
+    for (size_t k = 0; k < (size_t)task->bits; k++) {
+        const float *terms = task->values + (first + k) * task->width;
+        float cost = terms[task->groups], step = terms[task->groups + 1], sums[LANES];
+        memcpy(sums, run->wanted[k], 4 * count);
+        for (size_t earlier = 0; earlier < k; earlier++) {
+            for (size_t i = 0; i < count; i++) sums[i] += terms[first + earlier] * run->errors[earlier][i];
+        }
+        for (size_t i = 0; i < count; i++) {
+            float shift = run->spares[i] * step, level = nearest_level(sums[i] - shift, low, high);
+            float stored = level + shift, miss = sums[i] - stored;
+            run->levels[k][i] = level;
+            run->errors[k][i] = weights[k * task->depth + i] - stored;
+            run->costs[i] += miss * miss * cost;
+        }
+    }
+}
+
+INLINE void lattice_from(const Task *task, size_t start, size_t count) {
+    size_t columns = task->groups, rows = task->depth, length = task->bits;
+    float *wanted = (float *)task->first + start, *errors = (float *)task->second + start;
+    Run run;
+    for (size_t first = 0; first < columns; first += length) {
+        float least[LANES], best[LANES];
+        for (size_t k = 0; k < length; k++) {
+            const float *gains = task->values + (first + k) * task->width;
+            float sums[LANES];
+            memcpy(sums, wanted + (first + k) * rows, 4 * count);
+            for (size_t earlier = 0; earlier < first; earlier++) {
+                for (size_t i = 0; i < count; i++) sums[i] += gains[earlier] * errors[earlier * rows + i];
+            }
+            memcpy(run.wanted[k], sums, 4 * count);
+        }
+        for (int spare = task->low; spare <= task->high + 1; spare++) { /* the last pass repeats the best */
+            for (size_t i = 0; i < count; i++) run.spares[i] = spare > task->high ? best[i] : (float)spare;
+            try_spares(task, first, errors + first * rows, count, &run);
+            for (size_t i = 0; i < count; i++) {
+                int is_better = spare == task->low || run.costs[i] < least[i];
+                best[i] = is_better ? run.spares[i] : best[i];
+                least[i] = is_better ? run.costs[i] : least[i];
+            }
+        }
+        for (size_t k = 0; k < length; k++) {
+            memcpy(wanted + (first + k) * rows, run.levels[k], 4 * count);
+            memcpy(errors + (first + k) * rows, run.errors[k], 4 * count);
+        }
+        memcpy(wanted + (columns + first / length) * rows, best, 4 * count);
+    }
+}
+
+/* As `feed_back` for one strip, where each run of `bits` columns shares a spare value. kernels.py tells the layout. */
+INLINE int lattice(const Task *task) {
+    size_t start = 0;
+    for (; start + LANES <= task->depth; start += LANES) lattice_from(task, start, LANES);
+    lattice_from(task, start, task->depth - start);
+    return 1;
+}
+
+enum { CHANNELS, BLOCKS, ON_GRID, EXTREMES, HALVES, ERRORS, FEED_BACK, LATTICE };
 
 INLINE int dispatch(int loop, const Task *task) {
     switch (loop) {
@@ -293,6 +360,7 @@ INLINE int dispatch(int loop, const Task *task) {
         case HALVES: return halves(task);
         case ERRORS: return errors(task);
         case FEED_BACK: return feed_back(task);
+        case LATTICE: return lattice(task);
         default: return -1;
     }
 }
@@ -325,6 +393,10 @@ static int is_sound(int loop, const Task *task, const Py_buffer *views) {
     if (loop >= ERRORS) sizes[1] = sizes[2] = groups * task->depth * 4;
     if (loop == ERRORS) sizes[3] = sizes[0];
     if (loop == FEED_BACK) sizes[3] = groups / width * (width + 2) * task->depth * 4;
+    if (loop == LATTICE) {
+        if (task->bits < 1 || task->bits > LONGEST_RUN || groups % task->bits || width != groups + 2) return 0;
+        sizes[1] += groups / task->bits * task->depth * 4;
+    }
     for (int i = 0; i < 4; i++) {
         if ((size_t)views[i].len != sizes[i] || (sizes[i] && (uintptr_t)views[i].buf % 4)) return 0;
     }
@@ -343,7 +415,7 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     }
     task.values = views[0].buf, task.first = views[1].buf, task.second = views[2].buf, task.third = views[3].buf;
     task.width = width, task.groups = width > 0 ? views[0].len / 4 / width : 0;
-    task.depth = task.groups ? views[1].len / 4 / task.groups : 0;
+    task.depth = task.groups ? views[2].len / 4 / task.groups : 0;
     if (0 <= variant && variant < variant_count && width > 0 && is_sound(loop, &task, views)) {
         Py_BEGIN_ALLOW_THREADS
         result = variants[variant].run(loop, &task);

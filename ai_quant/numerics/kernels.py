@@ -16,7 +16,7 @@ from ai_quant.numerics import affine, dtypes, packing
 KERNEL_VARIABLE = "AI_QUANT_KERNEL"
 NUMPY = "numpy"
 # The loops, as _kernels.c numbers them.
-_CHANNELS, _BLOCKS, _WITH_QPARAMS, _EXTREMES, _HALVES, _ERRORS, _FEED_BACK = range(7)
+_CHANNELS, _BLOCKS, _WITH_QPARAMS, _EXTREMES, _HALVES, _ERRORS, _FEED_BACK, _LATTICE = range(8)
 _NATIVE_VERSION = 2
 _NATIVE_TYPES = ("int8", "uint8", "int4", "uint4", "int2")
 _NATIVE_BLOCKS = (32, 64, 128, 256)
@@ -136,6 +136,41 @@ def feed_back(gains: np.ndarray, wanted: np.ndarray, weights: np.ndarray, grid: 
         wanted[:, k] = np.clip(np.rint(wanted[:, k] / grid[:, k]), grid[:, -2], grid[:, -1])
         weights[:, k] -= wanted[:, k] * grid[:, k]
         wanted[:, k + 1 :] += gains[:, k + 1 :, k, None] * weights[:, None, k]
+
+
+def feed_back_on_lattice(
+    terms: np.ndarray, wanted: np.ndarray, weights: np.ndarray, length: int, low: int, high: int
+) -> np.ndarray:
+    """As `feed_back` for one group with the scale 1, where each run of `length` columns shares a spare value.
+
+    `terms` has the gains, and then for each column the cost of its squared error, and the step by which the spare value
+    moves it. Every spare value is tried. It returns the quantized values, followed by the spare ones.
+    """
+    width = len(terms)
+    levels = np.concatenate([wanted, np.empty((width // length, wanted.shape[1]), np.float32)])
+    if _is_native(levels):
+        _run(_LATTICE, terms, levels, weights, b"", length, low, high)
+        return levels
+    spares = np.arange(low, high + 1, dtype=np.float32)[:, None]
+    rows = np.arange(wanted.shape[1])
+    for first in range(0, width, length):
+        tried, errors = np.empty((2, length, len(spares), len(rows)), np.float32)
+        costs = np.zeros(tried.shape[1:], np.float32)
+        for k, column in enumerate(range(first, first + length)):
+            sums = levels[column]
+            for earlier in range(k):
+                sums = sums + terms[column, first + earlier] * errors[earlier]
+            shifts = spares * terms[column, -1]
+            tried[k] = np.clip(np.rint(sums - shifts), low, high)
+            stored = tried[k] + shifts
+            errors[k] = weights[column] - stored
+            costs += np.square(sums - stored) * terms[column, -2]
+        best = costs.argmin(0)
+        levels[width + first // length] = spares[best, 0]
+        for k, column in enumerate(range(first, first + length)):
+            levels[column], weights[column] = tried[k, best, rows], errors[k, best, rows]
+            levels[first + length : width] += terms[first + length :, column, None] * weights[column]
+    return levels
 
 
 def _encode(loop: int, groups: np.ndarray, dtype: str, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from flatbuffers import flexbuffers
@@ -13,6 +14,7 @@ from ai_quant.algorithms.transforms import (
     Shrinking,
     Step,
     Transform,
+    Widening,
     hadamard_matrix,
     steps_of,
     transformed,
@@ -33,43 +35,78 @@ def transform_weights(graph: Graph, transforms: Mapping[int, Transform], float_o
     """
     edit = Edit(graph)
     weights: dict[tuple[int, Transform], int] = {}
-    inputs: dict[tuple[int, int, Transform], int] = {}
+    inputs = _Inputs(transforms, float_ops)
     for op in (op for op in graph.ops() if op.id in transforms):
         transform = transforms[op.id]
         old = graph.tensors[op.inputs[1]]
         assert old.data
         if (old.id, transform) not in weights:
             data = transformed(old.data, transform)
+            fields = {"data": data, **_with_width(old, data.shape[-1])}
             if all(transforms.get(reader.id) == transform for reader in graph.consumers(old.id)):
-                edit.change_tensor(old.id, data=data)
+                edit.change_tensor(old.id, **fields)
                 weights[old.id, transform] = old.id
             else:
-                weights[old.id, transform] = edit.copy_tensor(old, "transformed", data=data)
+                weights[old.id, transform] = edit.copy_tensor(old, "transformed", **fields)
         chain = _InverseEmitter(edit, op)
         source = op.inputs[0]
         width = old.shape[-1]
         operands = weights[old.id, transform], *op.inputs[2:]
         if op.kind == "EMBEDDING_LOOKUP":
             result = graph.tensors[op.outputs[0]]
-            rows = edit.copy_tensor(result, "transformed")
+            rows = edit.copy_tensor(result, "transformed", **_with_width(result, edit.tensors[operands[0]].shape[-1]))
             value = edit.tensors[rows]
             for step in reversed(steps_of(transform)):
-                value = chain.undo(step, value, width)
+                value = (
+                    chain.narrowed(step, value, result)
+                    if isinstance(step, Widening)
+                    else chain.undo(step, value, width)
+                )
             chain.ops[-1] = replace(chain.ops[-1], outputs=op.outputs)
             edit.replace_op(op, [replace(op, inputs=(source, *operands), outputs=(rows,)), *chain.ops])
         else:
-            if (source, width, transform) not in inputs:
-                steps = steps_of(transform)
-                norm = graph.producers.get(source)
-                is_shared = all(transforms.get(reader.id) == transform for reader in graph.consumers(source))
-                if norm and norm.id in float_ops and is_shared and _fold(edit, norm, steps[0]):
-                    steps = steps[1:]
-                value = chain.cast(graph.tensors[source], "float32")  # an export may compute in float16
-                for step in steps:
-                    value = chain.undo(step, value, width)
-                inputs[source, width, transform] = chain.cast(value, graph.tensors[source].dtype).id
-            edit.replace_op(op, [*chain.ops, replace(op, inputs=(inputs[source, width, transform], *operands))])
+            adapted = inputs.adapted(chain, graph.tensors[source], width, steps_of(transform))
+            edit.replace_op(op, [*chain.ops, replace(op, inputs=(adapted, *operands))])
     return edit.finish()
+
+
+class _Inputs:
+    """The inputs of layers in their new bases. Layers share the ops of the first steps that they have in common."""
+
+    def __init__(self, transforms: Mapping[int, Transform], float_ops: Container[int]) -> None:
+        self._transforms = transforms
+        self._float_ops = float_ops
+        self._floats: dict[tuple[int, int, tuple[Step, ...]], Tensor] = {}
+        self._in_own_type: dict[int, int] = {}
+
+    def adapted(self, chain: "_InverseEmitter", source: Tensor, width: int, steps: tuple[Step, ...]) -> int:
+        value = self._after(chain, source, width, steps)
+        if value.id not in self._in_own_type:
+            self._in_own_type[value.id] = chain.cast(value, source.dtype).id
+        return self._in_own_type[value.id]
+
+    def _after(self, chain: "_InverseEmitter", source: Tensor, width: int, steps: tuple[Step, ...]) -> Tensor:
+        key = source.id, width, steps
+        if key not in self._floats:
+            if not steps:
+                self._floats[key] = chain.cast(source, "float32")  # an export may compute in float16
+            else:
+                value = self._after(chain, source, width, steps[:-1])
+                is_folded = len(steps) == 1 and self._folded(chain.edit, source.id, steps[0])
+                self._floats[key] = value if is_folded else chain.undo(steps[-1], value, width)
+        return self._floats[key]
+
+    def _folded(self, edit: Edit, source: int, step: Step) -> bool:
+        norm = edit.graph.producers.get(source)
+        transforms = (self._transforms.get(reader.id) for reader in edit.graph.consumers(source))
+        is_shared = all(own and steps_of(own)[:1] == (step,) for own in transforms)
+        return bool(norm and norm.id in self._float_ops and is_shared and _fold(edit, norm, step))
+
+
+def _with_width(tensor: Tensor, width: int) -> dict[str, Any]:
+    """Return the fields that give a tensor's last axis this size."""
+    stated = tensor.shape_signature and (*tensor.shape_signature[:-1], width)
+    return {"shape": (*tensor.shape[:-1], width), "shape_signature": stated}
 
 
 def _fold(edit: Edit, norm: Op, step: Step) -> bool:
@@ -114,6 +151,10 @@ class _InverseEmitter(Emitter):
             return self._add("ADD", [source.id, offsets], source, options=schema.AddOptionsT())
         if isinstance(transform, Shrinking):
             return self._restored(transform, source if is_rows else self._reshape(source, width))
+        if isinstance(transform, Widening):
+            rows = source if is_rows else _with_rows(source, width)
+            wider = replace(rows, **_with_width(rows, transform.width_of(width)))
+            return self._by_runs(source, InMemory(transform.matrix, key=transform), wider)
         # The custom op never resizes its result, and is wrong at ranks other than 2 and 3.
         if transform.is_decomposed or source.open_axes:
             return self._shape_like(self._decomposed(transform, source), source)
@@ -123,6 +164,24 @@ class _InverseEmitter(Emitter):
 
     def cast(self, source: Tensor, dtype: str) -> Tensor:
         return source if source.dtype == dtype else self._add("CAST", [source.id], replace(source, dtype=dtype))
+
+    def narrowed(self, widening: Widening, rows: Tensor, like: Tensor) -> Tensor:
+        """Emit the ops that turn the rows of a widened table into weights, and return their result."""
+        return self._by_runs(rows, InMemory(np.ascontiguousarray(widening.matrix.T), key=(widening, "rows")), like)
+
+    def _by_runs(self, source: Tensor, matrix: InMemory, like: Tensor) -> Tensor:
+        """Multiply each run of values by a matrix that changes its length."""
+        runs = self._reshape(source, matrix.shape[1])
+        result = self._product(runs, matrix, replace(runs, **_with_width(runs, matrix.shape[0])))
+        if like.open_axes <= 1:
+            return self._shape_like(result, like)
+        rank = len(like.shape)
+        options = schema.ShapeOptionsT(schema.TensorType.INT32)
+        sizes = self._add("SHAPE", [source.id], Tensor(ABSENT, "", "", "int32", (rank,)), options=options)
+        growth = self._integers(*(0,) * (rank - 1), like.shape[-1] - source.shape[-1])
+        target = self._add("ADD", [sizes.id, growth], sizes, options=schema.AddOptionsT())
+        return self._add("RESHAPE", [result.id, target.id], like)
+
 
     def _restored(self, shrinking: Shrinking, rows: Tensor) -> Tensor:
         count, width = shrinking.directions.shape

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from ai_quant.algorithms import gptq, layerwise, mse
 from ai_quant.algorithms.base import Encoding, WeightRequest
+from ai_quant.algorithms.transforms import transformed
 from ai_quant.base.text import counted
 from ai_quant.errors import listing
 from ai_quant.litert.model.calls import Sample, StatePairs
+from ai_quant.litert.model.constants import Cast
 from ai_quant.litert.model.graph import Op
 from ai_quant.litert.ops.composites import inline_composites
 from ai_quant.litert.ops.roles import Slot
@@ -86,7 +88,11 @@ def with_stand_in_bases(plan: Plan) -> Plan:
         basis = layerwise.stand_in_basis([matrix.request for matrix in group])
         for matrix in group:
             slot = matrix.slots[0]
-            encodings[matrix] = replace(plan.ops[slot.op].encodings[slot], transform=basis)
+            own = layerwise.in_form(basis, matrix.request)
+            encodings[matrix] = replace(plan.ops[slot.op].encodings[slot], transform=own)
+            if matrix.request.format.lattice:
+                wider = Cast(transformed(matrix.request.weights, own), "int4")
+                encodings[matrix] = replace(encodings[matrix], data=wider)
     return LayerwiseSolver(layers, 0).apply(plan, encodings)
 
 
