@@ -12,9 +12,9 @@ from functools import partial
 import numpy as np
 
 from ai_quant.algorithms import lattice, min_max, mse
-from ai_quant.algorithms.base import Encoding, Hessian, WeightRequest
+from ai_quant.algorithms.base import Encoding, Hessian, WeightFormat, WeightRequest
 from ai_quant.algorithms.gptq_solver import GptqSolver
-from ai_quant.algorithms.groups import choose_block_scales, choose_qparams
+from ai_quant.algorithms.groups import choose_block_scales, choose_qparams, covering_scales
 from ai_quant.algorithms.products import reproducible, share
 from ai_quant.algorithms.transforms import Widening
 from ai_quant.litert.model.constants import Constant
@@ -27,6 +27,7 @@ _LEAST_DAMPING = 1e-6
 _BYTES_PER_ENTRY = 24  # of a Hessian, with the copies that factoring takes
 _PART_MULTIPLE = 256  # every block size divides it
 _BATCH_VALUES = 1 << 19  # that one thread rounds at a time
+_WIDER, _WIDENINGS = 1.15, 6  # the factor by which a scale is widened, and how often at most
 _FEWEST_BATCH_ROWS = 256  # with fewer, reading the Hessian's factor takes longer than multiplying it
 
 
@@ -102,6 +103,10 @@ class _RoundedMatrix:
             self._qparams = min_max.encode(request).qparams
         elif not self._format.block:
             self._qparams = choose_qparams(lattice.choose if self._format.lattice else mse.choose, request, importance)
+            if self._format.lattice and len(column_parts(len(importance), request.memory)) > 1:
+                # A scale that serves several runs of columns cannot be widened later, so it must clip nothing.
+                covering = choose_qparams(lambda values, _, own: covering_scales(values, own), request, None)
+                np.maximum(self._qparams.scale, covering.scale, out=self._qparams.scale)
 
     def rounding(self, columns: slice, solver: GptqSolver) -> Iterator[Callable[[], None]]:
         """Yield the work that rounds the next run of columns, whose Hessian `solver` holds, by batches of rows."""
@@ -121,9 +126,10 @@ class _RoundedMatrix:
                 scales = choose_block_scales(mse.choose, rows, solver.costs[0], self._format)
                 block_scales.put(start, scales)
                 quantized.put(start, solver.round(rows[None], scales[None], low, high)[0])
-            elif self._format.lattice:
-                steps = rows / self._qparams.for_rows(rows, start)[0]
-                quantized.put(start, lattice.round_rows(solver, steps, self._format))
+            elif self._format.symmetric and self._format.axis == 0:
+                scales = self._qparams.scale[start : start + len(rows)]
+                is_whole = width == self._weights.shape[1]
+                quantized.put(start, _round_widening(solver, rows, scales, self._format, _WIDENINGS * is_whole))
             else:
                 scale, zero_point = self._qparams.for_rows(rows, start)
                 scales = np.broadcast_to(scale, (len(rows), 1))
@@ -136,6 +142,42 @@ class _RoundedMatrix:
     def encoding(self) -> Encoding:
         scales = SideBySide(self._block_scales) if self._format.block else None
         return Encoding(self._format.dtype, self._qparams, SideBySide(self._quantized), self._format.symmetric, scales)
+
+
+def _round_widening(
+    solver: GptqSolver, rows: np.ndarray, scales: np.ndarray, weight_format: WeightFormat, tries: int
+) -> np.ndarray:
+    """Return the quantized values of rows, and widen in place the scales of those that clipping harms.
+
+    The search for a scale takes errors to be independent. Those of clipping add up where inputs are strong together, as
+    the few that make a decoder's massive activations are, and no later column can make up for them.
+    """
+    low, high = weight_format.quantized_range
+
+    def rounded(steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        losses = np.zeros((1, len(steps)), np.float32)
+        if weight_format.lattice:
+            return lattice.round_rows(solver, steps, weight_format, losses), losses[0]
+        ones = np.ones((1, len(steps), 1), np.float32)
+        return solver.round(steps[None], ones, low, high, losses)[0], losses[0]
+
+    levels, least = rounded(rows / scales[:, None])
+    # A spare value multiplies the points of its run by the number of levels.
+    usual = solver.costs.sum() / 12 / ((high - low + 1) ** (2 / weight_format.lattice) if weight_format.lattice else 1)
+    first = scales.copy()
+    for factor in _WIDER ** np.arange(1, tries + 1, dtype=np.float32):
+        harmed = np.flatnonzero(least > usual * factor**2)  # which the wider scale would have without clipping
+        if not len(harmed):
+            break
+        own, losses = rounded(rows[harmed] / (first[harmed] * factor)[:, None])
+        is_better = losses * factor**2 < least[harmed]
+        better = harmed[is_better]
+        levels[better], least[better], scales[better] = (
+            own[is_better],
+            losses[is_better] * factor**2,
+            first[better] * factor,
+        )
+    return levels
 
 
 def _batches(weights: Constant, columns: slice) -> Iterator[tuple[int, np.ndarray]]:

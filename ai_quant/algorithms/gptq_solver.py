@@ -48,7 +48,12 @@ class GptqSolver:
         return cls(order, gains, _costs(order, factors))
 
     def round(
-        self, weights: np.ndarray, scales: np.ndarray, low: np.ndarray | int, high: np.ndarray | int
+        self,
+        weights: np.ndarray,
+        scales: np.ndarray,
+        low: np.ndarray | int,
+        high: np.ndarray | int,
+        losses: np.ndarray | None = None,
     ) -> np.ndarray:
         """Return the quantized values of `weights` [group, row, column], as floats from `low` to `high`.
 
@@ -63,17 +68,20 @@ class GptqSolver:
             grid[:, place] = np.atleast_3d(values).swapaxes(1, 2)
         bounds = np.broadcast_to([-2, -1], (len(weights), 2))
         rounded = np.empty(weights.swapaxes(1, 2).shape, np.float32)
-        for strip, wanted, own in self.strips(weights):
+        for strip, wanted, own in self.strips(weights, losses):
             columns = self.order[:, strip]
             own_grid = np.ascontiguousarray(grid[groups, np.hstack([columns // block, bounds])])
             kernels.feed_back(self.gains[:, strip, strip], wanted, own, own_grid)
             rounded[groups, columns] = wanted
         return rounded.swapaxes(1, 2)
 
-    def strips(self, weights: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+    def strips(
+        self, weights: np.ndarray, losses: np.ndarray | None = None
+    ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """Yield each strip of the order, with the values that make up for all earlier errors, and with its weights.
 
         Both are [group, k, row]. The caller rounds the strip, and overwrites its weights with their errors.
+        What each row's errors cost is added to `losses` [group, row].
         """
         errors = np.ascontiguousarray(weights.swapaxes(1, 2), np.float32)[np.arange(len(weights))[:, None], self.order]
         for panel in runs(0, self.order.shape[1], _PANEL):
@@ -83,7 +91,12 @@ class GptqSolver:
                 wanted = self.gains[:, strip, earlier] @ errors[:, earlier]
                 wanted += carried[:, strip.start - panel.start : strip.stop - panel.start]
                 own = np.ascontiguousarray(errors[:, strip])
+                taken_over = wanted - own
                 yield strip, wanted, own
+                if losses is not None:
+                    misses = taken_over + np.tril(self.gains[:, strip, strip]) @ own
+                    costs = np.take_along_axis(self.costs, self.order[:, strip], 1)
+                    losses += (costs[:, None] @ np.square(misses))[:, 0]
                 errors[:, strip] = own
 
 

@@ -43,16 +43,16 @@ def choose(values: np.ndarray, mass: np.ndarray | None, weight_format: WeightFor
     return mse.choose(values, mass, _Plain("int8", 0, highest=highest)) * np.float32(fineness)
 
 
-def round_rows(solver: GptqSolver, rows: np.ndarray, weight_format: WeightFormat) -> np.ndarray:
+def round_rows(solver: GptqSolver, rows: np.ndarray, weight_format: WeightFormat, losses: np.ndarray) -> np.ndarray:
     """Return the wider quantized values of rotated rows, which are given in units of their scales.
 
-    The solver's order must keep each run together.
+    The solver's order must keep each run together. What each row's errors cost is added to `losses` [1, row].
     """
     length = weight_format.lattice
     places = np.arange(Widening(length).width_of(rows.shape[1])).reshape(-1, Widening(length).width_of(LATTICE_SPAN))
     of_columns, of_runs = places[:, :LATTICE_SPAN].ravel(), places[:, LATTICE_SPAN:].ravel()
     rounded = np.empty((places.size, len(rows)), np.float32)
-    for strip, wanted, own in solver.strips(rows[None]):
+    for strip, wanted, own in solver.strips(rows[None], losses):
         columns = solver.order[0, strip]
         steps = np.resize(np.array(LATTICE_STEPS[length], np.float32), len(columns))
         terms = np.column_stack([solver.gains[0, strip, strip], solver.costs[0, columns], steps])

@@ -477,6 +477,6 @@ PyMODINIT_FUNC PyInit__kernels(void) {
 #endif
     add_variant("portable", portable);
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddIntConstant(module, "VERSION", 2) < 0) Py_CLEAR(module); /* as in kernels.py */
+    if (module && PyModule_AddIntConstant(module, "VERSION", 3) < 0) Py_CLEAR(module); /* as in kernels.py */
     return module;
 }

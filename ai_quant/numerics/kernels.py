@@ -17,7 +17,7 @@ KERNEL_VARIABLE = "AI_QUANT_KERNEL"
 NUMPY = "numpy"
 # The loops, as _kernels.c numbers them.
 _CHANNELS, _BLOCKS, _WITH_QPARAMS, _EXTREMES, _HALVES, _ERRORS, _FEED_BACK, _LATTICE = range(8)
-_NATIVE_VERSION = 2
+_NATIVE_VERSION = 3
 _NATIVE_TYPES = ("int8", "uint8", "int4", "uint4", "int2")
 _NATIVE_BLOCKS = (32, 64, 128, 256)
 _NUMPY_ELEMENTS = 1 << 17  # at a time, so that its temporaries stay in the cache
