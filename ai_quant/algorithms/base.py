@@ -41,6 +41,12 @@ class WeightFormat:
         low, high = dtypes.integer_range(self.dtype)
         return low + self.narrow, high
 
+    @property
+    def levels(self) -> float:
+        """How many values a weight can take. A spare value multiplies those of its run by as many as it has itself."""
+        low, high = self.quantized_range
+        return float((high - low + 1) ** (1 + 1 / self.lattice if self.lattice else 1))
+
 
 @dataclass(frozen=True, eq=False)
 class Hessian:

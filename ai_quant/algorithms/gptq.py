@@ -162,8 +162,7 @@ def _round_widening(
         return solver.round(steps[None], ones, low, high, losses)[0], losses[0]
 
     levels, least = rounded(rows / scales[:, None])
-    # A spare value multiplies the points of its run by the number of levels.
-    usual = solver.costs.sum() / 12 / ((high - low + 1) ** (2 / weight_format.lattice) if weight_format.lattice else 1)
+    usual = solver.costs.sum() / 12 * ((high - low + 1) / weight_format.levels) ** 2
     first = scales.copy()
     for factor in _WIDER ** np.arange(1, tries + 1, dtype=np.float32):
         harmed = np.flatnonzero(least > usual * factor**2)  # which the wider scale would have without clipping

@@ -24,7 +24,6 @@ from ai_quant.algorithms.transforms import (
     Widening,
     transformed,
 )
-from ai_quant.litert.model.constants import Constant
 
 PARAMETERS = {**gptq.PARAMETERS, "bits": float}
 # Text of other kinds uses directions that the samples leave quiet, and random tokens say even less of them.
@@ -33,6 +32,9 @@ _POWER = 0.2  # of the ratio of a column's energy to its cost, by which it is na
 _ROTATION = LATTICE_SPAN  # larger runs gain nothing more, and take longer as the model runs
 _LEAST_ROTATED_ROWS = 8 * _ROTATION  # for fewer, the rotation would take over an eighth as many products
 _DIRECTIONS = 4  # that a table is shrunk along
+_SHRINKING_POWERS = (1, 0.75, 0.5, 0.25, 0)  # of the factors that would make those as weak as the median direction
+# The squared errors of rounding normal values, as shares of their energy: times the squared levels, and in int8.
+_WEIGHT_NOISE, _INPUT_NOISE = 2.0, 5e-5
 _STRIP_VALUES = 1 << 17  # of a Hessian, which change their basis within the cache
 _TABLE_RATIO = 16  # a matrix with so many rows for each column is large enough to pay for storing them
 
@@ -65,19 +67,44 @@ def choose_basis(requests: Sequence[WeightRequest], hessian: Hessian) -> tuple[C
     Scaling evens out the columns' shares of the error, and the rotation then spreads what outliers remain, in the
     weights and in the input that the runtime quantizes.
     """
-    width = len(hessian.mu2)
-    parts = gptq.column_parts(width, requests[0].memory)
-    steps: list[Step] = []
     with reproducible():
         if _is_shrunk(requests):
-            steps.append(_shrinking(requests[0].weights))
-            hessian = _in_basis(hessian, steps, parts)
-        energy = oscar.column_energy([transformed(request.weights, Chain(tuple(steps))) for request in requests])
-        # What a column's error costs lies between its input's energy, and what GPTQ leaves of that.
-        costs = np.sqrt(oscar.importance(hessian.mu2) * oscar.importance(remaining_costs(hessian, parts)))
-        following: list[Step] = [oscar.balancing(costs, energy, _POWER), *_rotations(requests)]
-        hessian = _in_basis(hessian, following, parts)
-    return Chain((*steps, *following)), hessian
+            return _basis_of_table(requests[0], hessian)
+        return _balanced(requests, hessian, oscar.column_energy([request.weights for request in requests]))
+
+
+def _balanced(requests: Sequence[WeightRequest], hessian: Hessian, energy: np.ndarray) -> tuple[Chain, Hessian]:
+    parts = gptq.column_parts(len(energy), requests[0].memory)
+    # What a column's error costs lies between its input's energy, and what GPTQ leaves of that.
+    costs = np.sqrt(oscar.importance(hessian.mu2) * oscar.importance(remaining_costs(hessian, parts)))
+    steps: tuple[Step, ...] = (oscar.balancing(costs, energy, _POWER), *_rotations(requests))
+    return Chain(steps), _in_basis(hessian, steps, parts)
+
+
+def _basis_of_table(request: WeightRequest, hessian: Hessian) -> tuple[Chain, Hessian]:
+    """Also shrink the few directions that all rows share, and that fill most of the range, towards the median one.
+
+    The input grows as much, and so does the error of rounding it to int8. The least sum of both errors decides how far.
+    """
+    whole = [slice(0, len(hessian.mu2))]
+    products = gram((rows for _, rows in request.weights.chunks()), len(hessian.mu2))
+    energies, directions = np.linalg.eigh(products)
+    strongest = energies[-_DIRECTIONS:]
+    floor = max(float(np.median(energies)), 1e-4 * float(strongest[-1]), float(np.finfo(np.float32).tiny))
+    factors = np.sqrt(floor / np.maximum(strongest, floor)).astype(np.float32)
+    directions = np.ascontiguousarray(directions[:, -_DIRECTIONS:].T, np.float32)
+
+    def tried(power: float) -> tuple[float, Chain, Hessian]:
+        first = Chain((Shrinking(directions, factors**power),) if power else ())
+        shrunk = first.apply(first.apply(products).T)
+        basis, changed = _balanced(
+            [request], _in_basis(hessian, first.steps, whole), oscar.importance(np.diagonal(shrunk))
+        )
+        energy = float(np.trace(basis.apply(basis.apply(shrunk).T)))
+        of_weights = remaining_costs(changed, whole).mean() * _WEIGHT_NOISE / request.format.levels**2
+        return energy * (of_weights + changed.mu2.mean() * _INPUT_NOISE), Chain(first.steps + basis.steps), changed
+
+    return min(map(tried, _SHRINKING_POWERS), key=lambda found: found[0])[1:]
 
 
 def stand_in_basis(requests: Sequence[WeightRequest]) -> Chain:
@@ -109,15 +136,6 @@ def _is_shrunk(requests: Sequence[WeightRequest]) -> bool:
     height, width = request.weights.shape
     is_table = len(requests) == 1 and height >= _TABLE_RATIO * width and width > 2 * _DIRECTIONS
     return is_table and request.format.dtype != "int8" and len(gptq.column_parts(width, request.memory)) == 1
-
-
-def _shrinking(table: Constant) -> Shrinking:
-    """Bring the few directions that all rows share, and that fill most of the range, down to the median one."""
-    energies, directions = np.linalg.eigh(gram((rows for _, rows in table.chunks()), table.shape[1]))
-    strongest = energies[-_DIRECTIONS:]
-    floor = max(float(np.median(energies)), 1e-4 * float(strongest[-1]), float(np.finfo(np.float32).tiny))
-    factors = np.sqrt(floor / np.maximum(strongest, floor))
-    return Shrinking(np.ascontiguousarray(directions[:, -_DIRECTIONS:].T, np.float32), factors.astype(np.float32))
 
 
 def _in_basis(hessian: Hessian, steps: Sequence[Step], parts: Sequence[slice]) -> Hessian:

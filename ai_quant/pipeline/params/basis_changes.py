@@ -182,7 +182,6 @@ class _InverseEmitter(Emitter):
         target = self._add("ADD", [sizes.id, growth], sizes, options=schema.AddOptionsT())
         return self._add("RESHAPE", [result.id, target.id], like)
 
-
     def _restored(self, shrinking: Shrinking, rows: Tensor) -> Tensor:
         count, width = shrinking.directions.shape
         flat = _with_rows(rows, width)
