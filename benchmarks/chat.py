@@ -78,7 +78,7 @@ class Bench:
             run_tool(python_of("export"), "export_chat_model", MODELS[model], path)
         else:
             run_tool(python_of("export"), "shaped_checkpoint", model, self.folder / model)
-            run_tool(python_of("export"), "export_chat_model", self.folder / model, path, "--large")
+            run_tool(python_of("export"), "export_chat_model", self.folder / model, path, "--context", 4096)
         return path
 
     def path(self, name: str) -> Path:

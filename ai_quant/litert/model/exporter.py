@@ -9,6 +9,8 @@ from ai_quant.base.children import Watchdog
 from ai_quant.errors import one_line
 
 _MOST_CONTEXT = 4096  # the exporter's default
+# Of a checkpoint. The usual conversion takes 12 times its bytes of bfloat16, and the lightweight one 3 times.
+_LIGHTWEIGHT_FROM_BYTES = 1 << 30
 # LiteRT-LM gives a message's content as a list of parts, and the templates of text models expect a string.
 PARTS_TO_TEXT = (
     "{%- set joined = namespace(messages=[]) -%}"
@@ -40,11 +42,13 @@ def export(checkpoint: str, folder: Path, **options: Any) -> Path:
     if template:
         (folder / "template.jinja").write_text(template, encoding="utf-8")
     has_experts = any(getattr(config, name, None) for name in ("num_experts", "num_local_experts"))
+    size = sum(file.stat().st_size for file in Path(checkpoint).glob("*.safetensors"))
     defaults = {
         "quantization_recipe": "none",
         "cache_length": min(getattr(config, "max_position_embeddings", None) or _MOST_CONTEXT, _MOST_CONTEXT),
         "externalize_embedder": bool(getattr(config, "hidden_size_per_layer_input", None)),  # which it then needs
         "moe_exports_implementation": "litert_moe_sequential" if has_experts else None,
+        "experimental_lightweight_conversion": size >= _LIGHTWEIGHT_FROM_BYTES,
         "jinja_chat_template_override": str(folder / "template.jinja") if template else None,
     }
     from litert_torch.generative.export_hf.export import export as export_hf
