@@ -15,7 +15,7 @@ def table_of(result):
     model = result.quantized_model
     decoder = contents(model)[2] if model.startswith(b"LITERTLM") else model
     weights = (op.inputs[1] for op in litert.ops(decoder, "FULLY_CONNECTED", "EMBEDDING_LOOKUP"))
-    ((_, dtype),) = {(own.buffer, own.dtype) for own in weights if tuple(own.shape) == (chat.VOCABULARY, chat.WIDTH)}
+    ((_, dtype),) = {(own.buffer, own.dtype) for own in weights if own.shape[0] == chat.VOCABULARY}
     return dtype
 
 
@@ -44,7 +44,7 @@ def test_tune_chooses_and_estimates_only_what_the_target_gets(target, is_lone):
     table = max(result.tuning.layers, key=lambda layer: layer.bytes)
     assert any("blocks" in name for name in table.kl_divergence) == (not is_lone)
     if target == "gpu":
-        assert table.precision.startswith(table_of(result))
+        assert table_of(result) in table.precision
     else:
         assert not any("blocks" in name for layer in result.tuning.layers for name in layer.kl_divergence)
 
