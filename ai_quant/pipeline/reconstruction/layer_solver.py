@@ -180,14 +180,6 @@ def _best_ridge(hessians: list[np.ndarray], crossed: list[np.ndarray]) -> float 
     return best
 
 
-def median_shift(weights: np.ndarray, encoded: np.ndarray, rows: Rows) -> np.ndarray:
-    """Return, by output, the median of what the layer's result lacks with `encoded` in the place of `weights`.
-
-    It is for a head over tokens or queries. A few of those change their answer, and their errors would move the rest.
-    """
-    return np.median(rows.errors + rows.inputs @ (weights - encoded).transpose(0, 2, 1), 1).reshape(-1)
-
-
 def bias_shift(weights: np.ndarray, encoded: np.ndarray, rows: Rows, rectified_bias: np.ndarray | None) -> np.ndarray:
     """Return, by output, the mean of what the layer's result lacks with `encoded` in the place of `weights`.
 

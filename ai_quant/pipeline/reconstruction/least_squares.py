@@ -25,7 +25,6 @@ from ai_quant.pipeline.reconstruction.layer_solver import (
     bias_shift,
     gather_rows,
     matrix_of,
-    median_shift,
     round_weights,
     rows_wanted,
 )
@@ -52,7 +51,6 @@ class LeastSquaresSolver:
         self._plan = plan
         self._steps = steps
         self._pooled = pooled_tensors(plan.graph)
-        self._token_heads = _token_heads(plan.graph)
         self._layers = {layer.op.id: layer for layer in reconstructable_layers(plan) if layer.op.id not in fitted}
 
     def inputs(self) -> dict[int, list[int]]:
@@ -135,9 +133,7 @@ class LeastSquaresSolver:
         # `levels` are the quantized values less their zero points.
         if self._is_rounded(layer):
             low, high = op_plan.formats[weight_slot(layer)].quantized_range
-            # A regression would follow the few rows of a head that are far off.
-            aim = replace(rows, errors=np.zeros_like(rows.errors)) if layer.op.id in self._token_heads else rows
-            levels = round_weights(weights, aim, scale, (low - zero_point, high - zero_point), corrects_bias)
+            levels = round_weights(weights, rows, scale, (low - zero_point, high - zero_point), corrects_bias)
             quantized = np.ascontiguousarray(layer.ungrouped(levels + zero_point), np.int8)
         elif corrects_bias:
             levels = matrix_of(layer, encoding.data.values()) - zero_point
@@ -148,12 +144,9 @@ class LeastSquaresSolver:
             return LayerSolution(quantized, None)
         bias = self._plan.graph.constant(layer.bias)
         assert bias
-        encoded = (levels * scale).astype(np.float32)
-        if layer.op.id in self._token_heads:
-            return LayerSolution(quantized, self._shifted_bias(layer, median_shift(weights, encoded, rows)))
         is_gated = layer.result in self._pooled and _is_rectified(self._plan.graph, layer.op)
         rectified_bias = bias.values() if is_gated else None
-        shift = bias_shift(weights, encoded, rows, rectified_bias)
+        shift = bias_shift(weights, (levels * scale).astype(np.float32), rows, rectified_bias)
         return LayerSolution(quantized, self._shifted_bias(layer, shift))
 
     def _can_change_bias(self, layer: Layer) -> bool:
@@ -193,14 +186,6 @@ def reconstructable_layers(plan: Plan) -> list[Layer]:
         if op_plan.formats[slot].axis in (None, output_axis) and encoding.dtype in ("int8", "int4", "int2"):
             layers.append(layer)
     return layers
-
-
-def _token_heads(graph: Graph) -> set[int]:
-    """Return the ids of the dense layers that no other layer follows, and that make several rows of one sample."""
-    layers = [layer for op in graph.ops() if (layer := Layer.of(graph, op))]
-    followed = set(graph.upstream(layer.source for layer in layers))
-    last = (layer for layer in layers if layer.op.kind == "FULLY_CONNECTED" and layer.op not in followed)
-    return {layer.op.id for layer in last if graph.tensors[layer.result].size > layer.outputs}
 
 
 def _fake_quantize(values: np.ndarray, encoding: Encoding | None) -> np.ndarray:
