@@ -136,9 +136,12 @@ def accuracy(bench: Bench) -> Goals:
     int8 = bench.row("second", "plain_int8", "quantize", "-r", "dynamic_wi8_afp32")
     from_int8 = bench.row("second", "from_int8", *_FIT, source=int8)
     goals["the KL from int8"] = within(from_int8, MOST_FROM_INT8, fitted.divergences)
-    (reply, speed), (_, plain_speed) = in_runtime("chat", bench.path(fitted.name), bench.path(plain.name)).values()
-    print(f"{fitted.name} has {speed / plain_speed:.2f} of the speed of plain int4, and says {reply!r}")
-    return goals | {"the reply": "Paris" in reply, "the speed in LiteRT-LM": speed >= LEAST_SPEED * plain_speed}
+    paths = [bench.path(name) for name in (plain.name, fitted.name, *(f"second_as_{kind}" for kind in MOST_SHARE))]
+    replies, speeds = zip(*in_runtime("chat", *paths).values(), strict=True)
+    for path, reply, speed in zip(paths, replies, speeds, strict=True):
+        print(f"{path.stem} has {speed / speeds[0]:.2f} of the speed of plain int4, and says {reply!r}")
+    goals["the speed in LiteRT-LM"] = speeds[1] >= LEAST_SPEED * speeds[0]
+    return goals | {"the replies": all("Paris" in reply for reply in replies[1:])}
 
 
 def beside_release(bench: Bench, release: Path) -> Goals:

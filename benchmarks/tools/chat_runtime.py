@@ -15,7 +15,7 @@ from typing import Any
 
 import litert_lm
 
-_QUESTION = "What is the capital of France?"
+_QUESTION = "Name the capital of France."  # the float SmolLM2-360M declines to answer "What is...?"
 _OPENING = "The history of the Roman Empire, in ten long chapters. Chapter 1."
 _DECODED, _ROUNDS = 64, 5
 _PIECES, _HALF = 8, 300  # that are scored, and the characters of half of one
