@@ -87,7 +87,7 @@ def _basis_of_table(request: WeightRequest, hessian: Hessian) -> tuple[Chain, He
     The input grows as much, and so does the error of rounding it to int8. The least sum of both errors decides how far.
     """
     whole = [slice(0, len(hessian.mu2))]
-    products = gram((rows for _, rows in request.weights.chunks()), len(hessian.mu2))
+    products = gram((rows.copy() for _, rows in request.weights.chunks()), len(hessian.mu2))
     energies, directions = np.linalg.eigh(products)
     strongest = energies[-_DIRECTIONS:]
     floor = max(float(np.median(energies)), 1e-4 * float(strongest[-1]), float(np.finfo(np.float32).tiny))

@@ -7,7 +7,7 @@ other quantized values. So BLAS gets one thread, and the cores share pieces of a
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,20 +22,30 @@ _TALL = 2048  # rows of activations that are multiplied at once, so that adding 
 
 
 class _Thread(threading.local):
-    has_piece = False  # it works on a piece of `share`, so all cores are busy, and BLAS has one thread
+    has_piece = False  # it works on a piece of `share`, so all cores are busy
+    is_limited = False  # BLAS has one thread already; setting that takes longer than a small product
 
 
 _this = _Thread()
 
 
-def reproducible() -> AbstractContextManager[object]:
-    """Return a context in which BLAS has one thread."""
-    return nullcontext() if _this.has_piece else _libraries().limit(limits=1, user_api="blas")
+@contextmanager
+def reproducible() -> Iterator[None]:
+    """Give BLAS one thread within the block."""
+    if _this.has_piece or _this.is_limited:
+        yield
+        return
+    with _libraries().limit(limits=1, user_api="blas"):
+        _this.is_limited = True
+        try:
+            yield
+        finally:
+            _this.is_limited = False
 
 
 def share(function: Callable[[Item], object], pieces: Iterable[Item]) -> None:
     """Call `function` on pieces of arithmetic, with a thread for every core. Within a piece it adds no threads."""
-    count = min(thread_count(core_count()), len(pieces) if isinstance(pieces, Sized) else core_count())
+    count = len(pieces) if isinstance(pieces, Sized) else core_count()
 
     def work(piece: Item) -> None:
         _this.has_piece = True
@@ -49,7 +59,7 @@ def share(function: Callable[[Item], object], pieces: Iterable[Item]) -> None:
             for piece in pieces:
                 function(piece)
         else:
-            for_each(work, pieces, count)
+            for_each(work, pieces, min(count, thread_count(core_count())))
 
 
 def runs(start: int, stop: int, length: int) -> list[slice]:

@@ -47,13 +47,18 @@ def memory_of_tree(process: "psutil.Process") -> int:
 
 def private_bytes() -> int:
     """Return the bytes that this process holds beside mapped files, once its heap has given back its free pages."""
-    import ctypes
-
     import psutil
+
+    give_back_freed_memory()
+    return _private_memory(psutil.Process())
+
+
+def give_back_freed_memory() -> None:
+    """Have the heap return its free pages. Large arrays are mapped apart from it, and could not use them."""
+    import ctypes
 
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-    return _private_memory(psutil.Process())
 
 
 def reuse_freed_memory() -> None:

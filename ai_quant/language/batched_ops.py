@@ -30,6 +30,8 @@ def cut_alike(*values: np.ndarray) -> list[np.ndarray]:
 
     A sliding window's mask comes from a constant of the cache's whole length, and meets one that is cut short.
     """
+    if len(values) == 1 or (len(values) == 2 and values[0].shape == values[1].shape):  # most ops, and quickly told
+        return list(values)
     rows = aligned(*values)
     length = min((value.shape[-1] for value in rows if value.ndim > 1 and value.shape[-1] > 1), default=None)
     return [value[..., :length] if value.ndim > 1 else value for value in rows]

@@ -180,9 +180,13 @@ def _moved(requests: list[WeightRequest], shift: np.ndarray | None, is_at_output
     """Return the requests with the weights that best give the float model's results from the quantized inputs."""
     if shift is None:
         return requests
-    values = (request.weights.values() for request in requests)
-    moved = (rows + shift if is_at_output else add_product(rows.copy(), rows, shift) for rows in values)
-    return [replace(request, weights=InMemory(rows)) for request, rows in zip(requests, moved, strict=True)]
+    moved = []
+    for request in requests:
+        rows = request.weights.values()
+        rows = rows + shift if is_at_output else add_product(rows.copy(), rows, shift)
+        request.weights.release(0, len(rows))
+        moved.append(replace(request, weights=InMemory(rows)))
+    return moved
 
 
 def _residual(program: BatchedGraph, layer: Op, walk: LayerCursor) -> int | None:

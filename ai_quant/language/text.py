@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ai_quant.algorithms.base import Encoding, WeightRequest
+from ai_quant.base.children import give_back_freed_memory
 from ai_quant.base.files import PathLike
 from ai_quant.data.sources.base import names_synthetic
 from ai_quant.data.sources.text import TextFile
@@ -173,6 +174,7 @@ class Text:
         if missing not in self._written:
             memory = memory or self.memory
             self._written[missing] = write_passages(self.batched, self.tokenizer, missing, memory, self.journals)
+            give_back_freed_memory()
         return [*given, *self._written[missing]]
 
     @property
@@ -198,7 +200,9 @@ class Text:
             return None if can_fit else {}
         has_few_bits = any(request.format.dtype != "int8" for request in requests.values())
         passages = self.for_effort(batched, has_few_bits, settings)
-        return DecoderFit(batched, passages, requests).run(budget, self.journals, settings.to_json())
+        encodings = DecoderFit(batched, passages, requests).run(budget, self.journals, settings.to_json())
+        give_back_freed_memory()
+        return encodings
 
     def samples(self) -> Iterator[Sample]:
         """Yield the prefill and decode calls that read the passages for fitting."""
