@@ -91,7 +91,7 @@ class GptqSolver:
                 wanted = self.gains[:, strip, earlier] @ errors[:, earlier]
                 wanted += carried[:, strip.start - panel.start : strip.stop - panel.start]
                 own = np.ascontiguousarray(errors[:, strip])
-                taken_over = wanted - own
+                taken_over = 0 if losses is None else wanted - own
                 yield strip, wanted, own
                 if losses is not None:
                     misses = taken_over + np.tril(self.gains[:, strip, strip]) @ own

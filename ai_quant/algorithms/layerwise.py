@@ -8,6 +8,7 @@ The constants were chosen on SmolLM2-135M, by the KL divergence that each layer 
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from ai_quant.algorithms.transforms import (
     Shrinking,
     Step,
     Widening,
+    adapted_input,
     transformed,
 )
 
@@ -140,12 +142,11 @@ def _is_shrunk(requests: Sequence[WeightRequest]) -> bool:
 
 def _in_basis(hessian: Hessian, steps: Sequence[Step], parts: Sequence[slice]) -> Hessian:
     """Return the Hessian of the input as it is after these steps."""
-    steps = tuple(steps)
 
     def matrix(columns: slice) -> np.ndarray:
         assert hessian.matrix
         own = [ColumnScaling(s.multiplier[columns]) if isinstance(s, ColumnScaling) else s for s in steps]
-        of_input = Chain(tuple(reversed(own))).undo
+        of_input = partial(adapted_input, transform=Chain(tuple(own)))
         first = hessian.matrix(columns)
         second = np.empty_like(first)
         strips = runs(0, len(first), max(_STRIP_VALUES // len(first), _ROTATION))

@@ -22,8 +22,9 @@ from ai_quant.language.cursor import LayerCursor, hessian_of, layer_groups
 from ai_quant.language.model import Tokens
 from ai_quant.language.regression import Regression, clipped
 from ai_quant.language.resuming import Journal, Journals, encodings_from, saved_encodings
-from ai_quant.litert.model.constants import InMemory, Mapped
+from ai_quant.litert.model.constants import InMemory
 from ai_quant.litert.model.graph import Op
+from ai_quant.litert.model.qparams import Decoded, decoded_blocks
 from ai_quant.pipeline.reconstruction.round_budget import RoundBudget
 
 # By the setting `effort`. Rounding to 8 bits needs only a rough Hessian.
@@ -210,15 +211,10 @@ def _fitted_product(program: BatchedGraph, encodings: Mapping[Hashable, Encoding
         return None
     assert encoding.data and encoding.transform
     transform = encoding.transform
-
-    def dequantize(levels: np.ndarray, start: int) -> np.ndarray:
-        if encoding.block_scales:
-            scales = encoding.block_scales.rows(start, start + len(levels))
-        else:
-            assert encoding.qparams
-            scales = encoding.qparams.for_rows(levels, start)[0].reshape(-1, 1)
-        blocks = levels.reshape(len(levels), scales.shape[1], -1)
-        return np.reshape(blocks * scales.astype(np.float32)[:, :, None], levels.shape)
-
-    multiply = packed(Mapped(encoding.data, "float32", "dequantized", dequantize), is_int8=True)
+    if encoding.block_scales:
+        weights = decoded_blocks(encoding.data, encoding.block_scales)
+    else:
+        assert encoding.qparams
+        weights = Decoded(encoding.data, encoding.qparams)
+    multiply = packed(weights, is_int8=True)
     return lambda rows: multiply(adapted_input(rows, transform))

@@ -164,15 +164,14 @@ class Text:
         )
         if tokens < wanted and warning not in self.warnings:
             self.warnings.append(warning)
-        return self.mixed(tokens, settings.fit_memory)
+        return self._mixed(tokens, settings.fit_memory)
 
-    def mixed(self, tokens: int, memory: int | None = None) -> list[Tokens]:
+    def _mixed(self, tokens: int, memory: int) -> list[Tokens]:
         """Return passages of about so many tokens: up to half are the user's, and the model writes the rest."""
         assert self.batched
         given = spread(self.for_fitting, tokens // 2)
         missing = tokens - sum(map(len, given))
         if missing not in self._written:
-            memory = memory or self.memory
             self._written[missing] = write_passages(self.batched, self.tokenizer, missing, memory, self.journals)
             give_back_freed_memory()
         return [*given, *self._written[missing]]

@@ -105,3 +105,13 @@ class Decoded(Mapped):
 
         super().__init__(source, "float32", (qparams, source.shape), decode, is_pure=True)
         self.qparams = qparams
+
+
+def decoded_blocks(source: Constant, scales: Constant) -> Constant:
+    """Return the real values of a symmetric matrix in blocks. `scales` has a row for each of its rows."""
+
+    def decode(rows: np.ndarray, first_row: int) -> np.ndarray:
+        steps = scales.rows(first_row, first_row + len(rows)).astype(np.float32)
+        return (rows.reshape(*steps.shape, -1) * steps[..., None]).reshape(rows.shape)
+
+    return Mapped(source, "float32", scales.key, decode, is_pure=scales.is_thread_safe)

@@ -54,14 +54,11 @@ class Spilled(Constant):
         super().__init__(dtype, shape, key or object())
         self._file = _files[os.getpid()] = _files.get(os.getpid()) or _File()
         self._holder = dtypes.to_numpy(dtype)
-        self._start = self._end = self._file.reserve(self.size * self._holder.itemsize)
+        self._start = self._file.reserve(self.size * self._holder.itemsize)
+        filled = 0
         for chunk in chunks:
-            self.append(chunk)
-
-    def append(self, rows: np.ndarray) -> None:
-        rows = np.ascontiguousarray(rows, self._holder)
-        self._file.write(self._end, rows)
-        self._end += rows.nbytes
+            self.put(filled, chunk)
+            filled += len(chunk)
 
     def put(self, start: int, rows: np.ndarray) -> None:
         self._file.write(self._offset(start), np.ascontiguousarray(rows, self._holder))

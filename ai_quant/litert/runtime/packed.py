@@ -19,9 +19,8 @@ from ai_quant.litert.model.writer import model_bytes
 from ai_quant.litert.runtime.session import native_errors, quiet
 from ai_quant.numerics import kernels
 
-_STRIP_BYTES = (
-    1 << 21
-)  # of the weights, in one interpreter; they are read for every few rows, so they stay in the cache
+# Of the weights, in one interpreter. They are read for every few rows, so they must stay in the cache.
+_STRIP_BYTES = 1 << 21
 _has_greeted = False
 
 

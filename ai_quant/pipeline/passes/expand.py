@@ -10,7 +10,7 @@ from ai_quant.errors import ModelError
 from ai_quant.litert.model.constants import Cast, Constant, Mapped, Reshaped
 from ai_quant.litert.model.edit import Edit
 from ai_quant.litert.model.graph import ABSENT, Graph, Op, Tensor
-from ai_quant.litert.model.qparams import Decoded
+from ai_quant.litert.model.qparams import Decoded, decoded_blocks
 from ai_quant.litert.model.sparse import Densified
 from ai_quant.litert.ops.roles import Weight
 from ai_quant.litert.ops.soundness import refuse_unsound_ops
@@ -118,10 +118,5 @@ def _real_values(graph: Graph, tensor: Tensor) -> Constant:
     assert tensor.data and tensor.qparams
     qparams = tensor.qparams
     if scales := _block_scales(graph, tensor):
-
-        def decode(rows: np.ndarray, first_row: int) -> np.ndarray:
-            steps = scales.rows(first_row, first_row + len(rows)).astype(np.float32)
-            return (rows.reshape(*steps.shape, -1) * steps[..., None]).reshape(rows.shape)
-
-        return Mapped(tensor.data, "float32", scales.key, decode, is_pure=scales.is_thread_safe)
+        return decoded_blocks(tensor.data, scales)
     return Decoded(tensor.data, replace(qparams, axis=0) if len(tensor.shape) == 1 else qparams)

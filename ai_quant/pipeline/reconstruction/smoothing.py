@@ -16,7 +16,7 @@ import numpy as np
 
 from ai_quant.algorithms.base import WeightFormat
 from ai_quant.algorithms.gptq_solver import GptqSolver
-from ai_quant.algorithms.transforms import Centring, Chain, ColumnScaling, Rotation, Step
+from ai_quant.algorithms.transforms import Centring, Chain, ColumnScaling, Rotation, Step, adapted_input
 from ai_quant.base.parallel import mapped
 from ai_quant.data.subset import evenly
 from ai_quant.litert.model.constants import InMemory
@@ -113,9 +113,10 @@ class SmoothingSolver:
         changed = basis.apply(weights)
         peaks = np.maximum(changed.max(1), -changed.min(1))
         scales, _ = affine.choose_scale(-peaks, peaks, "int8", symmetric=True)
-        levels = _rounded(changed, _inputs_in(basis, rows, centres=False), scales, self._are_synthetic)
+        linear = Chain(tuple(step for step in basis.steps if not isinstance(step, Centring)))  # the rows are centred
+        levels = _rounded(changed, adapted_input(rows, linear), scales, self._are_synthetic)
         # With this, the result for the mean input is exact.
-        shifts = weights @ mean - levels @ _inputs_in(basis, mean[None])[0] * scales
+        shifts = weights @ mean - levels @ adapted_input(mean[None], basis)[0] * scales
         found = Smoothed(basis, {}, {}, {})
         ends = itertools.accumulate(layer.outputs for layer in layers)
         for layer, end in zip(layers, ends, strict=True):
@@ -138,13 +139,6 @@ def _rows(cache: ActivationCache, tensor: int, width: int) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _inputs_in(basis: Chain, rows: np.ndarray, centres: bool = True) -> np.ndarray:
-    """Return rows of the input as the layer gets them."""
-    for step in basis.steps:
-        rows = rows - step.mean * centres if isinstance(step, Centring) else step.undo(rows)
-    return rows
-
-
 def _best_basis(weights: np.ndarray, centred: np.ndarray, mean: np.ndarray) -> Chain:
     """Return the steps with the least estimated noise, counting their time as noise too."""
     variances = np.einsum("rc,rc->c", centred, centred) / len(centred)
@@ -153,7 +147,7 @@ def _best_basis(weights: np.ndarray, centred: np.ndarray, mean: np.ndarray) -> C
     weights, centred = (matrix[evenly(range(len(matrix)), _JUDGED_ROWS)] for matrix in (weights, centred))
 
     def cost(basis: Chain) -> float:
-        changed, rows = basis.apply(weights), _inputs_in(basis, centred + mean)
+        changed, rows = basis.apply(weights), adapted_input(centred + mean, basis)
         input_steps = (np.maximum(rows.max(1), 0) - np.minimum(rows.min(1), 0)).astype(np.float64) / 255
         weight_steps = np.abs(changed).max(1).astype(np.float64) / 127
         of_inputs = np.square(input_steps).mean() * np.square(changed, dtype=np.float64).sum()
